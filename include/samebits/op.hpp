@@ -1,0 +1,51 @@
+// How every op is called. An op is a struct of views and options, such as Fp8Gemm:
+//
+//   run(Fp8Gemm{.a = a, .a_scale = a_scale, .b = b, .b_scale = b_scale, .out = out}, {.stream = stream});
+//
+// It runs where its tensors live: the twin on the CPU, a kernel variant on a GPU, with the same bits. An op
+// never allocates GPU memory, synchronises, or reads GPU memory from the host, so any call can be captured in
+// a graph.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "samebits/device.hpp"
+
+namespace samebits {
+
+// Names the orders of roundings. Results keep their bits for as long as this number stays.
+inline constexpr int kNumericsVersion = 1;
+
+// How to run an op. Nothing here changes a bit of the result.
+struct Launch {
+  Stream stream = nullptr;
+  // Scratch memory on the op's device: at least Plan::workspace_bytes, 256-byte aligned, with any content.
+  std::span<std::byte> workspace;
+  // One of variants(op) to force. Empty lets dispatch choose.
+  std::string_view variant;
+  // Schedule as if the GPU had only this many SMs. Zero means all of them.
+  int max_sms = 0;
+};
+
+struct Plan {
+  Device device;
+  std::string_view variant;  // "twin" on the CPU. The text lives as long as the program.
+  std::size_t workspace_bytes = 0;
+};
+
+// Checks `op`, and says what run() would do and need. Throws InvalidArgument, naming the argument.
+template <class Op>
+Plan plan(const Op& op, const Launch& launch = {});
+
+// Checks `op`, runs it (on a GPU: queues it), and says what ran.
+template <class Op>
+Plan run(const Op& op, const Launch& launch = {});
+
+// Every variant that can take this call.
+template <class Op>
+std::vector<std::string_view> variants(const Op& op);
+
+}  // namespace samebits

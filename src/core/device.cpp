@@ -1,0 +1,32 @@
+#include "samebits/device.hpp"
+
+#include <fmt/core.h>
+
+#include "core/gpu.hpp"
+#include "samebits/error.hpp"
+
+namespace samebits {
+
+std::string to_string(Device device) {
+  return device.is_cuda() ? fmt::format("cuda:{}", device.index) : "cpu";
+}
+
+std::string why_unusable(Device device) {
+  constexpr int kHopper = 90;
+  if (!device.is_cuda()) return {};
+  if (!kHasCuda) return "this build of samebits has no GPU kernels: CUDA 13's nvcc was not used to build it";
+  if (gpu_count() == 0) return "no CUDA GPU was found, or its driver is older than CUDA 13";
+  if (device.index < 0 || device.index >= gpu_count()) {
+    return fmt::format("there is no {}: this machine has {} GPUs", to_string(device), gpu_count());
+  }
+  const GpuInfo& gpu = gpu_info(device.index);
+  if (gpu.compute_capability == kHopper) return {};
+  return fmt::format("{} ({}) is sm_{}, and the kernels need a Hopper GPU (sm_90)", to_string(device),
+                     gpu.name, gpu.compute_capability);
+}
+
+void require_usable(Device device) {
+  if (const std::string reason = why_unusable(device); !reason.empty()) throw DeviceError(reason);
+}
+
+}  // namespace samebits

@@ -1,0 +1,106 @@
+// plan(), run() and variants() for any op. An op's source file specialises OpTraits and ends with
+// SAMEBITS_DEFINE_OP(Op). The traits are static functions:
+//
+//   Device check(const Op&)                   refuses bad arguments, and says where the tensors live
+//   bool is_empty(const Op&)                  there is nothing to write
+//   void twin(const Op&)                      the CPU backend
+//   std::span<const Variant<Op>> kernels()    the GPU variants; only linked in a CUDA build
+//   std::string_view choose(const Op&)        optional; without it, the first variant that takes the call
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/gpu.hpp"
+#include "core/portable.hpp"
+#include "core/refuse.hpp"
+#include "core/variant.hpp"
+#include "samebits/op.hpp"
+
+namespace samebits {
+
+template <class Op>
+struct OpTraits;
+
+inline constexpr std::string_view kTwinVariant = "twin";
+
+namespace detail {
+
+[[noreturn]] void refuse_variant(std::string_view op, std::string_view variant, Device device,
+                                 const std::vector<std::string_view>& possible);
+void check_launch(std::string_view op, const Plan& plan, const Launch& launch);
+
+template <class Op>
+std::span<const Variant<Op>> kernels_on(Device device) {
+  require_usable(device);
+  if constexpr (kHasCuda) return OpTraits<Op>::kernels();
+  return {};
+}
+
+// Null stands for the twin.
+template <class Op>
+const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
+  if (!device.is_cuda()) {
+    if (name.empty() || name == kTwinVariant) return nullptr;
+    refuse_variant(Op::kName, name, device, {kTwinVariant});
+  }
+  const auto kernels = kernels_on<Op>(device);
+  if constexpr (kHasCuda && requires { OpTraits<Op>::choose(op); }) {
+    if (name.empty()) name = OpTraits<Op>::choose(op);
+  }
+  for (const Variant<Op>& kernel : kernels) {
+    if ((name.empty() || kernel.name == name) && kernel.takes(op)) return &kernel;
+  }
+  refuse_variant(Op::kName, name, device, variants(op));
+}
+
+template <class Op>
+Plan describe(const Op& op, Device device, const Variant<Op>* kernel) {
+  if (kernel == nullptr) return {device, kTwinVariant, 0};
+  const bool needs_workspace = kernel->workspace_bytes != nullptr && !OpTraits<Op>::is_empty(op);
+  return {device, kernel->name, needs_workspace ? kernel->workspace_bytes(op) : 0};
+}
+
+}  // namespace detail
+
+template <class Op>
+std::vector<std::string_view> variants(const Op& op) {
+  const Device device = OpTraits<Op>::check(op);
+  if (!device.is_cuda()) return {kTwinVariant};
+  std::vector<std::string_view> names;
+  for (const Variant<Op>& kernel : detail::kernels_on<Op>(device)) {
+    if (kernel.takes(op)) names.push_back(kernel.name);
+  }
+  return names;
+}
+
+template <class Op>
+Plan plan(const Op& op, const Launch& launch) {
+  const Device device = OpTraits<Op>::check(op);
+  return detail::describe(op, device, detail::select(op, device, launch.variant));
+}
+
+template <class Op>
+Plan run(const Op& op, const Launch& launch) {
+  const Device device = OpTraits<Op>::check(op);
+  const Variant<Op>* kernel = detail::select(op, device, launch.variant);
+  const Plan chosen = detail::describe(op, device, kernel);
+  detail::check_launch(Op::kName, chosen, launch);
+  if (OpTraits<Op>::is_empty(op)) return chosen;
+  if (kernel == nullptr) {
+    OpTraits<Op>::twin(op);
+  } else {
+    const CurrentDevice current(device);
+    kernel->launch(op, launch);
+  }
+  return chosen;
+}
+
+}  // namespace samebits
+
+#define SAMEBITS_DEFINE_OP(Op)                  \
+  template Plan plan(const Op&, const Launch&); \
+  template Plan run(const Op&, const Launch&);  \
+  template std::vector<std::string_view> variants(const Op&)

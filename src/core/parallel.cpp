@@ -1,0 +1,44 @@
+#include "core/parallel.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cfenv>
+
+#include "core/portable.hpp"
+
+namespace samebits {
+namespace {
+
+class IeeeDefaults {
+ public:
+  IeeeDefaults() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  IeeeDefaults(const IeeeDefaults&) = delete;
+  IeeeDefaults& operator=(const IeeeDefaults&) = delete;
+  ~IeeeDefaults() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+// Enough pieces to even out threads that run at different speeds.
+constexpr std::int64_t kPiecesPerThread = 4;
+
+}  // namespace
+
+void parallel_for(std::int64_t count, std::int64_t grain,
+                  const std::function<void(std::int64_t first, std::int64_t end)>& body) {
+  if (count <= 0) return;
+  const std::int64_t length = round_up(ceil_div(count, kPiecesPerThread * omp_get_max_threads()), grain);
+#pragma omp parallel if (count > grain)
+  {
+    const IeeeDefaults ieee;
+#pragma omp for schedule(dynamic) nowait
+    for (std::int64_t first = 0; first < count; first += length) body(first, std::min(count, first + length));
+  }
+}
+
+}  // namespace samebits
