@@ -7,6 +7,13 @@
 #define SAMEBITS_HD inline
 #endif
 
+// Compiles a twin's loop a second time for AVX2 and FMA, chosen at load time. The bits are the same.
+#if defined(__x86_64__) && !defined(__CUDACC__) && !defined(__clang__)
+#define SAMEBITS_CPU_CLONES __attribute__((flatten, target_clones("arch=x86-64-v3", "default")))
+#else
+#define SAMEBITS_CPU_CLONES
+#endif
+
 namespace samebits {
 
 inline constexpr bool kHasCuda = SAMEBITS_HAS_CUDA != 0;
