@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/mapped_file.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+using NamedTensors = std::map<std::string, TensorView, std::less<>>;
+
+// One mapped safetensors file. Its views are read-only, on the CPU, and valid for as long as it lives.
+class SafetensorsFile {
+ public:
+  static constexpr std::size_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+  // Checks the whole header against the file's size. Throws InvalidArgument, naming the file and the cause.
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
+  [[nodiscard]] bool contains(std::string_view name) const { return tensors_.contains(name); }
+  // Refuses a name that the file lacks.
+  [[nodiscard]] const TensorView& at(std::string_view name) const;
+
+  // Gives back the memory behind a tensor that has been copied elsewhere. The view stays valid.
+  void evict(const TensorView& tensor) const;
+
+ private:
+  std::filesystem::path path_;
+  MappedFile file_;
+  NamedTensors tensors_;
+  std::vector<Tensor>
+      realigned_;  // Early writers did not pad the header, so their tensors can be misaligned.
+};
+
+// Writes packed CPU tensors to a new file, which then takes the place of `path`.
+void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors);
+
+}  // namespace samebits
