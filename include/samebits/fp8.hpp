@@ -47,8 +47,8 @@ struct Fp8Gemm {
   TensorView b_scale;              // [ceil(N / 128), ceil(K / 128)] f32
   TensorView out;                  // [..., N] f32, bf16 or f16, written
   std::optional<TensorView> bias;  // [N] f32, bf16 or f16
-  // A promise that no unfinished work on the stream writes `b`. The kernel then starts loading it while the
-  // kernel before still runs, which is much of the speed at small M.
+  // A promise that no unfinished work on the stream writes `b` or `b_scale`. The kernel then loads them while
+  // the kernel before still runs, which is much of the speed at small M.
   bool constant_weights = false;
 };
 

@@ -1,0 +1,23 @@
+#include "core/dispatch.hpp"
+#include "ops/dense/gemm_twin.hpp"
+#include "ops/gemm/problem.hpp"
+
+namespace samebits {
+
+template <>
+struct OpTraits<DenseGemm> {
+  static Device check(const DenseGemm& op) {
+    Checker check(DenseGemm::kName);
+    check.tensor("a", op.a).dtype(kHalfTypes);
+    check.tensor("b", op.b).dtype(op.a.dtype);
+    gemm::check_shapes(check, op.a, op.b, op.out, op.bias);
+    return check.device();
+  }
+  static bool is_empty(const DenseGemm& op) { return op.out.elements() == 0; }
+  static void twin(const DenseGemm& op) { dense::gemm_twin(op); }
+  static std::span<const Variant<DenseGemm>> kernels() { return {}; }
+};
+
+SAMEBITS_DEFINE_OP(DenseGemm);
+
+}  // namespace samebits
