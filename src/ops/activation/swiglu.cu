@@ -1,0 +1,50 @@
+// The kernel of SwiGLU: an octet to a thread.
+#include "core/matrix.hpp"
+#include "numerics/elementary.hpp"
+#include "ops/activation/kernels.hpp"
+#include "ops/rows/octet.cuh"
+#include "ops/rows/row_grid.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits {
+namespace {
+
+template <bool Vector>
+__global__ void __launch_bounds__(kRowGridThreads) swiglu_rows(Matrix gate, Matrix up, Matrix out) {
+  ptx::allow_next_kernel();
+  ptx::wait_for_prior_kernels();
+  const int width = static_cast<int>(out.columns);
+  for_each_item(ceil_div(width, kOctet), [&](int item) {
+    const int column = item * kOctet;
+    const RawOctet raw_gate = load_raw<Vector>(gate.row(blockIdx.x), gate.dtype, column, width);
+    const RawOctet raw_up = load_raw<Vector>(up.row(blockIdx.x), gate.dtype, column, width);
+    const Octet gates = widen(raw_gate, gate.dtype);
+    Octet result = widen(raw_up, gate.dtype);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) result[i] *= elementary::silu(gates[i]);
+    store_octet<Vector>(out.row(blockIdx.x), out.dtype, column, width, result);
+  });
+}
+
+template <bool Vector>
+void launch_swiglu(const SwiGlu& op, const Launch& launch) {
+  const Matrix out = as_matrix(op.out);
+  launch_kernel<swiglu_rows<Vector>>(row_grid(out.rows, ceil_div(out.columns, kOctet)), launch.stream,
+                                     as_matrix(op.gate), as_matrix(op.up), out);
+}
+
+bool allows_vectors(const SwiGlu& op) {
+  return whole_aligned_octets(op.out.shape[-1], as_matrix(op.gate), as_matrix(op.up), as_matrix(op.out));
+}
+
+}  // namespace
+
+std::span<const Variant<SwiGlu>> swiglu_kernels() {
+  static constexpr Variant<SwiGlu> kVariants[] = {
+      {"vector", launch_swiglu<true>, allows_vectors},
+      {"scalar", launch_swiglu<false>},
+  };
+  return kVariants;
+}
+
+}  // namespace samebits

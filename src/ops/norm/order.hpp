@@ -1,0 +1,39 @@
+// RMSNorm's arithmetic and operands, for the twin and the kernels alike. See docs/orders/norm.md.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "ops/rows/rows.hpp"
+#include "samebits/norm.hpp"
+
+namespace samebits {
+
+// Squares are summed by an fma chain over this many adjacent columns, and the chains by a binary tree.
+inline constexpr int kNormChain = 8;
+
+// A kernel holds a row in one block's registers.
+inline constexpr int kMaxNormWidth = 16384;
+
+SAMEBITS_HD float inverse_rms(float sum_of_squares, int width, float epsilon) {
+  return 1.0F / sqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
+}
+
+SAMEBITS_HD float normalized(float x, float inverse, float weight) { return x * inverse * weight; }
+
+struct NormOperands {
+  HeadRows x;
+  HeadRows delta;  // Null data: none.
+  HeadRows weight;
+  HeadRows out;
+  std::uint32_t rows;  // Tokens times heads.
+  std::uint32_t heads;
+  int width;
+  float epsilon;
+};
+
+// Needs a checked op.
+NormOperands operands_of(const RmsNorm& op);
+
+}  // namespace samebits

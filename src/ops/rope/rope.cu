@@ -1,0 +1,110 @@
+// The kernel of RoPE. A thread rotates an octet of a head's low half with its partner, or copies one octet of
+// the columns that do not rotate.
+#include "core/matrix.hpp"
+#include "ops/rope/kernels.hpp"
+#include "ops/rope/order.hpp"
+#include "ops/rows/octet.cuh"
+#include "ops/rows/row_grid.cuh"
+#include "ops/rows/rows.hpp"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits {
+namespace {
+
+struct Operands {
+  HeadRows q;
+  HeadRows k;
+  HeadRows q_out;
+  HeadRows k_out;
+  Matrix table;
+  const std::int32_t* positions;
+  int q_heads;
+  int heads;  // Of q and k together.
+  int head_size;
+  int half;  // Of the rotary size.
+
+  [[nodiscard]] SAMEBITS_HD int rotating_items() const { return ceil_div(half, kOctet); }
+  [[nodiscard]] SAMEBITS_HD int items_per_head() const {
+    return rotating_items() + ceil_div(head_size - 2 * half, kOctet);
+  }
+};
+
+Operands operands_of(const Rope& op) {
+  return {.q = as_head_rows(op.q),
+          .k = as_head_rows(op.k),
+          .q_out = as_head_rows(op.q_out),
+          .k_out = as_head_rows(op.k_out),
+          .table = as_matrix(op.table),
+          .positions = op.positions.as<std::int32_t>(),
+          .q_heads = static_cast<int>(op.q.shape[1]),
+          .heads = static_cast<int>(op.q.shape[1] + op.k.shape[1]),
+          .head_size = static_cast<int>(op.q.shape[2]),
+          .half = static_cast<int>(op.table.shape[1] / 2)};
+}
+
+template <bool Vector>
+__device__ __forceinline__ void rotate_octets(const Operands& op, const void* x, void* out, int column) {
+  const int half = op.half;
+  const int position = op.positions[blockIdx.x];
+  const RawOctet raw_low = load_raw<Vector>(x, op.q.dtype, column, half);
+  const RawOctet raw_high = load_raw<Vector>(x, op.q.dtype, half + column, 2 * half);
+  const bool in_table = position >= 0 && position < op.table.rows;
+  const std::byte* turns = op.table.row(position);
+  const RawOctet raw_cosine = load_raw<Vector>(turns, DType::f32, column, in_table ? half : 0);
+  const RawOctet raw_sine = load_raw<Vector>(turns, DType::f32, half + column, in_table ? 2 * half : 0);
+
+  Octet low = widen(raw_low, op.q.dtype);
+  Octet high = widen(raw_high, op.q.dtype);
+  if (in_table) {
+    const Octet cosine = widen(raw_cosine, DType::f32);
+    const Octet sine = widen(raw_sine, DType::f32);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) rotate_pair(low[i], high[i], cosine[i], sine[i]);
+  } else if (position >= 0) {
+    low = high = filled_octet(float_from_bits(kNanF32));
+  }
+  store_octet<Vector>(out, op.q_out.dtype, column, half, low);
+  store_octet<Vector>(out, op.q_out.dtype, half + column, 2 * half, high);
+}
+
+template <bool Vector>
+__global__ void __launch_bounds__(kRowGridThreads) rotate_heads(Operands op) {
+  ptx::allow_next_kernel();
+  ptx::wait_for_prior_kernels();
+  for_each_item(op.heads * op.items_per_head(), [&](int item) {
+    const int head = item / op.items_per_head();
+    const int part = item % op.items_per_head();
+    const bool is_q = head < op.q_heads;
+    const void* x = is_q ? op.q.row(blockIdx.x, head) : op.k.row(blockIdx.x, head - op.q_heads);
+    void* out = is_q ? op.q_out.row(blockIdx.x, head) : op.k_out.row(blockIdx.x, head - op.q_heads);
+    if (part < op.rotating_items()) return rotate_octets<Vector>(op, x, out, part * kOctet);
+    const int column = 2 * op.half + (part - op.rotating_items()) * kOctet;
+    store_octet<Vector>(out, op.q_out.dtype, column, op.head_size,
+                        widen(load_raw<Vector>(x, op.q.dtype, column, op.head_size), op.q.dtype));
+  });
+}
+
+template <bool Vector>
+void launch_rope(const Rope& op, const Launch& launch) {
+  const Operands operands = operands_of(op);
+  launch_kernel<rotate_heads<Vector>>(row_grid(op.q.shape[0], operands.heads * operands.items_per_head()),
+                                      launch.stream, operands);
+}
+
+bool allows_vectors(const Rope& op) {
+  const Operands o = operands_of(op);
+  return whole_aligned_octets(o.half, o.table) &&
+         whole_aligned_octets(o.head_size, o.q, o.k, o.q_out, o.k_out);
+}
+
+}  // namespace
+
+std::span<const Variant<Rope>> rope_kernels() {
+  static constexpr Variant<Rope> kVariants[] = {
+      {"vector", launch_rope<true>, allows_vectors},
+      {"scalar", launch_rope<false>},
+  };
+  return kVariants;
+}
+
+}  // namespace samebits

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <span>
+
+#include "core/variant.hpp"
+#include "samebits/sampling.hpp"
+
+namespace samebits {
+
+std::span<const Variant<GreedyChoice>> greedy_choice_kernels();
+
+}  // namespace samebits
