@@ -22,6 +22,7 @@ endif()
 if(SAMEBITS_HAS_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # The -gencode flag below is the only spelling that skips a plain sm_90 pass.
   enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake 3.25 does not know this flag.
   find_package(CUDAToolkit 13 REQUIRED)
   message(STATUS "samebits: CPU backend and Hopper kernels (CUDA ${CUDAToolkit_VERSION})")
 else()
