@@ -17,7 +17,7 @@ class VectorChains {
         const Rows<T> b{job.b.row(first) + k, std::min(kPanelRows, job.b.count - first), job.b.stride};
         decode_panel(b, length, panel);
         for (std::int64_t i = 0; i < job.a.count; ++i) {
-          run_slice(job.a.row(i) + k, b, panel, length, job.sums + i * job.sums_stride + first);
+          run_slice(job.a.row(i) + k, b, panel, length, job.sums + i * job.sums_stride + first, i == 0);
         }
       }
     }
@@ -144,19 +144,22 @@ class VectorChains {
     if constexpr (Distance > 1) transpose<Distance / 2>(square);
   }
 
-  // The two cache lines that lie `bytes` ahead. They need not exist.
-  static void prefetch(const T* slice, std::int64_t bytes) {
-    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(slice) + bytes;
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0,
-                       2);  // NOLINT(performance-no-int-to-ptr)
+  // Fetches this slice of `count` rows of the next panel, which need not exist. Hardware prefetchers lose
+  // track of so many short rows, and a burst for the whole panel stalls, so the calls are spread through the
+  // work.
+  static void prefetch_rows(Rows<T> b, int first, int count) {
+    for (int i = first; i < first + count; ++i) {
+      const auto address = reinterpret_cast<std::uintptr_t>(b.data) + (kPanelRows + i) * b.stride * sizeof(T);
+      for (const int line : {0, 64}) {
+        __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);  // NOLINT(*-no-int-to-ptr)
+      }
+    }
   }
 
   static void decode_panel(Rows<T> b, int length, Panel& panel) {
     const int words = ceil_div(length, kRule.products) * kStepWords;
     for (int group = 0; group * Lanes < b.count; ++group) {
       Rows<T> rows{b.row(group * Lanes), std::min<std::int64_t>(Lanes, b.count - group * Lanes), b.stride};
-      for (int i = 0; i < Lanes; ++i) prefetch(rows.data, (kPanelRows + i) * b.stride * sizeof(T));
       T padded[Lanes][kSliceLength];
       if (length < kSliceLength || rows.count < Lanes) {
         std::memset(padded, 0, sizeof padded);
@@ -254,7 +257,7 @@ class VectorChains {
     }
   }
 
-  static void run_slice(const T* a, Rows<T> b, const Panel& panel, int length, float* sums) {
+  static void run_slice(const T* a, Rows<T> b, const Panel& panel, int length, float* sums, bool prefetch) {
     DecodedRow row;
     decode_row(a, length, row);
     Floats c[kGroups] = {};
@@ -263,6 +266,7 @@ class VectorChains {
     // The groups are innermost since their chains are independent, so their latencies overlap.
     for (int word = 0; word * kPerWord < length; word += kStepWords) {
       for (int group = 0; group * Lanes < b.count; ++group) {
+        if (prefetch) prefetch_rows(b, group * Lanes + word / kStepWords * (Lanes / 4), Lanes / 4);
         c[group] = vector_step(c[group], row, panel[group], word, unsure[group]);
       }
     }
