@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kThreads) choose_greedily(Matrix logits, std::
   constexpr int kStride = Blocks * kThreads;
   __shared__ Candidate of_warps[kWarpLanes];
   ptx::allow_next_kernel();
+  if constexpr (Blocks > 1) __cluster_barrier_arrive_relaxed();
   const unsigned row = blockIdx.x / Blocks;
   const int block = blockIdx.x % Blocks;
   const int width = static_cast<int>(logits.columns);
@@ -61,14 +62,12 @@ __global__ void __launch_bounds__(kThreads) choose_greedily(Matrix logits, std::
   winner = best_in_warp(of_warps[threadIdx.x % kWarpLanes]);
 
   if constexpr (Blocks > 1) {
-    __shared__ Candidate of_block;
+    __shared__ Candidate of_blocks[Blocks];
     const auto cluster = cooperative_groups::this_cluster();
-    if (threadIdx.x == 0) of_block = winner;
+    __cluster_barrier_wait();  // Block 0 has started, so its shared memory exists.
+    if (threadIdx.x == 0) cluster.map_shared_rank(of_blocks, 0)[block] = winner;
     cluster.sync();
-    if (block == 0 && threadIdx.x < kWarpLanes) {
-      winner = best_in_warp(*cluster.map_shared_rank(&of_block, threadIdx.x % Blocks));
-    }
-    cluster.sync();  // A block's shared memory ends with it.
+    if (block == 0) winner = best_in_warp(of_blocks[threadIdx.x % Blocks]);
   }
   if (block == 0 && threadIdx.x == 0) ids[row] = static_cast<std::int32_t>(winner.index);
 }

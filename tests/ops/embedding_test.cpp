@@ -1,0 +1,67 @@
+#include "reference/embedding.hpp"
+
+#include <fmt/core.h>
+
+#include "ops/embedding/kernels.hpp"
+#include "samebits/embedding.hpp"
+#include "support/row_ops.hpp"
+
+namespace samebits::testing {
+namespace {
+
+TEST(Embedding, EqualsReferenceRoundedOnce) {
+  const std::vector<std::int32_t> ids{9, 0, 4, 4};
+  for (const DType dtype : kFloatDTypes) {
+    const Tensor buffer = random_tensor(dtype, {10, 40}, 1);
+    const TensorView table = buffer.view().slice(1, 1, 37);
+    const std::vector<double> expected = reference::embedding(ids, values_of(table), 37);
+    for (const DType out_type : kFloatDTypes) {
+      const Tensor out = poisoned(out_type, {2, 2, 37});
+      run(Embedding{from_integers(ids).view().reshape({2, 2}), table, out});
+      EXPECT_TRUE(same_bits(out, from_values(out_type, {2, 2, 37}, {expected.begin(), expected.end()})));
+    }
+  }
+}
+
+TEST(Embedding, GivesZerosForPaddingAndNanPastTheTable) {
+  const Tensor out = poisoned(DType::f32, {3, 2});
+  run(Embedding{from_integers({-1, 1, 0}), from_values(DType::bf16, {1, 2}, {3, 4}), out});
+  EXPECT_TRUE(same_bits(out, from_values(DType::f32, {3, 2}, {0, 0, kNan, kNan, 3, 4})));
+}
+
+TEST(Embedding, TakesNoIdsAndRefusesBadArguments) {
+  const Tensor table(DType::f32, {2, 4});
+  EXPECT_NO_THROW(run(Embedding{from_integers({}), table, Tensor(DType::f32, {0, 4})}));
+  EXPECT_TRUE(refuses([&] { run(Embedding{Tensor(DType::i64, {2}), table, table}); }, "ids must be i32"));
+  EXPECT_TRUE(refuses(
+      [&] {
+        run(Embedding{from_integers({0}), table, table});
+      },
+      "out must have shape [1, 4]"));
+  EXPECT_TRUE(refuses([&] { run(Embedding{from_integers({0, 1}), table, table}); }, "not overlap table"));
+}
+
+TEST(EmbeddingGpu, VariantsMatchTwin) {
+  SKIP_WITHOUT_GPU();
+  std::set<std::string_view> ran;
+  const Tensor ids = from_integers({9, 0, -1, 10, INT32_MAX, INT32_MIN, 4});
+  for (const std::int64_t width : {37, 576, 4104}) {
+    for (const DType dtype : kFloatDTypes) {
+      const Tensor table = random_tensor(dtype, {10, width}, 2);
+      set_value(table, 1, -kNan);
+      for (const DType out_type : kFloatDTypes) {
+        SCOPED_TRACE(fmt::format("width {}, {} to {}", width, to_string(dtype), to_string(out_type)));
+        expect_kernels_match_twin(
+            {ids, table, poisoned(out_type, {7, width + 8})},
+            [&](const Buffers& b) {
+              return Embedding{b[0], b[1], b[2].view().slice(1, 0, width)};
+            },
+            ran);
+      }
+    }
+  }
+  EXPECT_EQ(ran.size(), embedding_kernels().size());
+}
+
+}  // namespace
+}  // namespace samebits::testing
