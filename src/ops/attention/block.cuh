@@ -1,0 +1,91 @@
+// How a thread block of an attention kernel is divided, and its shared memory.
+//
+// A query is one head of one row. A block takes kQueries of them that read the same KV head, 16 to a team of
+// warps. The warps of a team, its slices, share out a tile's keys for q k^T, and V's columns for p v.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "ops/attention/layout.hpp"
+#include "ops/attention/order.hpp"
+#include "ptx/mma.cuh"
+
+namespace samebits::attention {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+inline constexpr int kTeamQueries = 16;
+inline constexpr int kStep = 16;  // The depth of one tensor-core instruction.
+
+// Narrow blocks put four warps on 16 queries, for decoding. Wide ones use each tile for as many queries as
+// their registers can hold sums for.
+template <class HalfType, int HeadSize, bool Wide>
+struct BlockShape {
+  using Half = HalfType;
+  static constexpr int kHeadSize = HeadSize;
+  static constexpr int kWarps = Wide ? 8 : 4;
+  static constexpr int kSlices = Wide ? (HeadSize == 256 ? 2 : 1) : 4;
+  static constexpr int kStages = HeadSize == 64 ? 4 : (Wide && HeadSize == 256 ? 2 : 3);
+  static constexpr int kBlocksPerSm = Wide || HeadSize == 256 ? 1 : (HeadSize == 128 ? 2 : 3);
+
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kTeams = kWarps / kSlices;
+  static constexpr int kQueries = kTeams * kTeamQueries;
+  static constexpr int kSliceKeys = kTileKeys / kSlices;
+  static constexpr int kSliceColumns = HeadSize / kSlices;
+  static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
+};
+
+// A thread's place in its block.
+template <class Shape>
+struct Seat {
+  int lane = static_cast<int>(threadIdx.x) % kWarpSize;
+  int warp = static_cast<int>(threadIdx.x) / kWarpSize % Shape::kWarps;
+  int team = warp / Shape::kSlices;
+  int slice = warp % Shape::kSlices;
+
+  // The two queries, `which` being 0 or 1, whose sums the thread holds.
+  [[nodiscard]] __device__ int query(int which) const { return team * kTeamQueries + lane / 4 + 8 * which; }
+  // The first of its two neighbouring columns in the slice's 8-column piece `piece`.
+  [[nodiscard]] __device__ int column(int piece) const {
+    return slice * Shape::kSliceColumns + piece * 8 + lane % 4 * 2;
+  }
+};
+
+// Heads in shared memory. Chunks are permuted within each 128 bytes, so that the eight rows of a matrix lie
+// in different banks.
+template <int Rows, int Chunks>
+struct alignas(128) SwizzledHeads {
+  // Chunk `chunk` of row `base + row`, where `base` is a multiple of 8: apart, it folds into the instruction.
+  [[nodiscard]] __device__ uint4* at(int base, int row, int chunk) {
+    return &chunks[base + row][(chunk & ~7) + ((chunk ^ row) & 7)];
+  }
+  // The same for chunk `2 * step + half`, in a form where unrolled steps share four address registers.
+  [[nodiscard]] __device__ uint4* at_step(int base, int row, int step, int half) {
+    return &chunks[base][step / 4 * 8] + (row * Chunks + ((half ^ (row & 7)) ^ (step % 4 * 2)));
+  }
+
+  uint4 chunks[Rows][Chunks];
+};
+
+template <class Shape>
+struct Stage {
+  SwizzledHeads<kTileKeys, Shape::kHeadChunks> k;
+  SwizzledHeads<kTileKeys, Shape::kHeadChunks> v;
+};
+
+template <class Shape>
+struct BlockMemory {
+  static constexpr int kExchangingTeams = Shape::kSlices > 1 ? Shape::kTeams : 1;
+
+  Stage<Shape> stages[Shape::kStages];
+  SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
+  // What the slices of a team tell each other.
+  uint4 weights[kExchangingTeams][kTileKeys / kStep][kWarpSize];
+  float2 top_scores[kExchangingTeams][Shape::kSlices][8];
+  std::uint8_t first_non_finite_key[Shape::kHeadSize];
+};
+
+}  // namespace samebits::attention

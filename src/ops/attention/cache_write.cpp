@@ -1,0 +1,55 @@
+#include <cstring>
+
+#include "core/check.hpp"
+#include "core/dispatch.hpp"
+#include "ops/attention/backends.hpp"
+#include "ops/attention/layout.hpp"
+#include "samebits/attention.hpp"
+
+namespace samebits {
+
+template <>
+struct OpTraits<CacheWrite> {
+  static Device check(const CacheWrite& op) {
+    Checker check(CacheWrite::kName);
+    attention::check_cache(check, op.k_cache, op.v_cache);
+    attention::check_distinct_heads(check, "k_cache", op.k_cache);
+    attention::check_distinct_heads(check, "v_cache", op.v_cache);
+    check.require(op.k_cache.data != op.v_cache.data || op.k_cache.elements() == 0,
+                  "k_cache and v_cache must not be the same memory");
+    check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed().matrix();
+    const auto rows = [&](std::string_view name, const TensorView& view) {
+      attention::check_heads(check, name, view, 3)
+          .dtype(op.k_cache.dtype)
+          .shape({op.slots.shape[0], op.k_cache.shape[2], op.k_cache.shape[3]})
+          .apart_from("k_cache", op.k_cache)
+          .apart_from("v_cache", op.v_cache);
+    };
+    rows("k", op.k);
+    rows("v", op.v);
+    return check.device();
+  }
+
+  static bool is_empty(const CacheWrite& op) { return op.slots.shape[0] == 0; }
+
+  static void twin(const CacheWrite& op) {
+    const attention::Cache cache(op.k_cache, op.v_cache);
+    const attention::Heads k(op.k);
+    const attention::Heads v(op.v);
+    const std::size_t bytes = cache.head_size * size_of(op.k.dtype);
+    for (std::int64_t row = 0; row < op.slots.shape[0]; ++row) {
+      const int slot = op.slots.as<int>()[row];
+      if (!cache.has_slot(slot)) continue;
+      for (int head = 0; head < cache.kv_heads; ++head) {
+        std::memcpy(cache.k.at(slot / cache.page_size, slot % cache.page_size, head), k.at(row, head), bytes);
+        std::memcpy(cache.v.at(slot / cache.page_size, slot % cache.page_size, head), v.at(row, head), bytes);
+      }
+    }
+  }
+
+  static std::span<const Variant<CacheWrite>> kernels() { return attention::cache_write_kernels(); }
+};
+
+SAMEBITS_DEFINE_OP(CacheWrite);
+
+}  // namespace samebits

@@ -1,0 +1,82 @@
+// Where heads lie in row tensors and paged caches, in forms small enough to pass to a kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "core/portable.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+class Argument;
+class Checker;
+}  // namespace samebits
+
+namespace samebits::attention {
+
+// Kernels move heads in pieces of this size.
+inline constexpr int kChunkBytes = 16;
+
+// [rows, heads, head_size].
+struct Heads {
+  explicit Heads(const TensorView& view)
+      : data(view.as<std::byte>()),
+        row_bytes(view.strides[0] * static_cast<std::int64_t>(size_of(view.dtype))),
+        head_bytes(view.strides[1] * static_cast<std::int64_t>(size_of(view.dtype))) {}
+
+  [[nodiscard]] SAMEBITS_HD std::byte* at(std::int64_t row, std::int64_t head) const {
+    return data + row * row_bytes + head * head_bytes;
+  }
+
+  std::byte* data;
+  std::int64_t row_bytes;
+  std::int64_t head_bytes;
+};
+
+// [pages, page_size, kv_heads, head_size] of a 16-bit type.
+struct Pages {
+  explicit Pages(const TensorView& view)
+      : data(view.as<std::byte>()),
+        page_bytes(view.strides[0] * 2),
+        token_bytes(view.strides[1] * 2),
+        head_bytes(view.strides[2] * 2) {}
+
+  [[nodiscard]] SAMEBITS_HD std::byte* at(std::int64_t page, std::int64_t offset, std::int64_t head) const {
+    return data + page * page_bytes + offset * token_bytes + head * head_bytes;
+  }
+
+  std::byte* data;
+  std::int64_t page_bytes;
+  std::int64_t token_bytes;
+  std::int64_t head_bytes;
+};
+
+struct Cache {
+  Cache(const TensorView& k_cache, const TensorView& v_cache)
+      : k(k_cache),
+        v(v_cache),
+        pages(static_cast<int>(k_cache.shape[0])),
+        page_size(static_cast<int>(k_cache.shape[1])),
+        kv_heads(static_cast<int>(k_cache.shape[2])),
+        head_size(static_cast<int>(k_cache.shape[3])) {}
+
+  [[nodiscard]] SAMEBITS_HD bool has_page(int page) const { return page >= 0 && page < pages; }
+  [[nodiscard]] SAMEBITS_HD bool has_slot(int slot) const { return slot >= 0 && slot < pages * page_size; }
+
+  Pages k;
+  Pages v;
+  int pages;
+  int page_size;
+  int kv_heads;
+  int head_size;
+};
+
+// Checks that `view` has this rank, and that its last axis is contiguous and aligned to kChunkBytes.
+Argument check_heads(Checker& check, std::string_view name, const TensorView& view, int rank);
+// Checks that no two heads of a written view share memory.
+void check_distinct_heads(const Checker& check, std::string_view name, const TensorView& view);
+// Checks everything that Cache relies on.
+void check_cache(Checker& check, const TensorView& k_cache, const TensorView& v_cache);
+
+}  // namespace samebits::attention

@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <array>
+
+#include "core/check.hpp"
+#include "core/dispatch.hpp"
+#include "ops/attention/backends.hpp"
+#include "ops/attention/layout.hpp"
+#include "samebits/attention.hpp"
+
+namespace samebits {
+
+template <>
+struct OpTraits<PagedAttention> {
+  static Device check(const PagedAttention& op) {
+    constexpr std::int64_t kMaxKvLength = std::int64_t{1} << 24;
+    Checker check(PagedAttention::kName);
+    attention::check_cache(check, op.k_cache, op.v_cache);
+
+    attention::check_heads(check, "q", op.q, 3)
+        .dtype(op.k_cache.dtype)
+        .shape(with_last(op.q.shape, op.k_cache.shape[3]));
+    const std::int64_t heads = op.q.shape[1];
+    check.require(heads > 0 && heads % op.k_cache.shape[2] == 0,
+                  "q's {} heads must be a positive multiple of k_cache's {}", heads, op.k_cache.shape[2]);
+    check.require(std::max<std::int64_t>(op.q.shape[0], 1) <= kMaxExtent / heads,
+                  "q has shape {}, past the limit of 2^30 rows x heads", to_string(op.q.shape));
+    attention::check_heads(check, "out", op.out, 3)
+        .dtype(std::array{DType::f32, op.q.dtype})
+        .shape(op.q.shape)
+        .apart_from("q", op.q)
+        .apart_from("k_cache", op.k_cache)
+        .apart_from("v_cache", op.v_cache);
+    attention::check_distinct_heads(check, "out", op.out);
+
+    const auto indices = [&](std::string_view name, const TensorView& view) {
+      return check.tensor(name, view).dtype(DType::i32).rank(1).packed().matrix().apart_from("out", op.out);
+    };
+    indices("kv_last_page_len", op.kv_last_page_len);
+    indices("qo_indptr", op.qo_indptr).shape({op.kv_last_page_len.shape[0] + 1});
+    indices("kv_indptr", op.kv_indptr).shape(op.qo_indptr.shape);
+    indices("kv_indices", op.kv_indices);
+
+    check.require(op.max_kv_length >= 1 && op.max_kv_length <= kMaxKvLength,
+                  "max_kv_length must be from 1 to {}, not {}", kMaxKvLength, op.max_kv_length);
+    const float scale = op.scale.value_or(1.0F);
+    check.require(scale >= 0x1p-64F && scale <= 0x1p64F, "scale must be from 2^-64 to 2^64, not {}", scale);
+    return check.device();
+  }
+
+  static bool is_empty(const PagedAttention& op) { return op.q.shape[0] == 0; }
+  static void twin(const PagedAttention& op) { attention::paged_attention_twin(op); }
+  static std::span<const Variant<PagedAttention>> kernels() { return attention::paged_attention_kernels(); }
+  static std::string_view choose(const PagedAttention& op) { return attention::choose_paged_attention(op); }
+};
+
+SAMEBITS_DEFINE_OP(PagedAttention);
+
+}  // namespace samebits

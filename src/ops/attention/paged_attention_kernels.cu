@@ -1,0 +1,101 @@
+// The variants of paged attention: their grids, and the choice among them.
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+
+#include "core/launch.cuh"
+#include "ops/attention/backends.hpp"
+#include "ops/attention/paged_kernel.cuh"
+
+namespace samebits::attention {
+namespace {
+
+// Calls body(Shape{}) with the block shape for this call.
+template <bool Wide, class Body>
+auto with_shape(const PagedAttention& op, const Body& body) {
+  const auto with_head_size = [&]<class Half>(Half) {
+    if (op.q.shape[2] == 64) return body(BlockShape<Half, 64, Wide>{});
+    if (op.q.shape[2] == 128) return body(BlockShape<Half, 128, Wide>{});
+    return body(BlockShape<Half, 256, Wide>{});
+  };
+  return op.q.dtype == DType::bf16 ? with_head_size(Bf16{}) : with_head_size(F16{});
+}
+
+struct Bundling {
+  int slack;
+  std::int64_t bundles;
+  std::int64_t blocks;  // For each piece of the keys.
+  int blocks_per_sm;
+};
+
+template <bool Wide>
+Bundling bundling(const PagedAttention& op) {
+  const Call call(op);
+  return with_shape<Wide>(op, [&]<class Shape>(Shape) {
+    const int slack = Shape::kQueries - std::gcd(call.group, Shape::kQueries);
+    const std::int64_t places = std::int64_t{call.rows} * call.group + std::int64_t{call.requests} * slack;
+    const std::int64_t bundles = std::max<std::int64_t>(places / Shape::kQueries, 1);
+    return Bundling{slack, bundles, bundles * call.cache.kv_heads, Shape::kBlocksPerSm};
+  });
+}
+
+template <bool Wide>
+bool fits_grid(const PagedAttention& op) {
+  return bundling<Wide>(op).blocks <= std::numeric_limits<int>::max();
+}
+
+template <bool Wide, bool Split>
+void launch_variant(const PagedAttention& op, const Launch& launch) {
+  const Call call(op);
+  const Bundling work = bundling<Wide>(op);
+  Schedule schedule{static_cast<int>(work.bundles), work.slack, Split, {}};
+  std::int64_t pieces = 1;
+  if (Split) {
+    // As many as are resident at once. Their shares follow the live length, not max_kv_length.
+    schedule.partials = Partials(call, launch.workspace.data());
+    pieces = std::max<std::int64_t>(usable_sms(launch) * work.blocks_per_sm / work.blocks, 2);
+    pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
+  }
+  with_shape<Wide>(op, [&]<class Shape>(Shape) {
+    constexpr std::size_t kReservedBytes = 1024;  // By the driver, for each block.
+    static_assert(Shape::kBlocksPerSm * (sizeof(PagedMemory<Shape>) + kReservedBytes) <=
+                      kMaxSharedBytes + kReservedBytes,
+                  "the blocks of an SM must fit its shared memory");
+    launch_kernel<attend_to_pages<Shape>>(
+        {dim3(work.blocks, pieces), dim3(Shape::kThreads), sizeof(PagedMemory<Shape>)}, launch.stream, call,
+        schedule);
+  });
+  if (Split) {
+    launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size)}, launch.stream,
+                                  call, schedule.partials);
+  }
+}
+
+std::size_t partials_bytes(const PagedAttention& op) { return Partials::bytes(Call(op)); }
+
+}  // namespace
+
+std::span<const Variant<PagedAttention>> paged_attention_kernels() {
+  static constexpr std::array<Variant<PagedAttention>, 4> kVariants{{
+      {"split", launch_variant<false, true>, fits_grid<false>, partials_bytes},
+      {"walk", launch_variant<false, false>, fits_grid<false>},
+      {"split_wide", launch_variant<true, true>, fits_grid<true>, partials_bytes},
+      {"walk_wide", launch_variant<true, false>, fits_grid<true>},
+  }};
+  return kVariants;
+}
+
+// Wide blocks if a mean request overflows a narrow one. The keys are split only while walking would leave
+// room on the GPU, which also bounds the workspace.
+std::string_view choose_paged_attention(const PagedAttention& op) {
+  const Call call(op);
+  const bool wide = std::int64_t{call.rows} * call.group > std::int64_t{call.requests} * kTeamQueries;
+  const Bundling work = wide ? bundling<true>(op) : bundling<false>(op);
+  const bool split = call.max_kv_length > kShortestSegment &&
+                     work.blocks < gpu_info(op.q.device.index).sm_count * work.blocks_per_sm;
+  if (wide) return split ? "split_wide" : "walk_wide";
+  return split ? "split" : "walk";
+}
+
+}  // namespace samebits::attention

@@ -1,0 +1,227 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/parallel.hpp"
+#include "numerics/tensor_core.hpp"
+#include "ops/attention/backends.hpp"
+#include "ops/attention/call.hpp"
+#include "ops/attention/order.hpp"
+
+namespace samebits::attention {
+namespace {
+
+// Rows of one request that share the work of gathering each tile.
+constexpr int kRowsInRun = 16;
+
+struct Run {
+  Request request;
+  int first;  // Counted from the request's first row.
+  int rows;
+};
+
+// The softmax of some queries over some keys, not yet normalised.
+struct Sums {
+  void clear(std::size_t queries, std::size_t head_size) {
+    level.assign(queries, kEmptyLevel);
+    weight.assign(queries, 0.0F);
+    value.assign(queries * head_size, 0.0F);
+  }
+
+  std::vector<float> level;
+  std::vector<float> weight;
+  std::vector<float> value;  // [queries, head_size]
+};
+
+template <class Half>
+SAMEBITS_CPU_CLONES void weigh(const float* scores, int keys, float level, float to_logit, Half* weights) {
+  const Weigher<Half> weigher(level, to_logit);
+  for (int key = 0; key < keys; ++key) weights[key] = narrow<Half>(weigher(scores[key]));
+}
+
+SAMEBITS_CPU_CLONES void merge_sums(float* total, float total_factor, const float* part, float part_factor,
+                                    std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) total[i] = merge(total[i], total_factor, part[i], part_factor);
+}
+
+SAMEBITS_CPU_CLONES void normalise_sums(float* sums, float factor, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) sums[i] = normalise(sums[i], factor);
+}
+
+// One run against one KV head. A query is one head of one row. Unlike a kernel, the twin masks nothing: a
+// query never meets a key past its length.
+template <class Half>
+class RunTwin {
+ public:
+  RunTwin(const Call& call, const Run& run, int kv_head)
+      : call_(call),
+        run_(run),
+        kv_head_(kv_head),
+        size_(call.cache.head_size),
+        queries_(std::int64_t{run.rows} * call.group),
+        to_logit_(logit_scale(call.scale)),
+        q_(queries_ * size_),
+        k_(kTileKeys * size_),
+        v_transposed_(size_ * kTileKeys),
+        ones_(kTileKeys, narrow<Half>(1.0F)),
+        weights_(queries_ * kTileKeys) {
+    for (std::int64_t query = 0; query < queries_; ++query) {
+      std::memcpy(&q_[query * size_], head_of(call.q, query), size_ * sizeof(Half));
+      lengths_.push_back(call.length(run.request, run.first + static_cast<int>(query / call.group)));
+    }
+  }
+
+  void attend() {
+    const int head_size = call_.cache.head_size;
+    const int keys = std::ranges::max(lengths_);
+    total_.clear(queries_, size_);
+    for (int segment = 0; segment_start(segment, head_size) < keys; ++segment) {
+      const int start = segment_start(segment, head_size);
+      const int end = std::min(keys, segment_start(segment + 1, head_size));
+      part_.clear(queries_, size_);
+      for (int tile = start; tile < end; tile += kTileKeys) add_tile(tile, std::min(kTileKeys, end - tile));
+      merge_segment(start);
+    }
+    store();
+  }
+
+ private:
+  [[nodiscard]] std::byte* head_of(const Heads& heads, std::int64_t query) const {
+    return heads.at(run_.request.first_row + run_.first + query / call_.group,
+                    std::int64_t{kv_head_} * call_.group + query % call_.group);
+  }
+
+  void gather(int start, int keys) {
+    const Cache& cache = call_.cache;
+    for (int key = 0; key < keys; ++key) {
+      const int position = start + key;
+      const int page = call_.kv_indices[run_.request.first_page + position / cache.page_size];
+      if (!cache.has_page(page)) {
+        std::ranges::replace_if(
+            lengths_, [&](int length) { return length > position; }, kInvalidRow);
+        return;
+      }
+      const int offset = position % cache.page_size;
+      std::memcpy(&k_[key * size_], cache.k.at(page, offset, kv_head_), size_ * sizeof(Half));
+      const auto* value = reinterpret_cast<const Half*>(cache.v.at(page, offset, kv_head_));
+      Half* column = &v_transposed_[key];
+      for (std::int64_t i = 0; i < size_; ++i) column[i * kTileKeys] = value[i];
+    }
+  }
+
+  void add_tile(int start, int keys) {
+    gather(start, keys);
+    scores_.assign(queries_ * kTileKeys, 0.0F);
+    tensor_core::chains<Half>({q_.data(), queries_, size_}, {k_.data(), keys, size_}, size_, scores_.data(),
+                              kTileKeys);
+    const auto seen = [&](std::int64_t query) { return std::clamp(lengths_[query] - start, 0, keys); };
+    for (std::int64_t first = 0, end = 0; first < queries_; first = end) {
+      while (end < queries_ && seen(end) == seen(first)) ++end;
+      if (seen(first) > 0) add_keys(first, end - first, seen(first));
+    }
+  }
+
+  // For neighbouring queries that all see the first `keys` of the tile.
+  void add_keys(std::int64_t first, std::int64_t count, int keys) {
+    for (std::int64_t query = first; query < first + count; ++query) {
+      const float* scores = &scores_[query * kTileKeys];
+      float top = -INFINITY;
+      for (int key = 0; key < keys; ++key) top = max_or_nan(top, scores[key]);
+      const float level = next_level(part_.level[query], top, to_logit_);
+      if (level != part_.level[query]) {
+        const float factor = level_factor(part_.level[query], level);
+        part_.level[query] = level;
+        part_.weight[query] *= factor;
+        for (std::int64_t i = 0; i < size_; ++i) part_.value[query * size_ + i] *= factor;
+      }
+      weigh(scores, keys, level, to_logit_, &weights_[query * kTileKeys]);
+    }
+    const tensor_core::Rows<Half> weights{&weights_[first * kTileKeys], count, kTileKeys};
+    tensor_core::chains<Half>(weights, {v_transposed_.data(), size_, kTileKeys}, keys,
+                              &part_.value[first * size_], size_);
+    tensor_core::chains<Half>({ones_.data(), 1, kTileKeys}, weights, keys, &part_.weight[first], count);
+  }
+
+  void merge_segment(int start) {
+    for (std::int64_t query = 0; query < queries_; ++query) {
+      if (lengths_[query] <= start) continue;
+      const float level = std::max(total_.level[query], part_.level[query]);
+      const float total_factor = level_factor(total_.level[query], level);
+      const float part_factor = level_factor(part_.level[query], level);
+      total_.level[query] = level;
+      merge_sums(&total_.weight[query], total_factor, &part_.weight[query], part_factor, 1);
+      merge_sums(&total_.value[query * size_], total_factor, &part_.value[query * size_], part_factor, size_);
+    }
+  }
+
+  void store() {
+    for (std::int64_t query = 0; query < queries_; ++query) {
+      float* values = &total_.value[query * size_];
+      normalise_sums(values, normaliser(total_.level[query], total_.weight[query]), size_);
+      if (lengths_[query] <= 0) std::fill_n(values, size_, filler(lengths_[query]));
+      std::byte* out = head_of(call_.out, query);
+      for (std::int64_t i = 0; i < size_; ++i) store_float(out, call_.out_dtype, i, values[i]);
+    }
+  }
+
+  const Call& call_;
+  const Run& run_;
+  int kv_head_;
+  std::int64_t size_;
+  std::int64_t queries_;
+  float to_logit_;
+  std::vector<int> lengths_;
+  std::vector<Half> q_;
+  std::vector<Half> k_;
+  std::vector<Half> v_transposed_;
+  std::vector<Half> ones_;
+  std::vector<Half> weights_;
+  std::vector<float> scores_;
+  Sums part_;
+  Sums total_;
+};
+
+void fill_rows(const Call& call, int first, int end, int length) {
+  for (int row = first; row < end; ++row) {
+    for (int head = 0; head < call.heads; ++head) {
+      for (int i = 0; i < call.cache.head_size; ++i) {
+        store_float(call.out.at(row, head), call.out_dtype, i, filler(length));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void paged_attention_twin(const PagedAttention& op) {
+  const Call call(op);
+  std::vector<Run> runs;
+  for (int index = 0; index < call.requests; ++index) {
+    if (!call.rows_in_order(index)) {
+      fill_rows(call, 0, call.rows, kInvalidRow);
+      return;
+    }
+    const Request request = call.request(index);
+    for (int first = 0; first < request.rows; first += kRowsInRun) {
+      runs.push_back({request, first, std::min(kRowsInRun, request.rows - first)});
+    }
+  }
+  fill_rows(call, 0, call.requests == 0 ? 0 : call.qo_indptr[0], kPaddingRow);
+  fill_rows(call, call.requests == 0 ? 0 : call.qo_indptr[call.requests], call.rows, kPaddingRow);
+
+  const int kv_heads = call.cache.kv_heads;
+  parallel_for(std::ssize(runs) * kv_heads, 1, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t item = first; item < end; ++item) {
+      const Run& run =
+          runs[runs.size() - 1 - item / kv_heads];  // Later rows take longer, so they start first.
+      const int kv_head = static_cast<int>(item % kv_heads);
+      if (op.q.dtype == DType::bf16) {
+        RunTwin<Bf16>(call, run, kv_head).attend();
+      } else {
+        RunTwin<F16>(call, run, kv_head).attend();
+      }
+    }
+  });
+}
+
+}  // namespace samebits::attention

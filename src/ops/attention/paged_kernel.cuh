@@ -1,0 +1,264 @@
+// The kernel of paged attention. A block takes one bundle of a request's queries, for one KV head, through a
+// run of whole segments. If it walks, the run is all of them and it merges them as it goes. If the keys are
+// split, it takes one piece of them and leaves each segment's sums for merge_partials.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/attention/block.cuh"
+#include "ops/attention/call.hpp"
+#include "ops/attention/paged_loader.cuh"
+#include "ops/attention/partials.cuh"
+#include "ops/attention/tile.cuh"
+#include "ptx/copy_groups.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::attention {
+
+// The grid is [bundles x kv_heads, pieces]. The host does not know how rows fall to requests, so bundles are
+// numbered as if `slack` queries, the most that a request's last bundle can leave unused, followed each
+// request.
+struct Schedule {
+  int bundles;
+  int slack;
+  bool split;
+  Partials partials;
+};
+
+struct Bundle {
+  Request request;
+  int first_query;  // Counted from the request's first, as row * group + head within the group.
+};
+
+template <class Shape>
+struct PagedMemory {
+  BlockMemory<Shape> block;
+  Bundle bundle;
+};
+
+template <class Shape>
+class PagedBlock {
+ public:
+  __device__ PagedBlock(const Call& call, const Schedule& schedule, PagedMemory<Shape>& memory)
+      : call_(call),
+        schedule_(schedule),
+        memory_(memory),
+        kv_head_(blockIdx.x % call.cache.kv_heads),
+        // Later rows take longer, so they start first.
+        bundle_index_(schedule.bundles - 1 - blockIdx.x / call.cache.kv_heads) {}
+
+  __device__ __forceinline__ void run() {
+    if (!find_bundle()) return;
+    const Request& request = bundle_.request;
+    const int last_row = min((bundle_.first_query + Shape::kQueries - 1) / call_.group, request.rows - 1);
+    const int keys = call_.keys_up_to(request, last_row);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      lengths_[which] = is_live(which) ? call_.length(request, row_in_request(which)) : kPaddingRow;
+    }
+    if (schedule_.split) record_lengths();
+
+    // A piece takes the segments that start in its even share of the keys.
+    const auto first_segment_of = [&](unsigned piece) {
+      return segment_count(static_cast<int>(std::uint64_t{piece} * keys / gridDim.y), Shape::kHeadSize);
+    };
+    Sums<Shape> total;
+    walk(first_segment_of(blockIdx.y),
+         min(keys, segment_start(first_segment_of(blockIdx.y + 1), Shape::kHeadSize)), total);
+    if (!schedule_.split) store_output(total);
+  }
+
+ private:
+  using Half = typename Shape::Half;
+  using Loader = PagedLoader<Shape>;
+  static constexpr int kTilesAhead = Shape::kStages - 1;
+
+  // All threads search the requests at once, so that this costs one trip to memory.
+  __device__ __forceinline__ bool find_bundle() {
+    const int owned_first = call_.qo_indptr[0];
+    const int owned_end = call_.qo_indptr[call_.requests];
+    bool disordered = false;
+    bool found = false;
+    for (int index = threadIdx.x; index < call_.requests; index += Shape::kThreads) {
+      const Request request = call_.request(index);
+      disordered |= !call_.rows_in_order(index);
+      const std::int64_t start =
+          std::int64_t{request.first_row} * call_.group + std::int64_t{index} * schedule_.slack;
+      const std::int64_t first_query = (bundle_index_ - start / Shape::kQueries) * Shape::kQueries;
+      if (first_query >= 0 && first_query < std::int64_t{request.rows} * call_.group) {
+        memory_.bundle = {request, static_cast<int>(first_query)};
+        found = true;
+      }
+    }
+    disordered = __syncthreads_or(disordered) != 0;
+    if (blockIdx.y == 0) {
+      const bool none_owned = disordered || call_.requests == 0;
+      fill_unowned(none_owned ? 0 : owned_first, none_owned ? 0 : owned_end,
+                   disordered ? kInvalidRow : kPaddingRow);
+    }
+    if (__syncthreads_or(found) == 0 || disordered) return false;
+    bundle_ = memory_.bundle;
+    return true;
+  }
+
+  // Rows outside [first, end), shared out among the bundles.
+  __device__ __forceinline__ void fill_unowned(int first, int end, int length) const {
+    for (std::int64_t i = bundle_index_; i < call_.rows - (end - first); i += schedule_.bundles) {
+      const std::int64_t row = i < first ? i : i + (end - first);
+      if (schedule_.split) {
+        if (kv_head_ == 0 && threadIdx.x == 0) schedule_.partials.lengths[row] = length;
+        continue;
+      }
+#pragma unroll 1
+      for (int head = kv_head_ * call_.group; head < (kv_head_ + 1) * call_.group; ++head) {
+        for (int column = threadIdx.x; column < Shape::kHeadSize; column += Shape::kThreads) {
+          store_float(call_.out.at(row, head), call_.out_dtype, column, filler(length));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
+    const int start = segment_start(segment, Shape::kHeadSize);
+    if (start >= end) return;
+    auto& stages = memory_.block.stages;
+    const Loader loader(call_, bundle_.request, kv_head_, end);
+    const TileMath<Shape> math(memory_.block, call_.scale);
+    const int keys_seen_by_all = call_.keys_up_to(bundle_.request, bundle_.first_query / call_.group);
+
+    typename Loader::Place places[Shape::kStages];
+#pragma unroll
+    for (int i = 0; i < Shape::kStages; ++i) places[i] = loader.locate(start + i * kTileKeys);
+    fetch_queries();
+#pragma unroll
+    for (int i = 0; i < kTilesAhead; ++i) {
+      loader.fetch(start + i * kTileKeys, places[i], stages[i]);
+      ptx::commit_copies();
+    }
+
+    auto next_place = places[kTilesAhead];
+    int stage = 0;
+    for (int tile = start; tile < end; ++segment) {
+      const int segment_first = tile;
+      const int segment_end = min(end, segment_start(segment + 1, Shape::kHeadSize));
+      Sums<Shape> part;
+      for (; tile < segment_end; tile += kTileKeys) {
+        ptx::wait_for_copy_groups<kTilesAhead - 1>();
+        const bool some_keys_hidden = min(end, tile + kTileKeys) > keys_seen_by_all;
+        // This barrier also says that the tile has landed, and that the stage before it is free.
+        const bool needs_care = __syncthreads_or(some_keys_hidden && loader.copied_non_finite(stages[stage]));
+        loader.fetch(tile + kTilesAhead * kTileKeys, next_place,
+                     stages[stage == 0 ? kTilesAhead : stage - 1]);
+        ptx::commit_copies();
+        next_place = loader.locate(tile + Shape::kStages * kTileKeys);
+
+        const int seen[2] = {lengths_[0] - tile, lengths_[1] - tile};
+        if (needs_care) math.remove_non_finite(stages[stage], seen, part);
+        math.add(stages[stage], seen, tile == segment_first, part);
+        stage = stage == kTilesAhead ? 0 : stage + 1;
+      }
+      if (schedule_.split) {
+        store_partial(part, segment, segment_first);
+      } else {
+        total.merge_in(part);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fetch_queries() const {
+    const int chunk = threadIdx.x % Shape::kHeadChunks;
+#pragma unroll 2
+    for (int i = threadIdx.x / Shape::kHeadChunks; i < Shape::kQueries;
+         i += Shape::kThreads / Shape::kHeadChunks) {
+      // Places past the request's last query repeat it. Their results are dropped.
+      const unsigned query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
+      const std::byte* head = call_.q.at(bundle_.request.first_row + query / call_.group,
+                                         kv_head_ * call_.group + query % call_.group);
+      ptx::copy_chunk_async(memory_.block.q.at(0, i, chunk), head + chunk * kChunkBytes, kChunkBytes);
+    }
+  }
+
+  // The thread's two queries.
+  [[nodiscard]] __device__ unsigned query(int which) const {
+    return bundle_.first_query + seat_.query(which);
+  }
+  [[nodiscard]] __device__ int row_in_request(int which) const { return query(which) / call_.group; }
+  [[nodiscard]] __device__ bool is_live(int which) const {
+    return row_in_request(which) < bundle_.request.rows;
+  }
+  [[nodiscard]] __device__ int row(int which) const {
+    return bundle_.request.first_row + row_in_request(which);
+  }
+  [[nodiscard]] __device__ int head(int which) const {
+    return kv_head_ * call_.group + query(which) % call_.group;
+  }
+
+  __device__ __forceinline__ void record_lengths() const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (blockIdx.y == 0 && seat_.column(0) == 0 && head(which) == 0 && is_live(which)) {
+        schedule_.partials.lengths[row(which)] = lengths_[which];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_partial(const Sums<Shape>& part, int segment, int start) const {
+    const Partials& partials = schedule_.partials;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (lengths_[which] <= start) continue;
+      const std::int64_t index = partials.index(row(which) * call_.heads + head(which), segment);
+      if (seat_.column(0) == 0)
+        partials.levels_and_weights[index] = {part.level[which], part.weight[2 * which]};
+      float* values = partials.values + index * Shape::kHeadSize;
+#pragma unroll
+      for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
+        *reinterpret_cast<float2*>(values + seat_.column(piece)) = {part.value[piece][2 * which],
+                                                                    part.value[piece][2 * which + 1]};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_output(const Sums<Shape>& total) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (!is_live(which)) continue;
+      // The sums of a row without keys are zero, so the filler can stand as its factor.
+      const float factor = lengths_[which] > 0 ? normaliser(total.level[which], total.weight[2 * which])
+                                               : filler(lengths_[which]);
+      std::byte* out = call_.out.at(row(which), head(which));
+#pragma unroll
+      for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
+        const float2 pair{normalise(total.value[piece][2 * which], factor),
+                          normalise(total.value[piece][2 * which + 1], factor)};
+        if (call_.out_dtype == DType::f32) {
+          reinterpret_cast<float2*>(out)[seat_.column(piece) / 2] = pair;
+        } else {
+          reinterpret_cast<std::uint32_t*>(out)[seat_.column(piece) / 2] = narrow_pair<Half>(pair.x, pair.y);
+        }
+      }
+    }
+  }
+
+  const Call& call_;
+  const Schedule& schedule_;
+  PagedMemory<Shape>& memory_;
+  Seat<Shape> seat_;
+  int kv_head_;
+  int bundle_index_;
+  Bundle bundle_{};
+  int lengths_[2] = {};
+};
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+    attend_to_pages(const __grid_constant__ Call call, const __grid_constant__ Schedule schedule) {
+  extern __shared__ __align__(128) std::byte attention_memory[];
+  ptx::allow_next_kernel();
+  PagedBlock<Shape> block(call, schedule, *reinterpret_cast<PagedMemory<Shape>*>(attention_memory));
+  ptx::wait_for_prior_kernels();
+  block.run();
+}
+
+}  // namespace samebits::attention

@@ -1,0 +1,221 @@
+// One tile of keys on mma.sync: scores, weights and sums. It does not matter here where the keys came from.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ops/attention/block.cuh"
+#include "ops/attention/order.hpp"
+#include "ptx/mma.cuh"
+
+namespace samebits::attention {
+
+// A thread's share of the unnormalised softmax of its two queries. In an array of four, as mma.sync lays them
+// out, element i belongs to query i / 2.
+template <class Shape>
+struct Sums {
+  static constexpr int kPieces = Shape::kSliceColumns / 8;
+
+  float level[2] = {kEmptyLevel, kEmptyLevel};
+  float weight[4] = {};
+  float value[kPieces][4] = {};
+
+  __device__ __forceinline__ void raise_to(const float (&new_level)[2]) {
+    const float factor[2] = {level_factor(level[0], new_level[0]), level_factor(level[1], new_level[1])};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      weight[i] *= factor[i / 2];
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) value[piece][i] *= factor[i / 2];
+    }
+  }
+
+  __device__ __forceinline__ void merge_in(const Sums& part) {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const float merged = fmaxf(level[which], part.level[which]);
+      const float factor = level_factor(level[which], merged);
+      const float part_factor = level_factor(part.level[which], merged);
+      level[which] = merged;
+#pragma unroll
+      for (int i = 2 * which; i < 2 * which + 2; ++i) {
+        weight[i] = merge(weight[i], factor, part.weight[i], part_factor);
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          value[piece][i] = merge(value[piece][i], factor, part.value[piece][i], part_factor);
+        }
+      }
+    }
+  }
+};
+
+// Whether either 16-bit value of `pair` is infinite or NaN: only a full exponent carries into the sign.
+template <class Half>
+__device__ __forceinline__ bool has_non_finite(std::uint32_t pair) {
+  constexpr std::uint32_t kExponents = std::is_same_v<Half, Bf16> ? 0x7F807F80 : 0x7C007C00;
+  constexpr std::uint32_t kCarries = 0x80008000;
+  return (((pair & kExponents) + (kCarries - kExponents)) & kCarries) != 0;
+}
+
+// Every thread of the block calls each public member together. seen[which] is how many of the tile's keys a
+// query attends to; it may be negative, or more than a tile.
+template <class Shape>
+class TileMath {
+ public:
+  __device__ TileMath(BlockMemory<Shape>& memory, float scale)
+      : memory_(memory), to_logit_(logit_scale(scale)) {}
+
+  __device__ __forceinline__ void add(Stage<Shape>& stage, const int (&seen)[2], bool starts_segment,
+                                      Sums<Shape>& sums) const {
+    float scores[kScorePieces][4] = {};
+    score(stage, scores);
+    if (seen[0] < kTileKeys || seen[1] < kTileKeys) mask(seen, scores);
+
+    const float2 top = top_scores(scores);
+    const float level[2] = {next_level(sums.level[0], top.x, to_logit_),
+                            next_level(sums.level[1], top.y, to_logit_)};
+    if (!starts_segment && __any_sync(kAllLanes, level[0] != sums.level[0] || level[1] != sums.level[1])) {
+      sums.raise_to(level);
+    }
+    sums.level[0] = level[0];
+    sums.level[1] = level[1];
+
+    ptx::Matrices weights[kKeySteps];
+    weigh(scores, level, weights);
+    accumulate(stage, weights, sums);
+  }
+
+  // The slow path before add(), for a V tile with non-finite values that some queries must not see: 0 x inf
+  // would be NaN. They become zero, and the sums that they should reach become NaN.
+  __device__ __forceinline__ void remove_non_finite(Stage<Shape>& stage, const int (&seen)[2],
+                                                    Sums<Shape>& sums) const {
+    for (int column = threadIdx.x; column < Shape::kHeadSize; column += Shape::kThreads) {
+      int first = kTileKeys;
+#pragma unroll 1
+      for (int key = kTileKeys - 1; key >= 0; --key) {
+        std::uint16_t& bits = reinterpret_cast<std::uint16_t*>(stage.v.at(0, key, column / 8))[column % 8];
+        if (has_non_finite<Half>(bits)) {
+          bits = 0;
+          first = key;
+        }
+      }
+      memory_.first_non_finite_key[column] = static_cast<std::uint8_t>(first);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int first = memory_.first_non_finite_key[seat_.column(piece) + i % 2];
+        if (first < min(seen[i / 2], kTileKeys)) sums.value[piece][i] = float_from_bits(kNanF32);
+      }
+    }
+  }
+
+ private:
+  using Half = typename Shape::Half;
+  static constexpr int kScorePieces = Shape::kSliceKeys / 8;
+  static constexpr int kKeySteps = kTileKeys / kStep;
+  static constexpr int kSliceKeySteps = Shape::kSliceKeys / kStep;
+
+  __device__ __forceinline__ void score(Stage<Shape>& stage, float (&scores)[kScorePieces][4]) const {
+    const int lane = seat_.lane;
+#pragma unroll
+    for (int step = 0; step < Shape::kHeadSize / kStep; ++step) {
+      const ptx::Matrices q =
+          ptx::load_matrices(memory_.q.at_step(seat_.team * kTeamQueries, lane % 16, step, lane / 16));
+#pragma unroll
+      for (int keys = 0; keys < kSliceKeySteps; ++keys) {
+        // Both halves of the step for eight keys, then for the next eight.
+        const ptx::Matrices k = ptx::load_matrices(stage.k.at_step(
+            seat_.slice * Shape::kSliceKeys + keys * kStep, lane % 8 + lane / 16 * 8, step, lane / 8 % 2));
+        ptx::mma_16x8x16<Half>(scores[2 * keys], q, k.pairs[0], k.pairs[1]);
+        ptx::mma_16x8x16<Half>(scores[2 * keys + 1], q, k.pairs[2], k.pairs[3]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void mask(const int (&seen)[2], float (&scores)[kScorePieces][4]) const {
+    const int first_key = seat_.slice * Shape::kSliceKeys + seat_.lane % 4 * 2;
+#pragma unroll
+    for (int piece = 0; piece < kScorePieces; ++piece) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (piece * 8 + i % 2 >= seen[i / 2] - first_key) scores[piece][i] = -INFINITY;
+      }
+    }
+  }
+
+  // Of the whole tile, for each of the two queries.
+  __device__ __forceinline__ float2 top_scores(const float (&scores)[kScorePieces][4]) const {
+    const auto larger = [](float2 a, float2 b) { return float2{max_or_nan(a.x, b.x), max_or_nan(a.y, b.y)}; };
+    const auto of_piece = [&](const float(&s)[4]) { return larger({s[0], s[2]}, {s[1], s[3]}); };
+    float2 top = of_piece(scores[0]);
+#pragma unroll
+    for (int piece = 1; piece < kScorePieces; ++piece) top = larger(top, of_piece(scores[piece]));
+#pragma unroll
+    for (int lanes = 1; lanes < 4; lanes *= 2) {
+      top = larger(top, {__shfl_xor_sync(kAllLanes, top.x, lanes), __shfl_xor_sync(kAllLanes, top.y, lanes)});
+    }
+    if constexpr (Shape::kSlices > 1) {
+      auto& tops = memory_.top_scores[seat_.team];
+      if (seat_.lane % 4 == 0) tops[seat_.slice][seat_.lane / 4] = top;
+      __syncthreads();
+#pragma unroll
+      for (int slice = 0; slice < Shape::kSlices; ++slice) top = larger(top, tops[slice][seat_.lane / 4]);
+    }
+    return top;
+  }
+
+  // Two neighbouring pieces of scores have the layout of one left operand.
+  __device__ __forceinline__ void weigh(const float (&scores)[kScorePieces][4], const float (&level)[2],
+                                        ptx::Matrices (&weights)[kKeySteps]) const {
+    const Weigher<Half> weighers[2] = {{level[0], to_logit_}, {level[1], to_logit_}};
+#pragma unroll
+    for (int keys = 0; keys < kSliceKeySteps; ++keys) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = &scores[2 * keys + i / 2][i % 2 * 2];
+        weights[keys].pairs[i] = narrow_pair<Half>(weighers[i % 2](pair[0]), weighers[i % 2](pair[1]));
+      }
+    }
+    if constexpr (Shape::kSlices > 1) {
+      auto& shared = memory_.weights[seat_.team];
+#pragma unroll
+      for (int keys = 0; keys < kSliceKeySteps; ++keys) {
+        const auto& pairs = weights[keys].pairs;
+        shared[seat_.slice * kSliceKeySteps + keys][seat_.lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      }
+      __syncthreads();
+#pragma unroll
+      for (int keys = 0; keys < kKeySteps; ++keys) {
+        const uint4 pairs = shared[keys][seat_.lane];
+        weights[keys] = {{pairs.x, pairs.y, pairs.z, pairs.w}};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void accumulate(Stage<Shape>& stage, const ptx::Matrices (&weights)[kKeySteps],
+                                             Sums<Shape>& sums) const {
+    constexpr std::uint32_t kOnes = std::is_same_v<Half, Bf16> ? 0x3F803F80 : 0x3C003C00;
+    constexpr int kColumnSteps = Shape::kSliceColumns / kStep;
+#pragma unroll
+    for (int keys = 0; keys < kKeySteps; ++keys) {
+      ptx::mma_16x8x16<Half>(sums.weight, weights[keys], kOnes, kOnes);
+#pragma unroll
+      for (int step = 0; step < kColumnSteps; ++step) {
+        // Sixteen keys of eight columns, then of the next eight.
+        const ptx::Matrices v = ptx::load_matrices_transposed(stage.v.at_step(
+            keys * kStep, seat_.lane % 16, seat_.slice * kColumnSteps + step, seat_.lane / 16));
+        ptx::mma_16x8x16<Half>(sums.value[2 * step], weights[keys], v.pairs[0], v.pairs[1]);
+        ptx::mma_16x8x16<Half>(sums.value[2 * step + 1], weights[keys], v.pairs[2], v.pairs[3]);
+      }
+    }
+  }
+
+  BlockMemory<Shape>& memory_;
+  Seat<Shape> seat_;
+  float to_logit_;
+};
+
+}  // namespace samebits::attention
