@@ -15,7 +15,8 @@ namespace samebits::attention {
 inline constexpr int kTileKeys = 64;
 
 // Segments double in length each time the position quadruples, so both grow as the root of the context.
-inline constexpr int kShortestSegment = 128;
+inline constexpr int kShortestSegmentLog2 = 7;
+inline constexpr int kShortestSegment = 1 << kShortestSegmentLog2;
 
 // Where segments first double. A whole sparse list, at head size 256, lies before that.
 SAMEBITS_HD constexpr int first_band_end(int head_size) { return head_size == 256 ? 4096 : 1024; }
@@ -23,9 +24,10 @@ SAMEBITS_HD constexpr int first_band_end(int head_size) { return head_size == 25
 // The first position of segment `index`.
 SAMEBITS_HD constexpr int segment_start(int index, int head_size) {
   int start = 0;
-  for (int end = first_band_end(head_size), length = kShortestSegment;; end *= 4, length *= 2) {
-    if (start + index * static_cast<std::int64_t>(length) <= end) return start + index * length;
-    index -= (end - start) / length;
+  for (int end = first_band_end(head_size), shift = kShortestSegmentLog2;; end *= 4, ++shift) {
+    const int in_band = (end - start) >> shift;
+    if (index <= in_band) return start + (index << shift);
+    index -= in_band;
     start = end;
   }
 }
@@ -34,9 +36,9 @@ SAMEBITS_HD constexpr int segment_start(int index, int head_size) {
 SAMEBITS_HD constexpr int segment_count(int keys, int head_size) {
   int count = 0;
   int start = 0;
-  for (int end = first_band_end(head_size), length = kShortestSegment;; end *= 4, length *= 2) {
-    if (keys <= end) return count + ceil_div(keys - start, length);
-    count += (end - start) / length;
+  for (int end = first_band_end(head_size), shift = kShortestSegmentLog2;; end *= 4, ++shift) {
+    if (keys <= end) return count + ((keys - start + (1 << shift) - 1) >> shift);
+    count += (end - start) >> shift;
     start = end;
   }
 }

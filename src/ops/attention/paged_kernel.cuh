@@ -57,16 +57,20 @@ class PagedBlock {
     for (int which = 0; which < 2; ++which) {
       lengths_[which] = is_live(which) ? call_.length(request, row_in_request(which)) : kPaddingRow;
     }
-    if (schedule_.split) record_lengths();
 
     // A piece takes the segments that start in its even share of the keys.
+    const unsigned share = ceil_div(static_cast<unsigned>(keys), gridDim.y);
     const auto first_segment_of = [&](unsigned piece) {
-      return segment_count(static_cast<int>(std::uint64_t{piece} * keys / gridDim.y), Shape::kHeadSize);
+      return segment_count(min(static_cast<int>(piece * share), keys), Shape::kHeadSize);
     };
     Sums<Shape> total;
     walk(first_segment_of(blockIdx.y),
          min(keys, segment_start(first_segment_of(blockIdx.y + 1), Shape::kHeadSize)), total);
-    if (!schedule_.split) store_output(total);
+    if (schedule_.split) {
+      record_lengths();
+    } else {
+      store_output(total);
+    }
   }
 
  private:
@@ -80,6 +84,7 @@ class PagedBlock {
     const int owned_end = call_.qo_indptr[call_.requests];
     bool disordered = false;
     bool found = false;
+#pragma unroll 1
     for (int index = threadIdx.x; index < call_.requests; index += Shape::kThreads) {
       const Request request = call_.request(index);
       disordered |= !call_.rows_in_order(index);
@@ -104,6 +109,7 @@ class PagedBlock {
 
   // Rows outside [first, end), shared out among the bundles.
   __device__ __forceinline__ void fill_unowned(int first, int end, int length) const {
+#pragma unroll 1
     for (std::int64_t i = bundle_index_; i < call_.rows - (end - first); i += schedule_.bundles) {
       const std::int64_t row = i < first ? i : i + (end - first);
       if (schedule_.split) {
@@ -112,6 +118,7 @@ class PagedBlock {
       }
 #pragma unroll 1
       for (int head = kv_head_ * call_.group; head < (kv_head_ + 1) * call_.group; ++head) {
+#pragma unroll 1
         for (int column = threadIdx.x; column < Shape::kHeadSize; column += Shape::kThreads) {
           store_float(call_.out.at(row, head), call_.out_dtype, column, filler(length));
         }
@@ -130,7 +137,7 @@ class PagedBlock {
     typename Loader::Place places[Shape::kStages];
 #pragma unroll
     for (int i = 0; i < Shape::kStages; ++i) places[i] = loader.locate(start + i * kTileKeys);
-    fetch_queries();
+    fetch_queries();  // While the page numbers are on their way.
 #pragma unroll
     for (int i = 0; i < kTilesAhead; ++i) {
       loader.fetch(start + i * kTileKeys, places[i], stages[i]);
@@ -228,15 +235,18 @@ class PagedBlock {
       const float factor = lengths_[which] > 0 ? normaliser(total.level[which], total.weight[2 * which])
                                                : filler(lengths_[which]);
       std::byte* out = call_.out.at(row(which), head(which));
+      const auto store_pairs = [&](const auto& pack) {
 #pragma unroll
-      for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
-        const float2 pair{normalise(total.value[piece][2 * which], factor),
-                          normalise(total.value[piece][2 * which + 1], factor)};
-        if (call_.out_dtype == DType::f32) {
-          reinterpret_cast<float2*>(out)[seat_.column(piece) / 2] = pair;
-        } else {
-          reinterpret_cast<std::uint32_t*>(out)[seat_.column(piece) / 2] = narrow_pair<Half>(pair.x, pair.y);
+        for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
+          const float* sums = &total.value[piece][2 * which];
+          auto pair = pack(normalise(sums[0], factor), normalise(sums[1], factor));
+          reinterpret_cast<decltype(pair)*>(out)[seat_.column(0) / 2 + piece * 4] = pair;
         }
+      };
+      if (call_.out_dtype == DType::f32) {
+        store_pairs([](float low, float high) { return float2{low, high}; });
+      } else {
+        store_pairs([](float low, float high) { return narrow_pair<Half>(low, high); });
       }
     }
   }

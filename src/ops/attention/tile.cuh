@@ -69,7 +69,7 @@ class TileMath {
                                       Sums<Shape>& sums) const {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
-    if (seen[0] < kTileKeys || seen[1] < kTileKeys) mask(seen, scores);
+    if (__any_sync(kAllLanes, min(seen[0], seen[1]) < kTileKeys)) mask(seen, scores);
 
     const float2 top = top_scores(scores);
     const float level[2] = {next_level(sums.level[0], top.x, to_logit_),
