@@ -1,17 +1,12 @@
 #include "checkpoint/safetensors.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <cstring>
-#include <fstream>
 #include <limits>
 
 #include "checkpoint/json.hpp"
-#include "core/portable.hpp"
 #include "core/refuse.hpp"
 
 namespace samebits {
@@ -129,42 +124,6 @@ const TensorView& SafetensorsFile::at(std::string_view name) const {
 
 void SafetensorsFile::evict(const TensorView& tensor) const {
   file_.evict({tensor.as<std::byte>(), tensor.span_bytes()});
-}
-
-void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors) {
-  // Wider types go first, which leaves every tensor aligned.
-  std::vector<const NamedTensors::value_type*> in_order;
-  for (const auto& entry : tensors) in_order.push_back(&entry);
-  std::ranges::stable_sort(in_order, std::greater(),
-                           [](const auto* entry) { return size_of(entry->second.dtype); });
-
-  Json entries = Json::object();
-  std::size_t offset = 0;
-  for (const auto* entry : in_order) {
-    const auto& [name, view] = *entry;
-    if (view.device.is_cuda() || !view.is_packed())
-      refuse("tensor {} must be packed, on the CPU", brief(name));
-    entries[name] = {{"dtype", std::ranges::find(kStoredTypes, view.dtype, &StoredType::second)->first},
-                     {"shape", std::vector(view.shape.begin(), view.shape.end())},
-                     {"data_offsets", {offset, offset + view.span_bytes()}}};
-    offset += view.span_bytes();
-  }
-  std::string header = entries.dump();
-  header.resize(round_up(header.size(), sizeof(HeaderLength)), ' ');
-  const HeaderLength length = header.size();
-
-  const std::filesystem::path draft = fmt::format("{}.{}.part", path.string(), getpid());
-  std::ofstream file(draft, std::ios::binary);
-  file.write(reinterpret_cast<const char*>(&length), sizeof length) << header;
-  for (const auto* entry : in_order) {
-    file.write(entry->second.as<char>(), static_cast<std::streamsize>(entry->second.span_bytes()));
-  }
-  file.close();
-  if (!file || std::rename(draft.c_str(), path.c_str()) != 0) {
-    const std::error_code cause(errno, std::generic_category());
-    std::remove(draft.c_str());
-    refuse("cannot write {}: {}", path.string(), cause.message());
-  }
 }
 
 }  // namespace samebits

@@ -35,11 +35,8 @@ class SafetensorsFile {
   std::filesystem::path path_;
   MappedFile file_;
   NamedTensors tensors_;
-  std::vector<Tensor>
-      realigned_;  // Early writers did not pad the header, so their tensors can be misaligned.
+  // Some writers do not pad the header, which leaves their tensors misaligned.
+  std::vector<Tensor> realigned_;
 };
-
-// Writes packed CPU tensors to a new file, which then takes the place of `path`.
-void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors);
 
 }  // namespace samebits

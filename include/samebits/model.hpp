@@ -1,0 +1,100 @@
+// Whole models, from a folder with config.json and safetensors weights. Their logits have the same bits on
+// every device, however a sequence is cut. Any callback may throw to abandon a call; the model stays usable.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "samebits/device.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+using Token = std::int32_t;
+
+enum class Quant : std::uint8_t {
+  as_stored,
+  fp8,  // The 16-bit matrices of the layers become block FP8. Embeddings and the output matrix stay.
+};
+
+struct LoadOptions {
+  Device device;
+  Quant quant = Quant::as_stored;
+  // On the CPU, copy the weights as for a GPU, rather than read them from the mapped files for as long as the
+  // model lives.
+  bool copy_weights = false;
+  std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
+};
+
+struct ModelInfo {
+  std::string architecture;
+  Device device;
+  DType dtype = DType::bf16;  // Of activations and the cache.
+  bool fp8 = false;           // Some weights are block FP8.
+  std::int64_t vocabulary = 0;
+  std::int64_t context_limit = 0;
+};
+
+struct RunOptions {
+  // The most tokens in one pass, which bounds the memory for activations. It changes no bit.
+  std::int64_t chunk = 512;
+  // Called before each op, so that a long pass can be abandoned.
+  std::function<void()> poll;
+};
+
+struct RunReport {
+  // Of the rows of logits, in order, as little-endian f32.
+  std::string logits_sha256;
+  // For each op, the variants that ran.
+  std::map<std::string, std::vector<std::string>> variants;
+};
+
+struct GenerateOptions {
+  std::int64_t max_tokens = 64;
+  std::vector<Token> stop_tokens;
+  std::function<void(Token)> on_token;
+};
+
+enum class Finish : std::uint8_t { stop_token, max_tokens, context_limit };
+
+struct Generation {
+  std::vector<Token> tokens;  // The stop token included.
+  Finish finish = Finish::max_tokens;
+  double prompt_seconds = 0;  // Until the first token was chosen.
+  double decode_seconds = 0;  // From then until the last.
+  RunReport report;           // Its hash covers the row that each token was chosen from.
+};
+
+class Decoder;
+
+// Calls share nothing but the weights, so several threads may use one model.
+class Model {
+ public:
+  // Throws InvalidArgument, naming whatever is damaged or not supported.
+  explicit Model(const std::filesystem::path& folder, const LoadOptions& options = {});
+
+  // Refuses an unsupported config.json, before any weights are at hand.
+  static void check_config(const std::filesystem::path& folder);
+
+  [[nodiscard]] ModelInfo info() const;
+
+  // Teacher-forced: row t follows tokens 0 to t. `on_rows` gets the rows in order, a few at a time, as packed
+  // f32 [rows, vocabulary] on the CPU that are valid during the call.
+  RunReport logits(std::span<const Token> tokens, const std::function<void(const TensorView&)>& on_rows,
+                   const RunOptions& options = {}) const;
+  // Greedy.
+  [[nodiscard]] Generation generate(std::span<const Token> prompt, const GenerateOptions& settings = {},
+                                    const RunOptions& options = {}) const;
+
+ private:
+  std::shared_ptr<const Decoder> decoder_;
+};
+
+}  // namespace samebits

@@ -1,0 +1,107 @@
+#include "checkpoint/checkpoint.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "checkpoint/json.hpp"
+#include "core/refuse.hpp"
+
+namespace samebits {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A dangling link counts, so that opening it gives the true cause.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+// The test is on the name alone: in the hub's cache, every file is a link to a place outside its folder.
+bool stays_inside_folder(const std::string& name) {
+  const fs::path path(name);
+  return !name.empty() && std::ranges::none_of(name, [](unsigned char letter) { return letter < ' '; }) &&
+         path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& folder) {
+  const fs::path single = folder / "model.safetensors";
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (is_listed(single)) {
+    add(single);
+  } else if (is_listed(index)) {
+    open_shards(index);
+  } else {
+    refuse(
+        "{} has neither model.safetensors nor model.safetensors.index.json; other formats are not supported",
+        folder.string());
+  }
+}
+
+void Checkpoint::open_shards(const fs::path& index) {
+  const Json weight_map = read_json_object(index).value("weight_map", Json());
+  if (!weight_map.is_object()) refuse("{} has no weight_map", index.string());
+  std::map<std::string, std::vector<std::string>> names_by_shard;
+  for (const auto& [name, shard] : weight_map.get_ref<const Json::object_t&>()) {
+    if (!shard.is_string() || !stays_inside_folder(shard.get<std::string>())) {
+      refuse("{} names {}, which is not a file inside the model's folder", index.string(), brief(shard));
+    }
+    names_by_shard[shard.get<std::string>()].push_back(name);
+  }
+  for (const auto& [shard, names] : names_by_shard) {
+    add(index.parent_path() / shard);
+    for (const std::string& name : names) {
+      if (files_.back().contains(name)) continue;
+      refuse("{} puts tensor {} in {}, which lacks it", index.string(), brief(name), shard);
+    }
+  }
+}
+
+void Checkpoint::add(const fs::path& file) {
+  for (const auto& [name, view] : files_.emplace_back(file).tensors()) {
+    if (!untaken_.emplace(name, view).second) {
+      refuse("tensor {} is in {} and in another shard", brief(name), file.string());
+    }
+    total_bytes_ += view.span_bytes();
+  }
+}
+
+std::optional<TensorView> Checkpoint::take_if_present(std::string_view name) {
+  const auto found = untaken_.find(name);
+  if (found == untaken_.end()) return std::nullopt;
+  const TensorView view = found->second;
+  untaken_.erase(found);
+  taken_bytes_ += view.span_bytes();
+  return view;
+}
+
+TensorView Checkpoint::take(std::string_view name, const Dims& shape, std::span<const DType> dtypes) {
+  const std::optional<TensorView> view = take_if_present(name);
+  if (!view) refuse("the checkpoint has no tensor {}", name);
+  if (std::ranges::find(dtypes, view->dtype) == dtypes.end()) {
+    std::string supported;
+    for (const DType dtype : dtypes)
+      supported.append(supported.empty() ? "" : " or ").append(to_string(dtype));
+    refuse("tensor {} is {}, but must be {}", name, to_string(view->dtype), supported);
+  }
+  if (view->shape != shape) {
+    refuse("tensor {} has shape {}, but config.json implies {}", name, to_string(view->shape),
+           to_string(shape));
+  }
+  return *view;
+}
+
+void Checkpoint::refuse_untaken() const {
+  if (untaken_.empty()) return;
+  refuse("the checkpoint has tensors that its architecture does not use: {}{}",
+         brief(untaken_.begin()->first),
+         untaken_.size() > 1 ? fmt::format(" and {} more", untaken_.size() - 1) : "");
+}
+
+void Checkpoint::evict(const TensorView& tensor) const {
+  for (const SafetensorsFile& file : files_) file.evict(tensor);
+}
+
+}  // namespace samebits

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/safetensors.hpp"
+
+namespace samebits {
+
+// The tensors of a model folder, in one file or several. A loader takes each once, so that none is
+// overlooked. Views stay valid for as long as the checkpoint lives.
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  // Nothing if the tensor is absent or already taken.
+  std::optional<TensorView> take_if_present(std::string_view name);
+  // Refuses a missing tensor, and another shape or dtype.
+  TensorView take(std::string_view name, const Dims& shape, std::span<const DType> dtypes);
+  [[nodiscard]] bool holds(std::string_view name) const { return untaken_.contains(name); }
+  void refuse_untaken() const;
+
+  [[nodiscard]] std::size_t total_bytes() const { return total_bytes_; }
+  [[nodiscard]] std::size_t taken_bytes() const { return taken_bytes_; }
+  // As in SafetensorsFile.
+  void evict(const TensorView& tensor) const;
+
+ private:
+  void open_shards(const std::filesystem::path& index);
+  void add(const std::filesystem::path& file);
+
+  std::vector<SafetensorsFile> files_;
+  NamedTensors untaken_;
+  std::size_t total_bytes_ = 0;
+  std::size_t taken_bytes_ = 0;
+};
+
+}  // namespace samebits

@@ -1,0 +1,97 @@
+#include "checkpoint/config.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/refuse.hpp"
+
+namespace samebits {
+
+Config::Config(Json options, std::string prefix) : options_(std::move(options)), prefix_(std::move(prefix)) {}
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> names;
+  for (const auto& option : options_.items()) names.push_back(option.key());
+  return names;
+}
+
+Json Config::take(const std::string& key) {
+  Json value = options_.value(key, Json());
+  options_.erase(key);
+  return value;
+}
+
+Json Config::take_or(const std::string& key, const Json& fallback) {
+  Json value = take(key);
+  if (value.is_null()) value = fallback;
+  if (value.is_null()) refuse_option(key, "is missing");
+  return value;
+}
+
+std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fallback) {
+  const Json value = take_or(key, fallback ? Json(*fallback) : Json());
+  if (!value.is_number_integer() || value.get<double>() < 1 || value.get<double>() > kMaxSize) {
+    refuse_option(key, fmt::format("must be a whole number from 1 to {}, not {}", kMaxSize, brief(value)));
+  }
+  return value.get<std::int64_t>();
+}
+
+double Config::positive(const std::string& key, std::optional<double> fallback) {
+  const Json value = take_or(key, fallback ? Json(*fallback) : Json());
+  if (!value.is_number() || value.get<double>() <= 0) {
+    refuse_option(key, "must be a positive number, not " + brief(value));
+  }
+  return value.get<double>();
+}
+
+bool Config::flag(const std::string& key, bool fallback) {
+  const Json value = take_or(key, fallback);
+  if (!value.is_boolean()) refuse_option(key, "must be true or false, not " + brief(value));
+  return value.get<bool>();
+}
+
+Json Config::one_of(const std::string& key, const std::vector<Json>& supported, const Json& fallback) {
+  Json value = take_or(key, fallback);
+  if (std::ranges::find(supported, value) != supported.end()) return value;
+  std::string choices;
+  for (const Json& choice : supported) choices.append(choices.empty() ? "" : " or ").append(brief(choice));
+  refuse_option(key, fmt::format("= {} is not supported, only {}", brief(value), choices));
+}
+
+Config Config::section(const std::string& key) {
+  Json value = take_or(key, Json::object());
+  if (!value.is_object()) refuse_option(key, "must be an object, not " + brief(value));
+  return {std::move(value), prefix_ + key + "."};
+}
+
+void Config::adopt(const std::string& key, Config& old_owner, const std::string& old_key) {
+  const Json value = old_owner.take(old_key);
+  if (value.is_null()) return;
+  if (has(key) && options_[key] != value) {
+    refuse_option(key, fmt::format("= {} contradicts {} = {}", brief(options_[key]),
+                                   brief(old_owner.prefix_ + old_key), brief(value)));
+  }
+  options_[key] = value;
+}
+
+void Config::drop(std::initializer_list<const char*> patterns) {
+  for (const std::string& key : keys()) {
+    const auto matches = [&](const char* pattern) { return fnmatch(pattern, key.c_str(), 0) == 0; };
+    if (std::ranges::any_of(patterns, matches)) options_.erase(key);
+  }
+}
+
+void Config::refuse_untaken() const {
+  for (const auto& [key, value] : options_.get_ref<const Json::object_t&>()) {
+    if (value.empty() || value == false) continue;
+    refuse_option(key, fmt::format("= {} is not supported", brief(value)));
+  }
+}
+
+void Config::refuse_option(const std::string& key, std::string_view problem) const {
+  refuse("config.json: {} {}", brief(prefix_ + key), problem);
+}
+
+}  // namespace samebits

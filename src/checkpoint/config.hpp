@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/json.hpp"
+
+namespace samebits {
+
+// config.json, or an object inside it. Reading an option takes it out, so what remains at the end is what
+// nobody understood. Null counts as absent. Refusals name the option.
+class Config {
+ public:
+  static constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
+
+  explicit Config(const std::filesystem::path& file) : Config(read_json_object(file), "") {}
+
+  [[nodiscard]] bool has(const std::string& key) const { return !options_.value(key, Json()).is_null(); }
+  [[nodiscard]] std::vector<std::string> keys() const;
+
+  Json take(const std::string& key);
+  // Without a fallback, the option is required.
+  std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {});  // 1 to kMaxSize.
+  double positive(const std::string& key, std::optional<double> fallback = {});
+  bool flag(const std::string& key, bool fallback);
+  Json one_of(const std::string& key, const std::vector<Json>& supported, const Json& fallback = {});
+  // The option must have this value.
+  void require(const std::string& key, const Json& value) { one_of(key, {value}); }
+  // The option is absent or has this value.
+  void allow_only(const std::string& key, const Json& value) { one_of(key, {value}, value); }
+  // An absent section is an empty one.
+  Config section(const std::string& key);
+
+  // Moves an option from its old place to `key`, and refuses two values that disagree.
+  void adopt(const std::string& key, Config& old_owner, const std::string& old_key);
+  // For options that change no result. A `*` in a pattern matches anything.
+  void drop(std::initializer_list<const char*> patterns);
+  // Refuses any remaining option that is not null, false or empty.
+  void refuse_untaken() const;
+  [[noreturn]] void refuse_option(const std::string& key, std::string_view problem) const;
+
+ private:
+  Config(Json options, std::string prefix);
+
+  Json take_or(const std::string& key, const Json& fallback);
+
+  Json options_;
+  std::string prefix_;  // Such as "rope_parameters.".
+};
+
+}  // namespace samebits

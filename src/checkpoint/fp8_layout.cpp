@@ -1,0 +1,98 @@
+#include "checkpoint/fp8_layout.hpp"
+
+#include <array>
+
+#include "checkpoint/config.hpp"
+#include "core/refuse.hpp"
+#include "numerics/formats.hpp"
+#include "samebits/fp8.hpp"
+
+namespace samebits {
+namespace {
+
+// Under every name, `_inv` included, the scale multiplies.
+constexpr std::array kScaleSuffixes{".weight_scale_inv", ".scale", ".weight_scale"};
+constexpr std::array kScaleTypes{DType::f32, DType::bf16, DType::f16, DType::e8m0};
+
+Fp8Scheme take_plain_scheme(Config& scheme) {
+  if (!scheme.has("weight_block_size")) {
+    scheme.refuse_option("weight_block_size", "is missing, and per-tensor FP8 is not supported");
+  }
+  scheme.require("weight_block_size", {kFp8Block, kFp8Block});
+  scheme.allow_only("activation_scheme", "dynamic");
+  scheme.allow_only("fmt", "e4m3");
+  // These lists are often wrong. The stored dtypes say which modules are quantized.
+  scheme.drop({"modules_to_not_convert", "ignored_layers"});
+  return {.ue8m0 = scheme.one_of("scale_fmt", {"float", "ue8m0"}, "float") == "ue8m0"};
+}
+
+Config take_e4m3_arguments(Config& group, const std::string& key, const char* strategy, bool dynamic) {
+  if (!group.has(key)) group.refuse_option(key, "is missing: weights and activations must both be FP8");
+  Config arguments = group.section(key);
+  arguments.require("type", "float");
+  arguments.require("num_bits", 8);
+  arguments.require("strategy", strategy);
+  arguments.allow_only("symmetric", true);
+  arguments.one_of("dynamic", {dynamic}, false);
+  arguments.drop({"observer", "observer_kwargs", "scale_dtype", "zp_dtype"});
+  return arguments;
+}
+
+void take_compressed_tensors_scheme(Config& scheme) {
+  if (!scheme.has("config_groups")) scheme.refuse_option("config_groups", "is missing");
+  Config groups = scheme.section("config_groups");
+  for (const std::string& name : groups.keys()) {
+    Config group = groups.section(name);
+    Config weights = take_e4m3_arguments(group, "weights", "block", false);
+    weights.require("block_structure", {kFp8Block, kFp8Block});
+    weights.refuse_untaken();
+    Config activations = take_e4m3_arguments(group, "input_activations", "group", true);
+    activations.require("group_size", kFp8Block);
+    activations.refuse_untaken();
+    group.allow_only("format", "float-quantized");
+    group.drop({"targets"});
+    group.refuse_untaken();
+  }
+  scheme.allow_only("format", "float-quantized");
+  scheme.allow_only("quantization_status", "compressed");
+  scheme.drop({"ignore", "version", "global_compression_ratio"});
+}
+
+}  // namespace
+
+Fp8Scheme take_fp8_scheme(Config& config) {
+  if (!config.has("quantization_config")) return {};
+  Config scheme = config.section("quantization_config");
+  Fp8Scheme result;
+  if (scheme.one_of("quant_method", {"fp8", "compressed-tensors"}) == "fp8") {
+    result = take_plain_scheme(scheme);
+  } else {
+    take_compressed_tensors_scheme(scheme);
+  }
+  scheme.refuse_untaken();
+  return result;
+}
+
+Tensor take_fp8_scales(Checkpoint& checkpoint, const std::string& module, const Dims& weight_shape) {
+  for (const char* suffix : kScaleSuffixes) {
+    if (!checkpoint.holds(module + suffix)) continue;
+    const Dims shape{fp8_blocks(weight_shape[0]), fp8_blocks(weight_shape[1])};
+    const TensorView stored = checkpoint.take(module + suffix, shape, kScaleTypes);
+    Tensor scales(DType::f32, shape);
+    for (std::int64_t i = 0; i < stored.elements(); ++i) {
+      scales.as<float>()[i] = stored.dtype == DType::e8m0 ? widen(stored.as<E8m0>()[i])
+                                                          : load_float(stored.data, stored.dtype, i);
+    }
+    return scales;
+  }
+  refuse("tensor {}.weight is e4m3, but has no weight_scale_inv, scale or weight_scale beside it", module);
+}
+
+void refuse_fp8_scales(const Checkpoint& checkpoint, const std::string& module) {
+  for (const char* suffix : kScaleSuffixes) {
+    if (!checkpoint.holds(module + suffix)) continue;
+    refuse("tensor {}{} is a scale, but the weight beside it is not e4m3", module, suffix);
+  }
+}
+
+}  // namespace samebits

@@ -1,0 +1,98 @@
+// Llama, Qwen2 and Qwen3, written once in ops for every device.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/checkpoint.hpp"
+#include "models/decoder_config.hpp"
+#include "models/executor.hpp"
+#include "models/linear.hpp"
+#include "models/storage.hpp"
+#include "samebits/model.hpp"
+
+namespace samebits {
+
+// The new tokens of one or more sequences, as i32 arrays on the model's device. See PagedAttention.
+struct Batch {
+  TensorView ids;
+  TensorView positions;
+  TensorView slots;
+  TensorView qo_indptr;
+  TensorView kv_indptr;
+  TensorView kv_indices;
+  TensorView kv_last_page_len;
+  std::int64_t max_kv_length = 0;
+};
+
+// What attention needs beyond the batch.
+struct AttentionState {
+  struct Layer {
+    TensorView keys;  // [pages, page_size, kv_heads, head_size]
+    TensorView values;
+  };
+
+  std::vector<Layer> layers;
+  TensorView rope_table;
+};
+
+// The buffers of one pass, a row for each token.
+struct Activations {
+  TensorView residual;  // f32
+  TensorView delta;     // f32: a sublayer's output, which the next norm adds to the residual.
+  TensorView normed;
+  TensorView qkv;
+  TensorView attended;
+  TensorView gate_up;
+  Fp8Scratch fp8;
+
+  [[nodiscard]] Activations first(std::int64_t rows) const;
+};
+
+class Decoder {
+ public:
+  Decoder(const std::filesystem::path& folder, const LoadOptions& options);
+
+  [[nodiscard]] const DecoderConfig& config() const { return config_; }
+  [[nodiscard]] Device device() const { return weights_.device(); }
+  // Of the activations between ops, and of the cache.
+  [[nodiscard]] DType dtype() const { return embedding_.dtype; }
+  [[nodiscard]] bool has_fp8_weights() const;
+
+  Activations make_activations(Storage& storage, std::int64_t rows) const;
+  // Adds the batch to the cache, and returns its rows after the final norm, which lie in `room`.
+  TensorView forward(Executor& execute, const Batch& batch, const AttentionState& state,
+                     const Activations& room) const;
+  // `hidden` is any run of the rows that forward() returned.
+  void logits(Executor& execute, const TensorView& hidden, const TensorView& out,
+              const Activations& room) const;
+
+ private:
+  struct Layer {
+    TensorView attention_norm;
+    Linear qkv;
+    std::optional<TensorView> q_norm;
+    std::optional<TensorView> k_norm;
+    Linear attention_out;
+    TensorView mlp_norm;
+    Linear gate_up;
+    Linear down;
+  };
+
+  void load(const LoadOptions& options);
+  void attend(Executor& execute, std::size_t index, const Batch& batch, const AttentionState& state,
+              const Activations& x) const;
+  void feed_forward(Executor& execute, const Layer& layer, const Activations& x) const;
+
+  DecoderConfig config_;
+  Checkpoint checkpoint_;
+  Storage weights_;
+  TensorView embedding_;
+  std::vector<Layer> layers_;
+  TensorView final_norm_;
+  Linear head_;
+};
+
+}  // namespace samebits

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "checkpoint/fp8_layout.hpp"
+#include "samebits/rope.hpp"
+
+namespace samebits {
+
+// A dense decoder with pre-norm layers, grouped-query attention and SwiGLU.
+struct DecoderConfig {
+  std::string architecture;  // The model_type.
+  std::int64_t layers = 0;
+  std::int64_t vocabulary = 0;
+  std::int64_t hidden = 0;
+  std::int64_t intermediate = 0;
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+  std::int64_t head_size = 0;
+  float norm_epsilon = 0;
+  RopeConfig rope;  // Its positions are the context limit.
+  Fp8Scheme fp8;
+  bool tied_head = false;  // The embedding table is also the output matrix.
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
+  bool mlp_bias = false;
+  bool qk_norm = false;  // Each query and key head is normed before RoPE.
+};
+
+// Reads the folder's config.json, and refuses by name whatever is not supported.
+DecoderConfig read_decoder_config(const std::filesystem::path& folder);
+
+}  // namespace samebits

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "models/executor.hpp"
+#include "models/storage.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+// The operands that one GEMM takes from a checkpoint.
+struct Projection {
+  TensorView weight;                // [N, K] bf16, f16 or e4m3
+  std::optional<TensorView> scale;  // Exactly when the weight is e4m3.
+  std::optional<TensorView> bias;
+};
+
+// Room for the quantized input of any linear layer, up to a size.
+class Fp8Scratch {
+ public:
+  Fp8Scratch(Storage& storage, std::int64_t rows, std::int64_t columns);
+
+  [[nodiscard]] TensorView values(std::int64_t rows, std::int64_t columns) const;
+  [[nodiscard]] TensorView scales(std::int64_t rows, std::int64_t columns) const;
+
+ private:
+  TensorView values_;
+  TensorView scales_;
+};
+
+// Projections of one input, whose outputs lie side by side: query, key and value, say.
+struct Linear {
+  std::vector<Projection> projections;
+  bool ue8m0 = false;
+
+  [[nodiscard]] bool has_fp8() const;
+  // x is [rows, K]. The weights must not be written while any of the work is unfinished.
+  void apply(Executor& execute, const TensorView& x, const TensorView& out, const Fp8Scratch& scratch) const;
+};
+
+}  // namespace samebits
