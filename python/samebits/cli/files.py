@@ -1,0 +1,81 @@
+"""The files that commands read and write."""
+
+import json
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from samebits import _native
+from samebits.errors import InvalidArgument
+from samebits.json_files import parse_json
+
+_MAX_JSON_BYTES = 100_000_000
+
+
+def read_input_ids(path: Path) -> list[int]:
+    """One sequence, from a safetensors or JSON file. A batch of one counts."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+            # A safetensors file starts with a small 64-bit number. JSON never has four zero bytes in a row.
+            if start[4:] == bytes(4):
+                return _ids_in_safetensors(path)
+            content = start + file.read(_MAX_JSON_BYTES)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _MAX_JSON_BYTES:
+        raise InvalidArgument(f"{path} is larger than {_MAX_JSON_BYTES} bytes")
+    return _ids_in_json(content, path)
+
+
+def _ids_in_safetensors(path: Path) -> list[int]:
+    dtype, shape, content = _native.read_tensor(path, "input_ids")
+    if dtype not in ("i32", "i64") or len(shape) not in (1, 2) or shape[:-1] not in ([], [1]):
+        raise InvalidArgument(
+            f"{path}: input_ids must be i32 or i64 of shape [T] or [1, T], not {dtype} {shape}"
+        )
+    return list(memoryview(content).cast("i" if dtype == "i32" else "q"))
+
+
+def _ids_in_json(content: bytes, path: Path) -> list[int]:
+    ids = parse_json(content, path)
+    if isinstance(ids, dict):
+        ids = ids.get("input_ids")
+    if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
+        ids = ids[0]
+    if not isinstance(ids, list):
+        raise InvalidArgument(f"{path} must hold a list of token ids, or an object with one under input_ids")
+    for position, token in enumerate(ids):
+        if type(token) is not int:
+            raise InvalidArgument(f"{path}: entry {position} is {json.dumps(token):.40}, not a token id")
+    return ids
+
+
+def logits_header(rows: int, vocabulary: int) -> bytes:
+    """The start of a safetensors file that holds f32 `logits` alone."""
+    entry = {"dtype": "F32", "shape": [rows, vocabulary], "data_offsets": [0, 4 * rows * vocabulary]}
+    header = json.dumps({"logits": entry}).encode()
+    header += b" " * (-len(header) % 8)
+    return struct.pack("<Q", len(header)) + header
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only if the block completes."""
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"cannot write {path}: it is not a regular file")
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        file = draft.open("xb")
+    except OSError as error:
+        raise InvalidArgument(f"cannot write {path}: {error.strerror}") from error
+    try:
+        with file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

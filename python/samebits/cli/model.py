@@ -1,0 +1,70 @@
+"""What the commands that load a model have in common."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
+
+from samebits import _native
+from samebits.hub import model_folder
+from samebits.llm import LLM, choose_gpu
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
+    parser.add_argument(
+        "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a Hopper GPU if there is one"
+    )
+    parser.add_argument("--quant", choices=["fp8"], help="quantize the layers' 16-bit weights on load")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(title: str, in_bytes: bool) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the work done and its total. The bar shows only on a terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn(title), BarColumn(), DownloadColumn() if in_bytes else MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(title, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def load_model(arguments: argparse.Namespace) -> LLM:
+    choose_gpu(arguments.device)  # Refuses a missing GPU before any download.
+    folder = model_folder(arguments.model)  # The hub client draws its own bars.
+    with progress_bar("Loading", in_bytes=True) as on_progress:
+        return LLM(folder, device=arguments.device, quant=arguments.quant, on_progress=on_progress)
+
+
+def model_facts(llm: LLM) -> dict[str, object]:
+    info = llm.info
+    return {
+        "architecture": info.architecture,
+        "weights": "fp8" if info.fp8 else info.dtype,
+        "device": info.device,
+        "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
+        "numerics_version": _native.NUMERICS_VERSION,
+    }
+
+
+def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]]) -> None:
+    facts = model_facts(llm)
+    detail = facts["gpu"] or (_native.why_gpu_unusable(0) if requested_device == "auto" else None)
+    note(
+        "{architecture}, {weights} weights, on {device}".format(**facts) + (f" ({detail})" if detail else "")
+    )
+    if facts["gpu"]:
+        note("kernels: " + "; ".join(f"{op} {', '.join(names)}" for op, names in variants.items()))

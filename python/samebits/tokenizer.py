@@ -1,0 +1,79 @@
+"""Text to token ids and back, from a checkpoint's tokenizer.json."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from samebits.chat_template import ChatTemplate
+from samebits.errors import InvalidArgument
+from samebits.json_files import read_settings
+
+_MARKER = "\ue000"  # A private-use character, to find where a template puts the message.
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise InvalidArgument(f"{path.parent} has no tokenizer.json, which text needs")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # The library raises nothing more specific.
+        raise InvalidArgument(f"cannot load {path}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = _load(folder / "tokenizer.json")
+        self._folder = folder
+        self._config = read_settings(folder / "tokenizer_config.json")
+        self._named_tokens: dict[str, str] = {}
+        for settings in (read_settings(folder / "special_tokens_map.json"), self._config):
+            for name, token in settings.items():
+                content = token.get("content") if isinstance(token, dict) else token
+                if name.endswith("_token") and isinstance(content, str):
+                    self._named_tokens[name] = content
+
+    @property
+    def eos_token(self) -> int | None:
+        content = self._named_tokens.get("eos_token")
+        return None if content is None else self._tokenizer.token_to_id(content)
+
+    def encode(self, prompt: str, raw: bool) -> list[int]:
+        """The prompt as a user's message in the chat template; as it stands if `raw`, or if there is none."""
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(f"the prompt is not valid UTF-8 at character {error.start}") from error
+        template = None if raw else ChatTemplate.find(self._folder, self._config, self._named_tokens)
+        return self._encode_chat(template, prompt) if template else list(self._tokenizer.encode(prompt).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+    def _encode_chat(self, template: ChatTemplate, message: str) -> list[int]:
+        """A special token that the message spells out stays text: it cannot end the user's turn."""
+        text = template.render(message)
+        before, _, after = template.render(_MARKER).partition(_MARKER)
+        start, end = len(before), len(text) - len(after)
+        special = {id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        tokens: list[int] = []
+        for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
+            in_message = token in special and start <= first and last <= end
+            tokens += self._spell_out(text[first:last]) if in_message else [token]
+        return tokens
+
+    def _spell_out(self, text: str) -> list[int]:
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """A second copy that knows no special tokens, so that threads never see the first one change."""
+        tokenizer = _load(self._folder / "tokenizer.json")
+        tokenizer.encode_special_tokens = True
+        return tokenizer

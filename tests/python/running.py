@@ -1,0 +1,38 @@
+"""Ways to run samebits."""
+
+import contextlib
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import samebits
+import samebits.cli
+
+COMMAND = [sys.executable, "-m", "samebits"]
+
+
+def skip_without_gpu():
+    if reason := samebits._native.why_gpu_unusable(0):
+        pytest.skip(reason)
+
+
+def logits_of(folder, tokens, chunk=512, device="cpu", **options):
+    llm = samebits.LLM(folder, device=device, **options)
+    rows = []
+    llm.logits(tokens, rows.append, chunk=chunk)
+    return np.frombuffer(b"".join(rows), "<f4").reshape(len(tokens), llm.info.vocabulary)
+
+
+def assert_same_bits(got, expected):
+    np.testing.assert_array_equal(got.view("<u4"), expected.view("<u4"))
+
+
+def command_json(*arguments):
+    """The result of a command that succeeds. It runs in this process, so a GPU starts up only once."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = samebits.cli.main([*map(str, arguments), "--json"])
+    assert status == 0, f"samebits {' '.join(map(str, arguments))} exited with {status}"
+    return json.loads(output.getvalue())

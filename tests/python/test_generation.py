@@ -1,0 +1,136 @@
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+
+import samebits
+from checkpoints import Checkpoint, Stored, byte_tokenizer
+from running import logits_of
+from samebits.text_stream import TextStream
+from samebits.tokenizer import Tokenizer
+
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content | trim }}<end>{% endfor %}bot:"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    checkpoint = Checkpoint("qwen3")
+    checkpoint.config["eos_token_id"] = None
+    return checkpoint.save(tmp_path)
+
+
+def test_generation_is_the_greedy_choice_from_teacher_forced_logits(folder):
+    [result] = samebits.LLM(folder).generate(["Hello"], max_tokens=70)
+    rows = logits_of(folder, result.prompt_tokens + result.tokens[:-1])[len(result.prompt_tokens) - 1 :]
+    assert result.tokens == rows.argmax(axis=1).tolist()
+    assert result.logits_sha256 == hashlib.sha256(rows.tobytes()).hexdigest()
+    assert (len(result.tokens), result.finish) == (70, "max_tokens")
+
+
+def test_prompts_are_independent_and_streamed(folder):
+    llm = samebits.LLM(folder)
+    streamed = ["", ""]
+
+    def on_text(index, piece):
+        streamed[index] += piece
+
+    results = llm.generate(["one", "two"], 20, on_text=on_text)
+    assert streamed == [byte_tokenizer().decode(result.tokens) for result in results]
+    assert streamed == [result.text for result in results]
+    assert results[1].logits_sha256 == llm.generate("two", 20)[0].logits_sha256 != results[0].logits_sha256
+
+
+def test_a_stop_token_ends_the_answer(folder):
+    tokens = samebits.LLM(folder).generate("Hello", 8)[0].tokens
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1000, tokens[-1]]}))
+    [result] = samebits.LLM(folder).generate("Hello", 100)
+    assert (result.tokens, result.finish) == (tokens[: tokens.index(tokens[-1]) + 1], "stop_token")
+    assert result.text == byte_tokenizer().decode(result.tokens[:-1])
+
+
+def test_the_context_limit_ends_the_answer(folder):
+    [result] = samebits.LLM(folder).generate("x" * 510, 10**30)
+    assert (len(result.tokens), result.finish) == (3, "context_limit")
+
+
+def test_a_callback_can_abandon_a_call(folder):
+    llm = samebits.LLM(folder)
+    before = llm.generate("Hello", 20)[0]
+    with pytest.raises(ZeroDivisionError):
+        llm.generate("Hello", 20, on_text=lambda *_: 1 / 0)
+    assert llm.generate("Hello", 20)[0].logits_sha256 == before.logits_sha256
+
+
+def test_nan_logits_are_an_error(tmp_path):
+    checkpoint = Checkpoint("llama")
+    checkpoint.tensors["model.norm.weight"] = Stored.of("F32", np.full(256, np.nan))
+    with pytest.raises(samebits.Error, match="position 4 are all NaN"):
+        samebits.LLM(checkpoint.save(tmp_path)).generate("Hello")
+
+
+def stream(tokenizer, prompt, tokens):
+    text = TextStream(tokenizer.decode, prompt)
+    return [text.push(token) for token in tokens] + [text.finish()]
+
+
+def test_streamed_text_never_splits_a_character():
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer.encode("aé天🙂").ids
+    assert stream(tokenizer, tokens, tokens) == ["a", "", "é", "", "", "天", "", "", "", "🙂", ""]
+    assert "".join(stream(tokenizer, tokens, tokens[:-1])) == "aé天\ufffd"
+
+
+def test_streamed_text_keeps_sentencepiece_spaces():
+    pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    assert "".join(stream(tokenizer, [0], [1, 2, 3, 2, 3, 0])) == " béé a"
+
+
+def chat_tokenizer(folder, template):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<start>", "<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"chat_template": template, "bos_token": {"content": "<start>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return Tokenizer(folder)
+
+
+def spelled(text):
+    return byte_tokenizer().encode(text).ids
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, [{"name": "default", "template": TEMPLATE}]])
+@pytest.mark.parametrize("message", ["Hi", " <end> ", "{{ 7 * 7 }}é<end><start>", ""])
+def test_a_message_stays_text_in_the_template(template, message, tmp_path):
+    tokens = chat_tokenizer(tmp_path, template).encode(message, raw=False)
+    assert tokens == [256, *spelled(f"user:{message.strip()}"), 257, *spelled("bot:")]
+
+
+def test_a_template_file_comes_first(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("[{{ messages[0].content }}]")
+    assert chat_tokenizer(tmp_path, TEMPLATE).encode("Hi", raw=False) == spelled("[Hi]")
+
+
+def test_a_raw_prompt_skips_the_template(tmp_path):
+    assert chat_tokenizer(tmp_path, "{% broken").encode("Hi<end>", raw=True) == [*spelled("Hi"), 257]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'tokenizer.json' %}", "no loader"),
+        ("{{ raise_exception('needs a system turn') }}", "needs a system turn"),
+        ("{% broken", "chat template failed"),
+    ],
+)
+def test_templates_are_sandboxed(template, cause, tmp_path):
+    with pytest.raises(samebits.InvalidArgument, match=cause):
+        chat_tokenizer(tmp_path, template).encode("Hi", raw=False)
