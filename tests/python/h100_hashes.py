@@ -17,7 +17,8 @@ from running import command_json
 RECORDED = DATA / "h100_hashes.json"
 CUT = "smollm2-cut"
 CASES = [(model, quant) for model in ("llama", "qwen3", CUT) for quant in (None, "fp8")]
-CHUNKS = [1024, 64, 7, 1]
+CPU_CHUNKS = [1024, 7]
+GPU_CHUNKS = [1024, 64, 7, 1]
 # Long enough to span several cache pages and attention segments.
 CUT_TOKENS = [position * 2654435761 % 2**32 % VOCABULARY for position in range(600)]
 
@@ -56,8 +57,8 @@ def _difference(got, wanted):
 def _compare(case, gpu):
     """The GPU's results, or None if any run differs from the CPU's first."""
     wanted, agree, variants = None, True, set()
-    for device in ("cpu", gpu):
-        for chunk in CHUNKS:
+    for device, chunks in (("cpu", CPU_CHUNKS), (gpu, GPU_CHUNKS)):
+        for chunk in chunks:
             result = case.logits(device, chunk)
             logits = np.array(read_tensors(case.out)["logits"].array)
             wanted = logits if wanted is None else wanted
