@@ -12,9 +12,11 @@
 #include "samebits/op.hpp"
 #include "samebits/tensor.hpp"
 
-// A GPU test without a GPU is a skip, never a pass.
-#define SKIP_WITHOUT_GPU()                                                                          \
-  if (const std::string reason = samebits::why_unusable(samebits::Device::cuda()); !reason.empty()) \
+// A GPU test without a GPU is a skip, never a pass. Without CUDA the rest of the test is compiled away, so it
+// may name kernels.
+#define SKIP_WITHOUT_GPU()                                                         \
+  if (const std::string reason = samebits::why_unusable(samebits::Device::cuda()); \
+      !SAMEBITS_HAS_CUDA || !reason.empty())                                       \
   GTEST_SKIP() << reason
 
 namespace samebits::testing {
