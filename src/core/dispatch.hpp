@@ -93,7 +93,9 @@ Plan run(const Op& op, const Launch& launch) {
     OpTraits<Op>::twin(op);
   } else {
     const CurrentDevice current(device);
-    kernel->launch(op, launch);
+    Launch named = launch;
+    named.variant = kernel->name;
+    kernel->launch(op, named);
   }
   return chosen;
 }

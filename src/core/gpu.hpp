@@ -10,6 +10,7 @@
 namespace samebits {
 
 inline constexpr std::size_t kAllocationAlignment = 256;
+inline constexpr std::size_t kMaxSharedBytes = std::size_t{227} * 1024;  // For one block on Hopper.
 
 // Throws DeviceError with why_unusable(device).
 void require_usable(Device device);

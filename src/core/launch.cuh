@@ -8,11 +8,10 @@
 #include <cstdint>
 
 #include "core/cuda_check.hpp"
+#include "core/gpu.hpp"
 #include "samebits/op.hpp"
 
 namespace samebits {
-
-inline constexpr std::size_t kMaxSharedBytes = 227 * 1024;  // For one block on Hopper.
 
 struct Grid {
   dim3 blocks;

@@ -20,7 +20,7 @@ struct Matrix {
   [[nodiscard]] SAMEBITS_HD T* row(std::int64_t index) const {
     return reinterpret_cast<T*>(data + index * row_bytes);
   }
-  [[nodiscard]] bool rows_aligned(std::size_t bytes) const {
+  [[nodiscard]] SAMEBITS_HD bool rows_aligned(std::size_t bytes) const {
     return reinterpret_cast<std::uintptr_t>(data) % bytes == 0 && (rows <= 1 || row_bytes % bytes == 0);
   }
 };

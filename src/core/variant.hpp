@@ -11,7 +11,8 @@ namespace samebits {
 template <class Op>
 struct Variant {
   std::string_view name;
-  // Called with checked, non-empty arguments, and with the op's device current.
+  // Called with checked, non-empty arguments, with the op's device current, and with Launch::variant set to
+  // `name`.
   void (*launch)(const Op&, const Launch&);
   bool (*supports)(const Op&) = nullptr;                // Null: every valid call.
   std::size_t (*workspace_bytes)(const Op&) = nullptr;  // Null: none.

@@ -11,7 +11,7 @@
 #include "ops/attention/paged_loader.cuh"
 #include "ops/attention/partials.cuh"
 #include "ops/attention/tile.cuh"
-#include "ptx/copy_groups.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::attention {
@@ -182,7 +182,7 @@ class PagedBlock {
       const unsigned query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
       const std::byte* head = call_.q.at(bundle_.request.first_row + query / call_.group,
                                          kv_head_ * call_.group + query % call_.group);
-      ptx::copy_chunk_async(memory_.block.q.at(0, i, chunk), head + chunk * kChunkBytes, kChunkBytes);
+      ptx::copy_16_async(memory_.block.q.at(0, i, chunk), head + chunk * kChunkBytes, kChunkBytes);
     }
   }
 

@@ -7,7 +7,7 @@
 #include "ops/attention/block.cuh"
 #include "ops/attention/call.hpp"
 #include "ops/attention/tile.cuh"
-#include "ptx/copy_groups.cuh"
+#include "ptx/async_copy.cuh"
 
 namespace samebits::attention {
 
@@ -49,8 +49,8 @@ class PagedLoader {
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const int bytes = key(copy) < live_keys ? kChunkBytes : 0;
-      ptx::copy_chunk_async(target(stage.k, copy), k, bytes);
-      ptx::copy_chunk_async(target(stage.v, copy), v, bytes);
+      ptx::copy_16_async(target(stage.k, copy), k, bytes);
+      ptx::copy_16_async(target(stage.v, copy), v, bytes);
       k += kKeysInCopy * cache_.k.token_bytes;
       v += kKeysInCopy * cache_.v.token_bytes;
     }

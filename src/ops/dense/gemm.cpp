@@ -1,5 +1,7 @@
+#include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "ops/dense/gemm_twin.hpp"
+#include "ops/dense/gemm_variants.hpp"
 #include "ops/gemm/problem.hpp"
 
 namespace samebits {
@@ -15,7 +17,8 @@ struct OpTraits<DenseGemm> {
   }
   static bool is_empty(const DenseGemm& op) { return op.out.elements() == 0; }
   static void twin(const DenseGemm& op) { dense::gemm_twin(op); }
-  static std::span<const Variant<DenseGemm>> kernels() { return {}; }
+  static std::span<const Variant<DenseGemm>> kernels() { return dense::gemm_variants(); }
+  static std::string_view choose(const DenseGemm& op) { return dense::estimate_gemm_variant(op); }
 };
 
 SAMEBITS_DEFINE_OP(DenseGemm);

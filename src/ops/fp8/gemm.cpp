@@ -1,5 +1,7 @@
+#include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "ops/fp8/gemm_twin.hpp"
+#include "ops/fp8/gemm_variants.hpp"
 #include "ops/gemm/problem.hpp"
 
 namespace samebits {
@@ -19,7 +21,8 @@ struct OpTraits<Fp8Gemm> {
   }
   static bool is_empty(const Fp8Gemm& op) { return op.out.elements() == 0; }
   static void twin(const Fp8Gemm& op) { fp8::gemm_twin(op); }
-  static std::span<const Variant<Fp8Gemm>> kernels() { return {}; }
+  static std::span<const Variant<Fp8Gemm>> kernels() { return fp8::gemm_variants(); }
+  static std::string_view choose(const Fp8Gemm& op) { return fp8::estimate_gemm_variant(op); }
 };
 
 SAMEBITS_DEFINE_OP(Fp8Gemm);

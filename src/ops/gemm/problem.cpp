@@ -1,5 +1,7 @@
 #include "ops/gemm/problem.hpp"
 
+#include "core/check.hpp"
+
 namespace samebits::gemm {
 namespace {
 

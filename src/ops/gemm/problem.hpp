@@ -4,10 +4,13 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/check.hpp"
 #include "core/matrix.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/fp8.hpp"
+
+namespace samebits {
+class Checker;
+}
 
 namespace samebits::gemm {
 

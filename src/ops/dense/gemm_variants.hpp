@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/variant.hpp"
+#include "samebits/dense.hpp"
+
+namespace samebits::dense {
+
+std::span<const Variant<DenseGemm>> gemm_variants();
+
+// For a shape that the tuning table lacks.
+std::string_view estimate_gemm_variant(const DenseGemm& op);
+
+}  // namespace samebits::dense

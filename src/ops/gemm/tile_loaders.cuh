@@ -1,0 +1,134 @@
+// The three loading warps of the tile kernel. Each fills its part of a stage at its own pace, so the weights
+// can start while the kernel before still computes the activations.
+#pragma once
+
+#include "ops/gemm/tile_params.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+
+namespace samebits::gemm {
+
+// Calls copy(offset in the stage, tensor map, corner) for the boxes of one step of a tile with `rows` rows.
+template <int Slabs, class Copy>
+__device__ __forceinline__ void for_each_box(const Operand& operand, const OperandMaps& maps, int first_row,
+                                             bool whole, int step, const Copy& copy) {
+  if (Slabs > 1 && whole && operand.one_box) return copy(0, maps.whole_tile, {0, first_row, step * Slabs});
+#pragma unroll
+  for (int slab = 0; slab < Slabs; ++slab) {
+    copy(slab * operand.tile_rows * kSlabBytes, whole ? maps.whole_tile : maps.last_tile,
+         {(step * Slabs + slab) * kSlabBytes, first_row, 0});
+  }
+}
+
+// Run by one thread.
+template <int Slabs, bool IsWeights>
+__device__ __forceinline__ void load_operand(const TileParams& p, std::byte* shared,
+                                             StageBarriers* barriers) {
+  const Operand& operand = IsWeights ? p.b : p.a;
+  const OperandMaps& maps = IsWeights ? p.b_maps : p.a_maps;
+  // The blocks that share a tile take turns to fetch a stage of it for all of them.
+  const ClusterPlace place(p);
+  const int first_turn = IsWeights ? place.row : place.column;
+  std::uint16_t sharers = 0;
+  for (int i = 0; i < operand.sharers; ++i) {
+    sharers |= 1 << (IsWeights ? place.column * p.b.sharers + i : i * p.b.sharers + place.row);
+  }
+  Stage stage;
+  int steps_taken = 0;
+  if (!IsWeights && p.steps_before_next_kernel < 0) ptx::allow_next_kernel();
+  if (!IsWeights || !p.constant_weights) ptx::wait_for_prior_kernels();
+  for_each_tile(p, [&](TileCorner tile) {
+    const int first_row = IsWeights ? tile.column : tile.row;
+    // Not a clamp and a comparison: ptxas 13.0 fuses those into one instruction, and inverts the comparison.
+    const bool whole = first_row + operand.tile_rows <= operand.rows;
+    const int rows = whole ? operand.tile_rows : max(0, operand.rows - first_row);
+    const auto each_box = [&](int step, const auto& copy) {
+      if (rows > 0) for_each_box<Slabs>(operand, maps, first_row, whole, step, copy);
+    };
+#pragma unroll 1
+    for (int step = 0; step < p.steps; ++step, ++steps_taken, stage.advance(p.stages)) {
+      if (!IsWeights && steps_taken == p.steps_before_next_kernel) ptx::allow_next_kernel();
+      ptx::Barrier& full = barriers[stage.index].full;
+      std::byte* target = shared + stage.index * p.stage_bytes + operand.stage_offset;
+      if (steps_taken >= p.stages) barriers[stage.index].empty.wait(stage.lap ^ 1);
+      if (operand.sharers == 1) {
+        each_box(step, [&](int offset, const CUtensorMap& map, const ptx::BoxCorner& corner) {
+          ptx::load_box(target + offset, map, corner, full);
+        });
+      } else if ((steps_taken & (operand.sharers - 1)) == first_turn) {
+        each_box(step, [&](int offset, const CUtensorMap& map, const ptx::BoxCorner& corner) {
+          ptx::multicast_box(target + offset, map, corner, full, sharers);
+        });
+      }
+      full.arrive_expecting(rows * Slabs * kSlabBytes);
+      // Keeps DRAM busy across the gap between two kernels, which the stages alone are too small for.
+      if (IsWeights && steps_taken == p.stages - 1) {
+#pragma unroll 1
+        for (int ahead = step + 1; ahead < min(p.steps, step + 1 + p.prefetch_steps); ++ahead) {
+          each_box(ahead, [](int, const CUtensorMap& map, const ptx::BoxCorner& corner) {
+            ptx::prefetch_box(map, corner);
+          });
+        }
+      }
+    }
+  });
+  // The other blocks still signal these barriers, so this one must outlive their last use of each stage.
+  if (!IsWeights && p.cluster > 1) {
+    for (int i = 0; i < p.stages; ++i, stage.advance(p.stages))
+      barriers[stage.index].empty.wait(stage.lap ^ 1);
+  }
+}
+
+// Run by a warp. Scales have a ring of their own, a chunk ahead of the stages, and are gathered in place:
+// they may have any row stride, and need no transposing.
+template <class Tile>
+__device__ __forceinline__ void load_scales(const TileParams& p, std::byte* chunks, StageBarriers* barriers) {
+  constexpr int kRuns = Tile::kColumns / Tile::kScaleRun;
+  static_assert(kRuns <= kMaxScaleRuns && kScaleChunk % Tile::kSlabs == 0);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const bool in_fours = p.a_scale.rows_aligned(16);
+  Stage chunk;
+  bool started = p.constant_weights;
+  if (!started) ptx::wait_for_prior_kernels();
+  for_each_tile(p, [&](TileCorner tile) {
+    const auto weight_scales = [&](int run) {
+      return p.b_scale.row<const float>(min(tile.column + run * Tile::kScaleRun, p.b.rows - 1) / kFp8Block);
+    };
+    // They come from DRAM, and each chunk would wait for its own.
+    for (int block = lane * kScaleChunk; block < p.slabs; block += 32 * kScaleChunk) {
+      ptx::prefetch_line(weight_scales(0) + block);
+      if (kRuns > 1) ptx::prefetch_line(weight_scales(kRuns - 1) + block);
+    }
+    const int rows = min(p.a.tile_rows, p.a.rows - tile.row);
+#pragma unroll 1
+    for (int first = 0; first < p.slabs; first += kScaleChunk, chunk.advance(p.scale_chunks)) {
+      std::byte* lines = chunks + chunk.index * p.chunk_bytes;
+      const int block = first + lane % kScaleChunk;
+      barriers[chunk.index].empty.wait(chunk.lap ^ 1);
+      for (int run = lane / kScaleChunk; run < kRuns && block < p.slabs; run += 32 / kScaleChunk) {
+        ptx::copy_word_async(lines + (lane % kScaleChunk * Tile::kRunPitch + run) * 4,
+                             weight_scales(run) + block);
+      }
+      if (started) ptx::wait_for_prior_kernels();
+      started = false;
+      // A lane copies one or four scales, so the warp covers 4 or 16 rows at a time.
+      const int lane_bytes = in_fours ? 16 : 4;
+      const int offset = lane * lane_bytes;
+      const int bytes = min(lane_bytes, (p.slabs - first) * 4 - offset % kScaleLineBytes);
+      int row = offset / kScaleLineBytes;
+      const std::byte* source = p.a_scale.row(tile.row + row) + first * 4 + offset % kScaleLineBytes;
+      std::byte* target = lines + kMaxScaleRuns * kScaleLineBytes + offset;
+#pragma unroll 1
+      for (; row < rows && bytes > 0; row += lane_bytes) {
+        in_fours ? ptx::copy_16_async(target, source, bytes) : ptx::copy_word_async(target, source);
+        source += lane_bytes * p.a_scale.row_bytes;
+        target += lane_bytes * kScaleLineBytes;
+      }
+      barriers[chunk.index].full.arrive_after_copies();
+    }
+  });
+  ptx::wait_for_all_copies();
+}
+
+}  // namespace samebits::gemm

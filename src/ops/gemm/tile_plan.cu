@@ -1,0 +1,87 @@
+// Turns a problem and a schedule into the tile kernel's parameters.
+#include <algorithm>
+
+#include "core/tensor_map.cuh"
+#include "ops/gemm/tile_params.cuh"
+
+namespace samebits::gemm {
+namespace {
+
+constexpr int kBandRows = 4096;
+constexpr int kPrefetchBytes = 32 * 1024;  // For each block.
+constexpr int kMaxScaleChunks = 8;
+constexpr int kHalfSharedBytes = 113 * 1024;  // Each block also takes 1 KiB for the system.
+
+Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows, int slabs, int sharers) {
+  BoxLayout whole = boxes_of(matrix, tile_rows, kSlabBytes);
+  // With slabs as an axis of their own, a short last one would run on into the next row instead of reading
+  // zeros.
+  const bool one_box = slabs > 1 && whole.sizes[0] % kSlabBytes == 0;
+  if (one_box) {
+    whole.sizes = {kSlabBytes, whole.sizes[1], whole.sizes[0] / kSlabBytes};
+    whole.strides[1] = kSlabBytes;
+    whole.box[2] = slabs;
+  }
+  maps.whole_tile = make_tensor_map(whole);
+  if (const auto rest = static_cast<std::uint32_t>(matrix.rows % tile_rows); rest > 0) {
+    maps.last_tile = make_tensor_map(boxes_of(matrix, rest, kSlabBytes));
+  }
+  return {
+      .rows = static_cast<int>(matrix.rows), .tile_rows = tile_rows, .one_box = one_box, .sharers = sharers};
+}
+
+// Places everything behind p.stages stages, and returns the bytes in all.
+int lay_out_shared_memory(TileParams& p, const TileShape& shape, bool scaled) {
+  p.staging_offset = p.stages * p.stage_bytes;
+  p.scale_offset = p.staging_offset + (p.staged ? shape.warpgroups() * 64 * shape.staged_columns() * 2 : 0);
+  p.scale_chunks = scaled ? std::min(ceil_div(p.stages * shape.slabs, kScaleChunk) + 1, kMaxScaleChunks) : 0;
+  p.barrier_offset = p.scale_offset + p.scale_chunks * p.chunk_bytes;
+  // wgmma reads whole bands of 64 rows, even past a short tile at the end of the last stage.
+  const int end_of_reads = p.staging_offset + (shape.max_rows - p.a.tile_rows) * kSlabBytes;
+  return std::max<int>(end_of_reads, p.barrier_offset + (p.stages + p.scale_chunks) * sizeof(StageBarriers));
+}
+
+}  // namespace
+
+TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms) {
+  const TileShape& shape = schedule.shape;
+  const Tiling tiling = tiling_of(problem, schedule, sms);
+  const int weight_bytes = shape.columns * shape.slabs * kSlabBytes;  // In one stage.
+  TileParams p{
+      .out = problem.out,
+      .a_scale = problem.a_scale,
+      .b_scale = problem.b_scale,
+      .slabs = problem.slabs(),
+      .steps = ceil_div(problem.slabs(), shape.slabs),
+      .cluster = tiling.cluster.size(),
+      .row_units = tiling.row_units,
+      .column_units = tiling.column_units,
+      .clusters = tiling.clusters,
+      .band = Divisor::of(std::min(kBandRows / (tiling.tile_rows * tiling.cluster.rows), tiling.row_units)),
+      .stage_bytes = weight_bytes + tiling.tile_rows * shape.slabs * kSlabBytes,
+      .staged = tiling.staged,
+      .chunk_bytes = (kMaxScaleRuns + tiling.tile_rows) * kScaleLineBytes,
+      .constant_weights = problem.constant_weights};
+  p.last_band = Divisor::of(std::max(1, p.row_units % p.band.value));
+  p.a = describe_operand(p.a_maps, problem.a, tiling.tile_rows, shape.slabs, tiling.cluster.columns);
+  p.b = describe_operand(p.b_maps, problem.b, shape.columns, shape.slabs, tiling.cluster.rows);
+  p.a.stage_offset = weight_bytes;
+  if (p.staged) p.out_map = make_tensor_map(boxes_of(problem.out.matrix, 16, shape.store_columns() * 2));
+
+  const int all_steps =
+      static_cast<int>(std::min<std::int64_t>(std::int64_t{p.steps} * tiling.waves, 1 << 30));
+  const int budget = schedule.half_ring ? kHalfSharedBytes : static_cast<int>(kMaxSharedBytes);
+  const bool scaled = problem.a.dtype == DType::e4m3;
+  p.stages = std::clamp(all_steps, 2, kMaxStages);
+  int shared_bytes = lay_out_shared_memory(p, shape, scaled);
+  while (shared_bytes > budget && p.stages > 2) {
+    --p.stages;
+    shared_bytes = lay_out_shared_memory(p, shape, scaled);
+  }
+  // A neighbour that started early would spend its prefetch while this kernel still keeps DRAM busy.
+  p.steps_before_next_kernel = schedule.half_ring ? std::max(0, all_steps - p.stages) : -1;
+  p.prefetch_steps = !schedule.half_ring && problem.a.rows <= 16 ? kPrefetchBytes / weight_bytes : 0;
+  return {p, static_cast<unsigned>(p.clusters * p.cluster), static_cast<std::size_t>(shared_bytes)};
+}
+
+}  // namespace samebits::gemm
