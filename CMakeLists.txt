@@ -8,8 +8,10 @@ set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (wh
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Embed.cmake)
 
 add_subdirectory(src)
+add_subdirectory(bench)
 if(SAMEBITS_PYTHON)
   add_subdirectory(python)
 endif()

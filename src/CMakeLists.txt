@@ -1,6 +1,7 @@
 samebits_glob_sources(sources)
 add_library(samebits STATIC ${sources})
 add_library(samebits::samebits ALIAS samebits)
+samebits_embed_text(samebits kH100TuningTable core/tuning_h100.txt)
 target_include_directories(samebits PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits PRIVATE samebits_flags fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
                                        OpenSSL::Crypto)

@@ -5,10 +5,14 @@
 //   bool is_empty(const Op&)                  there is nothing to write
 //   void twin(const Op&)                      the CPU backend
 //   std::span<const Variant<Op>> kernels()    the GPU variants; only linked in a CUDA build
-//   std::string_view choose(const Op&)        optional; without it, the first variant that takes the call
+//   TuningKey key(const Op&)                  optional; what to look up in the table of swept winners
+//   std::string_view choose(const Op&)        optional; for calls that the table does not cover
+//
+// Without choose(), such a call takes the nearest swept shape's variant, or else the first that can take it.
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,6 +20,7 @@
 #include "core/gpu.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
+#include "core/tuning_table.hpp"
 #include "core/variant.hpp"
 #include "samebits/op.hpp"
 
@@ -39,6 +44,24 @@ std::span<const Variant<Op>> kernels_on(Device device) {
   return {};
 }
 
+// Empty leaves it to the order of `kernels`.
+template <class Op>
+std::string_view default_variant(const Op& op, std::span<const Variant<Op>> kernels) {
+  constexpr bool kHasChoose = requires { OpTraits<Op>::choose(op); };
+  if constexpr (requires { OpTraits<Op>::key(op); }) {
+    const TuningTable& table = active_tuning_table();
+    const TuningKey key = OpTraits<Op>::key(op);
+    const auto usable = [&](std::string_view name) {
+      const auto kernel = std::ranges::find(kernels, name, &Variant<Op>::name);
+      return kernel != kernels.end() && kernel->takes(op);
+    };
+    const std::string_view swept = kHasChoose ? table.find(key, usable) : table.find_nearest(key, usable);
+    if (!swept.empty()) return swept;
+  }
+  if constexpr (kHasChoose) return OpTraits<Op>::choose(op);
+  return {};
+}
+
 // Null stands for the twin.
 template <class Op>
 const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
@@ -47,8 +70,8 @@ const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
     refuse_variant(Op::kName, name, device, {kTwinVariant});
   }
   const auto kernels = kernels_on<Op>(device);
-  if constexpr (kHasCuda && requires { OpTraits<Op>::choose(op); }) {
-    if (name.empty()) name = OpTraits<Op>::choose(op);
+  if constexpr (kHasCuda) {
+    if (name.empty()) name = default_variant(op, kernels);
   }
   for (const Variant<Op>& kernel : kernels) {
     if ((name.empty() || kernel.name == name) && kernel.takes(op)) return &kernel;
@@ -77,6 +100,12 @@ std::vector<std::string_view> variants(const Op& op) {
 }
 
 template <class Op>
+std::optional<TuningKey> tuning_key([[maybe_unused]] const Op& op) {
+  if constexpr (requires { OpTraits<Op>::key(op); }) return OpTraits<Op>::key(op);
+  return std::nullopt;
+}
+
+template <class Op>
 Plan plan(const Op& op, const Launch& launch) {
   const Device device = OpTraits<Op>::check(op);
   return detail::describe(op, device, detail::select(op, device, launch.variant));
@@ -102,7 +131,8 @@ Plan run(const Op& op, const Launch& launch) {
 
 }  // namespace samebits
 
-#define SAMEBITS_DEFINE_OP(Op)                  \
-  template Plan plan(const Op&, const Launch&); \
-  template Plan run(const Op&, const Launch&);  \
+#define SAMEBITS_DEFINE_OP(Op)                             \
+  template Plan plan(const Op&, const Launch&);            \
+  template Plan run(const Op&, const Launch&);             \
+  template std::optional<TuningKey> tuning_key(const Op&); \
   template std::vector<std::string_view> variants(const Op&)

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
@@ -50,6 +51,17 @@ struct OpTraits<PagedAttention> {
   static bool is_empty(const PagedAttention& op) { return op.q.shape[0] == 0; }
   static void twin(const PagedAttention& op) { attention::paged_attention_twin(op); }
   static std::span<const Variant<PagedAttention>> kernels() { return attention::paged_attention_kernels(); }
+  // Lengths and batches change at every step, so a shape stands for all those up to a power of two.
+  static TuningKey key(const PagedAttention& op) {
+    const auto bucket = [](std::uint64_t size) { return static_cast<std::int64_t>(std::bit_ceil(size)); };
+    return {PagedAttention::kName,
+            op.q.shape[0],
+            {{{"heads", op.q.shape[1]},
+              {"kv_heads", op.k_cache.shape[2]},
+              {"head_size", op.q.shape[2]},
+              {"context", bucket(op.max_kv_length)},
+              {"requests", bucket(op.kv_last_page_len.shape[0])}}}};
+  }
   static std::string_view choose(const PagedAttention& op) { return attention::choose_paged_attention(op); }
 };
 

@@ -18,6 +18,11 @@ struct OpTraits<DenseGemm> {
   static bool is_empty(const DenseGemm& op) { return op.out.elements() == 0; }
   static void twin(const DenseGemm& op) { dense::gemm_twin(op); }
   static std::span<const Variant<DenseGemm>> kernels() { return dense::gemm_variants(); }
+  static TuningKey key(const DenseGemm& op) {
+    return {DenseGemm::kName,
+            leading_rows(op.a),
+            {{{"n", op.b.shape[0]}, {"k", op.b.shape[1]}, {"out_bits", element_bits(op.out)}}}};
+  }
   static std::string_view choose(const DenseGemm& op) { return dense::estimate_gemm_variant(op); }
 };
 

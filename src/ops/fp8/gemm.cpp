@@ -22,6 +22,11 @@ struct OpTraits<Fp8Gemm> {
   static bool is_empty(const Fp8Gemm& op) { return op.out.elements() == 0; }
   static void twin(const Fp8Gemm& op) { fp8::gemm_twin(op); }
   static std::span<const Variant<Fp8Gemm>> kernels() { return fp8::gemm_variants(); }
+  static TuningKey key(const Fp8Gemm& op) {
+    return {Fp8Gemm::kName,
+            leading_rows(op.a),
+            {{{"n", op.b.shape[0]}, {"k", op.b.shape[1]}, {"out_bits", element_bits(op.out)}}}};
+  }
   static std::string_view choose(const Fp8Gemm& op) { return fp8::estimate_gemm_variant(op); }
 };
 

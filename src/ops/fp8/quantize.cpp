@@ -74,6 +74,10 @@ struct OpTraits<Fp8Quantize> {
     quantize_twin(as_matrix(op.x), as_matrix(op.q), as_matrix(op.scale), 1, op.ue8m0);
   }
   static auto kernels() { return fp8_quantize_kernels(); }
+  static TuningKey key(const Fp8Quantize& op) {
+    return {
+        Fp8Quantize::kName, leading_rows(op.x), {{{"k", op.x.shape[-1]}, {"x_bits", element_bits(op.x)}}}};
+  }
 };
 
 template <>

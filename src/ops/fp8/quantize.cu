@@ -4,7 +4,6 @@
 #include "ops/fp8/quantize_kernels.hpp"
 #include "ops/fp8/quantize_octet.cuh"
 #include "ptx/dependent_launch.cuh"
-#include "ptx/prefetch.cuh"
 
 namespace samebits {
 namespace {
@@ -39,9 +38,9 @@ bool allows_vectors(const Op& op) {
 }
 
 // `Lanes` adjacent lanes share a group, and take its octets in turn, so that every access covers whole
-// sectors. The first `prefetching_blocks` blocks ask for their input while the kernel before still runs.
+// sectors.
 template <DType Type, int Lanes, bool Vector>
-__global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op, unsigned prefetching_blocks) {
+__global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op) {
   constexpr int kOctets = kGroupOctets / Lanes;
   ptx::allow_next_kernel();
   const unsigned lane = threadIdx.x % Lanes;
@@ -53,12 +52,6 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op, un
     return static_cast<int>(group * kGroup + (octet * Lanes + lane) * kOctet);
   };
   const std::byte* x = op.x.row(row);
-  if (blockIdx.x < prefetching_blocks) {
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      if (column(i) < width) ptx::prefetch_to_l2(address_of(x, Type, column(i)));
-    }
-  }
   ptx::wait_for_prior_kernels();
 
   RawOctet raw[kOctets];
@@ -77,20 +70,17 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op, un
   }
 }
 
-template <int Lanes, bool Vector, bool Prefetch>
+template <int Lanes, bool Vector>
 void launch_groups(const Fp8Quantize& op, const Launch& launch) {
-  constexpr int kBlocksPerSm = 2048 / kGroupThreads;
   const Grid grid{.blocks = dim3(ceil_div(op.scale.elements(), kGroupThreads / Lanes)),
                   .threads = dim3(kGroupThreads)};
-  // Later blocks start after the kernel before has ended, and have nothing to gain.
-  const unsigned prefetching = Prefetch ? usable_sms(launch) * kBlocksPerSm : 0;
   const Operands operands = operands_of(op);
   if (op.x.dtype == DType::bf16) {
-    launch_kernel<quantize_groups<DType::bf16, Lanes, Vector>>(grid, launch.stream, operands, prefetching);
+    launch_kernel<quantize_groups<DType::bf16, Lanes, Vector>>(grid, launch.stream, operands);
   } else if (op.x.dtype == DType::f16) {
-    launch_kernel<quantize_groups<DType::f16, Lanes, Vector>>(grid, launch.stream, operands, prefetching);
+    launch_kernel<quantize_groups<DType::f16, Lanes, Vector>>(grid, launch.stream, operands);
   } else {
-    launch_kernel<quantize_groups<DType::f32, Lanes, Vector>>(grid, launch.stream, operands, prefetching);
+    launch_kernel<quantize_groups<DType::f32, Lanes, Vector>>(grid, launch.stream, operands);
   }
 }
 
@@ -137,11 +127,9 @@ void launch_blocks(const Fp8QuantizeWeight& op, const Launch& launch) {
 
 std::span<const Variant<Fp8Quantize>> fp8_quantize_kernels() {
   static constexpr Variant<Fp8Quantize> kVariants[] = {
-      {"lanes8", launch_groups<8, true, false>, allows_vectors},
-      {"lanes4", launch_groups<4, true, false>, allows_vectors},
-      {"lanes8_prefetch", launch_groups<8, true, true>, allows_vectors},
-      {"lanes4_prefetch", launch_groups<4, true, true>, allows_vectors},
-      {"scalar", launch_groups<16, false, false>},
+      {"lanes8", launch_groups<8, true>, allows_vectors},
+      {"lanes4", launch_groups<4, true>, allows_vectors},
+      {"scalar", launch_groups<16, false>},
   };
   return kVariants;
 }

@@ -98,6 +98,9 @@ struct OpTraits<RmsNorm> {
     });
   }
   static auto kernels() { return rms_norm_kernels(); }
+  static TuningKey key(const RmsNorm& op) {
+    return {RmsNorm::kName, leading_rows(op.x), {{{"width", op.x.shape[-1]}, {"delta", op.delta ? 1 : 0}}}};
+  }
 };
 
 SAMEBITS_DEFINE_OP(RmsNorm);

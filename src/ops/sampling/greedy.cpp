@@ -34,6 +34,9 @@ struct OpTraits<GreedyChoice> {
     });
   }
   static auto kernels() { return greedy_choice_kernels(); }
+  static TuningKey key(const GreedyChoice& op) {
+    return {GreedyChoice::kName, op.logits.shape[0], {{{"vocabulary", op.logits.shape[1]}}}};
+  }
 };
 
 SAMEBITS_DEFINE_OP(GreedyChoice);

@@ -1,5 +1,5 @@
+#include "bench/gpu/data.hpp"
 #include "core/cuda_check.hpp"
-#include "gpu_data.hpp"
 #include "numerics/formats.hpp"
 
 namespace samebits::bench {
@@ -31,16 +31,14 @@ __global__ void fill_gaussian(void* data, DType dtype, std::int64_t count, std::
   }
 }
 
-__device__ unsigned long long hash_total;
-
 template <class Word>
-__global__ void add_hashes(const Word* words, std::int64_t count) {
+__global__ void add_hashes(const Word* words, std::int64_t count, std::uint64_t* sum) {
   std::uint64_t total = 0;
 #pragma unroll 4
   for (std::int64_t i = first_index(); i < count; i += kBlocks * kThreads)
     total += mix(mix(i + 1) ^ words[i]);
   for (int distance = 16; distance > 0; distance /= 2) total += __shfl_xor_sync(0xFFFFFFFF, total, distance);
-  if (threadIdx.x % 32 == 0) atomicAdd(&hash_total, total);
+  if (threadIdx.x % 32 == 0) atomicAdd(reinterpret_cast<unsigned long long*>(sum), total);
 }
 
 }  // namespace
@@ -53,22 +51,14 @@ Tensor random_on_gpu(DType dtype, const Dims& shape, std::uint64_t seed, float m
   return tensor;
 }
 
-void read_all(const TensorView& view, Stream stream) {
+void add_checksum(const TensorView& view, std::uint64_t* sum, Stream stream) {
   const auto bytes = static_cast<std::int64_t>(view.span_bytes());
   if ((bytes | reinterpret_cast<std::intptr_t>(view.data)) % 8 == 0) {
-    add_hashes<<<kBlocks, kThreads, 0, stream>>>(view.as<std::uint64_t>(), bytes / 8);
+    add_hashes<<<kBlocks, kThreads, 0, stream>>>(view.as<std::uint64_t>(), bytes / 8, sum);
   } else {
-    add_hashes<<<kBlocks, kThreads, 0, stream>>>(view.as<std::uint8_t>(), bytes);
+    add_hashes<<<kBlocks, kThreads, 0, stream>>>(view.as<std::uint8_t>(), bytes, sum);
   }
   cuda_check(cudaGetLastError(), "reading a tensor");
-}
-
-std::uint64_t checksum(const TensorView& view) {
-  std::uint64_t total = 0;
-  cuda_check(cudaMemcpyToSymbol(hash_total, &total, sizeof(total)), "clearing a checksum");
-  read_all(view, nullptr);
-  cuda_check(cudaMemcpyFromSymbol(&total, hash_total, sizeof(total)), "reading a checksum");
-  return total;
 }
 
 }  // namespace samebits::bench

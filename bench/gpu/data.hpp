@@ -10,10 +10,7 @@ namespace samebits::bench {
 // Gaussian values, from a seed.
 Tensor random_on_gpu(DType dtype, const Dims& shape, std::uint64_t seed, float mean, float deviation);
 
-// A 64-bit hash of the bytes of a packed tensor.
-std::uint64_t checksum(const TensorView& view);
-
-// Queues a read of every byte, which pushes other data out of L2 and leaves no dirty lines behind.
-void read_all(const TensorView& view, Stream stream);
+// Queues the addition of a 64-bit hash of the bytes of a packed tensor to `sum`, which is on the GPU.
+void add_checksum(const TensorView& view, std::uint64_t* sum, Stream stream);
 
 }  // namespace samebits::bench

@@ -1,0 +1,37 @@
+// Every case. A file in families/ adds its own with a Registration.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "bench/pools.hpp"
+#include "bench/problem.hpp"
+
+namespace samebits::bench {
+
+struct Case {
+  std::string family;
+  std::string name;
+  bool benchmarked = false;  // The sweep takes every case, and the benchmark only these.
+  std::function<Problem(Pools&)> make;
+
+  // The problem lasts until another case is set up in these pools.
+  [[nodiscard]] Problem set_up(Pools& pools) const {
+    pools.reclaim();
+    return make(pools);
+  }
+};
+
+struct Registration {
+  // Cases run in the order of their ops' names.
+  Registration(std::string_view op, std::vector<Case> (*list)());
+};
+
+std::vector<Case> all_cases();
+std::vector<Case> benchmarked_cases();
+
+// Those in whose name or family the regular expression is found. Throws InvalidArgument if there are none.
+std::vector<Case> matching(std::vector<Case> cases, const std::string& filter);
+
+}  // namespace samebits::bench

@@ -1,0 +1,76 @@
+#include <CLI/CLI.hpp>
+
+#include <iostream>
+
+#include "bench/commands.hpp"
+#include "bench/gpu/data.hpp"
+#include "core/gpu.hpp"
+#include "core/portable.hpp"
+#include "core/refuse.hpp"
+#include "samebits/tuning.hpp"
+
+namespace samebits::bench {
+namespace {
+
+constexpr int kRefused = 2;
+
+int run_on_gpu(const Options& options, bool sweep, bool list) {
+  const std::vector<Case> cases = sweep ? all_cases() : benchmarked_cases();
+  matching(cases, options.filter);  // Mistakes in the arguments are named even without a GPU.
+  if (sweep && !list) {
+    if (options.table.empty()) refuse("--sweep needs --table FILE, to write its winners to");
+    if (options.out == options.table) refuse("--out and --table must be different files");
+    unload_tuning_table();  // The sweep forces every variant, and the environment may name the file it will
+                            // make.
+  } else if (!options.table.empty()) {
+    load_tuning_table(options.table);
+  }
+  tuning_table_card();
+  require_usable(Device::cuda());
+  if constexpr (kHasCuda) {
+    constexpr std::int64_t kChunkBytes = 1 << 30;
+    Pools pools(Device::cuda(), random_on_gpu, kChunkBytes);
+    if (list) return run_list(options, cases, pools, std::cout);
+    const std::unique_ptr<Timer> timer = make_gpu_timer();
+    const Machine machine{gpu_info(0).name, pools, *timer};
+    return (sweep ? run_sweep : run_benchmark)(options, cases, machine, std::cout);
+  }
+  return kRefused;
+}
+
+int run_program(int argc, char** argv) {
+  Options options;
+  bool sweep = false;
+  bool list = false;
+  CLI::App app("Times the kernels on the first GPU, against cuBLASLt and the peers' recorded times.",
+               "samebits bench");
+  app.add_option("FILTER", options.filter, "A regular expression, to find in the names of cases or families");
+  app.add_flag("--json", options.json, "Print one JSON object");
+  auto* out = app.add_option("--out", options.out, "Update the rows of the cases that ran in this CSV file")
+                  ->type_name("FILE");
+  auto* variant =
+      app.add_option("--variant", options.variant, "Force this variant, on the cases that can take it")
+          ->type_name("NAME");
+  app.add_flag("--list", list, "Time nothing, and say which variant each case takes")->excludes(out);
+  app.add_flag("--sweep", sweep, "Time every variant, on many more cases")->excludes(variant);
+  app.add_option("--table", options.table, "The tuning table to dispatch by, or for --sweep to update")
+      ->type_name("FILE");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+  return run_on_gpu(options, sweep, list);
+}
+
+}  // namespace
+}  // namespace samebits::bench
+
+int main(int argc, char** argv) {
+  try {
+    return samebits::bench::run_program(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "samebits: " << error.what() << '\n';
+    return samebits::bench::kRefused;
+  }
+}

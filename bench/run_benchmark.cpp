@@ -1,0 +1,192 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "bench/commands.hpp"
+#include "bench/comparison.hpp"
+#include "bench/cublaslt.hpp"
+#include "core/refuse.hpp"
+#include "core/text_file.hpp"
+#include "samebits/tuning.hpp"
+
+namespace samebits::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::string_view kLine = "{:<30} {:<22} {:>8} {:>6} {:>5} {:>7} {:>5} {:>7} {:>9}{}\n";
+
+std::string line_of(const Measurement& one) {
+  if (!one.timing)
+    return fmt::format("{:<30} {:<22} FAILED: its bits are not the twin's\n", one.name, one.variant);
+  const std::optional<Peer> peer = peer_of(recorded_peers(), one.name);
+  return fmt::format(kLine, one.name, one.variant, fmt::format("{:.2f}", one.timing->us),
+                     fmt::format("{:.1f}%", 100 * one.timing->spread),
+                     fmt::format("{:.2f}", one.terabytes_per_second()),
+                     one.work.flops > 0 ? fmt::format("{:.0f}", one.teraflops()) : "-",
+                     fmt::format("{:.0f}%", 100 * one.share_of_limit()),
+                     peer ? fmt::format("{:.2f}x", peer->us / one.timing->us) : "-",
+                     one.control_us ? fmt::format("{:.2f}", *one.control_us) : "-",
+                     control_is_off(recorded_peers(), one) ? " !" : "");
+}
+
+CaseTable::Row row_of(const Measurement& one, const std::string& card) {
+  const auto number = [](double value) { return fmt::format("{:.3f}", value); };
+  return {{"case", one.name},
+          {"us", number(one.timing->us)},
+          {"variant", std::string(one.variant)},
+          {"spread", number(one.timing->spread)},
+          {"cublaslt_us", one.control_us ? number(*one.control_us) : ""},
+          {"tb_per_s", number(one.terabytes_per_second())},
+          {"tflop_per_s", number(one.teraflops())},
+          {"share_of_limit", number(one.share_of_limit())},
+          {"family", one.family},
+          {"card", card}};
+}
+
+Json json_of(const Measurement& one) {
+  Json json{{"case", one.name},
+            {"family", one.family},
+            {"variant", one.variant},
+            {"matches_twin", one.timing.has_value()}};
+  if (!one.timing) return json;
+  json["us"] = one.timing->us;
+  json["spread"] = one.timing->spread;
+  json["tb_per_s"] = one.terabytes_per_second();
+  json["tflop_per_s"] = one.teraflops();
+  json["share_of_limit"] = one.share_of_limit();
+  if (one.control_us) json["cublaslt_us"] = *one.control_us;
+  if (const std::optional<Peer> peer = peer_of(recorded_peers(), one.name)) {
+    json["peer"] = peer->name;
+    json["peer_us"] = peer->us;
+  }
+  return json;
+}
+
+Json json_of(const Ratios& ratios) {
+  if (ratios.cases == 0) return nullptr;
+  return {{"cases", ratios.cases},
+          {"geometric_mean", ratios.geometric_mean},
+          {"worst", ratios.worst},
+          {"worst_case", ratios.worst_case}};
+}
+
+Json json_of(const FamilySummary& one) {
+  return {{"family", one.family},
+          {"peers", one.peers},
+          {"against_peer", json_of(one.against_peer)},
+          {"against_cublaslt", json_of(one.against_control)}};
+}
+
+template <class Item>
+Json json_of(const std::vector<Item>& items) {
+  Json list = Json::array();
+  for (const Item& item : items) list.push_back(json_of(item));
+  return list;
+}
+
+std::string summary_of(const FamilySummary& one) {
+  std::string text;
+  const auto add = [&](const Ratios& ratios, const std::string& against) {
+    if (ratios.cases == 0) return;
+    text += fmt::format("{:<13} {:.2f}x {} over {} cases; worst {:.2f}x at {}\n", one.family,
+                        ratios.geometric_mean, against, ratios.cases, ratios.worst, ratios.worst_case);
+  };
+  add(one.against_peer, fmt::format("the recorded peer ({})", fmt::join(one.peers, " or ")));
+  add(one.against_control, "cuBLASLt in this run");
+  return text;
+}
+
+std::vector<std::string> warnings_about(const std::vector<FamilySummary>& families, const std::string& card) {
+  std::vector<std::string> warnings;
+  if (card != kPeersCard)
+    warnings.push_back(fmt::format("the peers' times and the limits are those of an {}", kPeersCard));
+  if (card != tuning_table_card())
+    warnings.push_back("the tuning table was swept on another card: " + tuning_table_card());
+  if (cublaslt_version().empty()) warnings.emplace_back("cuBLASLt was not found, so this run has no control");
+  for (const FamilySummary& one : families) {
+    if (one.controls_off == 0) continue;
+    warnings.push_back(fmt::format(
+        "{}: cuBLASLt is over 5% off its recorded time in {} of {} cases, and takes {:.2f}x that time on "
+        "average",
+        one.family, one.controls_off, one.control_drift.cases, 1 / one.control_drift.geometric_mean));
+  }
+  return warnings;
+}
+
+// Those that match the filter, and can take the variant if one is forced.
+std::vector<Case> chosen_cases(const Options& options, const std::vector<Case>& cases, Pools& pools) {
+  std::vector<Case> chosen = matching(cases, options.filter);
+  if (options.variant.empty()) return chosen;
+  const Case first = chosen[0];
+  std::erase_if(chosen, [&](const Case& one) {
+    return std::ranges::count(one.set_up(pools).variants, options.variant) == 0;
+  });
+  if (chosen.empty()) {
+    refuse("no case here can take the variant '{}'; {} takes {}", options.variant, first.name,
+           fmt::join(first.set_up(pools).variants, ", "));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+int run_list(const Options& options, const std::vector<Case>& cases, Pools& pools, std::ostream& out) {
+  Json list = Json::array();
+  for (const Case& one : chosen_cases(options, cases, pools)) {
+    const Problem problem = one.set_up(pools);
+    list.push_back({{"case", one.name},
+                    {"family", one.family},
+                    {"variant", problem.default_variant},
+                    {"variants", problem.variants}});
+    if (!options.json) out << fmt::format("{:<38} {}\n", one.name, problem.default_variant);
+  }
+  if (options.json) out << Json{{"cases", list}}.dump(2) << '\n';
+  return 0;
+}
+
+int run_benchmark(const Options& options, const std::vector<Case>& cases, const Machine& machine,
+                  std::ostream& out) {
+  const std::vector<Case> chosen = chosen_cases(options, cases, machine.pools);
+  CaseTable results = options.out.empty() ? CaseTable() : CaseTable::open(options.out, "share_of_limit");
+  if (!options.json) {
+    out << fmt::format("{}, cuBLASLt {}\n", machine.card,
+                       cublaslt_version().empty() ? "missing" : cublaslt_version())
+        << fmt::format(kLine, "case", "variant", "us", "spread", "TB/s", "TFLOP/s", "limit", "vs peer",
+                       "cuBLASLt", "");
+  }
+  std::vector<Measurement> measurements;
+  for (const Case& one : chosen) {
+    const Measurement& measured =
+        measurements.emplace_back(measure(machine.timer, one, one.set_up(machine.pools), options.variant));
+    if (!options.json) out << line_of(measured) << std::flush;
+    if (measured.timing) {
+      results.put(row_of(measured, machine.card));
+    } else {
+      results.erase(one.name);  // An older time would pass for this build's.
+    }
+    if (!options.out.empty()) write_text_file(options.out, results.text());
+  }
+
+  const std::vector<FamilySummary> families = summarize(recorded_peers(), measurements);
+  const std::vector<std::string> warnings = warnings_about(families, machine.card);
+  const auto failed = std::ranges::count_if(measurements, [](const Measurement& one) { return !one.timing; });
+  if (options.json) {
+    const Json report{{"card", machine.card},
+                      {"cublaslt_version", cublaslt_version()},
+                      {"filtered", chosen.size() < cases.size()},
+                      {"cases", json_of(measurements)},
+                      {"families", json_of(families)},
+                      {"warnings", warnings},
+                      {"failed", failed}};
+    out << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+  } else {
+    out << '\n';
+    for (const FamilySummary& family : families) out << summary_of(family);
+    for (const std::string& warning : warnings) out << "warning: " << warning << '\n';
+    out << fmt::format("{} of {} cases ran, and {} failed\n", chosen.size(), cases.size(), failed);
+  }
+  return failed > 0 ? 1 : 0;
+}
+
+}  // namespace samebits::bench
