@@ -1,0 +1,71 @@
+// The real cases, set up on the CPU.
+#include <set>
+
+#include "bench/comparison.hpp"
+#include "bench/fake_machine.hpp"
+#include "core/tuning_table.hpp"
+
+namespace samebits::testing {
+namespace {
+
+bench::Case named(const std::string& name) {
+  return bench::matching(bench::all_cases(), "^" + name + "$").at(0);
+}
+
+TEST(BenchCases, EveryRecordedPeerHasItsCase) {
+  std::set<std::string> names;
+  for (const bench::Case& one : bench::benchmarked_cases()) names.insert(one.name);
+  const std::vector<std::string> recorded = bench::recorded_peers().cases();
+  EXPECT_FALSE(recorded.empty());
+  for (const std::string& name : recorded) EXPECT_TRUE(names.contains(name)) << name;
+}
+
+TEST(BenchCases, EachIsValidAndHasATableEntryOfItsOwn) {
+  bench::Pools pools = cpu_pools();
+  std::set<std::string> names;
+  TuningTable table("");
+  for (const bench::Case& one : bench::all_cases()) {
+    const bench::Problem problem = one.set_up(pools);
+    EXPECT_TRUE(names.insert(one.name).second) << one.name;
+    EXPECT_TRUE(problem.key && table.set(*problem.key, "v")) << one.name;
+    if (!one.benchmarked) continue;
+    EXPECT_TRUE(problem.matches_twin) << one.name;
+    const int launches = problem.rotation.launches(1000, problem.work.limit_us());
+    EXPECT_GT(std::min(launches, problem.rotation.copies) * problem.work.bytes, 200e6) << one.name;
+  }
+}
+
+TEST(BenchCases, TheLimitIsOfMemoryOrOfArithmetic) {
+  bench::Pools pools = cpu_pools();
+  EXPECT_NEAR(named("fp8_gemm/m1_n2112_k7168").set_up(pools).work.limit_us(), 4.82, 0.005);
+  EXPECT_NEAR(named("fp8_gemm/m4096_n2112_k7168").set_up(pools).work.limit_us(), 77.51, 0.005);
+  EXPECT_NEAR(named("bf16_gemm/m4096_n2112_k7168").set_up(pools).work.limit_us(), 155.02, 0.005);
+  EXPECT_NEAR(named("fp8_quantize/m4096_k7168").set_up(pools).work.limit_us(), 28.05, 0.005);
+}
+
+TEST(BenchCases, TheCheckSeesOneWrongBit) {
+  for (const char* name : {"fp8_gemm/m4_n576_k7168", "bf16_gemm/m4_n576_k7168", "fp8_quantize/m128_k7168"}) {
+    bench::Pools pools = cpu_pools(576 * 7168);
+    const bench::Problem problem = named(name).set_up(pools);
+    problem.launch(0, "", nullptr);
+    EXPECT_TRUE(problem.matches_twin()) << name;
+    for (const TensorView& view : problem.outputs.written) {
+      std::uint8_t& last = view.as<std::uint8_t>()[view.span_bytes() - size_of(view.dtype)];
+      last ^= 1;
+      EXPECT_FALSE(problem.matches_twin()) << name;
+      last ^= 1;
+    }
+  }
+}
+
+TEST(BenchPools, LendDistinctMemoryUntilItIsReclaimed) {
+  bench::Pools pools = cpu_pools();
+  const bench::Copies first = pools.scratch(DType::f32, {129}, 2);
+  EXPECT_EQ(first[1].as<float>(), first[0].as<float>() + 256);
+  EXPECT_EQ(pools.scratch(DType::u8, {1})[0].data, first[2].data);
+  pools.reclaim();
+  EXPECT_EQ(pools.scratch(DType::u8, {1})[0].data, first[0].data);
+}
+
+}  // namespace
+}  // namespace samebits::testing
