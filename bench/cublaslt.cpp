@@ -71,7 +71,8 @@ auto operation_for(Pools& pools, const TensorView& a, const TensorView& b) {
   auto operation =
       create(CUBLASLT(MatmulDescCreate), CUBLASLT(MatmulDescDestroy), CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-    check(CUBLASLT(MatmulDescSetAttribute)(operation.get(), attribute, &value, sizeof(value)));
+    check(CUBLASLT(MatmulDescSetAttribute)(operation.get(), attribute, static_cast<const void*>(&value),
+                                           sizeof(value)));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (a.dtype == DType::e4m3) {

@@ -62,13 +62,13 @@ struct Problem {
 
 // `op_on(copy)` returns the op for that copy of the data.
 template <class OpOn>
-Problem make_problem(Pools& pools, Rotation rotation, Work work, Outputs outputs, OpOn op_on) {
+Problem make_problem(Pools& pools, Rotation rotation, Work work, const Outputs& outputs, OpOn op_on) {
   const auto op = op_on(0);
   Problem problem{.variants = variants(op),
                   .default_variant = plan(op).variant,
                   .rotation = rotation,
                   .work = work,
-                  .outputs = std::move(outputs)};
+                  .outputs = outputs};
   problem.key = tuning_key(op);
   std::size_t bytes = 0;
   for (const std::string_view variant : problem.variants)
