@@ -7,6 +7,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+set(SAMEBITS_GPU_ARCHITECTURE sm_90a)
 set(SAMEBITS_HAS_CUDA OFF)
 if(SAMEBITS_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -32,8 +33,8 @@ endif()
 # Op arguments are structs filled by designated initializers, which leave optional fields out.
 set(host_flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
-set(cuda_flags -std=c++20 -gencode=arch=compute_90a,code=sm_90a -fmad=false --expt-relaxed-constexpr
-               -Xcompiler=-ffp-contract=off,-Wall)
+set(cuda_flags -std=c++20 -gencode=arch=compute_90a,code=${SAMEBITS_GPU_ARCHITECTURE} -fmad=false
+               --expt-relaxed-constexpr -Xcompiler=-ffp-contract=off,-Wall)
 if(SAMEBITS_WERROR)
   list(APPEND host_flags -Werror)
   list(APPEND cuda_flags -Werror=all-warnings)

@@ -7,4 +7,8 @@ target_link_libraries(samebits PRIVATE samebits_flags fmt::fmt nlohmann_json::nl
                                        OpenSSL::Crypto)
 if(SAMEBITS_HAS_CUDA)
   target_link_libraries(samebits PUBLIC CUDA::cudart_static)
+  # The contract's resource gate reads what ptxas says of each kernel.
+  target_compile_options(samebits PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>)
+  set_property(TARGET samebits PROPERTY CUDA_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/keep-ptxas-report.sh
+                                        ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()

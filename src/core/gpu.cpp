@@ -6,11 +6,14 @@
 #include <vector>
 
 #include "core/cuda_check.hpp"
+#include "core/dry_run.hpp"
 
 namespace samebits {
 namespace {
 
 const std::vector<GpuInfo>& all_gpus() {
+  static const std::vector<GpuInfo> stand_in{{"NVIDIA H100 80GB HBM3", 90, 132}};
+  if (DryRun::active() != nullptr) return stand_in;
   static const std::vector<GpuInfo> gpus = [] {
     std::vector<GpuInfo> found;
     int count = 0;
@@ -45,7 +48,7 @@ void synchronize(Device device, Stream stream) {
 }
 
 CurrentDevice::CurrentDevice(Device device) {
-  if (!device.is_cuda()) return;
+  if (!device.is_cuda() || DryRun::active() != nullptr) return;
   require_usable(device);
   int current = 0;
   cuda_check(cudaGetDevice(&current), "cudaGetDevice");

@@ -6,8 +6,10 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <typeinfo>
 
 #include "core/cuda_check.hpp"
+#include "core/dry_run.hpp"
 #include "core/gpu.hpp"
 #include "samebits/op.hpp"
 
@@ -22,7 +24,7 @@ struct Grid {
 
 inline int current_gpu() {
   int index = 0;
-  cuda_check(cudaGetDevice(&index), "cudaGetDevice");
+  if (DryRun::active() == nullptr) cuda_check(cudaGetDevice(&index), "cudaGetDevice");
   return index;
 }
 
@@ -36,6 +38,13 @@ inline int usable_sms(const Launch& launch) {
 // ptx::wait_for_prior_kernels() before it reads or writes anything but constant weights.
 template <auto Kernel, class... Args>
 void launch_kernel(const Grid& grid, Stream stream, const Args&... args) {
+  if (DryRun* dry_run = DryRun::active()) {
+    return dry_run->launches.push_back({typeid(KernelTag<Kernel>).name(),
+                                        {grid.blocks.x, grid.blocks.y, grid.blocks.z},
+                                        grid.threads.x * grid.threads.y * grid.threads.z,
+                                        grid.shared_bytes,
+                                        grid.cluster});
+  }
   static std::atomic<std::uint64_t> prepared_gpus{0};
   const std::uint64_t gpu_bit = std::uint64_t{1} << current_gpu();
   if ((prepared_gpus.load() & gpu_bit) == 0) {

@@ -3,11 +3,13 @@
 #include <string>
 
 #include "core/cuda_check.hpp"
+#include "core/dry_run.hpp"
 #include "core/tensor_map.cuh"
 
 namespace samebits {
 
 CUtensorMap make_tensor_map(const BoxLayout& layout) {
+  if (DryRun::active() != nullptr) return {};
   // Looked up at run time, so that the library loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
