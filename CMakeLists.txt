@@ -11,6 +11,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
 
 add_subdirectory(src)
+add_subdirectory(contract)
 add_subdirectory(bench)
 if(SAMEBITS_PYTHON)
   add_subdirectory(python)

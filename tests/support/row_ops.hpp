@@ -2,11 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
-#include <limits>
 #include <set>
 #include <string_view>
 #include <vector>
@@ -16,19 +14,12 @@
 
 namespace samebits::testing {
 
-inline constexpr std::array kFloatDTypes{DType::f32, DType::bf16, DType::f16};
-inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
-inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-inline constexpr double kF32Roundoff = 0x1p-24;
+using contract::kF32Roundoff, contract::kFloatDTypes, contract::kInfinity, contract::kNan,
+    contract::set_value;
 
 inline Tensor from_integers(const std::vector<std::int32_t>& values) {
   const Dims shape{static_cast<std::int64_t>(values.size())};
   return Tensor::copy_of(TensorView::packed(values.data(), DType::i32, shape), Device::cpu());
-}
-
-// Sets an element of a packed CPU tensor by its flat index.
-inline void set_value(const TensorView& view, std::int64_t index, float value) {
-  store_float(view.data, view.dtype, index, value);
 }
 
 // A packed CPU tensor's values, each rounded to `dtype`.

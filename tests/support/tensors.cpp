@@ -4,57 +4,13 @@
 
 #include <cmath>
 #include <cstring>
-#include <random>
 
-#include "numerics/formats.hpp"
 #include "samebits/error.hpp"
 
 namespace samebits::testing {
 
 std::filesystem::path data_path(const std::string& name) {
   return std::filesystem::path("tests/data") / name;
-}
-
-Tensor from_values(DType dtype, const Dims& shape, const std::vector<float>& values) {
-  Tensor tensor(dtype, shape);
-  for (std::int64_t i = 0; i < shape.product(); ++i) {
-    if (dtype == DType::e4m3) {
-      tensor.as<E4m3>()[i] = narrow<E4m3>(values.at(i));
-    } else {
-      store_float(tensor.view().data, dtype, i, values.at(i));
-    }
-  }
-  return tensor;
-}
-
-Tensor random_tensor(DType dtype, const Dims& shape, std::uint64_t seed, float deviation) {
-  constexpr float kMeanOfSum = 131070.0F;  // Of four uniform 16-bit numbers.
-  constexpr float kDeviationOfSum = 37837.2F;
-  std::mt19937_64 engine(seed);
-  std::vector<float> values(shape.product());
-  for (float& value : values) {
-    const std::uint64_t bits = engine();
-    const std::uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
-    value = (static_cast<float>(sum) - kMeanOfSum) / kDeviationOfSum * deviation;
-  }
-  return from_values(dtype, shape, values);
-}
-
-Tensor poisoned(DType dtype, const Dims& shape, Device device) {
-  Tensor tensor(dtype, shape, device);
-  fill_bytes(tensor, 0xFF);
-  synchronize(device);
-  return tensor;
-}
-
-std::vector<double> values_of(const TensorView& view) {
-  const Tensor host = Tensor::copy_of(view, Device::cpu());
-  std::vector<double> values(view.elements());
-  for (std::int64_t i = 0; i < view.elements(); ++i) {
-    values[i] =
-        view.dtype == DType::e4m3 ? widen(host.as<E4m3>()[i]) : load_float(host.view().data, view.dtype, i);
-  }
-  return values;
 }
 
 double relative_error(const std::vector<double>& got, const std::vector<double>& expected) {

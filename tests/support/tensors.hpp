@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/tensors.hpp"
 #include "samebits/op.hpp"
 #include "samebits/tensor.hpp"
 
@@ -24,16 +25,10 @@ namespace samebits::testing {
 // A file under tests/data. Tests run from the repository's root.
 std::filesystem::path data_path(const std::string& name);
 
-// A CPU tensor of f32, bf16, f16 or e4m3 with `values`, each rounded to the dtype.
-Tensor from_values(DType dtype, const Dims& shape, const std::vector<float>& values);
-// Bell-shaped values of mean 0, the same for a seed on every platform.
-Tensor random_tensor(DType dtype, const Dims& shape, std::uint64_t seed, float deviation = 1.0F);
-// Every byte 0xFF: NaN in each float format, -1 in each integer.
-Tensor poisoned(DType dtype, const Dims& shape, Device device = Device::cpu());
+using contract::from_values, contract::poisoned, contract::random_tensor, contract::values_of;
+
 inline Tensor on_gpu(const TensorView& view) { return Tensor::copy_of(view, Device::cuda()); }
 
-// The elements of a float tensor on any device, in row-major order.
-std::vector<double> values_of(const TensorView& view);
 // |got - expected| / |expected| in the L2 norm.
 double relative_error(const std::vector<double>& got, const std::vector<double>& expected);
 

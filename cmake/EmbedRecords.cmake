@@ -1,0 +1,16 @@
+# Writes OUTPUT, the source that defines contract/harness/records.hpp's embedded texts.
+file(READ ${HASHES} kHashes)
+file(READ ${RESOURCES} kResources)
+set(kToolchain "${TOOLCHAIN}")
+set(kPtxasReport "")
+foreach(object IN LISTS OBJECTS)
+  file(READ ${object}.ptxas report)
+  string(APPEND kPtxasReport "${report}")
+endforeach()
+
+set(source "#include \"harness/records.hpp\"\n\nnamespace samebits::contract::embedded {\n")
+string(APPEND source "using namespace std::string_view_literals;\n")
+foreach(name kHashes kResources kPtxasReport kToolchain)
+  string(APPEND source "const std::string_view ${name} = R\"embedded(${${name}})embedded\"sv;\n")
+endforeach()
+file(WRITE ${OUTPUT} "${source}}\n")

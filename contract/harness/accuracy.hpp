@@ -1,0 +1,25 @@
+// The accuracy gate.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/report.hpp"
+#include "harness/truth.hpp"
+
+namespace samebits::contract {
+
+// A sum in 16 bits must be at least this many bounds away.
+inline constexpr double kWideMiss = 10;
+
+// One addition to a sum that is kept in f16, the finer of the 16-bit formats.
+double add_in_16_bits(double sum, double term);
+
+// |exact| * share, as a bound.
+std::vector<double> relative_bound(std::vector<double> exact, double share);
+
+// Holds `results` to the case's reference on `inputs`.
+void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Piece>& results,
+                    const std::string& subject, Report& report, OpSummary& summary);
+
+}  // namespace samebits::contract

@@ -1,0 +1,59 @@
+// All that an op registers. docs/adding-a-kernel.md walks through one.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/case.hpp"
+#include "harness/session.hpp"
+
+namespace samebits::contract {
+
+enum class Gate : std::uint8_t { bits, hashes, replacement, accuracy, invariance, memory, graphs, resources };
+inline constexpr std::array<std::string_view, 8> kGateNames{
+    "bits", "hashes", "replacement", "accuracy", "invariance", "memory", "graphs", "resources"};
+constexpr std::string_view name_of(Gate gate) { return kGateNames.at(static_cast<std::size_t>(gate)); }
+
+// Another way to carry out a call. It queues its work on the session, on whichever device that has.
+class Routine {
+ public:
+  template <class Op>
+  Routine(void (*body)(Op, Session&))  // NOLINT(google-explicit-constructor)
+      : body_([body](const Call& call, Session& session) { body(call.as<Op>(), session); }) {}
+
+  void operator()(const Call& call, Session& session) const { body_(call, session); }
+
+ private:
+  std::function<void(const Call&, Session&)> body_;
+};
+
+// A wrong kernel, which must turn `gate` red on one case.
+struct Fault {
+  std::string name;
+  Gate gate;
+  std::string case_name;
+  Routine routine;
+  bool needs_gpu = false;
+};
+
+// A kernel that is not shipped, and that shipped variants replace: they are held to its bits.
+struct Baseline {
+  std::string name;
+  std::string replaced_by;  // The start of their names. Empty: every variant, and the twin.
+  Routine routine;
+  bool needs_gpu = false;
+  bool (*takes)(const Case&) = nullptr;  // Null: every case that the twin computes whole.
+};
+
+struct Spec {
+  std::string_view op;
+  std::vector<Case> cases;
+  std::vector<Fault> faults;
+  std::vector<Baseline> baselines;
+};
+
+}  // namespace samebits::contract
