@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "ops/embedding/kernels.hpp"
 #include "samebits/embedding.hpp"
 #include "support/row_ops.hpp"
 
@@ -39,28 +38,6 @@ TEST(Embedding, TakesNoIdsAndRefusesBadArguments) {
       },
       "out must have shape [1, 4]"));
   EXPECT_TRUE(refuses([&] { run(Embedding{from_integers({0, 1}), table, table}); }, "not overlap table"));
-}
-
-TEST(EmbeddingGpu, VariantsMatchTwin) {
-  SKIP_WITHOUT_GPU();
-  std::set<std::string_view> ran;
-  const Tensor ids = from_integers({9, 0, -1, 10, INT32_MAX, INT32_MIN, 4});
-  for (const std::int64_t width : {37, 576, 4104}) {
-    for (const DType dtype : kFloatDTypes) {
-      const Tensor table = random_tensor(dtype, {10, width}, 2);
-      set_value(table, 1, -kNan);
-      for (const DType out_type : kFloatDTypes) {
-        SCOPED_TRACE(fmt::format("width {}, {} to {}", width, to_string(dtype), to_string(out_type)));
-        expect_kernels_match_twin(
-            {ids, table, poisoned(out_type, {7, width + 8})},
-            [&](const Buffers& b) {
-              return Embedding{b[0], b[1], b[2].view().slice(1, 0, width)};
-            },
-            ran);
-      }
-    }
-  }
-  EXPECT_EQ(ran.size(), embedding_kernels().size());
 }
 
 }  // namespace

@@ -162,54 +162,19 @@ TEST(CorrectedQuotient, RoundsLikeDivisionAtTheEndsOfTheRange) {
   }
 }
 
-// x and q are columns [offset, offset + width) of their buffers.
-template <class Op>
-void expect_variants_match(const TensorView& x, std::int64_t offset, std::int64_t width, bool ue8m0,
-                           std::set<std::string_view>& ran) {
-  SCOPED_TRACE(fmt::format("{} {} from {}, width {}, ue8m0 {}", to_string(x.dtype), to_string(x.shape),
-                           offset, width, ue8m0));
-  const std::int64_t scale_rows = std::is_same_v<Op, Fp8Quantize> ? x.shape[0] : fp8_blocks(x.shape[0]);
-  expect_kernels_match_twin(
-      {x, poisoned(DType::e4m3, x.shape), poisoned(DType::f32, {scale_rows, fp8_blocks(width) + 1})},
-      [&](const Buffers& b) {
-        return Op{b[0].view().slice(1, offset, width), b[1].view().slice(1, offset, width),
-                  b[2].view().slice(1, 0, fp8_blocks(width)), ue8m0};
-      },
-      ran);
-}
-
-TEST(Fp8QuantizeGpu, VariantsMatchTwin) {
+TEST(Fp8QuantizeGpu, VariantsMatchTwinOnRecordedInputs) {
   SKIP_WITHOUT_GPU();
   std::set<std::string_view> ran;
   const SafetensorsFile file(data_path("fp8/quant_m32_k1024.safetensors"));
   for (const bool ue8m0 : {false, true}) {
-    expect_variants_match<Fp8Quantize>(file.at("x"), 0, 1024, ue8m0, ran);
-    for (const DType dtype : kFloatDTypes) {
-      const Tensor x = wide_ranging(dtype, {67, 640}, 6);
-      set_value(x, 1000, -kNan);
-      set_value(x, 2001, -kInfinity);
-      set_value(x, 3002, -0.0F);
-      expect_variants_match<Fp8Quantize>(x, 0, 640, ue8m0, ran);
-      expect_variants_match<Fp8Quantize>(x, 8, 264, ue8m0, ran);
-      expect_variants_match<Fp8Quantize>(x, 1, 301, ue8m0, ran);
-    }
+    expect_kernels_match_twin(
+        {file.at("x"), poisoned(DType::e4m3, {32, 1024}), poisoned(DType::f32, {32, 8})},
+        [&](const Buffers& b) {
+          return Fp8Quantize{b[0], b[1], b[2], ue8m0};
+        },
+        ran);
   }
-  expect_variants_match<Fp8Quantize>(random_tensor(DType::bf16, {128, 7168}, 7), 0, 7168, false, ran);
   EXPECT_EQ(ran.size(), fp8_quantize_kernels().size());
-}
-
-TEST(Fp8QuantizeWeightGpu, VariantsMatchTwin) {
-  SKIP_WITHOUT_GPU();
-  std::set<std::string_view> ran;
-  for (const DType dtype : kFloatDTypes) {
-    const Tensor x = random_tensor(dtype, {300, 400}, 8);
-    set_value(x, 200 * 400 + 140, kNan);
-    for (const bool ue8m0 : {false, true}) {
-      expect_variants_match<Fp8QuantizeWeight>(x, 8, 392, ue8m0, ran);
-      expect_variants_match<Fp8QuantizeWeight>(x, 1, 301, ue8m0, ran);
-    }
-  }
-  EXPECT_EQ(ran.size(), fp8_quantize_weight_kernels().size());
 }
 
 }  // namespace

@@ -115,31 +115,6 @@ TEST(RmsNorm, TakesNoRowsAndRefusesBadArguments) {
   EXPECT_TRUE(refuses([&] { norm_of(crowded, weight); }, "rows that do not overlap"));
 }
 
-TEST(RmsNormGpu, VariantsMatchTwinOnTheResidualStream) {
-  SKIP_WITHOUT_GPU();
-  std::set<std::string_view> ran;
-  std::size_t turn = 0;
-  for (const std::int64_t width : {1, 8, 72, 125, 256, 264, 576, 901, 4096, 7168, 8200, 16384}) {
-    for (const DType out_type : {DType::f32, kFloatDTypes.at(1 + turn % 2)}) {
-      const DType dtype = kFloatDTypes.at(turn++ % 3);
-      const std::int64_t rows = width <= 256 ? 67 : 5;
-      SCOPED_TRACE(fmt::format("width {}, {} to {}", width, to_string(dtype), to_string(out_type)));
-      const Tensor x = random_tensor(DType::f32, {rows, width + 8}, 10);
-      set_value(x, width + 8, -kNan);
-      expect_kernels_match_twin(
-          {x, random_tensor(dtype, {width}, 11), poisoned(out_type, {rows, width + 16}),
-           random_tensor(dtype, {rows, width}, 12)},
-          [&](const Buffers& b) {
-            return RmsNorm{b[0].view().slice(1, 0, width), b[1], b[2].view().slice(1, 8, width), b[3],
-                           kEpsilon};
-          },
-          ran);
-    }
-    ++turn;
-  }
-  EXPECT_EQ(ran.size(), rms_norm_kernels().size());
-}
-
 TEST(RmsNormGpu, VariantsMatchTwinOnHeadsInPlace) {
   SKIP_WITHOUT_GPU();
   std::set<std::string_view> ran;

@@ -1,4 +1,5 @@
-// Every variant against the twin. In a failure, "row" is row * heads + head.
+// What the contract leaves out: cache layouts, extreme values and bad indices. In a failure, "row" is row *
+// heads + head.
 #include <array>
 #include <cmath>
 #include <limits>
@@ -20,17 +21,6 @@ void expect_twins_bits(const Batch& batch, DType out_dtype = DType::f32, int max
     EXPECT_TRUE(same_bits(batch.attend(Device::cuda(), {.variant = variant, .max_sms = max_sms}, out_dtype),
                           expected))
         << variant << ", " << to_string(batch.geometry) << ", out " << to_string(out_dtype);
-  }
-}
-
-// Each length adds one thing: a second key, a second step, a second tile, a second segment.
-TEST(AttentionGpu, OneRow) {
-  SKIP_WITHOUT_GPU();
-  const Geometry geometry{DType::bf16, 128, 1, 4};
-  const Sequence sequence(geometry, 129, 1);
-  for (const int length : {1, 2, 17, 65, 129}) {
-    SCOPED_TRACE(length);
-    expect_twins_bits(Batch(geometry, {{&sequence, length - 1, length}}));
   }
 }
 
@@ -67,15 +57,6 @@ TEST(AttentionGpu, LongContext) {
     batch.scale = 0.11F;
     expect_twins_bits(batch);
   }
-}
-
-TEST(AttentionGpu, MoreRequestsThanThreads) {
-  SKIP_WITHOUT_GPU();
-  const Geometry geometry{DType::bf16, 64, 1, 16};
-  const Sequence sequence(geometry, 20, 5);
-  std::vector<Chunk> chunks(300);
-  for (int i = 0; i < 300; ++i) chunks[i] = {&sequence, i % 17, i % 17 + i % 3};
-  expect_twins_bits(Batch(geometry, chunks));
 }
 
 TEST(AttentionGpu, NonFiniteTokens) {
