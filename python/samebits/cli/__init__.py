@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samebits import _native
-from samebits.cli import logits, run
+from samebits.cli import logits, native, run
 from samebits.errors import Error, InvalidArgument
 
 _COMMANDS = {"run": run, "logits": logits}
@@ -33,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_arguments(command)
         command.set_defaults(main=module.main)
+    for name, summary in native.SUMMARIES.items():
+        commands.add_parser(name, help=summary)
     return parser
 
 
@@ -46,7 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        words = sys.argv[1:] if argv is None else argv
+        if words and words[0] in native.SUMMARIES:
+            native.become(words[0], words[1:])
+        arguments = _parser().parse_args(words)
         status: int = arguments.main(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
