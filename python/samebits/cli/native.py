@@ -20,7 +20,7 @@ def become(command: str, arguments: Sequence[str]) -> NoReturn:
     program = Path(_native.__file__).with_name(f"samebits-{command}")
     before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would too.
     try:
-        os.execv(program, [program, *arguments])
+        os.execv(program, [str(program), *arguments])
     except OSError as error:
         signal.signal(signal.SIGPIPE, before)
         raise Error(f"cannot run {program}: {error.strerror}") from error
