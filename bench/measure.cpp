@@ -9,6 +9,9 @@ constexpr int kReplays = 9;
 constexpr int kTrialReplays = 3;
 // An H100 slows by up to a tenth when timings follow each other, and the peers were timed in short bursts.
 constexpr std::chrono::milliseconds kRest{20};
+// Long launches reach the power limit, from which the card takes longer to recover.
+constexpr double kLongLaunchUs = 25;
+constexpr std::chrono::milliseconds kLongRest{100};
 
 // Short trials find the fastest candidate, and how many of its launches fill a graph.
 Timing time_fastest(Timer& timer, const Problem& problem, std::vector<Workload> candidates) {
@@ -18,7 +21,7 @@ Timing time_fastest(Timer& timer, const Problem& problem, std::vector<Workload> 
   const auto best = std::ranges::min_element(trials, {}, &Timing::us);
   Workload& fastest = candidates[best - trials.begin()];
   fastest.launches = problem.rotation.launches(kGraphUs, best->us);
-  return timer.time({&fastest, 1}, kReplays, kRest)[0];
+  return timer.time({&fastest, 1}, kReplays, best->us > kLongLaunchUs ? kLongRest : kRest)[0];
 }
 
 }  // namespace

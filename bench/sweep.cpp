@@ -21,6 +21,12 @@ constexpr std::size_t kMaxFinalists = 6;
 constexpr double kFinalUs = 400;
 constexpr int kFinalReplays = 5;
 
+// Work like this reaches the power limit within milliseconds, and the clock then decides the ranking. Each
+// finalist is timed alone, after a rest.
+constexpr double kHeavyUs = 25;
+constexpr double kHeavyFlopsPerUs = 4e8;
+constexpr std::chrono::milliseconds kRest{15};
+
 constexpr double kNoisySpread = 0.03;
 constexpr std::size_t kMaxRepeated = 3;
 constexpr int kRepeatReplays = 9;
@@ -70,8 +76,13 @@ std::vector<VariantTiming> contest(Timer& timer, const Problem& problem, std::ve
   std::vector<Workload> workloads;
   workloads.reserve(ranked.size());
   for (const VariantTiming& one : ranked) workloads.push_back(problem.workload(one.variant, launches));
-  const std::vector<Timing> timings = timer.time(workloads, replays, {});
-  for (std::size_t i = 0; i < ranked.size(); ++i) ranked[i].timing = timings[i];
+  if (time_of(ranked[0]) > kHeavyUs && problem.work.flops > kHeavyFlopsPerUs * time_of(ranked[0])) {
+    for (std::size_t i = 0; i < ranked.size(); ++i)
+      ranked[i].timing = timer.time({&workloads[i], 1}, replays, kRest)[0];
+  } else {
+    const std::vector<Timing> timings = timer.time(workloads, replays, {});
+    for (std::size_t i = 0; i < ranked.size(); ++i) ranked[i].timing = timings[i];
+  }
   std::ranges::stable_sort(ranked, {}, time_of);
   return ranked;
 }

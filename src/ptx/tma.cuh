@@ -23,17 +23,32 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// What L2 should do with the lines that a copy brings in; the values are those that createpolicy gives.
+enum class Eviction : std::uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
+
+// cuda::ptx has no overload of these two that takes the hint.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, const BoxCorner& corner,
-                                         Barrier& landed) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_shared, cuda::ptx::space_global, target, &map, corner,
-                                  &landed.state);
+                                         Barrier& landed, Eviction eviction = Eviction::normal) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{%2, %3, %4}], [%5], %6;" ::"r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
+      "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(&landed))),
+      "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
 }
 
 // To the same place and barrier in each block of the cluster whose rank has its bit in `blocks`.
 __device__ __forceinline__ void multicast_box(void* target, const CUtensorMap& map, const BoxCorner& corner,
-                                              Barrier& landed, std::uint16_t blocks) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, target, &map, corner,
-                                  &landed.state, blocks);
+                                              Barrier& landed, std::uint16_t blocks, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
+      "cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
+      "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(&landed))), "h"(blocks),
+      "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
 }
 
 // L2 is coherent, so these two are safe even while an earlier kernel still writes the memory.

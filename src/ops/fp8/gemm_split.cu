@@ -52,7 +52,8 @@ class SplitBlock {
 #pragma unroll 1
       for (int block = 0; block < blocks_; ++block) {
         ptx::load_box(weights_ + block * kWeightSlabBytes, p_.weights,
-                      {(first_block_ + block) * kSlabBytes, first_column_, 0}, *weights_landed_);
+                      {(first_block_ + block) * kSlabBytes, first_column_, 0}, *weights_landed_,
+                      ptx::Eviction::first);
       }
       weights_landed_->arrive_expecting(blocks_ > 0 ? blocks_ * kWeightSlabBytes : 0);
       partials_landed_->arrive_expecting(ceil_div(layout_.blocks, kSplitGroup) * outputs_ * sizeof(float4));

@@ -35,7 +35,7 @@ double split_estimate_us(const gemm::Problem& problem, int splits, int sms) {
       ceil_div(problem.b.rows, kSplitColumns) * ceil_div(problem.a.rows, kSplitTokens) * splits;
   const double share_of_gpu =
       static_cast<double>(blocks) * layout.bytes / (static_cast<double>(sms) * kMaxSharedBytes);
-  return 1.7 + 0.1 * layout.own_blocks + 0.05 * layout.tokens + 9.0 * share_of_gpu;
+  return 0.8 + 0.036 * layout.own_blocks + 0.024 * layout.tokens + 8.3 * share_of_gpu;
 }
 
 }  // namespace samebits::fp8

@@ -42,7 +42,6 @@ bool allows_vectors(const Op& op) {
 template <DType Type, int Lanes, bool Vector>
 __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op) {
   constexpr int kOctets = kGroupOctets / Lanes;
-  ptx::allow_next_kernel();
   const unsigned lane = threadIdx.x % Lanes;
   const unsigned index = blockIdx.x * (kGroupThreads / Lanes) + threadIdx.x / Lanes;
   const unsigned row = index / static_cast<unsigned>(op.scale.columns);
@@ -53,6 +52,8 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op) {
   };
   const std::byte* x = op.x.row(row);
   ptx::wait_for_prior_kernels();
+  // Any sooner, and waiting kernels would fill the GPU, leaving the next one only a few crowded SMs.
+  ptx::allow_next_kernel();
 
   RawOctet raw[kOctets];
 #pragma unroll

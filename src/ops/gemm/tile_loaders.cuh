@@ -54,11 +54,11 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
       if (steps_taken >= p.stages) barriers[stage.index].empty.wait(stage.lap ^ 1);
       if (operand.sharers == 1) {
         each_box(step, [&](int offset, const CUtensorMap& map, const ptx::BoxCorner& corner) {
-          ptx::load_box(target + offset, map, corner, full);
+          ptx::load_box(target + offset, map, corner, full, operand.eviction);
         });
       } else if ((steps_taken & (operand.sharers - 1)) == first_turn) {
         each_box(step, [&](int offset, const CUtensorMap& map, const ptx::BoxCorner& corner) {
-          ptx::multicast_box(target + offset, map, corner, full, sharers);
+          ptx::multicast_box(target + offset, map, corner, full, sharers, operand.eviction);
         });
       }
       full.arrive_expecting(rows * Slabs * kSlabBytes);

@@ -9,7 +9,7 @@
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
 #include "ops/gemm/tile_schedule.hpp"
-#include "ptx/barrier.cuh"
+#include "ptx/tma.cuh"
 
 namespace samebits::gemm {
 
@@ -32,6 +32,7 @@ struct Operand {
   int stage_offset;
   bool one_box;  // whole_tile fetches all the slabs of a stage at once.
   int sharers;   // Blocks of the cluster that need the same tile of it: 1, 2 or 4.
+  ptx::Eviction eviction = ptx::Eviction::normal;
 };
 
 struct TileParams {

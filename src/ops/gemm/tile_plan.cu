@@ -7,10 +7,21 @@
 namespace samebits::gemm {
 namespace {
 
-constexpr int kBandRows = 4096;
 constexpr int kPrefetchBytes = 32 * 1024;  // For each block.
 constexpr int kMaxScaleChunks = 8;
 constexpr int kHalfSharedBytes = 113 * 1024;  // Each block also takes 1 KiB for the system.
+
+// The row units that are walked together, chosen so that DRAM is read as few times as possible.
+int band_of(const Problem& problem, const Tiling& tiling) {
+  constexpr std::int64_t kResidentBytes = 16 << 20;  // What stays in L2, whose two halves each keep a copy.
+  constexpr std::int64_t kSquareWaveRows = 2048;
+  const bool weights_stay = tiling.waves > 1 && problem.b.rows * problem.depth_bytes() <= kResidentBytes;
+  const std::int64_t resident_rows = kResidentBytes / problem.depth_bytes();
+  if (weights_stay && problem.a.rows > resident_rows) return 1;
+  const std::int64_t rows = std::clamp(resident_rows, kSquareWaveRows, 4 * kSquareWaveRows);
+  const int bands = static_cast<int>(ceil_div(problem.a.rows, rows));
+  return ceil_div(tiling.row_units, bands);
+}
 
 Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows, int slabs, int sharers) {
   BoxLayout whole = boxes_of(matrix, tile_rows, kSlabBytes);
@@ -47,24 +58,25 @@ TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int 
   const TileShape& shape = schedule.shape;
   const Tiling tiling = tiling_of(problem, schedule, sms);
   const int weight_bytes = shape.columns * shape.slabs * kSlabBytes;  // In one stage.
-  TileParams p{
-      .out = problem.out,
-      .a_scale = problem.a_scale,
-      .b_scale = problem.b_scale,
-      .slabs = problem.slabs(),
-      .steps = ceil_div(problem.slabs(), shape.slabs),
-      .cluster = tiling.cluster.size(),
-      .row_units = tiling.row_units,
-      .column_units = tiling.column_units,
-      .clusters = tiling.clusters,
-      .band = Divisor::of(std::min(kBandRows / (tiling.tile_rows * tiling.cluster.rows), tiling.row_units)),
-      .stage_bytes = weight_bytes + tiling.tile_rows * shape.slabs * kSlabBytes,
-      .staged = tiling.staged,
-      .chunk_bytes = (kMaxScaleRuns + tiling.tile_rows) * kScaleLineBytes,
-      .constant_weights = problem.constant_weights};
+  TileParams p{.out = problem.out,
+               .a_scale = problem.a_scale,
+               .b_scale = problem.b_scale,
+               .slabs = problem.slabs(),
+               .steps = ceil_div(problem.slabs(), shape.slabs),
+               .cluster = tiling.cluster.size(),
+               .row_units = tiling.row_units,
+               .column_units = tiling.column_units,
+               .clusters = tiling.clusters,
+               .band = Divisor::of(band_of(problem, tiling)),
+               .stage_bytes = weight_bytes + tiling.tile_rows * shape.slabs * kSlabBytes,
+               .staged = tiling.staged,
+               .chunk_bytes = (kMaxScaleRuns + tiling.tile_rows) * kScaleLineBytes,
+               .constant_weights = problem.constant_weights};
   p.last_band = Divisor::of(std::max(1, p.row_units % p.band.value));
   p.a = describe_operand(p.a_maps, problem.a, tiling.tile_rows, shape.slabs, tiling.cluster.columns);
   p.b = describe_operand(p.b_maps, problem.b, shape.columns, shape.slabs, tiling.cluster.rows);
+  // Weights that are read just once should not push the activations out.
+  if (tiling.waves == 1 || tiling.row_units == 1) p.b.eviction = ptx::Eviction::first;
   p.a.stage_offset = weight_bytes;
   if (p.staged) p.out_map = make_tensor_map(boxes_of(problem.out.matrix, 16, shape.store_columns() * 2));
 

@@ -3,12 +3,16 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace samebits::gemm {
 namespace {
 
 // A cluster lies within one GPC, and an H100's GPCs are uneven: 132 SMs hold 66 pairs, but only 30 fours.
 int resident_clusters(int size, int sms) { return std::max(1, size == 4 ? sms * 10 / 44 : sms / size); }
+
+// Two limits that are near each other slow a kernel by more than either alone.
+double soft_max(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
 }  // namespace
 
@@ -40,16 +44,28 @@ Tiling tiling_of(const Problem& problem, const TileSchedule& schedule, int sms) 
   return tiling;
 }
 
+// The constants are fitted to the H100's sweep; docs/dispatch.md says how well they choose.
 double estimate_us(const Problem& problem, const TileSchedule& schedule, int sms) {
+  constexpr double kCyclesPerUs = 1700;
+  constexpr double kDramBytesPerUs = 3.1e6;
   const TileShape& shape = schedule.shape;
   const Tiling tiling = tiling_of(problem, schedule, sms);
-  const double tensor =
-      shape.max_rows / 16.0 * std::max({shape.columns / 2.0, 16 + shape.columns / 4.0, 24.0});
-  const double ingest = (tiling.tile_rows + shape.columns) * kSlabBytes / 60.0;
-  const double slab = std::max(tensor, ingest) + 0.15 * std::min(tensor, ingest);
+  const double rows = tiling.tile_rows;
+  const double columns = shape.columns;
+  // Cycles for one slab. A narrow wgmma is bound by reading its 64 rows, and FP8 adds scales to every stage.
+  double tensor = shape.max_rows / 16.0 * std::max({columns / 2, 16 + columns / 4, 24.0});
+  if (problem.a.dtype == DType::e4m3)
+    tensor = 1.1 * tensor + 74.0 / shape.slabs + 8.4 * columns / std::gcd(shape.columns, 128);
+  const double into_sm = 1.8 * (rows + columns);
+  // A row that starts off a 128-byte line takes two requests.
+  const double out_of_l2 = 0.016 * tiling.clusters *
+                           (rows * tiling.cluster.rows + columns * tiling.cluster.columns) *
+                           (problem.a.rows_aligned(128) ? 1 : 2);
   const double tile =
-      round_up(problem.slabs(), shape.slabs) * slab + tiling.tile_rows * shape.columns / 20.0 + 300;
-  return 2.0 + tiling.waves * tile / 1750;
+      round_up(problem.slabs(), shape.slabs) * soft_max(soft_max(tensor, into_sm), out_of_l2) +
+      0.14 * rows * columns;
+  const double dram_us = static_cast<double>(problem.b.rows * problem.depth_bytes()) / kDramBytesPerUs;
+  return soft_max(tiling.waves * tile / kCyclesPerUs, dram_us) + (tiling.cluster.size() > 1 ? 1.43 : 1.3);
 }
 
 }  // namespace samebits::gemm
