@@ -18,6 +18,14 @@ __device__ __forceinline__ std::byte* computed_once(std::byte* shared) {
   return static_cast<std::byte*>(__cvta_shared_to_generic(__shfl_sync(0xFFFFFFFF, address, 0)));
 }
 
+// And for an address in global memory.
+template <class T>
+__device__ __forceinline__ const T* computed_once_global(const T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // These two move registers between warpgroups; all threads of a warpgroup call them together.
 template <int Registers>
 __device__ __forceinline__ void grow_registers() {

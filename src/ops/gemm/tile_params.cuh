@@ -9,6 +9,7 @@
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
 #include "ops/gemm/tile_schedule.hpp"
+#include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
 
 namespace samebits::gemm {
@@ -78,23 +79,8 @@ struct TileLaunch {
 
 TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms);
 
-struct StageBarriers {
-  ptx::Barrier full;
-  ptx::Barrier empty;
-};
-
-// A place in the ring of stages.
-struct Stage {
-  int index = 0;
-  std::uint32_t lap = 0;  // Its parity.
-
-  __device__ __forceinline__ void advance(int stages) {
-    if (++index == stages) {
-      index = 0;
-      lap ^= 1;
-    }
-  }
-};
+using ptx::Stage;
+using ptx::StageBarriers;
 
 struct TileCorner {
   int row;

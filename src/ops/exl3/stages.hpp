@@ -1,0 +1,35 @@
+// The launches that make up an EXL3 linear call on a GPU, and the buffers that they pass on.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/exl3/problem.hpp"
+
+namespace samebits::exl3 {
+
+// The transformed input is f16, and each slab of it is laid out for the instruction that reads it.
+enum class InputLayout : std::uint8_t {
+  // For mma.sync: [rows / 8][slab][step / 2][row % 8][tile in the slab][step % 2][the tile's 4 rows in the step].
+  fragments,
+  // For wgmma: [rows][K], sorted by place_in_slab.
+  sorted_rows,
+};
+
+struct Buffers {
+  F16* input;       // Its rows are padded to whole tiles, and the padding is never written.
+  float* partials;  // [segment][rows][N]; null where one block walks all segments.
+};
+
+void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers, Stream stream);
+
+// Adds the segments' sums in order, transforms and stores them.
+void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream);
+
+// On mma.sync, one warp for each tile column and segment. Writes partials.
+void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch);
+
+// On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
+template <int Rows>
+void launch_tile_product(const Problem& problem, const Buffers& buffers, const Launch& launch);
+
+}  // namespace samebits::exl3

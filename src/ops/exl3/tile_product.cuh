@@ -1,0 +1,264 @@
+// The EXL3 product for many rows. Two warpgroups decode 128 weight columns into wgmma's register operand, and each
+// decoded fragment serves all Rows rows of activations, which a loading warp brings in by TMA. A block either
+// walks all segments, with their total in shared memory, or leaves one segment's sums for the output transform.
+#pragma once
+
+#include <algorithm>
+
+#include "core/divisor.hpp"
+#include "core/launch.cuh"
+#include "core/tensor_map.cuh"
+#include "ops/exl3/hadamard.cuh"
+#include "ops/exl3/loading.cuh"
+#include "ops/exl3/stages.hpp"
+#include "ops/exl3/trellis.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/registers.cuh"
+#include "ptx/stage_ring.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma_from_registers.cuh"
+
+namespace samebits::exl3 {
+
+inline constexpr int kMathThreads = 2 * ptx::kWarpgroupThreads;
+inline constexpr int kTileThreads = kMathThreads + ptx::kWarpgroupThreads;
+
+struct TileParams {
+  CUtensorMap input;
+  Weights weights;
+  Segments segments;
+  Side out;
+  float* partials;
+  // Tasks count through the row tiles, then the blocks of columns, then the segments if they are split.
+  Divisor row_tiles;
+  Divisor column_blocks;
+  int tasks;
+  int prefetch_slabs;
+};
+
+template <int Rows>
+struct TileMemory {
+  static constexpr int kStageBytes = Rows * kSlabSize * 2;
+  static constexpr int kTotalBytes = Rows * kHadamardSize * 4;
+  static constexpr int kStages = std::min(8, (224 * 1024 - kTotalBytes) / kStageBytes);
+
+  alignas(1024) std::byte stages[kStages][kStageBytes];
+  float totals[Rows * kHadamardSize];
+  ptx::StageBarriers barriers[kStages];
+};
+
+struct TileTask {
+  int first_row;
+  int column_block;
+  int first_slab;
+  int end_slab;
+  int segment;
+
+  __device__ __forceinline__ TileTask(const TileParams& p, int task, int rows) {
+    const int rest = p.row_tiles.divide(task);
+    first_row = (task - rest * p.row_tiles.value) * rows;
+    segment = p.column_blocks.divide(rest);
+    column_block = rest - segment * p.column_blocks.value;
+    first_slab = segment * p.segments.slabs;
+    end_slab = p.partials != nullptr ? min(p.weights.slabs, first_slab + p.segments.slabs) : p.weights.slabs;
+  }
+};
+
+template <int Rows>
+class TileWorker {
+ public:
+  __device__ __forceinline__ TileWorker(const TileParams& p, TileMemory<Rows>& memory, int warp) : p_(p), memory_(memory), warp_(warp) {}
+
+  __device__ __forceinline__ void prefetch(const TileTask& task) const {
+    RunColumn(p_.weights, task.first_slab, column_tile(task)).prefetch(min(p_.prefetch_slabs, task.end_slab - task.first_slab));
+  }
+
+  __device__ __forceinline__ void multiply(const TileTask& task) {
+    with_trellis(p_.weights, [&]<class Format>(Format) {
+#pragma unroll 1
+      for (int first = task.first_slab; first < task.end_slab; first += p_.segments.slabs) sum_segment<Format>(task, first);
+    });
+  }
+
+  __device__ __forceinline__ void store_partials(const TileTask& task) const {
+    const std::int64_t columns = p_.weights.columns();
+    const int first_row = task.first_row + lane_ % 4 * 2;
+    float* target = p_.partials + (task.segment * p_.out.rows.rows + first_row) * columns + column_tile(task) * kTileSize + lane_ / 4;
+    const int rows = static_cast<int>(p_.out.rows.rows) - first_row;
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) {
+      if (i / 4 * 8 + i % 2 < rows) target[(i / 4 * 8 + i % 2) * columns + i / 2 % 2 * 8] = sums_.values[i];
+    }
+  }
+
+  // The totals change hands through shared memory, so that four lanes hold each row's 128 columns.
+  __device__ __forceinline__ void store_output(const TileTask& task) {
+    constexpr int kOctets = 4;
+    using Columns = OutputColumns<kOctets>;
+    const int column = static_cast<int>(threadIdx.x) % Columns::kLanes * kOctet;
+    if (p_.segments.count > 1) add_totals();
+    ptx::sync_numbered<kMathThreads>(1);
+    float* own = memory_.totals + lane_ % 4 * 2 * kHadamardSize;
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) {
+      own[(i / 4 * 8 + i % 2) * kHadamardSize + swizzled(lane_ % 4 * 2 + i % 2, warp_ * kTileSize + lane_ / 4 + i / 2 % 2 * 8)] = sums_.values[i];
+    }
+    const Columns columns(p_.out, task.column_block * kHadamardSize + column);
+    ptx::sync_numbered<kMathThreads>(1);
+#pragma unroll 1
+    for (int row = static_cast<int>(threadIdx.x) / Columns::kLanes; row < Rows; row += kMathThreads / Columns::kLanes) {
+      Octet totals[kOctets];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        const int at = swizzled(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
+        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) = *reinterpret_cast<float4*>(memory_.totals + row * kHadamardSize + at);
+      }
+      columns.finish(p_.out, task.first_row + row, totals);
+    }
+    ptx::sync_numbered<kMathThreads>(1);
+  }
+
+ private:
+  using Sums = ptx::Fragment<Rows>;
+  using Loading = LoadAhead<TB>;
+
+  [[nodiscard]] __device__ __forceinline__ int column_tile(const TileTask& task) const {
+    return task.column_block * (kHadamardSize / kTileSize) + warp_;
+  }
+
+  // Spreads both the writes by fragment and the reads by octet over all banks.
+  static __device__ __forceinline__ int swizzled(int row, int column) { return column ^ (row & 7) * 4; }
+
+  // A slab is decoded while the tensor core still works on the one before.
+  template <class Format>
+  __device__ __forceinline__ void sum_segment(const TileTask& task, int first_slab) {
+    const RunColumn runs(p_.weights, first_slab, column_tile(task));
+    const int last = task.end_slab - first_slab - 1;
+    int held = -1;
+    const auto load = [&](int slab) {
+      if (TPF && slab + p_.prefetch_slabs <= last) ptx::prefetch_line(runs[slab + p_.prefetch_slabs]);
+      return Format::load(runs[slab]);
+    };
+    const auto keep_last_segment = [&] {
+      if (first_slab == task.first_slab) return;
+      if (first_slab > p_.segments.slabs) add_totals();
+#pragma unroll
+      for (int i = 0; i < Sums::kSize; i += 4) {
+        own_totals(i) = {sums_.values[i], sums_.values[i + 1], sums_.values[i + 2], sums_.values[i + 3]};
+      }
+    };
+    const auto use = [&](const typename Format::Run& run, int slab) {
+      ptx::Barrier& full = memory_.barriers[stage_.index].full;
+      const bool ready = full.has_ended(stage_.lap);
+      const auto stream = Format::open(run);
+      const auto inputs = first_stage_.skip_rows(stage_.index * Rows);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const ptx::Matrices weights = Format::fragment(stream, step, p_.weights);
+        if (step == 0 && !ready) full.wait(stage_.lap);
+        ptx::wgmma_fence();
+        ptx::wgmma_step(sums_, weights, inputs + step * ptx::kWgmmaStepBytes, slab > 0 || step > 0);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<2>();
+        if (step == 1 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
+      }
+      held = stage_.index;
+      stage_.advance(TileMemory<Rows>::kStages);
+    };
+    Loading::walk(min(p_.segments.slabs, task.end_slab - first_slab), load, keep_last_segment, use);
+    ptx::wgmma_wait<0>();
+    sums_.pin();
+    if (lane_ == 0) memory_.barriers[held].empty.arrive();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4& own_totals(int first) const {
+    return reinterpret_cast<float4*>(memory_.totals)[first / 4 * kMathThreads + threadIdx.x];
+  }
+
+  __device__ __forceinline__ void add_totals() {
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; i += 4) {
+      const float4 totals = own_totals(i);
+      sums_.values[i] += totals.x;
+      sums_.values[i + 1] += totals.y;
+      sums_.values[i + 2] += totals.z;
+      sums_.values[i + 3] += totals.w;
+    }
+  }
+
+  const TileParams& p_;
+  TileMemory<Rows>& memory_;
+  int warp_;
+  int lane_ = static_cast<int>(threadIdx.x % 32);
+  ptx::SwizzledRows first_stage_ = ptx::SwizzledRows::at(memory_.stages);
+  ptx::Stage stage_;
+  Sums sums_;
+};
+
+template <int Rows>
+__global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_constant__ TileParams p) {
+  using Memory = TileMemory<Rows>;
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  Memory& memory = *reinterpret_cast<Memory*>(ptx::computed_once(shared_memory));
+  const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  const int first_task = static_cast<int>(blockIdx.x);
+  const int stride = static_cast<int>(gridDim.x);
+
+  ptx::allow_next_kernel();
+  if (warp < Memory::kStages && ptx::elect_one()) {
+    if (warp == 0) ptx::prefetch_tensor_map(p.input);
+    memory.barriers[warp].full.init(1);
+    memory.barriers[warp].empty.init(kMathThreads / 32);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+
+  if (warp >= kMathThreads / 32) {
+    if constexpr (Rows > 128) ptx::shrink_registers<24>();
+    if (warp > kMathThreads / 32 || !ptx::elect_one()) return;
+    ptx::wait_for_prior_kernels();
+    ptx::Stage stage;
+    for (int index = first_task; index < p.tasks; index += stride) {
+      const TileTask task(p, index, Rows);
+#pragma unroll 1
+      for (int slab = task.first_slab; slab < task.end_slab; ++slab, stage.advance(Memory::kStages)) {
+        ptx::StageBarriers& barriers = memory.barriers[stage.index];
+        barriers.empty.wait(stage.lap ^ 1);
+        ptx::load_box(memory.stages[stage.index], p.input, {slab * kSlabSize * 2, task.first_row, 0}, barriers.full);
+        barriers.full.arrive_expecting(Memory::kStageBytes);
+      }
+    }
+  } else {
+    if constexpr (Rows > 128) ptx::grow_registers<240>();
+    TileWorker<Rows> worker(p, memory, warp);
+    worker.prefetch(TileTask(p, first_task, Rows));
+    ptx::wait_for_prior_kernels();
+#pragma unroll 1
+    for (int index = first_task; index < p.tasks; index += stride) {
+      const TileTask task(p, index, Rows);
+      worker.multiply(task);
+      if (index + stride < p.tasks) worker.prefetch(TileTask(p, index + stride, Rows));
+      if (p.partials != nullptr) {
+        worker.store_partials(task);
+      } else {
+        worker.store_output(task);
+      }
+    }
+  }
+}
+
+template <int Rows>
+void launch_tile_product(const Problem& problem, const Buffers& buffers, const Launch& launch) {
+  constexpr int kPrefetchSlabs = 8;
+  const Weights& weights = problem.weights;
+  const int row_tiles = ceil_div(problem.rows(), Rows);
+  const int column_blocks = weights.columns() / kHadamardSize;
+  const Matrix input{reinterpret_cast<std::byte*>(buffers.input), std::int64_t{row_tiles} * Rows, weights.depth(), std::int64_t{2} * weights.depth(), DType::f16};
+  const TileParams p{make_tensor_map(boxes_of(input, Rows, kSlabSize * 2)), weights, problem.segments, problem.out, buffers.partials,
+                     Divisor::of(row_tiles), Divisor::of(column_blocks),
+                     row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1), kPrefetchSlabs};
+  const auto blocks = static_cast<unsigned>(ceil_div(p.tasks, ceil_div(p.tasks, usable_sms(launch))));
+  launch_kernel<tile_product<Rows>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream, p);
+}
+
+}  // namespace samebits::exl3

@@ -1,0 +1,84 @@
+// The kernels before and after the product.
+#include "core/launch.cuh"
+#include "ops/exl3/hadamard.cuh"
+#include "ops/exl3/stages.hpp"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+
+namespace samebits::exl3 {
+namespace {
+
+constexpr int kThreads = 128;
+
+// Threads past K stay, for their warp's shuffles, and repeat the last block.
+__device__ __forceinline__ int own_column(int width) {
+  const int column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet;
+  return column < width ? column : width - kHadamardSize + column % kHadamardSize;
+}
+
+__device__ __forceinline__ bool is_repeat(int width) { return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet >= width; }
+
+template <InputLayout Layout, int Rows>
+__global__ void __launch_bounds__(kThreads) transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
+  const int column = own_column(depth);
+  ptx::allow_next_kernel();
+  ptx::prefetch_line(in.scales + column);
+  ptx::wait_for_prior_kernels();
+  const std::int64_t first_row = std::int64_t{blockIdx.x} * Rows;
+  RawOctet raw[Rows];
+#pragma unroll
+  for (int i = 0; i < Rows; ++i) raw[i] = load_input(in, first_row + i, column);
+  const Octet scales = load_scales(in, column);
+#pragma unroll
+  for (int i = 0; i < Rows; ++i) {
+    const std::int64_t row = first_row + i;
+    const uint4 octet = transform_input<Layout>(in, raw[i], scales);
+    if (row < in.rows.rows && !is_repeat(depth)) *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    transform_outputs(const __grid_constant__ Side out, int columns, int segments, const float* partials) {
+  const int column = own_column(columns);
+  const std::int64_t segment_size = out.rows.rows * columns;
+  const float* source = partials + std::int64_t{blockIdx.x} * columns;
+  ptx::allow_next_kernel();
+  ptx::prefetch_line(out.scales + column);
+  ptx::wait_for_prior_kernels();
+  Octet totals[1] = {filled_octet(-0.0F)};
+  const OutputColumns<1> own(out, column);
+#pragma unroll 1
+  for (int first = 0; first < segments; first += kMaxSegments) {
+  RawOctet sums[kMaxSegments];
+#pragma unroll
+  for (int segment = 0; segment < kMaxSegments; ++segment) {
+    sums[segment] = load_raw<true>(source + (first + segment) * segment_size, DType::f32, column, first + segment < segments ? columns : 0);
+  }
+#pragma unroll
+  for (int segment = 0; segment < kMaxSegments; ++segment) {
+#pragma unroll
+    for (int i = 0; i < kOctet && first + segment < segments; ++i) totals[0][i] += float_from_bits(sums[segment].words[i]);
+  }
+  }
+  own.finish(out, is_repeat(columns) ? out.rows.rows : blockIdx.x, totals);
+}
+
+Grid grid_over(int rows, int width) { return {dim3(rows, ceil_div(width, kThreads * kOctet)), kThreads}; }
+
+}  // namespace
+
+void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers, Stream stream) {
+  const int depth = problem.weights.depth();
+  if (layout == InputLayout::fragments) {
+    return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
+  }
+  constexpr int kRows = 2;  // For each thread, to keep enough loads in flight.
+  launch_kernel<transform_inputs<InputLayout::sorted_rows, kRows>>(grid_over(ceil_div(problem.rows(), kRows), depth), stream, problem.in, depth, buffers.input);
+}
+
+void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream) {
+  const int columns = problem.weights.columns();
+  launch_kernel<transform_outputs>(grid_over(problem.rows(), columns), stream, problem.out, columns, problem.segments.count, buffers.partials);
+}
+
+}  // namespace samebits::exl3

@@ -1,0 +1,144 @@
+// The EXL3 product for few rows. Each warp takes one segment of one tile column on its own: the words go from
+// global memory straight to registers, and the decoded weights into mma.sync. No shared memory, no barriers.
+#pragma once
+
+#include <algorithm>
+
+#include "core/divisor.hpp"
+#include "core/launch.cuh"
+#include "ops/exl3/hadamard.cuh"
+#include "ops/exl3/trellis.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+
+namespace samebits::exl3 {
+
+inline constexpr int kProductWarps = 16;
+inline constexpr int kProductThreads = 32 * kProductWarps;
+inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
+
+struct WarpParams {
+  Side in;
+  Weights weights;
+  Segments segments;
+  Buffers buffers;  // Without an input buffer, each block transforms its own rows of its own segment.
+  Divisor block_pairs;  // Pairs of transform blocks that cover any one segment.
+  int tiles_in_block;
+  int prefetch_slabs;  // Of each tile column, into L2, while the kernels before finish.
+};
+
+// Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
+template <int RowTiles>
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs, uint4* staged) {
+  const int thread = static_cast<int>(threadIdx.x);
+  const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
+  if (p.buffers.input != nullptr) {
+    const int tile = thread / kOctetsInPiece % RowTiles;
+    const uint4* source = reinterpret_cast<const uint4*>(p.buffers.input) + (std::int64_t{first_row / 8 + tile} * p.weights.slabs + first_slab) * kOctetsInPiece + thread % kOctetsInPiece;
+    for (int i = thread; i < slabs * RowTiles * kOctetsInPiece && tile * 8 + thread / 4 % 8 < rows; i += kProductThreads) {
+      ptx::copy_16_async(staged + i, source + i / (RowTiles * kOctetsInPiece) * kOctetsInPiece, 16);
+    }
+    return ptx::wait_for_all_copies();
+  }
+  // A segment may start or end in the middle of a transform's block. A warp takes two blocks of one row.
+  const int first_column = first_slab / 2 * kHadamardSize;
+  const int end_column = round_up(first_slab + slabs, 2) * kSlabSize;
+  const Divisor pairs = p.block_pairs;
+  constexpr int kAtOnce = 2;
+#pragma unroll 1
+  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * kProductWarps) {
+    RawOctet raw[kAtOnce];
+    RawOctet scales[kAtOnce];
+    const auto row_of = [&](int i) { return pairs.divide(first + i * kProductWarps); };
+    const auto column_of = [&](int i) { return first_column + ((first + i * kProductWarps - row_of(i) * pairs.value) * 32 + thread % 32) * kOctet; };
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i > 0 && row_of(i) >= rows) break;
+      raw[i] = load_input(p.in, first_row + row_of(i), column_of(i));
+      scales[i] = load_raw<true>(p.in.scales, DType::f16, column_of(i), end_column);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i > 0 && row_of(i) >= rows) break;
+      const uint4 octet = transform_input<InputLayout::fragments>(p.in, raw[i], widen(scales[i], DType::f16));
+      const int slab = column_of(i) / kSlabSize - first_slab;
+      const int place = static_cast<int>(input_place<InputLayout::fragments>(row_of(i), column_of(i) % kSlabSize, kSlabSize)) / kOctet;
+      if (slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
+    }
+  }
+}
+
+// Blocks along x share out the tile columns, y is the segment and z the rows.
+template <class Loading, int RowTiles>
+__global__ void __maxnreg__(96) warp_product(const __grid_constant__ WarpParams p) {
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  const int first_tile = static_cast<int>(blockIdx.x) * p.tiles_in_block + warp;
+  const int end_tile = min(p.weights.column_tiles, static_cast<int>(blockIdx.x + 1) * p.tiles_in_block);
+  const int first_slab = static_cast<int>(blockIdx.y) * p.segments.slabs;
+  const int slabs = min(p.segments.slabs, p.weights.slabs - first_slab);
+  const int first_row = static_cast<int>(blockIdx.z) * RowTiles * 8;
+  const int rows = static_cast<int>(p.in.rows.rows);
+
+  ptx::allow_next_kernel();
+  if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs) ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
+  if (first_tile < end_tile) RunColumn(p.weights, first_slab, first_tile).prefetch(min(p.prefetch_slabs, slabs));
+  ptx::wait_for_prior_kernels();
+  stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged);
+  __syncthreads();
+
+#pragma unroll 1
+  for (int tile = first_tile; tile < end_tile; tile += kProductWarps) {
+    const RunColumn runs(p.weights, first_slab, tile);
+    // Lanes of rows that do not exist read the last one that does, which costs shared memory less.
+    const uint4* inputs[RowTiles];
+#pragma unroll
+    for (int i = 0; i < RowTiles; ++i) {
+      const int row = min(i * 8 + lane / 4, rows - first_row - 1);
+      inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
+    }
+    float sums[RowTiles][4] = {};
+    with_trellis(p.weights, [&]<class Format>(Format) {
+      const auto use = [&](const typename Format::Run& run, int slab) {
+        const auto stream = Format::open(run);
+        uint4 two_steps[RowTiles];
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          const ptx::Matrices weights = Format::fragment(stream, step, p.weights);
+#pragma unroll
+          for (int i = 0; i < RowTiles; ++i) {
+            if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
+            ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z, step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
+          }
+        }
+      };
+      Loading::walk(slabs, [&](int slab) { return Format::load(runs[slab]); }, [] {}, use);
+    });
+    float* partials = p.buffers.partials + tile * kTileSize + lane / 4;
+#pragma unroll
+    for (int i = 0; i < 4 * RowTiles; ++i) {
+      const int row = first_row + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (row < rows) partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() + i / 2 % 2 * 8] = sums[i / 4][i % 4];
+    }
+  }
+}
+
+extern int g_prefetch;
+template <class Loading, int RowTiles>
+void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
+  const Segments& segments = problem.segments;
+  const int tiles = problem.weights.column_tiles;
+  const int row_blocks = ceil_div(problem.rows(), RowTiles * 8);
+  WarpParams p{problem.in, problem.weights, segments, buffers};
+  // In fours, one for each of an SM's schedulers.
+  p.tiles_in_block = round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
+  p.prefetch_slabs = g_prefetch % 100;
+  p.block_pairs = Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4));
+  const std::size_t staged_bytes = std::size_t{16} * segments.slabs * RowTiles * kOctetsInPiece;
+  launch_kernel<warp_product<Loading, RowTiles>>({dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), kProductThreads, std::max<std::size_t>(staged_bytes, g_prefetch >= 100 ? 0 : 116 * 1024)}, launch.stream, p);
+}
+
+}  // namespace samebits::exl3
