@@ -101,6 +101,7 @@ void bind_results(const nb::module_& module) {
       .def_prop_ro("device", [](const ModelInfo& info) { return to_string(info.device); })
       .def_prop_ro("dtype", [](const ModelInfo& info) { return to_string(info.dtype); })
       .def_ro("fp8", &ModelInfo::fp8)
+      .def_ro("exl3", &ModelInfo::exl3)
       .def_ro("vocabulary", &ModelInfo::vocabulary)
       .def_ro("context_limit", &ModelInfo::context_limit);
   nb::class_<RunReport>(module, "RunReport")

@@ -38,6 +38,7 @@ struct ModelInfo {
   Device device;
   DType dtype = DType::bf16;  // Of activations and the cache.
   bool fp8 = false;           // Some weights are block FP8.
+  bool exl3 = false;          // The checkpoint is EXL3.
   std::int64_t vocabulary = 0;
   std::int64_t context_limit = 0;
 };

@@ -11,6 +11,7 @@ class ModelInfo:
     device: str
     dtype: str
     fp8: bool
+    exl3: bool
     vocabulary: int
     context_limit: int
 

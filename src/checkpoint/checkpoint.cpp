@@ -60,7 +60,7 @@ void Checkpoint::open_shards(const fs::path& index) {
 }
 
 void Checkpoint::add(const fs::path& file) {
-  for (const auto& [name, view] : files_.emplace_back(file).tensors()) {
+  for (const auto& [name, view] : files_.emplace_back(file, SafetensorsFile::Misaligned::leave).tensors()) {
     if (!untaken_.emplace(name, view).second) {
       refuse("tensor {} is in {} and in another shard", brief(name), file.string());
     }
@@ -68,29 +68,50 @@ void Checkpoint::add(const fs::path& file) {
   }
 }
 
-std::optional<TensorView> Checkpoint::take_if_present(std::string_view name) {
+NamedTensors::const_iterator Checkpoint::find(std::string_view name) const {
   const auto found = untaken_.find(name);
-  if (found == untaken_.end()) return std::nullopt;
+  if (found == untaken_.end()) refuse("the checkpoint has no tensor {}", name);
+  return found;
+}
+
+TensorView Checkpoint::remove(std::string_view name) {
+  const auto found = find(name);
   const TensorView view = found->second;
   untaken_.erase(found);
   taken_bytes_ += view.span_bytes();
   return view;
 }
 
+TensorView Checkpoint::aligned(const TensorView& view) {
+  if (is_aligned(view)) return view;
+  realigned_.push_back(Tensor::copy_of(view, Device::cpu()));
+  evict(view);
+  return realigned_.back();
+}
+
+std::optional<TensorView> Checkpoint::take_if_present(std::string_view name) {
+  if (!holds(name)) return std::nullopt;
+  return aligned(remove(name));
+}
+
 TensorView Checkpoint::take(std::string_view name, const Dims& shape, std::span<const DType> dtypes) {
-  const std::optional<TensorView> view = take_if_present(name);
-  if (!view) refuse("the checkpoint has no tensor {}", name);
-  if (std::ranges::find(dtypes, view->dtype) == dtypes.end()) {
+  return aligned(take_unaligned(name, shape, dtypes));
+}
+
+TensorView Checkpoint::take_unaligned(std::string_view name, const Dims& shape,
+                                      std::span<const DType> dtypes) {
+  const TensorView view = remove(name);
+  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
     std::string supported;
     for (const DType dtype : dtypes)
       supported.append(supported.empty() ? "" : " or ").append(to_string(dtype));
-    refuse("tensor {} is {}, but must be {}", name, to_string(view->dtype), supported);
+    refuse("tensor {} is {}, but must be {}", name, to_string(view.dtype), supported);
   }
-  if (view->shape != shape) {
-    refuse("tensor {} has shape {}, but config.json implies {}", name, to_string(view->shape),
+  if (view.shape != shape) {
+    refuse("tensor {} has shape {}, but config.json implies {}", name, to_string(view.shape),
            to_string(shape));
   }
-  return *view;
+  return view;
 }
 
 void Checkpoint::refuse_untaken() const {

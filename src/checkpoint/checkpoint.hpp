@@ -22,6 +22,10 @@ class Checkpoint {
   std::optional<TensorView> take_if_present(std::string_view name);
   // Refuses a missing tensor, and another shape or dtype.
   TensorView take(std::string_view name, const Dims& shape, std::span<const DType> dtypes);
+  // The same, but at whatever address the file has it: for a caller that will copy it anyway.
+  TensorView take_unaligned(std::string_view name, const Dims& shape, std::span<const DType> dtypes);
+  // Refuses a missing tensor.
+  [[nodiscard]] Dims shape_of(std::string_view name) const { return find(name)->second.shape; }
   [[nodiscard]] bool holds(std::string_view name) const { return untaken_.contains(name); }
   void refuse_untaken() const;
 
@@ -33,9 +37,13 @@ class Checkpoint {
  private:
   void open_shards(const std::filesystem::path& index);
   void add(const std::filesystem::path& file);
+  [[nodiscard]] NamedTensors::const_iterator find(std::string_view name) const;
+  TensorView remove(std::string_view name);
+  TensorView aligned(const TensorView& view);
 
   std::vector<SafetensorsFile> files_;
   NamedTensors untaken_;
+  std::vector<Tensor> realigned_;
   std::size_t total_bytes_ = 0;
   std::size_t taken_bytes_ = 0;
 };

@@ -14,18 +14,6 @@ namespace {
 constexpr std::array kScaleSuffixes{".weight_scale_inv", ".scale", ".weight_scale"};
 constexpr std::array kScaleTypes{DType::f32, DType::bf16, DType::f16, DType::e8m0};
 
-Fp8Scheme take_plain_scheme(Config& scheme) {
-  if (!scheme.has("weight_block_size")) {
-    scheme.refuse_option("weight_block_size", "is missing, and per-tensor FP8 is not supported");
-  }
-  scheme.require("weight_block_size", {kFp8Block, kFp8Block});
-  scheme.allow_only("activation_scheme", "dynamic");
-  scheme.allow_only("fmt", "e4m3");
-  // These lists are often wrong. The stored dtypes say which modules are quantized.
-  scheme.drop({"modules_to_not_convert", "ignored_layers"});
-  return {.ue8m0 = scheme.one_of("scale_fmt", {"float", "ue8m0"}, "float") == "ue8m0"};
-}
-
 Config take_e4m3_arguments(Config& group, const std::string& key, const char* strategy, bool dynamic) {
   if (!group.has(key)) group.refuse_option(key, "is missing: weights and activations must both be FP8");
   Config arguments = group.section(key);
@@ -36,6 +24,20 @@ Config take_e4m3_arguments(Config& group, const std::string& key, const char* st
   arguments.one_of("dynamic", {dynamic}, false);
   arguments.drop({"observer", "observer_kwargs", "scale_dtype", "zp_dtype"});
   return arguments;
+}
+
+}  // namespace
+
+Fp8Scheme take_fp8_scheme(Config& scheme) {
+  if (!scheme.has("weight_block_size")) {
+    scheme.refuse_option("weight_block_size", "is missing, and per-tensor FP8 is not supported");
+  }
+  scheme.require("weight_block_size", {kFp8Block, kFp8Block});
+  scheme.allow_only("activation_scheme", "dynamic");
+  scheme.allow_only("fmt", "e4m3");
+  // These lists are often wrong. The stored dtypes say which modules are quantized.
+  scheme.drop({"modules_to_not_convert", "ignored_layers"});
+  return {.ue8m0 = scheme.one_of("scale_fmt", {"float", "ue8m0"}, "float") == "ue8m0"};
 }
 
 void take_compressed_tensors_scheme(Config& scheme) {
@@ -56,21 +58,6 @@ void take_compressed_tensors_scheme(Config& scheme) {
   scheme.allow_only("format", "float-quantized");
   scheme.allow_only("quantization_status", "compressed");
   scheme.drop({"ignore", "version", "global_compression_ratio"});
-}
-
-}  // namespace
-
-Fp8Scheme take_fp8_scheme(Config& config) {
-  if (!config.has("quantization_config")) return {};
-  Config scheme = config.section("quantization_config");
-  Fp8Scheme result;
-  if (scheme.one_of("quant_method", {"fp8", "compressed-tensors"}) == "fp8") {
-    result = take_plain_scheme(scheme);
-  } else {
-    take_compressed_tensors_scheme(scheme);
-  }
-  scheme.refuse_untaken();
-  return result;
 }
 
 Tensor take_fp8_scales(Checkpoint& checkpoint, const std::string& module, const Dims& weight_shape) {

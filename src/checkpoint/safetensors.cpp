@@ -95,7 +95,8 @@ void refuse_overlaps(const NamedTensors& tensors, const std::string& path) {
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, Misaligned misaligned)
+    : path_(path), file_(path) {
   const auto header = header_of(file_.bytes(), path.string());
   const auto data = file_.bytes().subspan(sizeof(HeaderLength) + header.size());
   const Json entries = parse_json_object(header, "the header of " + path.string());
@@ -109,7 +110,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
   }
   refuse_overlaps(tensors_, path.string());
   for (auto& [name, view] : tensors_) {
-    if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) == 0) continue;
+    if (misaligned == Misaligned::leave || is_aligned(view)) continue;
     const TensorView aligned = realigned_.emplace_back(Tensor::copy_of(view, Device::cpu()));
     evict(view);
     view = aligned;

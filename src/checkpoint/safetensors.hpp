@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -15,13 +16,20 @@ namespace samebits {
 
 using NamedTensors = std::map<std::string, TensorView, std::less<>>;
 
+inline bool is_aligned(const TensorView& view) {
+  return reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) == 0;
+}
+
 // One mapped safetensors file. Its views are read-only, on the CPU, and valid for as long as it lives.
 class SafetensorsFile {
  public:
   static constexpr std::size_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
+  // Some writers do not pad the header, which leaves their tensors misaligned.
+  enum class Misaligned : std::uint8_t { copy, leave };
+
   // Checks the whole header against the file's size. Throws InvalidArgument, naming the file and the cause.
-  explicit SafetensorsFile(const std::filesystem::path& path);
+  explicit SafetensorsFile(const std::filesystem::path& path, Misaligned misaligned = Misaligned::copy);
 
   [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
   [[nodiscard]] bool contains(std::string_view name) const { return tensors_.contains(name); }
@@ -35,7 +43,6 @@ class SafetensorsFile {
   std::filesystem::path path_;
   MappedFile file_;
   NamedTensors tensors_;
-  // Some writers do not pad the header, which leaves their tensors misaligned.
   std::vector<Tensor> realigned_;
 };
 

@@ -55,6 +55,7 @@ ModelInfo Model::info() const {
           .device = decoder_->device(),
           .dtype = decoder_->dtype(),
           .fp8 = decoder_->has_fp8_weights(),
+          .exl3 = config.quantization.exl3,
           .vocabulary = config.vocabulary,
           .context_limit = config.rope.positions};
 }

@@ -27,7 +27,7 @@ void Decoder::load(const LoadOptions& options) {
   const std::int64_t hidden = config_.hidden;
   const std::int64_t q_size = config_.heads * config_.head_size;
   const std::int64_t kv_size = config_.kv_heads * config_.head_size;
-  WeightLoader loader(checkpoint_, weights_, options, config_.fp8);
+  WeightLoader loader(checkpoint_, weights_, options, config_.quantization);
 
   embedding_ = loader.embedding("model.embed_tokens", config_.vocabulary, hidden);
   for (std::int64_t index = 0; index < config_.layers; ++index) {

@@ -112,7 +112,7 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
                         .intermediate = config.size("intermediate_size"),
                         .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
                         .rope = take_rope(config),
-                        .fp8 = take_fp8_scheme(config),
+                        .quantization = take_quantization(config),
                         .tied_head = config.flag("tie_word_embeddings", false)};
   architecture.take_options(config, decoder);
   take_heads(config, architecture, decoder);

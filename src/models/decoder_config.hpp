@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "checkpoint/fp8_layout.hpp"
+#include "checkpoint/quantization.hpp"
 #include "samebits/rope.hpp"
 
 namespace samebits {
@@ -21,7 +21,7 @@ struct DecoderConfig {
   std::int64_t head_size = 0;
   float norm_epsilon = 0;
   RopeConfig rope;  // Its positions are the context limit.
-  Fp8Scheme fp8;
+  Quantization quantization;
   bool tied_head = false;  // The embedding table is also the output matrix.
   bool qkv_bias = false;
   bool attention_out_bias = false;

@@ -1,6 +1,7 @@
 #include "models/linear.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "samebits/dense.hpp"
 #include "samebits/fp8.hpp"
@@ -21,7 +22,10 @@ TensorView Fp8Scratch::scales(std::int64_t rows, std::int64_t columns) const {
 }
 
 bool Linear::has_fp8() const {
-  return std::ranges::any_of(projections, [](const Projection& each) { return each.scale.has_value(); });
+  return std::ranges::any_of(projections, [](const auto& each) {
+    const auto* gemm = std::get_if<Projection>(&each);
+    return gemm != nullptr && gemm->scale.has_value();
+  });
 }
 
 void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out,
@@ -30,9 +34,19 @@ void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out
   const TensorView q_scale = scratch.scales(x.shape[0], x.shape[1]);
   if (has_fp8()) execute(Fp8Quantize{.x = x, .q = q, .scale = q_scale, .ue8m0 = ue8m0});
   std::int64_t column = 0;
-  for (const auto& [weight, scale, bias] : projections) {
-    const TensorView part = out.slice(1, column, weight.shape[0]);
-    column += weight.shape[0];
+  const auto next_columns = [&](std::int64_t count) {
+    return out.slice(1, std::exchange(column, column + count), count);
+  };
+  for (const auto& projection : projections) {
+    if (const auto* exl3 = std::get_if<Exl3Projection>(&projection)) {
+      Exl3Linear op = exl3->op;
+      op.x = x;
+      op.out = next_columns(exl3->outputs);
+      execute(op);
+      continue;
+    }
+    const auto& [weight, scale, bias] = std::get<Projection>(projection);
+    const TensorView part = next_columns(weight.shape[0]);
     if (scale) {
       execute(Fp8Gemm{.a = q,
                       .a_scale = q_scale,

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "models/executor.hpp"
 #include "models/storage.hpp"
+#include "samebits/exl3.hpp"
 #include "samebits/tensor.hpp"
 
 namespace samebits {
@@ -15,6 +17,11 @@ struct Projection {
   TensorView weight;                // [N, K] bf16, f16 or e4m3
   std::optional<TensorView> scale;  // Exactly when the weight is e4m3.
   std::optional<TensorView> bias;
+};
+
+struct Exl3Projection {
+  Exl3Linear op;         // All but x and out.
+  std::int64_t outputs;  // Without padding.
 };
 
 // Room for the quantized input of any linear layer, up to a size.
@@ -32,7 +39,7 @@ class Fp8Scratch {
 
 // Projections of one input, whose outputs lie side by side: query, key and value, say.
 struct Linear {
-  std::vector<Projection> projections;
+  std::vector<std::variant<Projection, Exl3Projection>> projections;
   bool ue8m0 = false;
 
   [[nodiscard]] bool has_fp8() const;

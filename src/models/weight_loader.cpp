@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "checkpoint/convert.hpp"
+#include "checkpoint/exl3_layout.hpp"
 #include "core/check.hpp"
 #include "core/refuse.hpp"
 #include "samebits/fp8.hpp"
@@ -19,12 +21,16 @@ bool same_content(const TensorView& one, const TensorView& other) {
 }  // namespace
 
 WeightLoader::WeightLoader(Checkpoint& checkpoint, Storage& storage, const LoadOptions& options,
-                           Fp8Scheme scheme)
+                           Quantization scheme)
     : checkpoint_(checkpoint),
       storage_(storage),
       options_(options),
       scheme_(scheme),
-      copies_(options.copy_weights || storage.device().is_cuda()) {}
+      copies_(options.copy_weights || storage.device().is_cuda()) {
+  if (scheme.exl3 && options.quant == Quant::fp8) {
+    refuse("an EXL3 checkpoint is already quantized, and cannot be quantized to fp8 on load");
+  }
+}
 
 TensorView WeightLoader::embedding(const std::string& module, std::int64_t vocabulary, std::int64_t hidden) {
   const Stored stored{.weight = checkpoint_.take(module + ".weight", {vocabulary, hidden}, kHalfTypes)};
@@ -39,26 +45,36 @@ TensorView WeightLoader::norm(const std::string& module, std::int64_t size) {
 }
 
 Linear WeightLoader::linear(std::initializer_list<Module> modules, std::int64_t inputs, bool has_bias) {
-  Linear layer{.ue8m0 = scheme_.ue8m0};
+  Linear layer{.ue8m0 = scheme_.fp8.ue8m0};
   std::vector<Stored> stack;
+  const auto place_stack = [&] {
+    if (!stack.empty()) layer.projections.emplace_back(place(stack));
+    stack.clear();
+  };
   for (const Module& module : modules) {
+    if (is_exl3(module)) {
+      place_stack();
+      layer.projections.emplace_back(load_exl3(module, inputs, has_bias));
+      continue;
+    }
     Stored next = take(module, inputs, has_bias);
     next.quantize = options_.quant == Quant::fp8 && !next.scale;
     if (!stack.empty() &&
         (stays_mapped(stack.back()) || stays_mapped(next) || !next.stacks_under(stack.back()))) {
-      layer.projections.push_back(place(stack));
-      stack.clear();
+      place_stack();
     }
     stack.push_back(std::move(next));
   }
-  layer.projections.push_back(place(stack));
+  place_stack();
   return layer;
 }
 
 Linear WeightLoader::head(const std::string& module, bool tied) {
-  if (!tied) {
-    const Stored stored = take({module, embedding_.shape[0]}, embedding_.shape[1], false);
-    return {.projections = {place({&stored, 1})}, .ue8m0 = scheme_.ue8m0};
+  const Module own{module, embedding_.shape[0]};
+  if (is_exl3(own)) return {.projections = {load_exl3(own, embedding_.shape[1], false)}};
+  if (!tied || (scheme_.exl3 && checkpoint_.holds(module + ".weight"))) {
+    const Stored stored = take(own, embedding_.shape[1], false);
+    return {.projections = {place({&stored, 1})}, .ue8m0 = scheme_.fp8.ue8m0};
   }
   if (const std::optional<TensorView> duplicate = checkpoint_.take_if_present(module + ".weight")) {
     if (!same_content(*duplicate, stored_embedding_)) {
@@ -68,7 +84,7 @@ Linear WeightLoader::head(const std::string& module, bool tied) {
     checkpoint_.evict(*duplicate);
     checkpoint_.evict(stored_embedding_);
   }
-  return {.projections = {{.weight = embedding_}}};
+  return {.projections = {Projection{.weight = embedding_}}};
 }
 
 void WeightLoader::finish() {
@@ -77,7 +93,49 @@ void WeightLoader::finish() {
   report_progress();
 }
 
+bool WeightLoader::is_exl3(const Module& module) const {
+  if (!holds_exl3(checkpoint_, module.name)) return false;
+  if (!scheme_.exl3)
+    refuse("tensor {}.trellis is EXL3, but config.json's quant_method is not exl3", module.name);
+  return true;
+}
+
+Exl3Projection WeightLoader::load_exl3(const Module& module, std::int64_t inputs, bool has_bias) {
+  const StoredExl3 stored = take_exl3(checkpoint_, module.name, inputs, module.outputs, has_bias);
+  Exl3Linear op{.trellis = stored.trellis,
+                .suh = copy_of(stored.suh),
+                .svh = copy_of(stored.svh),
+                .codebook = stored.codebook,
+                .input_exponent = exl3_input_exponent(stored.suh)};
+  if (stored.bias) op.bias = copy_of(*stored.bias);
+  if (copies_ || !is_aligned(stored.trellis)) {
+    op.trellis = copy_of(stored.trellis);
+    checkpoint_.evict(stored.trellis);
+  }
+  report_progress();
+  return {op, module.outputs};
+}
+
+// A module that the converter left plain. It writes those in f16, whatever the model's dtype, and they may be
+// padded.
+WeightLoader::Stored WeightLoader::take_beside_exl3(const Module& module, std::int64_t inputs,
+                                                    bool has_bias) {
+  const std::string name = module.name + ".weight";
+  const Dims padded{exl3_padded(module.outputs), exl3_padded(inputs)};
+  const Dims shape = checkpoint_.shape_of(name) == padded ? padded : Dims{module.outputs, inputs};
+  const auto dtypes =
+      embedding_.dtype == DType::bf16 ? std::vector{DType::bf16, DType::f16} : std::vector{DType::f16};
+  const TensorView weight = checkpoint_.take(name, shape, dtypes);
+  Stored stored{.weight = weight.slice(0, 0, module.outputs).slice(1, 0, inputs),
+                .rounded = weight.dtype != embedding_.dtype};
+  if (has_bias)
+    stored.bias =
+        checkpoint_.take(module.name + ".bias", {shape[0]}, kFloatTypes).slice(0, 0, module.outputs);
+  return stored;
+}
+
 WeightLoader::Stored WeightLoader::take(const Module& module, std::int64_t inputs, bool has_bias) {
+  if (scheme_.exl3) return take_beside_exl3(module, inputs, has_bias);
   const Dims shape{module.outputs, inputs};
   Stored stored{
       .weight = checkpoint_.take(module.name + ".weight", shape, std::array{embedding_.dtype, DType::e4m3})};
@@ -112,8 +170,8 @@ Projection WeightLoader::copy_stacked(std::span<const Stored> stack) {
   std::int64_t outputs = 0;
   for (const Stored& stored : stack) outputs += stored.weight.shape[0];
 
-  Projection whole{
-      .weight = storage_.aligned_rows(first.is_fp8() ? DType::e4m3 : first.weight.dtype, outputs, inputs)};
+  Projection whole{.weight = storage_.aligned_rows(first.is_fp8() ? DType::e4m3 : stored_embedding_.dtype,
+                                                   outputs, inputs)};
   if (first.is_fp8()) whole.scale = storage_.packed(DType::f32, {fp8_blocks(outputs), fp8_blocks(inputs)});
   if (first.bias) whole.bias = storage_.packed(first.bias->dtype, {outputs});
 
@@ -125,6 +183,8 @@ Projection WeightLoader::copy_stacked(std::span<const Stored> stack) {
         whole.scale ? whole.scale->slice(0, row / kFp8Block, fp8_blocks(rows)) : TensorView{};
     if (stored.quantize) {
       quantize(stored.weight, weight, scale);
+    } else if (stored.rounded) {
+      copy(rounded_copy(stored.weight, weight.dtype), weight);
     } else {
       copy(stored.weight, weight);
     }
@@ -140,8 +200,10 @@ void WeightLoader::quantize(const TensorView& weight, const TensorView& q, const
   const Device device = storage_.device();
   const Tensor staged = device.is_cuda() ? Tensor::copy_of(weight, device) : Tensor();
   Executor execute(device);
-  execute(Fp8QuantizeWeight{
-      .weight = device.is_cuda() ? staged.view() : weight, .q = q, .scale = scale, .ue8m0 = scheme_.ue8m0});
+  execute(Fp8QuantizeWeight{.weight = device.is_cuda() ? staged.view() : weight,
+                            .q = q,
+                            .scale = scale,
+                            .ue8m0 = scheme_.fp8.ue8m0});
   synchronize(device);  // Before the staged copy is freed.
 }
 

@@ -18,6 +18,7 @@ _STORAGE = {
     "BF16": "<u2",
     "F8_E4M3": "u1",
     "F8_E8M0": "u1",
+    "I16": "<i2",
     "I32": "<i4",
     "I64": "<i8",
 }
@@ -74,14 +75,14 @@ def read_tensors(path):
     }
 
 
-def write_tensors(path, tensors):
+def write_tensors(path, tensors, misalign=0):
     entries, offset = {}, 0
     for name, tensor in tensors.items():
         end = offset + tensor.array.nbytes
         entries[name] = {"dtype": tensor.dtype, "shape": tensor.array.shape, "data_offsets": [offset, end]}
         offset = end
     header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
+    header += b" " * (-len(header) % 8 + misalign)
     path.write_bytes(
         struct.pack("<Q", len(header)) + header + b"".join(t.array.tobytes() for t in tensors.values())
     )
@@ -116,16 +117,18 @@ class Checkpoint:
     def linears(self):
         return [name.removesuffix(".weight") for name in self.tensors if name.endswith("_proj.weight")]
 
-    def save(self, folder, shards=1):
+    def save(self, folder, shards=1, misalign=0):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config))
         self.tokenizer.save(str(folder / "tokenizer.json"))
         if shards == 1:
-            write_tensors(folder / "model.safetensors", self.tensors)
+            write_tensors(folder / "model.safetensors", self.tensors, misalign)
             return folder
         weight_map = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(self.tensors)}
         for shard in set(weight_map.values()):
-            write_tensors(folder / shard, {n: t for n, t in self.tensors.items() if weight_map[n] == shard})
+            write_tensors(
+                folder / shard, {n: t for n, t in self.tensors.items() if weight_map[n] == shard}, misalign
+            )
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
         return folder
 

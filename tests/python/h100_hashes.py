@@ -12,24 +12,32 @@ import numpy as np
 import samebits
 from checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors
 from cut_model import VOCABULARY, cut_model
+from exl3_checkpoints import seeded_llama
 from running import command_json
 
 RECORDED = DATA / "h100_hashes.json"
 CUT = "smollm2-cut"
-CASES = [(model, quant) for model in ("llama", "qwen3", CUT) for quant in (None, "fp8")]
+EXL3 = "exl3-seeded"
+CASES = [(model, quant) for model in ("llama", "qwen3", CUT) for quant in (None, "fp8")] + [(EXL3, None)]
 CPU_CHUNKS = [1024, 7]
 GPU_CHUNKS = [1024, 64, 7, 1]
 # Long enough to span several cache pages and attention segments.
 CUT_TOKENS = [position * 2654435761 % 2**32 % VOCABULARY for position in range(600)]
+EXL3_TOKENS = [token % 256 for token in CUT_TOKENS[:300]]
 
 
 class Case:
     def __init__(self, model, quant, cut_folder, scratch):
         self.name = f"{model} --quant {quant}" if quant else model
-        self._folder = cut_folder if model == CUT else Checkpoint(MODELS / model).save(scratch / model)
+        if model == CUT:
+            self._folder, tokens = cut_folder, CUT_TOKENS
+        elif model == EXL3:
+            self._folder, tokens = seeded_llama().save(scratch / model, misalign=1), EXL3_TOKENS
+        else:
+            self._folder, tokens = Checkpoint(MODELS / model).save(scratch / model), expected(model)[0]
         self._quant = ["--quant", quant] if quant else []
         self._tokens = scratch / f"{model}.json"
-        self._tokens.write_text(json.dumps(CUT_TOKENS if model == CUT else expected(model)[0]))
+        self._tokens.write_text(json.dumps(tokens))
         self.out = scratch / "logits.safetensors"
 
     def weights_sha256(self):

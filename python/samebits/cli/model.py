@@ -53,7 +53,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
     info = llm.info
     return {
         "architecture": info.architecture,
-        "weights": "fp8" if info.fp8 else info.dtype,
+        "weights": "exl3" if info.exl3 else "fp8" if info.fp8 else info.dtype,
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
         "numerics_version": _native.NUMERICS_VERSION,
