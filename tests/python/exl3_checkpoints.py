@@ -74,7 +74,7 @@ def _seeded(checkpoint, hidden, intermediate, vocabulary):
 
 def seeded_llama():
     """Every width and codebook, biases everywhere, tied embeddings, and no size that is a multiple of 128."""
-    return _seeded(biased_llama(), hidden=203, intermediate=601, vocabulary=300)
+    return _seeded(biased_llama(), hidden=201, intermediate=601, vocabulary=300)
 
 
 def seeded_qwen2():
