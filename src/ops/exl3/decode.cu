@@ -11,34 +11,35 @@ namespace {
 
 constexpr int kWarps = kHadamardSize / kTileSize;
 
-// One warp for each slab of each tile column. The trellis may have any multiple of 16 rows and columns.
-__global__ void __launch_bounds__(32 * kWarps) decode_slabs(const __grid_constant__ Weights weights, Matrix out) {
+// One warp for each slab of each tile column.
+__global__ void __launch_bounds__(32 * kWarps)
+    decode_slabs(const __grid_constant__ Weights weights, Matrix out) {
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int slab = static_cast<int>(blockIdx.y);
   const int column_tile = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   const int first_row = slab * kSlabSize + lane % 4 * kTileSize;
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
-  if (column_tile >= weights.column_tiles) return;
   ptx::Matrices steps[4];
   with_trellis(weights, [&]<class Format>(Format) {
-    const auto stream = Format::open(first_row < out.rows ? Format::load(RunColumn(weights, slab, column_tile)[0]) : typename Format::Run{});
+    const auto stream = Format::open(Format::load(RunColumn(weights, slab, column_tile)[0]));
 #pragma unroll
     for (int step = 0; step < 4; ++step) steps[step] = Format::fragment(stream, step, weights);
   });
-  if (first_row >= out.rows) return;
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     const int pair = i / 2 % 4;
     const auto bits = static_cast<std::uint16_t>(steps[i / 8].pairs[pair] >> (i % 2 * 16));
-    out.row<F16>(first_row + i / 8 * 2 + pair / 2 * 8 + i % 2)[column_tile * kTileSize + pair % 2 * 8 + lane / 4] = {bits};
+    out.row<F16>(first_row + i / 8 * 2 + pair / 2 * 8 +
+                 i % 2)[column_tile * kTileSize + pair % 2 * 8 + lane / 4] = {bits};
   }
 }
 
 void launch_decode(const Exl3Decode& op, const Launch& launch) {
   const Weights weights = weights_of(op.trellis, op.codebook);
   const Matrix out = as_matrix(op.out);
-  launch_kernel<decode_slabs>({dim3(ceil_div(weights.column_tiles, kWarps), ceil_div(out.rows, kSlabSize)), 32 * kWarps}, launch.stream, weights, out);
+  launch_kernel<decode_slabs>({dim3(weights.column_tiles / kWarps, weights.slabs), 32 * kWarps},
+                              launch.stream, weights, out);
 }
 
 }  // namespace

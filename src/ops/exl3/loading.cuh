@@ -1,34 +1,64 @@
-// When a warp loads the slabs that it decodes. A policy's walk() calls load(i) and then use(loaded, i) for
-// i = 0 .. count - 1 in order, and meanwhile() once before the first use.
+// When a warp loads the slabs that it decodes. A policy's walk() calls use(load(i), i) for i = 0 .. count - 1
+// in order, and meanwhile() once before the first use. The count is at least 1.
 #pragma once
 
 namespace samebits::exl3 {
 
-// Loads the next Batch slabs while it decodes the current ones, and never loads past the last. A warp can only wait
-// for all of its loads at once, so they start together, just after the batch before has arrived.
+// Loads the next Batch slabs while it decodes the current ones, and never loads past the last. The compiler
+// tends to make a warp wait for all of its loads at once, so they start together, just after the batch before
+// arrived.
 template <int Batch>
 struct LoadAhead {
   template <class Load, class Meanwhile, class Use>
-  static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile, const Use& use) {
+  static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile,
+                                              const Use& use) {
     using Loaded = decltype(load(0));
-    Loaded next[Batch];
+    // Wider slabs would not fit in the registers, and take longer to arrive anyway.
+    constexpr int kBatch = sizeof(Loaded) <= 16 ? Batch : 1;
+    Loaded next[kBatch];
     // Loading the last slab again is cheaper than a branch.
     const auto load_batch = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) next[i] = load(min(first + i, count - 1));
+      for (int i = 0; i < kBatch; ++i) next[i] = load(min(first + i, count - 1));
     };
     load_batch(0);
     meanwhile();
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0;; first += Batch) {
-      Loaded current[Batch];
+    for (; first + kBatch <= count; first += kBatch) {
+      Loaded current[kBatch];
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) current[i] = next[i];
-      load_batch(first + Batch);
+      for (int i = 0; i < kBatch; ++i) current[i] = next[i];
+      load_batch(first + kBatch);
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        use(current[i], first + i);
-        if (first + i + 1 >= count) return;
+      for (int i = 0; i < kBatch; ++i) use(current[i], first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch - 1; ++i) {
+      if (first + i < count) use(next[i], first + i);
+    }
+  }
+};
+
+// For wgmma, whose operand registers must alternate: each of Depth slots is loaded again as soon as it is
+// used.
+template <int Depth>
+struct LoadInRing {
+  template <class Load, class Meanwhile, class Use>
+  static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile,
+                                              const Use& use) {
+    constexpr int kDepth = sizeof(load(0)) <= 16 ? Depth : 2;
+    decltype(load(0)) ahead[kDepth];
+#pragma unroll
+    for (int slot = 0; slot < kDepth; ++slot) ahead[slot] = load(min(slot, count - 1));
+    meanwhile();
+#pragma unroll 1
+    for (int first = 0;; first += kDepth) {
+#pragma unroll
+      for (int slot = 0; slot < kDepth; ++slot) {
+        use(ahead[slot], first + slot);
+        ahead[slot] = load(min(first + slot + kDepth, count - 1));
+        if (first + slot + 1 >= count) return;
       }
     }
   }

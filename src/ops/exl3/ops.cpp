@@ -10,6 +10,7 @@ namespace samebits {
 namespace {
 
 constexpr int kMaxInputExponent = 32;
+constexpr std::int64_t kMaxRowStride = 1 << 29;  // Four rows of tiles span 32 bits of bytes.
 constexpr std::size_t kGpuAlignment = 16;
 
 struct Sizes {
@@ -34,6 +35,8 @@ Sizes check_trellis(Checker& check, const TensorView& trellis, Exl3Codebook code
   check.require(trellis.strides[2] == 1 && trellis.strides[1] == shape[2],
                 "trellis must be contiguous in its last two axes, but shape {} has strides {}",
                 to_string(shape), to_string(trellis.strides));
+  check.require(trellis.strides[0] < kMaxRowStride, "trellis must have a first stride under {}, not {}",
+                kMaxRowStride, trellis.strides[0]);
   if (trellis.device.is_cuda()) argument.aligned(kGpuAlignment);
   return {shape[0] * exl3::kTileSize, shape[1] * exl3::kTileSize};
 }

@@ -62,6 +62,7 @@ struct Problem {
   Weights weights;
   Segments segments;
   Side out;
+  bool constant_weights = false;
 
   [[nodiscard]] int rows() const { return static_cast<int>(in.rows.rows); }
   [[nodiscard]] Problem part(std::int64_t first_row, std::int64_t count) const {
@@ -77,10 +78,12 @@ struct Problem {
 inline Problem problem_of(const Exl3Linear& op) {
   const auto side = [](const TensorView& rows, const TensorView& scales, int exponent) {
     const Matrix matrix = as_matrix(rows);
-    return Side{matrix, scales.as<const F16>(), hadamard_scale(exponent), matrix.rows_aligned(16) && matrix.columns % 8 == 0};
+    return Side{matrix, scales.as<const F16>(), hadamard_scale(exponent),
+                matrix.rows_aligned(16) && matrix.columns % 8 == 0};
   };
   const Weights weights = weights_of(op.trellis, op.codebook);
-  Problem problem{side(op.x, op.suh, op.input_exponent), weights, Segments::of(weights), side(op.out, op.svh, -op.input_exponent)};
+  Problem problem{side(op.x, op.suh, op.input_exponent), weights, Segments::of(weights),
+                  side(op.out, op.svh, -op.input_exponent), op.constant_weights};
   if (op.bias) {
     problem.out.bias = op.bias->data;
     problem.out.bias_dtype = op.bias->dtype;

@@ -9,24 +9,30 @@ namespace samebits::exl3 {
 
 // The transformed input is f16, and each slab of it is laid out for the instruction that reads it.
 enum class InputLayout : std::uint8_t {
-  // For mma.sync: [rows / 8][slab][step / 2][row % 8][tile in the slab][step % 2][the tile's 4 rows in the step].
+  // For mma.sync: [rows / 8][slab][step / 2][row % 8][tile in the slab][step % 2][the tile's 4 rows in the
+  // step].
   fragments,
   // For wgmma: [rows][K], sorted by place_in_slab.
   sorted_rows,
 };
 
 struct Buffers {
-  F16* input;       // Its rows are padded to whole tiles, and the padding is never written.
+  F16* input;       // Its rows are padded to a multiple of 8, and the padding is never written.
   float* partials;  // [segment][rows][N]; null where one block walks all segments.
 };
 
-void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers, Stream stream);
+void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers,
+                            Stream stream);
 
 // Adds the segments' sums in order, transforms and stores them.
 void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream);
 
-// On mma.sync, one warp for each tile column and segment. Writes partials.
-void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch);
+// On mma.sync, one warp for each tile column and segment, in blocks of `rows` rows (8 or 16). Writes
+// partials. Without an input buffer, it transforms the input itself.
+void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch, int rows);
+
+// Whether a segment of that many rows fits in shared memory.
+bool warp_product_fits(const Problem& problem, int rows);
 
 // On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
 template <int Rows>

@@ -1,6 +1,7 @@
-// The EXL3 product for many rows. Two warpgroups decode 128 weight columns into wgmma's register operand, and each
-// decoded fragment serves all Rows rows of activations, which a loading warp brings in by TMA. A block either
-// walks all segments, with their total in shared memory, or leaves one segment's sums for the output transform.
+// The EXL3 product for many rows. Two warpgroups decode 128 weight columns into wgmma's register operand, and
+// each decoded fragment serves all Rows rows of activations, which a loading warp brings in by TMA. A block
+// either walks all segments, with their total in shared memory, or leaves one segment's sums for the output
+// transform.
 #pragma once
 
 #include <algorithm>
@@ -67,51 +68,61 @@ struct TileTask {
 template <int Rows>
 class TileWorker {
  public:
-  __device__ __forceinline__ TileWorker(const TileParams& p, TileMemory<Rows>& memory, int warp) : p_(p), memory_(memory), warp_(warp) {}
+  __device__ __forceinline__ TileWorker(const TileParams& p, TileMemory<Rows>& memory, int warp)
+      : p_(p), memory_(memory), warp_(warp) {}
 
   __device__ __forceinline__ void prefetch(const TileTask& task) const {
-    RunColumn(p_.weights, task.first_slab, column_tile(task)).prefetch(min(p_.prefetch_slabs, task.end_slab - task.first_slab));
+    RunColumn(p_.weights, task.first_slab, column_tile(task))
+        .prefetch(min(p_.prefetch_slabs, task.end_slab - task.first_slab));
   }
 
   __device__ __forceinline__ void multiply(const TileTask& task) {
     with_trellis(p_.weights, [&]<class Format>(Format) {
 #pragma unroll 1
-      for (int first = task.first_slab; first < task.end_slab; first += p_.segments.slabs) sum_segment<Format>(task, first);
+      for (int first = task.first_slab; first < task.end_slab; first += p_.segments.slabs)
+        sum_segment<Format>(task, first);
     });
   }
 
   __device__ __forceinline__ void store_partials(const TileTask& task) const {
-    const std::int64_t columns = p_.weights.columns();
+    const std::uint32_t columns = ptx::computed_once(p_.weights.columns());
     const int first_row = task.first_row + lane_ % 4 * 2;
-    float* target = p_.partials + (task.segment * p_.out.rows.rows + first_row) * columns + column_tile(task) * kTileSize + lane_ / 4;
+    float* target = p_.partials + (task.segment * p_.out.rows.rows + first_row) * columns +
+                    column_tile(task) * kTileSize + lane_ / 4;
     const int rows = static_cast<int>(p_.out.rows.rows) - first_row;
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) {
-      if (i / 4 * 8 + i % 2 < rows) target[(i / 4 * 8 + i % 2) * columns + i / 2 % 2 * 8] = sums_.values[i];
+      if (i / 4 * 8 + i % 2 < rows)
+        (target + std::uint64_t{columns} * (i / 4 * 8 + i % 2))[i / 2 % 2 * 8] = sums_.values[i];
     }
   }
 
-  // The totals change hands through shared memory, so that four lanes hold each row's 128 columns.
+  // The totals change hands through shared memory, so that eight lanes hold each row's 128 columns.
   __device__ __forceinline__ void store_output(const TileTask& task) {
-    constexpr int kOctets = 4;
+    constexpr int kOctets = 2;
     using Columns = OutputColumns<kOctets>;
-    const int column = static_cast<int>(threadIdx.x) % Columns::kLanes * kOctet;
+    // Otherwise its addresses would be worked out before the tasks, and take registers from them.
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const int column = thread % Columns::kLanes * kOctet;
     if (p_.segments.count > 1) add_totals();
     ptx::sync_numbered<kMathThreads>(1);
-    float* own = memory_.totals + lane_ % 4 * 2 * kHadamardSize;
+    float* own = memory_.totals + thread % 4 * 2 * kHadamardSize;
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) {
-      own[(i / 4 * 8 + i % 2) * kHadamardSize + swizzled(lane_ % 4 * 2 + i % 2, warp_ * kTileSize + lane_ / 4 + i / 2 % 2 * 8)] = sums_.values[i];
+      own[(i / 4 * 8 + i % 2) * kHadamardSize +
+          swizzled(thread % 4 * 2 + i % 2, warp_ * kTileSize + thread % 32 / 4 + i / 2 % 2 * 8)] =
+          sums_.values[i];
     }
     const Columns columns(p_.out, task.column_block * kHadamardSize + column);
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 1
-    for (int row = static_cast<int>(threadIdx.x) / Columns::kLanes; row < Rows; row += kMathThreads / Columns::kLanes) {
+    for (int row = thread / Columns::kLanes; row < Rows; row += kMathThreads / Columns::kLanes) {
       Octet totals[kOctets];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
         const int at = swizzled(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
-        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) = *reinterpret_cast<float4*>(memory_.totals + row * kHadamardSize + at);
+        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) =
+            *reinterpret_cast<float4*>(memory_.totals + row * kHadamardSize + at);
       }
       columns.finish(p_.out, task.first_row + row, totals);
     }
@@ -120,25 +131,26 @@ class TileWorker {
 
  private:
   using Sums = ptx::Fragment<Rows>;
-  using Loading = LoadAhead<TB>;
+#ifndef TB
+#define TB LoadInRing<4>
+#endif
+  using Loading = TB;
 
   [[nodiscard]] __device__ __forceinline__ int column_tile(const TileTask& task) const {
     return task.column_block * (kHadamardSize / kTileSize) + warp_;
   }
 
   // Spreads both the writes by fragment and the reads by octet over all banks.
-  static __device__ __forceinline__ int swizzled(int row, int column) { return column ^ (row & 7) * 4; }
+  static __device__ __forceinline__ int swizzled(int row, int column) {
+    return column ^ (row & 6) * 4 ^ (column & 32) / 8;
+  }
 
   // A slab is decoded while the tensor core still works on the one before.
   template <class Format>
   __device__ __forceinline__ void sum_segment(const TileTask& task, int first_slab) {
     const RunColumn runs(p_.weights, first_slab, column_tile(task));
-    const int last = task.end_slab - first_slab - 1;
     int held = -1;
-    const auto load = [&](int slab) {
-      if (TPF && slab + p_.prefetch_slabs <= last) ptx::prefetch_line(runs[slab + p_.prefetch_slabs]);
-      return Format::load(runs[slab]);
-    };
+    const auto load = [&](int slab) { return Format::load(runs[slab]); };
     const auto keep_last_segment = [&] {
       if (first_slab == task.first_slab) return;
       if (first_slab > p_.segments.slabs) add_totals();
@@ -204,7 +216,7 @@ __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_con
   const int first_task = static_cast<int>(blockIdx.x);
   const int stride = static_cast<int>(gridDim.x);
 
-  ptx::allow_next_kernel();
+  // The next kernel is never let in early: it would find room only on the few idle SMs.
   if (warp < Memory::kStages && ptx::elect_one()) {
     if (warp == 0) ptx::prefetch_tensor_map(p.input);
     memory.barriers[warp].full.init(1);
@@ -224,7 +236,8 @@ __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_con
       for (int slab = task.first_slab; slab < task.end_slab; ++slab, stage.advance(Memory::kStages)) {
         ptx::StageBarriers& barriers = memory.barriers[stage.index];
         barriers.empty.wait(stage.lap ^ 1);
-        ptx::load_box(memory.stages[stage.index], p.input, {slab * kSlabSize * 2, task.first_row, 0}, barriers.full);
+        ptx::load_box(memory.stages[stage.index], p.input, {slab * kSlabSize * 2, task.first_row, 0},
+                      barriers.full);
         barriers.full.arrive_expecting(Memory::kStageBytes);
       }
     }
@@ -253,10 +266,17 @@ void launch_tile_product(const Problem& problem, const Buffers& buffers, const L
   const Weights& weights = problem.weights;
   const int row_tiles = ceil_div(problem.rows(), Rows);
   const int column_blocks = weights.columns() / kHadamardSize;
-  const Matrix input{reinterpret_cast<std::byte*>(buffers.input), std::int64_t{row_tiles} * Rows, weights.depth(), std::int64_t{2} * weights.depth(), DType::f16};
-  const TileParams p{make_tensor_map(boxes_of(input, Rows, kSlabSize * 2)), weights, problem.segments, problem.out, buffers.partials,
-                     Divisor::of(row_tiles), Divisor::of(column_blocks),
-                     row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1), kPrefetchSlabs};
+  const Matrix input{reinterpret_cast<std::byte*>(buffers.input), problem.rows(), weights.depth(),
+                     std::int64_t{2} * weights.depth(), DType::f16};
+  const TileParams p{make_tensor_map(boxes_of(input, Rows, kSlabSize * 2)),
+                     weights,
+                     problem.segments,
+                     problem.out,
+                     buffers.partials,
+                     Divisor::of(row_tiles),
+                     Divisor::of(column_blocks),
+                     row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1),
+                     kPrefetchSlabs};
   const auto blocks = static_cast<unsigned>(ceil_div(p.tasks, ceil_div(p.tasks, usable_sms(launch))));
   launch_kernel<tile_product<Rows>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream, p);
 }

@@ -9,6 +9,7 @@ namespace samebits::exl3 {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kFewRows = 16;
 
 // Threads past K stay, for their warp's shuffles, and repeat the last block.
 __device__ __forceinline__ int own_column(int width) {
@@ -16,14 +17,24 @@ __device__ __forceinline__ int own_column(int width) {
   return column < width ? column : width - kHadamardSize + column % kHadamardSize;
 }
 
-__device__ __forceinline__ bool is_repeat(int width) { return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet >= width; }
+__device__ __forceinline__ bool is_repeat(int width) {
+  return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet >= width;
+}
+
+// With few rows, the product that follows should start at once, to decode while it waits. With many, kernels
+// that start early crowd onto the few SMs that are free.
+__device__ __forceinline__ void await_rows(const Side& side, int column) {
+  if (side.rows.rows <= kFewRows) ptx::allow_next_kernel();
+  ptx::prefetch_line(side.scales + column);
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+}
 
 template <InputLayout Layout, int Rows>
-__global__ void __launch_bounds__(kThreads) transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
+__global__ void __launch_bounds__(kThreads)
+    transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
   const int column = own_column(depth);
-  ptx::allow_next_kernel();
-  ptx::prefetch_line(in.scales + column);
-  ptx::wait_for_prior_kernels();
+  await_rows(in, column);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * Rows;
   RawOctet raw[Rows];
 #pragma unroll
@@ -33,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) transform_inputs(const __grid_consta
   for (int i = 0; i < Rows; ++i) {
     const std::int64_t row = first_row + i;
     const uint4 octet = transform_input<Layout>(in, raw[i], scales);
-    if (row < in.rows.rows && !is_repeat(depth)) *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
+    if (row < in.rows.rows && !is_repeat(depth))
+      *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
   }
 }
 
@@ -42,23 +54,23 @@ __global__ void __launch_bounds__(kThreads)
   const int column = own_column(columns);
   const std::int64_t segment_size = out.rows.rows * columns;
   const float* source = partials + std::int64_t{blockIdx.x} * columns;
-  ptx::allow_next_kernel();
-  ptx::prefetch_line(out.scales + column);
-  ptx::wait_for_prior_kernels();
+  await_rows(out, column);
   Octet totals[1] = {filled_octet(-0.0F)};
   const OutputColumns<1> own(out, column);
 #pragma unroll 1
   for (int first = 0; first < segments; first += kMaxSegments) {
-  RawOctet sums[kMaxSegments];
+    RawOctet sums[kMaxSegments];
 #pragma unroll
-  for (int segment = 0; segment < kMaxSegments; ++segment) {
-    sums[segment] = load_raw<true>(source + (first + segment) * segment_size, DType::f32, column, first + segment < segments ? columns : 0);
-  }
+    for (int segment = 0; segment < kMaxSegments; ++segment) {
+      sums[segment] = load_raw<true>(source + (first + segment) * segment_size, DType::f32, column,
+                                     first + segment < segments ? columns : 0);
+    }
 #pragma unroll
-  for (int segment = 0; segment < kMaxSegments; ++segment) {
+    for (int segment = 0; segment < kMaxSegments; ++segment) {
 #pragma unroll
-    for (int i = 0; i < kOctet && first + segment < segments; ++i) totals[0][i] += float_from_bits(sums[segment].words[i]);
-  }
+      for (int i = 0; i < kOctet && first + segment < segments; ++i)
+        totals[0][i] += float_from_bits(sums[segment].words[i]);
+    }
   }
   own.finish(out, is_repeat(columns) ? out.rows.rows : blockIdx.x, totals);
 }
@@ -67,18 +79,22 @@ Grid grid_over(int rows, int width) { return {dim3(rows, ceil_div(width, kThread
 
 }  // namespace
 
-void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers, Stream stream) {
+void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers,
+                            Stream stream) {
   const int depth = problem.weights.depth();
   if (layout == InputLayout::fragments) {
-    return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
+    return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(
+        grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
   }
   constexpr int kRows = 2;  // For each thread, to keep enough loads in flight.
-  launch_kernel<transform_inputs<InputLayout::sorted_rows, kRows>>(grid_over(ceil_div(problem.rows(), kRows), depth), stream, problem.in, depth, buffers.input);
+  launch_kernel<transform_inputs<InputLayout::sorted_rows, kRows>>(
+      grid_over(ceil_div(problem.rows(), kRows), depth), stream, problem.in, depth, buffers.input);
 }
 
 void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream) {
   const int columns = problem.weights.columns();
-  launch_kernel<transform_outputs>(grid_over(problem.rows(), columns), stream, problem.out, columns, problem.segments.count, buffers.partials);
+  launch_kernel<transform_outputs>(grid_over(problem.rows(), columns), stream, problem.out, columns,
+                                   problem.segments.count, buffers.partials);
 }
 
 }  // namespace samebits::exl3

@@ -1,5 +1,6 @@
-// Decoding a trellis in registers. A warp takes a slab of one tile column at a time. Lane 4g + t decodes the run
-// of 32 weights that makes columns g and g + 8 of the slab's tile t, which are its operands for all four steps.
+// Decoding a trellis in registers. A warp takes a slab of one tile column at a time. Lane 4g + t decodes the
+// run of 32 weights that makes columns g and g + 8 of the slab's tile t, which are its operands for all four
+// steps.
 #pragma once
 
 #include <cstdint>
@@ -9,20 +10,10 @@
 #include "ptx/registers.cuh"
 #include "ptx/tma.cuh"
 
-#ifndef DP2A
-#define DP2A 1
-#endif
-#ifndef VABS
-#define VABS 0
-#endif
-#ifndef PACK
-#define PACK 1
-#endif
-
 namespace samebits::exl3 {
 
-// Decoding is bound by the integer pipes, not by memory. Shifts, masks and permutes share one, and multiplies and
-// dot products another, each at half rate; every choice below evens out their loads.
+// Decoding is bound by the integer pipes, not by memory. Shifts, masks and permutes share one, and multiplies
+// and dot products another, each at half rate; every choice below evens out their loads.
 template <int HalfBits, bool Mul1>
 struct Trellis {
   static constexpr int kWords = (HalfBits + 1) / 2;
@@ -62,62 +53,74 @@ struct Trellis {
       // At a half width, every second run starts in the middle of a word.
 #pragma unroll
       for (int i = 0; i <= kWords; ++i) {
-        stream.words[i] = __funnelshift_l(i < kWords ? stream.words[i + 1] : 0, stream.words[i], (lane & 4) * 4);
+        stream.words[i] =
+            __funnelshift_l(i < kWords ? stream.words[i + 1] : 0, stream.words[i], (lane & 4) * 4);
       }
     }
     return stream;
   }
 
   // The operand of one step, with the weight columns as its rows.
-  static __device__ __forceinline__ ptx::Matrices fragment(const Stream& stream, int step, const Weights& weights) {
+  static __device__ __forceinline__ ptx::Matrices fragment(const Stream& stream, int step,
+                                                           const Weights& weights) {
     const auto pair = [&](int first) {
       const int t = step * 8 + first;
-      if constexpr (Mul1) return mul1_pair(state(stream, t, false), state(stream, t + 1, false), HalfBits == 8 && first / 2 < VABS);
-      return sum_pair(state(stream, t, DP2A > 0), state(stream, t + 1, DP2A > 1), weights);
+      if constexpr (Mul1)
+        return mul1_pair(state(stream, t, false), state(stream, t + 1, false), kSharesShifts && first < 6);
+      return sum_pair(state(stream, t, true), state(stream, t + 1, true), weights);
     };
     return {{pair(0), pair(4), pair(2), pair(6)}};
   }
 
  private:
-  // States 16 bits apart share their shift.
+  // States 16 bits apart share their shift, which leaves that pipe time for some of the byte sums.
+  static constexpr bool kSharesShifts = 32 % HalfBits == 0;
+
   static __device__ __forceinline__ std::uint32_t state(const Stream& stream, int t, bool by_dot_product) {
     const int end = 32 + (t + 1) * HalfBits / 2;
     const int word = (end - 1) / 32;
     const int after = (word + 1) * 32 - end;  // Bits of that word behind the state.
-    const std::uint32_t both = after % 16 == 0 ? stream.words[word] : __funnelshift_r(stream.words[word], stream.words[word - 1], after % 16);
+    const std::uint32_t both = after % 16 == 0
+                                   ? stream.words[word]
+                                   : __funnelshift_r(stream.words[word], stream.words[word - 1], after % 16);
     if (by_dot_product) return __dp2a_lo(both, after < 16 ? 0x0001U : 0x0100U, 0U);
     return after < 16 ? both & 0xFFFF : both >> 16;
   }
 
-  static __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint32_t high, bool by_differences) {
+  static __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint32_t high,
+                                                            bool by_differences) {
     // 0x6400 + q is the f16 number 1024 + q.
-    const auto byte_sum = [](std::uint32_t state) { return __dp4a(state * kMul1Multiplier, 0x01010101U, 0x6400U); };
-    std::uint32_t other;
-    if (by_differences) asm("vabsdiff4.u32.u32.u32.add %0, %1, %2, %3;" : "=r"(other) : "r"(high * kMul1Multiplier), "r"(0), "r"(0x6400));
-    else other = byte_sum(high);
+    const auto byte_sum = [](std::uint32_t state) {
+      return __dp4a(state * kMul1Multiplier, 0x01010101U, 0x6400U);
+    };
+    std::uint32_t other = 0;
+    if (by_differences) {
+      asm("vabsdiff4.u32.u32.u32.add %0, %1, %2, %3;"
+          : "=r"(other)
+          : "r"(high * kMul1Multiplier), "r"(0), "r"(0x6400));
+    } else {
+      other = byte_sum(high);
+    }
     std::uint32_t pair = __byte_perm(byte_sum(low), other, 0x5410);
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x1EEE1EEE), "r"(0xC931C931));
     return pair;
   }
 
-  static __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32_t high, const Weights& weights) {
+  static __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32_t high,
+                                                           const Weights& weights) {
     const auto halves = [&](std::uint32_t state) {
       std::uint32_t z;  // (x & mask) ^ bits, which the compiler would split in two.
-      asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;" : "=r"(z) : "r"(state * weights.multiplier + weights.addend));
+      asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;"
+          : "=r"(z)
+          : "r"(state * weights.multiplier + weights.addend));
       return z;
     };
     std::uint32_t pair;
-#if PACK == 0
-    const std::uint32_t a = halves(low), b = halves(high);
-    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));
-#elif PACK == 1
-    asm("{ .reg .f16 a, b, c, d; mov.b32 {a, b}, %1; mov.b32 {c, d}, %2; add.rn.f16 a, a, b; add.rn.f16 c, c, d; mov.b32 %0, {a, c}; }"
-        : "=r"(pair) : "r"(halves(low)), "r"(halves(high)));
-#else
-    asm("{ .reg .f16 a, b, c, d; .reg .b32 u, v; mov.b32 {a, b}, %1; mov.b32 {c, d}, %2; mov.b32 u, {b, b}; mov.b32 v, {c, c};"
-        " fma.rn.f16x2 u, u, %3, %1; fma.rn.f16x2 v, v, %4, %2; add.rn.f16x2 %0, u, v; }"
-        : "=r"(pair) : "r"(halves(low)), "r"(halves(high)), "r"(0xBC003C00), "r"(0x3C00BC00));
-#endif
+    const std::uint32_t a = halves(low);
+    const std::uint32_t b = halves(high);
+    asm("add.rn.f16x2 %0, %1, %2;"
+        : "=r"(pair)
+        : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));
     return pair;
   }
 };
@@ -125,13 +128,17 @@ struct Trellis {
 // Where this lane's runs lie in one tile column, from a first slab on.
 class RunColumn {
  public:
-  __device__ __forceinline__ RunColumn(const Weights& weights, int first_slab, int column_tile) : slab_bytes_(ptx::computed_once(weights.slab_bytes)) {
+  __device__ __forceinline__ RunColumn(const Weights& weights, int first_slab, int column_tile)
+      : slab_bytes_(ptx::computed_once(weights.slab_bytes)) {
     const unsigned lane = threadIdx.x % 32;
-    first_ = ptx::computed_once_global(weights.data + std::uint64_t{first_slab * 4 + lane % 4} * (slab_bytes_ / 4) +
-                                       (column_tile * weights.record_bytes() + lane / 4 * weights.half_bits / 2 * 4));
+    first_ = ptx::computed_once_global(
+        weights.data + std::uint64_t{first_slab * 4 + lane % 4} * (slab_bytes_ / 4) +
+        (column_tile * weights.record_bytes() + lane / 4 * weights.half_bits / 2 * 4));
   }
 
-  __device__ __forceinline__ const std::byte* operator[](unsigned slab) const { return first_ + std::uint64_t{slab} * slab_bytes_; }
+  __device__ __forceinline__ const std::byte* operator[](unsigned slab) const {
+    return first_ + std::uint64_t{slab} * slab_bytes_;
+  }
 
   __device__ __forceinline__ void prefetch(int slabs) const {
 #pragma unroll 4
@@ -143,14 +150,14 @@ class RunColumn {
   std::uint32_t slab_bytes_;
 };
 
-// Calls body(Trellis<...>{}) for the weights' width and codebook. A kernel branches once around its inner loop,
-// so every width gets constant offsets without a kernel of its own.
+// Calls body(Trellis<...>{}) for the weights' width and codebook. A kernel branches once around its inner
+// loop, so every width gets constant offsets without a kernel of its own.
 template <class Body>
 __device__ __forceinline__ void with_trellis(const Weights& weights, const Body& body) {
-#define SAMEBITS_WIDTH(half_bits)                           \
-  case 2 * (half_bits):                                     \
-    return body(Trellis<half_bits, false>{});               \
-  case 2 * (half_bits) + 1:                                 \
+#define SAMEBITS_WIDTH(half_bits)             \
+  case 2 * (half_bits):                       \
+    return body(Trellis<half_bits, false>{}); \
+  case 2 * (half_bits) + 1:                   \
     return body(Trellis<half_bits, true>{})
   switch (2 * weights.half_bits + (weights.mul1 ? 1 : 0)) {
     SAMEBITS_WIDTH(6);

@@ -1,5 +1,8 @@
 // The EXL3 product for few rows. Each warp takes one segment of one tile column on its own: the words go from
-// global memory straight to registers, and the decoded weights into mma.sync. No shared memory, no barriers.
+// global memory straight to registers, and the decoded weights into mma.sync.
+//
+// Decoding is the limit, and needs no activations. So while the small kernels before this one run, each warp
+// already decodes its first slabs into whatever shared memory the activations leave.
 #pragma once
 
 #include <algorithm>
@@ -7,36 +10,47 @@
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
 #include "ops/exl3/hadamard.cuh"
+#include "ops/exl3/loading.cuh"
 #include "ops/exl3/trellis.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
-#include "ptx/tma.cuh"
 
 namespace samebits::exl3 {
 
-inline constexpr int kProductWarps = 16;
-inline constexpr int kProductThreads = 32 * kProductWarps;
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
+inline constexpr int kDecodedSlabBytes = kSlabSize * kTileSize * 2;
+
+inline constexpr int kSharedBytes = 220 * 1024;
+#ifndef KNOB
+#define KNOB(x) x
+#endif
 
 struct WarpParams {
   Side in;
   Weights weights;
   Segments segments;
-  Buffers buffers;  // Without an input buffer, each block transforms its own rows of its own segment.
+  Buffers buffers;
   Divisor block_pairs;  // Pairs of transform blocks that cover any one segment.
   int tiles_in_block;
-  int prefetch_slabs;  // Of each tile column, into L2, while the kernels before finish.
+  int first_staging_warp;
+  int early_slabs;     // Of each warp's first tile column.
+  int prefetch_slabs;  // How far L2 is filled ahead of the loads; zero where many warps hide DRAM's latency.
 };
 
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
+// `thread` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
-__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs, uint4* staged) {
-  const int thread = static_cast<int>(threadIdx.x);
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs,
+                                             uint4* staged, int thread, int warps) {
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
     const int tile = thread / kOctetsInPiece % RowTiles;
-    const uint4* source = reinterpret_cast<const uint4*>(p.buffers.input) + (std::int64_t{first_row / 8 + tile} * p.weights.slabs + first_slab) * kOctetsInPiece + thread % kOctetsInPiece;
-    for (int i = thread; i < slabs * RowTiles * kOctetsInPiece && tile * 8 + thread / 4 % 8 < rows; i += kProductThreads) {
+    const uint4* source =
+        reinterpret_cast<const uint4*>(p.buffers.input) +
+        (std::int64_t{first_row / 8 + tile} * p.weights.slabs + first_slab) * kOctetsInPiece +
+        thread % kOctetsInPiece;
+    for (int i = thread; i < slabs * RowTiles * kOctetsInPiece && tile * 8 + thread / 4 % 8 < rows;
+         i += 32 * warps) {
       ptx::copy_16_async(staged + i, source + i / (RowTiles * kOctetsInPiece) * kOctetsInPiece, 16);
     }
     return ptx::wait_for_all_copies();
@@ -47,11 +61,13 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
   const Divisor pairs = p.block_pairs;
   constexpr int kAtOnce = 2;
 #pragma unroll 1
-  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * kProductWarps) {
+  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * warps) {
     RawOctet raw[kAtOnce];
     RawOctet scales[kAtOnce];
-    const auto row_of = [&](int i) { return pairs.divide(first + i * kProductWarps); };
-    const auto column_of = [&](int i) { return first_column + ((first + i * kProductWarps - row_of(i) * pairs.value) * 32 + thread % 32) * kOctet; };
+    const auto row_of = [&](int i) { return pairs.divide(first + i * warps); };
+    const auto column_of = [&](int i) {
+      return first_column + ((first + i * warps - row_of(i) * pairs.value) * 32 + thread % 32) * kOctet;
+    };
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (i > 0 && row_of(i) >= rows) break;
@@ -63,36 +79,107 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
       if (i > 0 && row_of(i) >= rows) break;
       const uint4 octet = transform_input<InputLayout::fragments>(p.in, raw[i], widen(scales[i], DType::f16));
       const int slab = column_of(i) / kSlabSize - first_slab;
-      const int place = static_cast<int>(input_place<InputLayout::fragments>(row_of(i), column_of(i) % kSlabSize, kSlabSize)) / kOctet;
+      const int place = static_cast<int>(input_place<InputLayout::fragments>(
+                            row_of(i), column_of(i) % kSlabSize, kSlabSize)) /
+                        kOctet;
       if (slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
     }
   }
 }
 
+// Sums one tile column over the block's segment: the first `early` slabs from `decoded`, the rest from the
+// trellis.
+template <class Loading, int RowTiles>
+__device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs, int early,
+                                           const uint4* decoded, const uint4* (&inputs)[RowTiles],
+                                           float (&sums)[RowTiles][4]) {
+  const auto multiply = [&](int slab, const auto& weights_of_step) {
+    uint4 two_steps[RowTiles];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const ptx::Matrices weights = weights_of_step(step);
+#pragma unroll
+      for (int i = 0; i < RowTiles; ++i) {
+        if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
+        ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z,
+                              step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
+      }
+    }
+  };
+  const auto multiply_early_slabs = [&] {
+#pragma unroll 1
+    for (int slab = 0; slab < early; ++slab, decoded += 4 * 32) {
+      multiply(0, [&](int step) {
+        const uint4 pairs = decoded[step * 32];
+        return ptx::Matrices{{pairs.x, pairs.y, pairs.z, pairs.w}};
+      });
+#pragma unroll
+      for (int i = 0; i < RowTiles; ++i) inputs[i] += RowTiles * kOctetsInPiece;
+    }
+  };
+  const int count = slabs - early;
+  // Even and odd runs share sectors, so one prefetch covers two slabs.
+  const int ahead = p.prefetch_slabs + static_cast<int>(threadIdx.x / 4 % 2);
+  with_trellis(p.weights, [&]<class Format>(Format) {
+    Loading::walk(
+        count, [&](int slab) { return Format::load(runs[slab]); }, multiply_early_slabs,
+        [&](const typename Format::Run& run, int slab) {
+          if (p.prefetch_slabs > 0 && (slab % 2 == 0 || Format::kWords > 4))
+            ptx::prefetch_line(runs[min(slab + ahead, count - 1)]);
+          const auto stream = Format::open(run);
+          multiply(slab, [&](int step) { return Format::fragment(stream, step, p.weights); });
+        });
+  });
+}
+
 // Blocks along x share out the tile columns, y is the segment and z the rows.
 template <class Loading, int RowTiles>
-__global__ void __maxnreg__(96) warp_product(const __grid_constant__ WarpParams p) {
+__global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams p) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  const int warps = static_cast<int>(blockDim.x / 32);
   const int first_tile = static_cast<int>(blockIdx.x) * p.tiles_in_block + warp;
   const int end_tile = min(p.weights.column_tiles, static_cast<int>(blockIdx.x + 1) * p.tiles_in_block);
   const int first_slab = static_cast<int>(blockIdx.y) * p.segments.slabs;
   const int slabs = min(p.segments.slabs, p.weights.slabs - first_slab);
   const int first_row = static_cast<int>(blockIdx.z) * RowTiles * 8;
   const int rows = static_cast<int>(p.in.rows.rows);
+  int early = min(p.early_slabs, slabs - 1);
+  uint4* decoded =
+      staged + p.segments.slabs * RowTiles * kOctetsInPiece + warp * p.early_slabs * 4 * 32 + lane;
 
   ptx::allow_next_kernel();
-  if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs) ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
-  if (first_tile < end_tile) RunColumn(p.weights, first_slab, first_tile).prefetch(min(p.prefetch_slabs, slabs));
+  if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
+    ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
+  if (first_tile < end_tile) {
+    const RunColumn runs(p.weights, first_slab, first_tile);
+    runs.prefetch(min(early + max(2, p.prefetch_slabs), slabs));
+    if (early > 0) {
+      with_trellis(p.weights, [&]<class Format>(Format) {
+        LoadAhead<1>::walk(
+            early, [&](int slab) { return Format::load(runs[slab]); }, [] {},
+            [&](const typename Format::Run& run, int slab) {
+              const auto stream = Format::open(run);
+#pragma unroll
+              for (int step = 0; step < 4; ++step) {
+                const auto [pairs] = Format::fragment(stream, step, p.weights);
+                decoded[(slab * 4 + step) * 32] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+              }
+            });
+      });
+    }
+  }
   ptx::wait_for_prior_kernels();
-  stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged);
+  if (warp >= p.first_staging_warp) {
+    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane,
+                           warps - p.first_staging_warp);
+  }
   __syncthreads();
 
 #pragma unroll 1
-  for (int tile = first_tile; tile < end_tile; tile += kProductWarps) {
-    const RunColumn runs(p.weights, first_slab, tile);
+  for (int tile = first_tile; tile < end_tile; tile += warps, early = 0) {
     // Lanes of rows that do not exist read the last one that does, which costs shared memory less.
     const uint4* inputs[RowTiles];
 #pragma unroll
@@ -101,44 +188,48 @@ __global__ void __maxnreg__(96) warp_product(const __grid_constant__ WarpParams 
       inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
-    with_trellis(p.weights, [&]<class Format>(Format) {
-      const auto use = [&](const typename Format::Run& run, int slab) {
-        const auto stream = Format::open(run);
-        uint4 two_steps[RowTiles];
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-          const ptx::Matrices weights = Format::fragment(stream, step, p.weights);
-#pragma unroll
-          for (int i = 0; i < RowTiles; ++i) {
-            if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
-            ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z, step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
-          }
-        }
-      };
-      Loading::walk(slabs, [&](int slab) { return Format::load(runs[slab]); }, [] {}, use);
-    });
+    sum_column<Loading>(p, RunColumn(p.weights, first_slab + early, tile), slabs, early, decoded, inputs,
+                        sums);
     float* partials = p.buffers.partials + tile * kTileSize + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4 * RowTiles; ++i) {
       const int row = first_row + i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (row < rows) partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() + i / 2 % 2 * 8] = sums[i / 4][i % 4];
+      if (row < rows)
+        partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() + i / 2 % 2 * 8] =
+            sums[i / 4][i % 4];
     }
   }
 }
 
-extern int g_prefetch;
+inline std::int64_t staged_bytes(const Problem& problem, int rows) {
+  return std::int64_t{2} * problem.segments.slabs * kSlabSize * rows;
+}
+
 template <class Loading, int RowTiles>
 void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
+  // Up to 28 warps leave registers for a block of the transforms. Asking for all the shared memory that those
+  // leave spreads the blocks one to an SM.
+  constexpr int kMinWarps = 16;
+  constexpr int kMaxWarps = 28;
+  constexpr int kPrefetchSlabs = 6;
   const Segments& segments = problem.segments;
   const int tiles = problem.weights.column_tiles;
   const int row_blocks = ceil_div(problem.rows(), RowTiles * 8);
-  WarpParams p{problem.in, problem.weights, segments, buffers};
-  // In fours, one for each of an SM's schedulers.
-  p.tiles_in_block = round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
-  p.prefetch_slabs = g_prefetch % 100;
-  p.block_pairs = Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4));
-  const std::size_t staged_bytes = std::size_t{16} * segments.slabs * RowTiles * kOctetsInPiece;
-  launch_kernel<warp_product<Loading, RowTiles>>({dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), kProductThreads, std::max<std::size_t>(staged_bytes, g_prefetch >= 100 ? 0 : 116 * 1024)}, launch.stream, p);
+  WarpParams p{problem.in, problem.weights, segments, buffers,
+               Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4))};
+  // In fours, one for each of an SM's schedulers, and in even rounds.
+  p.tiles_in_block =
+      round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
+  const int busy_warps = round_up(ceil_div(p.tiles_in_block, ceil_div(p.tiles_in_block, kMaxWarps)), 4);
+  const int warps = std::max(busy_warps, kMinWarps);
+  p.first_staging_warp = warps - busy_warps >= 8 ? busy_warps : 0;
+  const int spare_bytes = std::max(0, kSharedBytes - static_cast<int>(staged_bytes(problem, RowTiles * 8)));
+  p.early_slabs =
+      problem.constant_weights ? std::min(spare_bytes / (busy_warps * kDecodedSlabBytes), KNOB(99)) : 0;
+  p.prefetch_slabs = busy_warps <= kMinWarps ? kPrefetchSlabs : 0;
+  launch_kernel<warp_product<Loading, RowTiles>>(
+      {dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, kSharedBytes},
+      launch.stream, p);
 }
 
 }  // namespace samebits::exl3

@@ -1,0 +1,8 @@
+#include "ops/exl3/tile_product.cuh"
+
+namespace samebits::exl3 {
+
+template void launch_tile_product<128>(const Problem&, const Buffers&, const Launch&);
+template void launch_tile_product<256>(const Problem&, const Buffers&, const Launch&);
+
+}  // namespace samebits::exl3

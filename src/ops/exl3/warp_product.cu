@@ -1,0 +1,14 @@
+#include "ops/exl3/warp_product.cuh"
+
+namespace samebits::exl3 {
+
+bool warp_product_fits(const Problem& problem, int rows) {
+  return staged_bytes(problem, rows) <= kSharedBytes;
+}
+
+void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch, int rows) {
+  if (rows == 8) return launch_warps<LoadAhead<2>, 1>(problem, buffers, launch);
+  launch_warps<LoadAhead<2>, 2>(problem, buffers, launch);
+}
+
+}  // namespace samebits::exl3
