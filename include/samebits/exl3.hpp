@@ -38,13 +38,9 @@ struct Exl3Linear {
   int input_exponent = 0;
   TensorView out;                  // [..., at most N and over N - 128] f32, bf16 or f16, written
   std::optional<TensorView> bias;  // [N] f32, bf16 or f16
-  // A promise that no unfinished work on the stream writes `trellis`. The kernel for few rows then decodes
-  // part of it while the kernel before still runs.
-  bool constant_weights = false;
 };
 
-// The power of two that brings the largest finite |suh| into [0.5, 1). For use on loading: `suh` is on the
-// CPU.
+// The power of two that brings the largest finite |suh| into [0.5, 1). For use on loading: `suh` is on the CPU.
 int exl3_input_exponent(const TensorView& suh);
 
 // suh or svh from the packed signs `su` or `sv` of older checkpoints: [n / 16] i16 to [n] f16, on the CPU.

@@ -40,25 +40,31 @@ struct LoadAhead {
   }
 };
 
-// For wgmma, whose operand registers must alternate: each of Depth slots is loaded again as soon as it is
-// used.
-template <int Depth>
-struct LoadInRing {
+// The same for a kernel that says when: use(loaded, i, load_more) calls load_more() once it has touched
+// `loaded`. Two batches take turns in place, as a copy between them could land in the middle of a wgmma
+// pipeline.
+template <int Batch>
+struct LoadInTurns {
   template <class Load, class Meanwhile, class Use>
   static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile,
                                               const Use& use) {
-    constexpr int kDepth = sizeof(load(0)) <= 16 ? Depth : 2;
-    decltype(load(0)) ahead[kDepth];
+    using Loaded = decltype(load(0));
+    constexpr int kBatch = sizeof(Loaded) <= 24 ? Batch : 1;
+    Loaded ahead[2][kBatch];
+    const auto load_batch = [&](int turn, int first) {
 #pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) ahead[slot] = load(min(slot, count - 1));
+      for (int i = 0; i < kBatch; ++i) ahead[turn][i] = load(min(first + i, count - 1));
+    };
+    load_batch(0, 0);
     meanwhile();
 #pragma unroll 1
-    for (int first = 0;; first += kDepth) {
+    for (int first = 0;; first += 2 * kBatch) {
 #pragma unroll
-      for (int slot = 0; slot < kDepth; ++slot) {
-        use(ahead[slot], first + slot);
-        ahead[slot] = load(min(first + slot + kDepth, count - 1));
-        if (first + slot + 1 >= count) return;
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        use(ahead[i / kBatch][i % kBatch], first + i, [&] {
+          if (i % kBatch == 0) load_batch(1 - i / kBatch, first + i + kBatch);
+        });
+        if (first + i + 1 >= count) return;
       }
     }
   }

@@ -45,6 +45,7 @@ struct Side {
   bool in_octets;  // Rows start on 16-byte boundaries and hold whole octets.
   const void* bias = nullptr;
   DType bias_dtype = DType::f32;
+  bool rehearse = true;
 };
 
 struct Segments {
@@ -62,7 +63,6 @@ struct Problem {
   Weights weights;
   Segments segments;
   Side out;
-  bool constant_weights = false;
 
   [[nodiscard]] int rows() const { return static_cast<int>(in.rows.rows); }
   [[nodiscard]] Problem part(std::int64_t first_row, std::int64_t count) const {
@@ -83,7 +83,7 @@ inline Problem problem_of(const Exl3Linear& op) {
   };
   const Weights weights = weights_of(op.trellis, op.codebook);
   Problem problem{side(op.x, op.suh, op.input_exponent), weights, Segments::of(weights),
-                  side(op.out, op.svh, -op.input_exponent), op.constant_weights};
+                  side(op.out, op.svh, -op.input_exponent)};
   if (op.bias) {
     problem.out.bias = op.bias->data;
     problem.out.bias_dtype = op.bias->dtype;

@@ -131,8 +131,11 @@ class TileWorker {
 
  private:
   using Sums = ptx::Fragment<Rows>;
+#ifndef TPF
+#define TPF 1
+#endif
 #ifndef TB
-#define TB LoadInRing<4>
+#define TB LoadInTurns<2>
 #endif
   using Loading = TB;
 
@@ -149,6 +152,9 @@ class TileWorker {
   template <class Format>
   __device__ __forceinline__ void sum_segment(const TileTask& task, int first_slab) {
     const RunColumn runs(p_.weights, first_slab, column_tile(task));
+    // Even and odd runs share sectors, so one prefetch covers two slabs.
+    const int ahead = p_.prefetch_slabs + lane_ / 4 % 2;
+    const int last = task.end_slab - first_slab - 1;
     int held = -1;
     const auto load = [&](int slab) { return Format::load(runs[slab]); };
     const auto keep_last_segment = [&] {
@@ -159,7 +165,7 @@ class TileWorker {
         own_totals(i) = {sums_.values[i], sums_.values[i + 1], sums_.values[i + 2], sums_.values[i + 3]};
       }
     };
-    const auto use = [&](const typename Format::Run& run, int slab) {
+    const auto use = [&](const typename Format::Run& run, int slab, const auto& load_more) {
       ptx::Barrier& full = memory_.barriers[stage_.index].full;
       const bool ready = full.has_ended(stage_.lap);
       const auto stream = Format::open(run);
@@ -171,6 +177,8 @@ class TileWorker {
         ptx::wgmma_fence();
         ptx::wgmma_step(sums_, weights, inputs + step * ptx::kWgmmaStepBytes, slab > 0 || step > 0);
         ptx::wgmma_commit();
+        if (step == 0) load_more();
+        if (TPF && step == 1 && slab % 2 == 0) ptx::prefetch_line(runs[min(slab + ahead, last)]);
         ptx::wgmma_wait<2>();
         if (step == 1 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
       }

@@ -3,7 +3,7 @@
 namespace samebits::exl3 {
 
 bool warp_product_fits(const Problem& problem, int rows) {
-  return staged_bytes(problem, rows) <= kSharedBytes;
+  return staged_bytes(problem, rows) <= static_cast<std::int64_t>(kMaxSharedBytes);
 }
 
 void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch, int rows) {

@@ -1,8 +1,5 @@
 // The EXL3 product for few rows. Each warp takes one segment of one tile column on its own: the words go from
 // global memory straight to registers, and the decoded weights into mma.sync.
-//
-// Decoding is the limit, and needs no activations. So while the small kernels before this one run, each warp
-// already decodes its first slabs into whatever shared memory the activations leave.
 #pragma once
 
 #include <algorithm>
@@ -18,9 +15,7 @@
 namespace samebits::exl3 {
 
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
-inline constexpr int kDecodedSlabBytes = kSlabSize * kTileSize * 2;
 
-inline constexpr int kSharedBytes = 220 * 1024;
 #ifndef KNOB
 #define KNOB(x) x
 #endif
@@ -33,15 +28,15 @@ struct WarpParams {
   Divisor block_pairs;  // Pairs of transform blocks that cover any one segment.
   int tiles_in_block;
   int first_staging_warp;
-  int early_slabs;     // Of each warp's first tile column.
+  bool rehearses;
   int prefetch_slabs;  // How far L2 is filled ahead of the loads; zero where many warps hide DRAM's latency.
 };
 
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
 // `thread` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
-__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs,
-                                             uint4* staged, int thread, int warps) {
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, bool real, int first_row, int first_slab,
+                                             int slabs, uint4* staged, int thread, int warps) {
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
     const int tile = thread / kOctetsInPiece % RowTiles;
@@ -61,7 +56,7 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
   const Divisor pairs = p.block_pairs;
   constexpr int kAtOnce = 2;
 #pragma unroll 1
-  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * warps) {
+  for (int first = thread / 32; first < (real ? rows * pairs.value : 1); first += kAtOnce * warps) {
     RawOctet raw[kAtOnce];
     RawOctet scales[kAtOnce];
     const auto row_of = [&](int i) { return pairs.divide(first + i * warps); };
@@ -71,8 +66,8 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (i > 0 && row_of(i) >= rows) break;
-      raw[i] = load_input(p.in, first_row + row_of(i), column_of(i));
-      scales[i] = load_raw<true>(p.in.scales, DType::f16, column_of(i), end_column);
+      raw[i] = load_input(p.in, real ? first_row + row_of(i) : p.in.rows.rows, column_of(i));
+      scales[i] = load_raw<true>(p.in.scales, DType::f16, column_of(i), real ? end_column : 0);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -82,53 +77,36 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
       const int place = static_cast<int>(input_place<InputLayout::fragments>(
                             row_of(i), column_of(i) % kSlabSize, kSlabSize)) /
                         kOctet;
-      if (slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
+      if (real && slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
     }
   }
 }
 
-// Sums one tile column over the block's segment: the first `early` slabs from `decoded`, the rest from the
-// trellis.
-template <class Loading, int RowTiles>
-__device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs, int early,
-                                           const uint4* decoded, const uint4* (&inputs)[RowTiles],
+template <class Loading, int RowTiles, class Meanwhile>
+__device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs,
+                                           const uint4* (&inputs)[RowTiles], const Meanwhile& meanwhile,
                                            float (&sums)[RowTiles][4]) {
-  const auto multiply = [&](int slab, const auto& weights_of_step) {
-    uint4 two_steps[RowTiles];
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const ptx::Matrices weights = weights_of_step(step);
-#pragma unroll
-      for (int i = 0; i < RowTiles; ++i) {
-        if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
-        ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z,
-                              step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
-      }
-    }
-  };
-  const auto multiply_early_slabs = [&] {
-#pragma unroll 1
-    for (int slab = 0; slab < early; ++slab, decoded += 4 * 32) {
-      multiply(0, [&](int step) {
-        const uint4 pairs = decoded[step * 32];
-        return ptx::Matrices{{pairs.x, pairs.y, pairs.z, pairs.w}};
-      });
-#pragma unroll
-      for (int i = 0; i < RowTiles; ++i) inputs[i] += RowTiles * kOctetsInPiece;
-    }
-  };
-  const int count = slabs - early;
   // Even and odd runs share sectors, so one prefetch covers two slabs.
   const int ahead = p.prefetch_slabs + static_cast<int>(threadIdx.x / 4 % 2);
   with_trellis(p.weights, [&]<class Format>(Format) {
+    const auto use = [&](const typename Format::Run& run, int slab) {
+      if (p.prefetch_slabs > 0 && (slab % 2 == 0 || Format::kWords > 4))
+        ptx::prefetch_line(runs[min(slab + ahead, slabs - 1)]);
+      const auto stream = Format::open(run);
+      uint4 two_steps[RowTiles];
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const ptx::Matrices weights = Format::fragment(stream, step, p.weights);
+#pragma unroll
+        for (int i = 0; i < RowTiles; ++i) {
+          if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
+          ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z,
+                                step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
+        }
+      }
+    };
     Loading::walk(
-        count, [&](int slab) { return Format::load(runs[slab]); }, multiply_early_slabs,
-        [&](const typename Format::Run& run, int slab) {
-          if (p.prefetch_slabs > 0 && (slab % 2 == 0 || Format::kWords > 4))
-            ptx::prefetch_line(runs[min(slab + ahead, count - 1)]);
-          const auto stream = Format::open(run);
-          multiply(slab, [&](int step) { return Format::fragment(stream, step, p.weights); });
-        });
+        slabs, [&](int slab) { return Format::load(runs[slab]); }, meanwhile, use);
   });
 }
 
@@ -146,40 +124,27 @@ __global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams 
   const int slabs = min(p.segments.slabs, p.weights.slabs - first_slab);
   const int first_row = static_cast<int>(blockIdx.z) * RowTiles * 8;
   const int rows = static_cast<int>(p.in.rows.rows);
-  int early = min(p.early_slabs, slabs - 1);
-  uint4* decoded =
-      staged + p.segments.slabs * RowTiles * kOctetsInPiece + warp * p.early_slabs * 4 * 32 + lane;
 
   ptx::allow_next_kernel();
   if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
     ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
-  if (first_tile < end_tile) {
-    const RunColumn runs(p.weights, first_slab, first_tile);
-    runs.prefetch(min(early + max(2, p.prefetch_slabs), slabs));
-    if (early > 0) {
-      with_trellis(p.weights, [&]<class Format>(Format) {
-        LoadAhead<1>::walk(
-            early, [&](int slab) { return Format::load(runs[slab]); }, [] {},
-            [&](const typename Format::Run& run, int slab) {
-              const auto stream = Format::open(run);
-#pragma unroll
-              for (int step = 0; step < 4; ++step) {
-                const auto [pairs] = Format::fragment(stream, step, p.weights);
-                decoded[(slab * 4 + step) * 32] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-              }
-            });
-      });
+  if (first_tile < end_tile)
+    RunColumn(p.weights, first_slab, first_tile).prefetch(min(max(2, p.prefetch_slabs), slabs));
+    // A rehearsal on no rows fetches the staging code while there is nothing else to do.
+#pragma unroll 1
+  for (int real = p.rehearses ? 0 : 1; real < 2; ++real) {
+    if (real == 1) ptx::wait_for_prior_kernels();
+    if (warp >= p.first_staging_warp) {
+      stage_inputs<RowTiles>(p, real == 1, first_row, first_slab, slabs, staged,
+                             (warp - p.first_staging_warp) * 32 + lane, warps - p.first_staging_warp);
     }
   }
-  ptx::wait_for_prior_kernels();
-  if (warp >= p.first_staging_warp) {
-    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane,
-                           warps - p.first_staging_warp);
-  }
-  __syncthreads();
+  // A warp starts its first loads before it waits for the others' share of the activations.
+  const auto await_inputs = [&] { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); };
+  if (first_tile >= end_tile) await_inputs();
 
 #pragma unroll 1
-  for (int tile = first_tile; tile < end_tile; tile += warps, early = 0) {
+  for (int tile = first_tile; tile < end_tile; tile += warps) {
     // Lanes of rows that do not exist read the last one that does, which costs shared memory less.
     const uint4* inputs[RowTiles];
 #pragma unroll
@@ -188,8 +153,12 @@ __global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams 
       inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
-    sum_column<Loading>(p, RunColumn(p.weights, first_slab + early, tile), slabs, early, decoded, inputs,
-                        sums);
+    sum_column<Loading>(
+        p, RunColumn(p.weights, first_slab, tile), slabs, inputs,
+        [&] {
+          if (tile == first_tile) await_inputs();
+        },
+        sums);
     float* partials = p.buffers.partials + tile * kTileSize + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4 * RowTiles; ++i) {
@@ -207,8 +176,8 @@ inline std::int64_t staged_bytes(const Problem& problem, int rows) {
 
 template <class Loading, int RowTiles>
 void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
-  // Up to 28 warps leave registers for a block of the transforms. Asking for all the shared memory that those
-  // leave spreads the blocks one to an SM.
+  // Up to 28 warps leave registers for a block of the transforms. Asking for over half of the shared memory
+  // spreads the blocks one to an SM.
   constexpr int kMinWarps = 16;
   constexpr int kMaxWarps = 28;
   constexpr int kPrefetchSlabs = 6;
@@ -223,12 +192,12 @@ void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& 
   const int busy_warps = round_up(ceil_div(p.tiles_in_block, ceil_div(p.tiles_in_block, kMaxWarps)), 4);
   const int warps = std::max(busy_warps, kMinWarps);
   p.first_staging_warp = warps - busy_warps >= 8 ? busy_warps : 0;
-  const int spare_bytes = std::max(0, kSharedBytes - static_cast<int>(staged_bytes(problem, RowTiles * 8)));
-  p.early_slabs =
-      problem.constant_weights ? std::min(spare_bytes / (busy_warps * kDecodedSlabBytes), KNOB(99)) : 0;
+  p.rehearses = buffers.input == nullptr && (KNOB(30) / 10 & 1);
+  const auto shared_bytes =
+      std::max<std::size_t>(staged_bytes(problem, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
   p.prefetch_slabs = busy_warps <= kMinWarps ? kPrefetchSlabs : 0;
   launch_kernel<warp_product<Loading, RowTiles>>(
-      {dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, kSharedBytes},
+      {dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, shared_bytes},
       launch.stream, p);
 }
 
