@@ -60,6 +60,11 @@ __device__ __forceinline__ void sync_numbered(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
+// The same for the whole block, whose warps may get there at different places in the code.
+__device__ __forceinline__ void sync_block_numbered(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(blockDim.x) : "memory");
+}
+
 template <int Threads>
 __device__ __forceinline__ void arrive_numbered(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");

@@ -30,6 +30,7 @@ struct LoadAhead {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) current[i] = next[i];
       load_batch(first + kBatch);
+      __syncwarp();  // Keeps the compiler from moving the loads down among the decoding.
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) use(current[i], first + i);
     }
@@ -69,5 +70,6 @@ struct LoadInTurns {
     }
   }
 };
+
 
 }  // namespace samebits::exl3

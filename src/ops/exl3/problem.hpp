@@ -45,7 +45,6 @@ struct Side {
   bool in_octets;  // Rows start on 16-byte boundaries and hold whole octets.
   const void* bias = nullptr;
   DType bias_dtype = DType::f32;
-  bool rehearse = true;
 };
 
 struct Segments {

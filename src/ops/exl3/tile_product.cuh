@@ -84,17 +84,18 @@ class TileWorker {
     });
   }
 
-  __device__ __forceinline__ void store_partials(const TileTask& task) const {
-    const std::uint32_t columns = ptx::computed_once(p_.weights.columns());
-    const int first_row = task.first_row + lane_ % 4 * 2;
-    float* target = p_.partials + (task.segment * p_.out.rows.rows + first_row) * columns +
-                    column_tile(task) * kTileSize + lane_ / 4;
-    const int rows = static_cast<int>(p_.out.rows.rows) - first_row;
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) {
-      if (i / 4 * 8 + i % 2 < rows)
-        (target + std::uint64_t{columns} * (i / 4 * 8 + i % 2))[i / 2 % 2 * 8] = sums_.values[i];
+  __device__ __forceinline__ void store_partials(const TileTask& task) {
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const int rows = min(Rows, static_cast<int>(p_.out.rows.rows) - task.first_row);
+    const std::int64_t columns = p_.weights.columns();
+    float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns + task.column_block * kHadamardSize + thread % 32 * 4;
+    lay_out_by_rows(thread);
+    ptx::sync_numbered<kMathThreads>(1);
+#pragma unroll 4
+    for (int row = warp_; row < rows; row += kMathThreads / 32) {
+      *reinterpret_cast<float4*>(target + row * columns) = four_totals(row, thread % 32 * 4);
     }
+    ptx::sync_numbered<kMathThreads>(1);
   }
 
   // The totals change hands through shared memory, so that eight lanes hold each row's 128 columns.
@@ -106,13 +107,7 @@ class TileWorker {
     const int column = thread % Columns::kLanes * kOctet;
     if (p_.segments.count > 1) add_totals();
     ptx::sync_numbered<kMathThreads>(1);
-    float* own = memory_.totals + thread % 4 * 2 * kHadamardSize;
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) {
-      own[(i / 4 * 8 + i % 2) * kHadamardSize +
-          swizzled(thread % 4 * 2 + i % 2, warp_ * kTileSize + thread % 32 / 4 + i / 2 % 2 * 8)] =
-          sums_.values[i];
-    }
+    lay_out_by_rows(thread);
     const Columns columns(p_.out, task.column_block * kHadamardSize + column);
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 1
@@ -120,9 +115,7 @@ class TileWorker {
       Octet totals[kOctets];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
-        const int at = swizzled(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
-        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) =
-            *reinterpret_cast<float4*>(memory_.totals + row * kHadamardSize + at);
+        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) = four_totals(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
       }
       columns.finish(p_.out, task.first_row + row, totals);
     }
@@ -131,13 +124,8 @@ class TileWorker {
 
  private:
   using Sums = ptx::Fragment<Rows>;
-#ifndef TPF
-#define TPF 1
-#endif
-#ifndef TB
-#define TB LoadInTurns<2>
-#endif
-  using Loading = TB;
+  static constexpr int kAtOnce = 2;  // Steps in one wgmma group.
+  using Loading = LoadInTurns<2>;
 
   [[nodiscard]] __device__ __forceinline__ int column_tile(const TileTask& task) const {
     return task.column_block * (kHadamardSize / kTileSize) + warp_;
@@ -146,6 +134,20 @@ class TileWorker {
   // Spreads both the writes by fragment and the reads by octet over all banks.
   static __device__ __forceinline__ int swizzled(int row, int column) {
     return column ^ (row & 6) * 4 ^ (column & 32) / 8;
+  }
+
+  __device__ __forceinline__ void lay_out_by_rows(int thread) {
+    float* own = memory_.totals + thread % 4 * 2 * kHadamardSize;
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) {
+      own[(i / 4 * 8 + i % 2) * kHadamardSize +
+          swizzled(thread % 4 * 2 + i % 2, warp_ * kTileSize + thread % 32 / 4 + i / 2 % 2 * 8)] =
+          sums_.values[i];
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4 four_totals(int row, int column) const {
+    return *reinterpret_cast<const float4*>(memory_.totals + row * kHadamardSize + swizzled(row, column));
   }
 
   // A slab is decoded while the tensor core still works on the one before.
@@ -171,16 +173,21 @@ class TileWorker {
       const auto stream = Format::open(run);
       const auto inputs = first_stage_.skip_rows(stage_.index * Rows);
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const ptx::Matrices weights = Format::fragment(stream, step, p_.weights);
+      for (int step = 0; step < 4; step += kAtOnce) {
+        ptx::Matrices weights[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) weights[i] = Format::fragment(stream, step + i, p_.weights);
         if (step == 0 && !ready) full.wait(stage_.lap);
         ptx::wgmma_fence();
-        ptx::wgmma_step(sums_, weights, inputs + step * ptx::kWgmmaStepBytes, slab > 0 || step > 0);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          ptx::wgmma_step(sums_, weights[i], inputs + (step + i) * ptx::kWgmmaStepBytes, slab > 0 || step + i > 0);
+        }
         ptx::wgmma_commit();
         if (step == 0) load_more();
-        if (TPF && step == 1 && slab % 2 == 0) ptx::prefetch_line(runs[min(slab + ahead, last)]);
-        ptx::wgmma_wait<2>();
-        if (step == 1 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
+        if (Rows <= 64 && Format::kWords != 3 && step == 2 && slab % 2 == 0) ptx::prefetch_line(runs[min(slab + ahead, last)]);
+        ptx::wgmma_wait<1>();
+        if (step == 0 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
       }
       held = stage_.index;
       stage_.advance(TileMemory<Rows>::kStages);

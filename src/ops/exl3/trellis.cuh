@@ -162,7 +162,6 @@ __device__ __forceinline__ void with_trellis(const Weights& weights, const Body&
   switch (2 * weights.half_bits + (weights.mul1 ? 1 : 0)) {
     SAMEBITS_WIDTH(6);
     SAMEBITS_WIDTH(8);
-#ifndef FEW
     SAMEBITS_WIDTH(2);
     SAMEBITS_WIDTH(4);
     SAMEBITS_WIDTH(10);
@@ -175,7 +174,6 @@ __device__ __forceinline__ void with_trellis(const Weights& weights, const Body&
       return body(Trellis<5, true>{});
     case 15:
       return body(Trellis<7, true>{});
-#endif
     default:
       __builtin_unreachable();
   }

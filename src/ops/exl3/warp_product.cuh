@@ -10,15 +10,15 @@
 #include "ops/exl3/loading.cuh"
 #include "ops/exl3/trellis.cuh"
 #include "ptx/async_copy.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3 {
 
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
 
-#ifndef KNOB
-#define KNOB(x) x
-#endif
+// How far L2 is filled ahead of the loads, where a block has too few warps to hide DRAM's latency.
+inline constexpr int kPrefetchSlabs = 6;
 
 struct WarpParams {
   Side in;
@@ -28,14 +28,12 @@ struct WarpParams {
   Divisor block_pairs;  // Pairs of transform blocks that cover any one segment.
   int tiles_in_block;
   int first_staging_warp;
-  bool rehearses;
-  int prefetch_slabs;  // How far L2 is filled ahead of the loads; zero where many warps hide DRAM's latency.
 };
 
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
 // `thread` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
-__device__ __forceinline__ void stage_inputs(const WarpParams& p, bool real, int first_row, int first_slab,
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab,
                                              int slabs, uint4* staged, int thread, int warps) {
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
@@ -56,7 +54,7 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, bool real, int
   const Divisor pairs = p.block_pairs;
   constexpr int kAtOnce = 2;
 #pragma unroll 1
-  for (int first = thread / 32; first < (real ? rows * pairs.value : 1); first += kAtOnce * warps) {
+  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * warps) {
     RawOctet raw[kAtOnce];
     RawOctet scales[kAtOnce];
     const auto row_of = [&](int i) { return pairs.divide(first + i * warps); };
@@ -66,8 +64,8 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, bool real, int
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (i > 0 && row_of(i) >= rows) break;
-      raw[i] = load_input(p.in, real ? first_row + row_of(i) : p.in.rows.rows, column_of(i));
-      scales[i] = load_raw<true>(p.in.scales, DType::f16, column_of(i), real ? end_column : 0);
+      raw[i] = load_input(p.in, first_row + row_of(i), column_of(i));
+      scales[i] = load_raw<true>(p.in.scales, DType::f16, column_of(i), end_column);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -77,20 +75,20 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, bool real, int
       const int place = static_cast<int>(input_place<InputLayout::fragments>(
                             row_of(i), column_of(i) % kSlabSize, kSlabSize)) /
                         kOctet;
-      if (real && slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
+      if (slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
     }
   }
 }
 
-template <class Loading, int RowTiles, class Meanwhile>
+template <class Loading, bool Prefetches, int RowTiles, class Meanwhile>
 __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs,
                                            const uint4* (&inputs)[RowTiles], const Meanwhile& meanwhile,
                                            float (&sums)[RowTiles][4]) {
   // Even and odd runs share sectors, so one prefetch covers two slabs.
-  const int ahead = p.prefetch_slabs + static_cast<int>(threadIdx.x / 4 % 2);
+  const int ahead = kPrefetchSlabs + static_cast<int>(threadIdx.x / 4 % 2);
   with_trellis(p.weights, [&]<class Format>(Format) {
     const auto use = [&](const typename Format::Run& run, int slab) {
-      if (p.prefetch_slabs > 0 && (slab % 2 == 0 || Format::kWords > 4))
+      if (Prefetches && (slab % 2 == 0 || Format::kWords > 4))
         ptx::prefetch_line(runs[min(slab + ahead, slabs - 1)]);
       const auto stream = Format::open(run);
       uint4 two_steps[RowTiles];
@@ -111,8 +109,8 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
 }
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
-template <class Loading, int RowTiles>
-__global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams p) {
+template <class Loading, int RowTiles, bool FewWarps>
+__global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_constant__ WarpParams p) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
   const int lane = static_cast<int>(threadIdx.x % 32);
@@ -129,18 +127,13 @@ __global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams 
   if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
     ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
   if (first_tile < end_tile)
-    RunColumn(p.weights, first_slab, first_tile).prefetch(min(max(2, p.prefetch_slabs), slabs));
-    // A rehearsal on no rows fetches the staging code while there is nothing else to do.
-#pragma unroll 1
-  for (int real = p.rehearses ? 0 : 1; real < 2; ++real) {
-    if (real == 1) ptx::wait_for_prior_kernels();
-    if (warp >= p.first_staging_warp) {
-      stage_inputs<RowTiles>(p, real == 1, first_row, first_slab, slabs, staged,
-                             (warp - p.first_staging_warp) * 32 + lane, warps - p.first_staging_warp);
-    }
+    RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : 2, slabs));
+  ptx::wait_for_prior_kernels();
+  if (warp >= p.first_staging_warp) {
+    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane, warps - p.first_staging_warp);
   }
   // A warp starts its first loads before it waits for the others' share of the activations.
-  const auto await_inputs = [&] { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); };
+  const auto await_inputs = [&] { ptx::sync_block_numbered(1); };
   if (first_tile >= end_tile) await_inputs();
 
 #pragma unroll 1
@@ -153,7 +146,7 @@ __global__ void __maxnreg__(64) warp_product(const __grid_constant__ WarpParams 
       inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
-    sum_column<Loading>(
+    sum_column<Loading, FewWarps>(
         p, RunColumn(p.weights, first_slab, tile), slabs, inputs,
         [&] {
           if (tile == first_tile) await_inputs();
@@ -179,8 +172,8 @@ void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& 
   // Up to 28 warps leave registers for a block of the transforms. Asking for over half of the shared memory
   // spreads the blocks one to an SM.
   constexpr int kMinWarps = 16;
+  constexpr int kFusedWarps = 24;  // The idle ones transform the activations.
   constexpr int kMaxWarps = 28;
-  constexpr int kPrefetchSlabs = 6;
   const Segments& segments = problem.segments;
   const int tiles = problem.weights.column_tiles;
   const int row_blocks = ceil_div(problem.rows(), RowTiles * 8);
@@ -190,15 +183,13 @@ void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& 
   p.tiles_in_block =
       round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
   const int busy_warps = round_up(ceil_div(p.tiles_in_block, ceil_div(p.tiles_in_block, kMaxWarps)), 4);
-  const int warps = std::max(busy_warps, kMinWarps);
+  const int warps = busy_warps <= 8 && buffers.input == nullptr ? kFusedWarps : std::max(busy_warps, kMinWarps);
   p.first_staging_warp = warps - busy_warps >= 8 ? busy_warps : 0;
-  p.rehearses = buffers.input == nullptr && (KNOB(30) / 10 & 1);
   const auto shared_bytes =
       std::max<std::size_t>(staged_bytes(problem, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
-  p.prefetch_slabs = busy_warps <= kMinWarps ? kPrefetchSlabs : 0;
-  launch_kernel<warp_product<Loading, RowTiles>>(
-      {dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, shared_bytes},
-      launch.stream, p);
+  const Grid grid{dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, shared_bytes};
+  if (busy_warps <= kMinWarps) return launch_kernel<warp_product<Loading, RowTiles, true>>(grid, launch.stream, p);
+  launch_kernel<warp_product<Loading, RowTiles, false>>(grid, launch.stream, p);
 }
 
 }  // namespace samebits::exl3
