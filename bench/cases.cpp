@@ -44,6 +44,12 @@ std::vector<Case> benchmarked_cases() {
   return cases;
 }
 
+std::vector<Case> swept_cases() {
+  std::vector<Case> cases = all_cases();
+  std::erase_if(cases, [](const Case& one) { return !one.swept; });
+  return cases;
+}
+
 std::vector<Case> matching(std::vector<Case> cases, const std::string& filter) {
   const std::regex pattern = compile(filter);
   std::set<std::string> families;

@@ -13,8 +13,9 @@ namespace samebits::bench {
 struct Case {
   std::string family;
   std::string name;
-  bool benchmarked = false;  // The sweep takes every case, and the benchmark only these.
+  bool benchmarked = false;
   std::function<Problem(Pools&)> make;
+  bool swept = true;  // False where another case decides the same entry of the tuning table.
 
   // The problem lasts until another case is set up in these pools.
   [[nodiscard]] Problem set_up(Pools& pools) const {
@@ -30,6 +31,7 @@ struct Registration {
 
 std::vector<Case> all_cases();
 std::vector<Case> benchmarked_cases();
+std::vector<Case> swept_cases();
 
 // Those in whose name or family the regular expression is found. Throws InvalidArgument if there are none.
 std::vector<Case> matching(std::vector<Case> cases, const std::string& filter);

@@ -32,5 +32,7 @@ int run_benchmark(const Options& options, const std::vector<Case>& cases, const 
                   std::ostream& out);
 int run_sweep(const Options& options, const std::vector<Case>& cases, const Machine& machine,
               std::ostream& out);
+// Only in a CUDA build.
+int run_segments(const Options& options, const Machine& machine, std::ostream& out);
 
 }  // namespace samebits::bench

@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kRefused = 2;
 
-int run_on_gpu(const Options& options, bool sweep, bool list) {
-  const std::vector<Case> cases = sweep ? all_cases() : benchmarked_cases();
+int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
+  const std::vector<Case> cases = sweep ? swept_cases() : benchmarked_cases();
   matching(cases, options.filter);  // Mistakes in the arguments are named even without a GPU.
   if (sweep && !list) {
     if (options.table.empty()) refuse("--sweep needs --table FILE, to write its winners to");
@@ -33,6 +33,7 @@ int run_on_gpu(const Options& options, bool sweep, bool list) {
     if (list) return run_list(options, cases, pools, std::cout);
     const std::unique_ptr<Timer> timer = make_gpu_timer();
     const Machine machine{gpu_info(0).name, pools, *timer};
+    if (segments) return run_segments(options, machine, std::cout);
     return (sweep ? run_sweep : run_benchmark)(options, cases, machine, std::cout);
   }
   return kRefused;
@@ -42,6 +43,7 @@ int run_program(int argc, char** argv) {
   Options options;
   bool sweep = false;
   bool list = false;
+  bool segments = false;
   CLI::App app("Times the kernels on the first GPU, against cuBLASLt and the peers' recorded times.",
                "samebits bench");
   app.add_option("FILTER", options.filter, "A regular expression, to find in the names of cases or families");
@@ -55,12 +57,14 @@ int run_program(int argc, char** argv) {
   app.add_flag("--sweep", sweep, "Time every variant, on many more cases")->excludes(variant);
   app.add_option("--table", options.table, "The tuning table to dispatch by, or for --sweep to update")
       ->type_name("FILE");
+  app.add_flag("--segments", segments, "Time EXL3 and the 16-bit GEMM with K cut into 1 to 16 segments")
+      ->excludes("FILTER", "--json", "--variant", "--list", "--sweep", "--table");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
-  return run_on_gpu(options, sweep, list);
+  return run_on_gpu(options, sweep, list, segments);
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ class Pools {
   Pools(Device device, MakeRandom make_random, std::int64_t chunk_bytes)
       : device_(device), make_random_(std::move(make_random)), chunk_bytes_(chunk_bytes) {}
 
-  // Later cases get the same values, so nothing may write to these.
+  // Later cases get the same values, so nothing may write to these. Those of i16 are uniformly random bits.
   Copies random(DType dtype, const Dims& shape, int copies = 1, Gaussian values = {});
   // With any content.
   Copies scratch(DType dtype, const Dims& shape, int copies = 1);

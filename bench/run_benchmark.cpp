@@ -14,11 +14,11 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kLine = "{:<30} {:<22} {:>8} {:>6} {:>5} {:>7} {:>5} {:>7} {:>9}{}\n";
+constexpr std::string_view kLine = "{:<43} {:<22} {:>8} {:>6} {:>5} {:>7} {:>5} {:>7} {:>9}{}\n";
 
 std::string line_of(const Measurement& one) {
   if (!one.timing)
-    return fmt::format("{:<30} {:<22} FAILED: its bits are not the twin's\n", one.name, one.variant);
+    return fmt::format("{:<43} {:<22} FAILED: its bits are not the twin's\n", one.name, one.variant);
   const std::optional<Peer> peer = peer_of(recorded_peers(), one.name);
   return fmt::format(kLine, one.name, one.variant, fmt::format("{:.2f}", one.timing->us),
                      fmt::format("{:.1f}%", 100 * one.timing->spread),
@@ -139,7 +139,7 @@ int run_list(const Options& options, const std::vector<Case>& cases, Pools& pool
                     {"family", one.family},
                     {"variant", problem.default_variant},
                     {"variants", problem.variants}});
-    if (!options.json) out << fmt::format("{:<38} {}\n", one.name, problem.default_variant);
+    if (!options.json) out << fmt::format("{:<43} {}\n", one.name, problem.default_variant);
   }
   if (options.json) out << Json{{"cases", list}}.dump(2) << '\n';
   return 0;

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -89,6 +90,28 @@ def figures(families: list[Family], card: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def widths(results: list[dict[str, str]]) -> str:
+    """A table of EXL3's other widths, each over the time of width 4. Empty if none was measured."""
+    times = {row["case"]: float(row["us"]) for row in results}
+    rows: dict[str, dict[float, str]] = {}
+    for result in results:
+        if result["family"] != "exl3_widths":
+            continue
+        start, bits, end = re.split(r"_b([\d.]+)_", result["case"])
+        if usual := times.get(f"{start}_b4_{end}"):
+            label = f"`{start.partition('/')[2]}_{end}`"
+            rows.setdefault(label, {})[float(bits)] = f"{float(result['us']) / usual:.2f}"
+    if not rows:
+        return ""
+    columns = sorted({bits for cells in rows.values() for bits in cells})
+    table = [
+        ["EXL3's time over that of width 4", *(f"{bits:g}" for bits in columns)],
+        ["---", *("--:" for _ in columns)],
+        *([label, *(cells.get(bits, "") for bits in columns)] for label, cells in rows.items()),
+    ]
+    return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in table)
+
+
 def text(x: float, y: float, words: str, style: str = "", anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{style}" text-anchor="{anchor}">{escape(words)}</text>'
 
@@ -146,7 +169,8 @@ def documents(root: Path) -> dict[Path, str]:
     card, *others = sorted({row["card"] for row in results})
     if others:
         raise SystemExit(f"{RESULTS} mixes results of an {card} and an {others[0]}")
-    return {PAGE: f"{before}{BEGIN}{figures(families, card)}\n{END}{after}", CHART: chart(families, card)}
+    tables = figures(families, card) + widths(results)
+    return {PAGE: f"{before}{BEGIN}{tables}\n{END}{after}", CHART: chart(families, card)}
 
 
 if __name__ == "__main__":

@@ -17,14 +17,16 @@ __device__ std::uint64_t mix(std::uint64_t value) {
 
 __device__ std::int64_t first_index() { return blockIdx.x * kThreads + threadIdx.x; }
 
-__global__ void fill_gaussian(void* data, DType dtype, std::int64_t count, std::uint64_t seed, float mean,
-                              float deviation) {
+__global__ void fill_random(void* data, DType dtype, std::int64_t count, std::uint64_t seed, float mean,
+                            float deviation) {
   for (std::int64_t i = first_index(); i < count; i += kBlocks * kThreads) {
     const std::uint64_t bits = mix(mix(seed + 1) + i);
     const float radius = sqrtf(-2.0F * __logf(static_cast<float>((bits >> 40) + 1) * 0x1p-24F));
     const float value = mean + deviation * radius * cospif(static_cast<float>(bits & 0xFFFFFF) * 0x1p-23F);
     if (dtype == DType::e4m3) {
       static_cast<E4m3*>(data)[i] = narrow<E4m3>(value);
+    } else if (dtype == DType::i16) {
+      static_cast<std::uint16_t*>(data)[i] = static_cast<std::uint16_t>(bits);
     } else {
       store_float(data, dtype, i, value);
     }
@@ -45,7 +47,7 @@ __global__ void add_hashes(const Word* words, std::int64_t count, std::uint64_t*
 
 Tensor random_on_gpu(DType dtype, const Dims& shape, std::uint64_t seed, float mean, float deviation) {
   Tensor tensor(dtype, shape, Device::cuda());
-  fill_gaussian<<<kBlocks, kThreads>>>(tensor.view().data, dtype, shape.product(), seed, mean, deviation);
+  fill_random<<<kBlocks, kThreads>>>(tensor.view().data, dtype, shape.product(), seed, mean, deviation);
   cuda_check(cudaGetLastError(), "making random data");
   synchronize(Device::cuda());
   return tensor;

@@ -27,7 +27,7 @@ TEST(BenchCases, EachIsValidAndHasATableEntryOfItsOwn) {
   for (const bench::Case& one : bench::all_cases()) {
     const bench::Problem problem = one.set_up(pools);
     EXPECT_TRUE(names.insert(one.name).second) << one.name;
-    EXPECT_TRUE(problem.key && table.set(*problem.key, "v")) << one.name;
+    EXPECT_TRUE(problem.key && (!one.swept || table.set(*problem.key, "v"))) << one.name;
     if (!one.benchmarked) continue;
     EXPECT_TRUE(problem.matches_twin) << one.name;
     const int launches = problem.rotation.launches(1000, problem.work.limit_us());
@@ -44,7 +44,8 @@ TEST(BenchCases, TheLimitIsOfMemoryOrOfArithmetic) {
 }
 
 TEST(BenchCases, TheCheckSeesOneWrongBit) {
-  for (const char* name : {"fp8_gemm/m4_n576_k7168", "bf16_gemm/m4_n576_k7168", "fp8_quantize/m128_k7168"}) {
+  for (const char* name : {"fp8_gemm/m4_n576_k7168", "bf16_gemm/m4_n576_k7168", "fp8_quantize/m128_k7168",
+                           "exl3_linear/mcg_b3_m4_n4096_k4096"}) {
     bench::Pools pools = cpu_pools(576 * 7168);
     const bench::Problem problem = named(name).set_up(pools);
     problem.launch(0, "", nullptr);

@@ -15,7 +15,9 @@ inline bench::Pools cpu_pools(std::int64_t random_values = 0) {
   const auto make_random = [=](DType dtype, const Dims& shape, std::uint64_t seed, float /*mean*/,
                                float deviation) {
     Tensor chunk(dtype, shape);
-    copy(random_tensor(dtype, {random_values}, seed, deviation), chunk.view().slice(0, 0, random_values));
+    TensorView start = chunk.view().slice(0, 0, random_values);
+    if (dtype == DType::i16) start.dtype = DType::f16;  // Any bits make a trellis.
+    copy(random_tensor(start.dtype, {random_values}, seed, deviation), start);
     return chunk;
   };
   return {Device::cpu(), make_random, 1 << 30};

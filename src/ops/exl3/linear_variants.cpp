@@ -1,7 +1,7 @@
 #include <array>
+#include <utility>
 
 #include "ops/exl3/kernels.hpp"
-#include "ops/exl3/route.hpp"
 
 #if SAMEBITS_HAS_CUDA
 namespace samebits::exl3 {
@@ -10,50 +10,54 @@ namespace {
 // Beyond this, decoding the weights again for every block of rows never pays.
 constexpr int kMaxWarpRows = 64;
 
-template <int Rows, bool TransformsInput>
-constexpr Route kWarpRoute{InputLayout::fragments, Rows, TransformsInput, true};
-
-template <int Rows, bool TransformsInput>
-constexpr Variant<Exl3Linear> on_warps(std::string_view name) {
+template <int Rows>
+constexpr Schedule on_warps(std::string_view name, bool transforms_input) {
   return {name,
-          [](const Exl3Linear& op, const Launch& launch) {
-            const auto product = [](const Problem& part, const Buffers& buffers, const Launch& how) {
-              launch_warp_product(part, buffers, how, Rows);
-            };
-            launch_route(problem_of(op), kWarpRoute<Rows, TransformsInput>, product, launch);
+          {InputLayout::fragments, Rows, transforms_input, true},
+          [](const Problem& part, const Buffers& buffers, const Launch& launch) {
+            launch_warp_product(part, buffers, launch, Rows);
           },
-          [](const Exl3Linear& op) {
-            const Problem problem = problem_of(op);
+          [](const Problem& problem) {
             return problem.rows() <= kMaxWarpRows && warp_product_fits(problem, Rows);
-          },
-          [](const Exl3Linear& op) {
-            return workspace_bytes(problem_of(op), kWarpRoute<Rows, TransformsInput>);
           }};
 }
 
-template <int Rows, bool Splits>
-constexpr Route kTileRoute{InputLayout::sorted_rows, Rows, false, Splits};
+template <int Rows>
+constexpr Schedule on_tiles(std::string_view name, bool splits) {
+  return {
+      name, {InputLayout::sorted_rows, Rows, false, splits}, launch_tile_product<Rows>, [](const Problem&) {
+        return true;
+      }};
+}
 
-template <int Rows, bool Splits>
-constexpr Variant<Exl3Linear> on_tiles(std::string_view name) {
-  return {name,
+constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),   on_warps<8>("warps_8", false),
+                                on_warps<16>("warps_16_fused", true), on_warps<16>("warps_16", false),
+                                on_tiles<256>("tile_256", false),     on_tiles<256>("tile_256_split", true),
+                                on_tiles<128>("tile_128", false),     on_tiles<128>("tile_128_split", true),
+                                on_tiles<64>("tile_64", false),       on_tiles<64>("tile_64_split", true),
+                                on_tiles<32>("tile_32", false),       on_tiles<32>("tile_32_split", true)};
+
+template <std::size_t Index>
+constexpr Variant<Exl3Linear> variant_at() {
+  return {kSchedules[Index].name,
           [](const Exl3Linear& op, const Launch& launch) {
-            launch_route(problem_of(op), kTileRoute<Rows, Splits>, launch_tile_product<Rows>, launch);
+            launch_route(problem_of(op), kSchedules[Index].route, kSchedules[Index].product, launch);
           },
-          nullptr,
-          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kTileRoute<Rows, Splits>); }};
+          [](const Exl3Linear& op) { return kSchedules[Index].takes(problem_of(op)); },
+          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].route); }};
+}
+
+template <std::size_t... Index>
+constexpr auto variants_at(std::index_sequence<Index...> /*indices*/) {
+  return std::array{variant_at<Index>()...};
 }
 
 }  // namespace
 
+std::span<const Schedule> linear_schedules() { return kSchedules; }
+
 std::span<const Variant<Exl3Linear>> linear_variants() {
-  static constexpr std::array kVariants{
-      on_warps<8, true>("warps_8_fused"),   on_warps<8, false>("warps_8"),
-      on_warps<16, true>("warps_16_fused"), on_warps<16, false>("warps_16"),
-      on_tiles<256, false>("tile_256"),     on_tiles<256, true>("tile_256_split"),
-      on_tiles<128, false>("tile_128"),     on_tiles<128, true>("tile_128_split"),
-      on_tiles<64, false>("tile_64"),       on_tiles<64, true>("tile_64_split"),
-      on_tiles<32, false>("tile_32"),       on_tiles<32, true>("tile_32_split")};
+  static constexpr std::array kVariants = variants_at(std::make_index_sequence<kSchedules.size()>());
   return kVariants;
 }
 

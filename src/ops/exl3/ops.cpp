@@ -96,6 +96,10 @@ struct OpTraits<Exl3Linear> {
   static bool is_empty(const Exl3Linear& op) { return op.out.elements() == 0; }
   static void twin(const Exl3Linear& op) { exl3::linear_twin(op); }
   static auto kernels() { return exl3::linear_variants(); }
+  // All widths and codebooks share an entry.
+  static TuningKey key(const Exl3Linear& op) {
+    return {Exl3Linear::kName, leading_rows(op.x), {{{"n", op.svh.shape[0]}, {"k", op.suh.shape[0]}}}};
+  }
 };
 
 SAMEBITS_DEFINE_OP(Exl3Decode);

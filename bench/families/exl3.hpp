@@ -1,0 +1,26 @@
+#pragma once
+
+#include "bench/problem.hpp"
+#include "samebits/exl3.hpp"
+
+namespace samebits::bench {
+
+struct Exl3Shape {
+  Exl3Codebook codebook;
+  double bits;
+  std::int64_t m, n, k;
+};
+
+// Enough layers of one shape to keep them cold, with one input and one output in f16.
+struct Exl3Layers {
+  Exl3Layers(Pools& pools, const Exl3Shape& shape);
+
+  Exl3Linear operator()(int copy) const;
+
+  Work work;
+  Rotation rotation;
+  Copies trellis, suh, svh;
+  Exl3Linear common;
+};
+
+}  // namespace samebits::bench

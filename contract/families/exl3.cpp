@@ -1,0 +1,69 @@
+// The planted faults and the baseline of the EXL3 ops.
+#include "families/exl3_cases.hpp"
+#include "families/exl3_plain.hpp"
+#include "families/families.hpp"
+#include "ops/exl3/route.hpp"
+
+namespace samebits::contract {
+namespace {
+
+constexpr const char* kTinyScales = "mcg_b4_m24_n128_k512_tiny";
+constexpr const char* kTwoSlabs = "mcg_b4_m11_n256_k512";
+constexpr const char* kThreeSlabs = "mul1_b4_m11_n256_k768";
+
+template <class Op>
+void decode_as_3inst(Op op, Session& session) {
+  op.codebook = Exl3Codebook::three_inst;
+  session.run(op);
+}
+
+void drop_bias(Exl3Linear op, Session& session) {
+  op.bias.reset();
+  session.run(op);
+}
+
+void drop_exponent(Exl3Linear op, Session& session) {
+  op.input_exponent = 0;
+  session.run(op);
+}
+
+void drop_exponent_for_few_rows(Exl3Linear op, Session& session) {
+  op.x.shape[0] <= 16 ? drop_exponent(op, session) : session.run(op);
+}
+
+template <SlabOrder Order>
+void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& session) {
+  if constexpr (kHasCuda) {
+    constexpr exl3::Route kRoute{exl3::InputLayout::fragments, kPlainWarpRows, false, true};
+    const exl3::Problem problem = exl3::problem_of(op);
+    const std::size_t bytes = exl3::workspace_bytes(problem, kRoute);
+    const TensorView workspace = session.scratch(DType::u8, {static_cast<std::int64_t>(bytes)});
+    exl3::launch_route(problem, kRoute, std::bind_front(launch_plain_warps, Order),
+                       {.stream = session.stream(), .workspace = {workspace.as<std::byte>(), bytes}});
+  }
+}
+
+}  // namespace
+
+Spec exl3_decode_spec() {
+  return {Exl3Decode::kName,
+          exl3_decode_cases(),
+          {{"mcg decoded as 3inst", Gate::accuracy, "mcg_b4_n256_k128", decode_as_3inst<Exl3Decode>}}};
+}
+
+Spec exl3_linear_spec() {
+  return {Exl3Linear::kName,
+          exl3_linear_cases(),
+          {{"mcg decoded as 3inst", Gate::accuracy, kTwoSlabs, decode_as_3inst<Exl3Linear>},
+           {"the bias dropped", Gate::accuracy, "mcg_b2_m33_n129_k257", drop_bias},
+           {"the input left subnormal", Gate::bits, kTinyScales, drop_exponent},
+           {"the input left subnormal for up to 16 rows", Gate::invariance, kTinyScales,
+            drop_exponent_for_few_rows},
+           {"the next load reads tile i + 2", Gate::bits, kThreeSlabs, by_plain_loop<SlabOrder::skips_ahead>,
+            true},
+           {"the last tile decodes the previous tile's words", Gate::bits, kTwoSlabs,
+            by_plain_loop<SlabOrder::stale_last>, true}},
+          {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<SlabOrder::right>, true}}};
+}
+
+}  // namespace samebits::contract

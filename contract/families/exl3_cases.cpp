@@ -1,0 +1,226 @@
+#include "families/exl3_cases.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/exl3/order.hpp"
+#include "ops/exl3/trellis.hpp"
+#include "reference/exl3.hpp"
+
+namespace samebits::contract {
+namespace {
+
+using enum DType;
+using enum Exl3Codebook;
+using exl3::kHadamardSize;
+using exl3::kTileSize;
+
+constexpr std::array kCodebooks{three_inst, mcg, mul1};
+constexpr std::nullopt_t kNoBias = std::nullopt;
+
+struct Format {
+  Exl3Codebook codebook;
+  double bits;
+
+  [[nodiscard]] std::int64_t record() const { return std::lround(16 * bits); }
+  [[nodiscard]] std::string name() const {
+    constexpr std::array kNames{"3inst", "mcg", "mul1"};
+    return fmt::format("{}_b{:g}", kNames.at(static_cast<int>(codebook)), bits);
+  }
+};
+
+// Every width with every codebook that has it.
+std::vector<Format> all_formats() {
+  std::vector<Format> formats;
+  for (int half_bits = 2; half_bits <= 16; ++half_bits) {
+    for (const Exl3Codebook codebook : kCodebooks) {
+      const Format format{codebook, half_bits / 2.0};
+      if (exl3::is_valid_record(format.record(), codebook)) formats.push_back(format);
+    }
+  }
+  return formats;
+}
+
+enum class Kind : std::uint8_t { plain, small, views, unaligned, non_finite, tiny, long_sum, sampled };
+
+// `n` and `k` are the widths of out and x, which may lack their padding.
+struct Shape {
+  Format format;
+  std::int64_t m, n, k;
+  DType x = f16;
+  DType out = f32;
+  std::optional<DType> bias;
+  Kind kind = Kind::plain;
+
+  // The scales are drawn to suit it.
+  [[nodiscard]] int input_exponent() const { return kind == Kind::tiny ? 13 : 3; }
+};
+
+constexpr Shape kShapes[] = {
+    {{mul1, 4}, 5, 128, 384, f16, f32, kNoBias, Kind::small},
+    {{mcg, 3}, 20, 200, 700, bf16, f16, f32, Kind::small},
+    {{mul1, 2.5}, 70, 256, 256, f32, bf16, bf16, Kind::small},
+    // Fewer segments, and short or uneven last ones.
+    {{mcg, 4}, 1, 128, 128},
+    {{mul1, 6}, 8, 384, 128, bf16, bf16},
+    {{three_inst, 4}, 9, 256, 384, f32, f32, f16},
+    {{mul1, 3}, 17, 640, 640, f16, f16, f16},
+    {{mcg, 6}, 64, 256, 896, bf16, f32, bf16},
+    {{mul1, 4}, 2, 128, 3200, f32, f16},
+    // Tile edges, and more columns than one round of warps on few SMs.
+    {{mul1, 4}, 65, 512, 384},
+    {{mcg, 4}, 129, 384, 640, bf16, bf16, f32},
+    {{mul1, 3}, 257, 640, 256, f16, f16},
+    {{mul1, 4}, 3, 4224, 256},
+    // More rows than the workspace holds, for every variant that has one.
+    {{mul1, 4}, 61, 128, 128},
+    {{three_inst, 2}, 300, 128, 256, f16, f32, f32},
+    // Padding and views. The trellis of the last four is a range of another's columns.
+    {{mul1, 5}, 7, 1, 1},
+    {{mcg, 2}, 33, 129, 257, f32, f32, f32},
+    {{mul1, 4}, 34, 248, 504, f16, f16, f16, Kind::views},
+    {{mul1, 3.5}, 12, 256, 512, f32, f32, kNoBias, Kind::views},
+    {{mcg, 3}, 19, 256, 384, f16, bf16, bf16, Kind::unaligned},
+    {{mul1, 8}, 37, 131, 333, f32, f32, f16, Kind::unaligned},
+    {{mul1, 4}, 19, 200, 500, f16, f32, f32, Kind::non_finite},
+    {{mcg, 4}, 24, 128, 512, bf16, f32, kNoBias, Kind::tiny},
+    {{three_inst, 1}, 2, 128, 16384, f32, f32, kNoBias, Kind::long_sum},
+};
+
+std::vector<Shape> all_shapes() {
+  std::vector<Shape> shapes(std::begin(kShapes), std::end(kShapes));
+  for (const Format& format : all_formats()) shapes.push_back({format, 35, 128, 1152});
+  // One, two and three slabs for each warp.
+  for (const Exl3Codebook codebook : kCodebooks) {
+    for (const std::int64_t k : {256, 512, 768}) shapes.push_back({{codebook, 4}, 11, 256, k});
+  }
+  // The benchmark's layers. f32 shows every bit.
+  for (const auto& [n, k] : {std::pair{4096, 4096}, {14336, 4096}, {4096, 14336}}) {
+    for (const std::int64_t m : {1, 16, 64, 256, 2048}) {
+      const std::size_t turn = shapes.size();
+      const Format format{turn % 2 == 0 ? mul1 : mcg, turn % 4 < 2 ? 4.0 : 3.0};
+      shapes.push_back({format, m, n, k, f16, turn % 3 == 0 ? f16 : f32, kNoBias, Kind::sampled});
+    }
+  }
+  return shapes;
+}
+
+void fill_uniform(const TensorView& view, const Draw& draw) {
+  for (std::int64_t i = 0, words = view.elements() / 4; i < words; ++i)
+    view.as<std::uint64_t>()[i] = random_bits(draw.seed, i);
+}
+
+Operand trellis_of(const Format& format, std::int64_t n, std::int64_t k, bool sliced) {
+  const Operand whole = input("trellis", i16, {k / kTileSize, n / kTileSize, format.record()}, fill_uniform);
+  const std::int64_t block = kHadamardSize / kTileSize * format.record();
+  return sliced ? whole.spaced(3 * block, block) : whole;
+}
+
+// One value in each block transforms to 128 equal ones.
+void fill_spikes(const TensorView& view, const Draw& draw) {
+  fill_random(view, draw.seed, 0.2F, 1.0F);
+  for (std::int64_t i = 0; i < view.elements(); ++i) {
+    if (i % kHadamardSize != 0) set_value(view, i, 0);
+  }
+}
+
+std::vector<Operand> operands_of(const Shape& shape) {
+  const auto& [format, m, n, k, x_type, out_type, bias_type, kind] = shape;
+  const std::int64_t columns = round_up(n, kHadamardSize);
+  const std::int64_t depth = round_up(k, kHadamardSize);
+  const float scale = std::ldexp(0.25F, -shape.input_exponent());
+  Operand x = input("x", x_type, {m, k}).by_row();
+  Operand out = output("out", out_type, {m, n}).by_row();
+  Operand trellis = trellis_of(format, columns, depth, kind == Kind::views || kind == Kind::unaligned);
+  Operand suh = input("suh", f16, {depth}, bell(scale));
+  Operand bias = input("bias", bias_type.value_or(f32), {columns});
+
+  for (Operand* operand : {&x, &out}) {
+    if (kind == Kind::views) *operand = operand->spaced(32, 16);
+    if (kind == Kind::unaligned) *operand = operand->spaced(3, 1);
+  }
+  if (kind == Kind::unaligned) bias = bias.spaced(0, 1);
+  if (kind == Kind::non_finite) {
+    x = x.with({{2 * k + 130, kNan}, {9 * k, kInfinity}, {m * k - 1, kNan}});
+    bias = bias.with({{20, kInfinity}});
+  }
+  if (kind == Kind::long_sum) {  // Like terms, the first to stall in 16 bits: 3inst's state 0 is 0.77.
+    x.fill = fill_spikes;
+    suh.fill = bell(scale / 8, 3 * scale);
+    trellis.fill = [](const TensorView& view, const Draw&) { fill_bytes(view, 0); };
+  }
+
+  std::vector<Operand> operands{x, trellis, suh, input("svh", f16, {columns}), out};
+  if (bias_type) operands.push_back(bias);
+  return operands;
+}
+
+// Up to 24 rows by 128 columns, at two corners and in the middle.
+std::vector<Sample> samples_of(const Case& whole, const Shape& shape) {
+  const std::int64_t rows = std::min<std::int64_t>(shape.m, 24);
+  std::vector<Sample> samples;
+  for (const std::int64_t halves : {0, 1, 2}) {
+    const std::int64_t first = (shape.n / kHadamardSize - 1) * halves / 2 * kHadamardSize;
+    Sample& sample = samples.emplace_back(whole.sample_of({(shape.m - rows) * halves / 2, rows}));
+    sample.push_back({"trellis", 1, first / kTileSize, kHadamardSize / kTileSize});
+    sample.push_back({"svh", 0, first, kHadamardSize});
+    sample.push_back({"out", 1, first, kHadamardSize});
+  }
+  return samples;
+}
+
+Case linear_case(const Shape& shape) {
+  constexpr std::array kSuffixes{"", "", "_views", "_unaligned", "_non_finite", "_tiny", "_long_sum", ""};
+  const auto bind = [shape](const Views& v) {
+    return Exl3Linear{v["x"],   v["trellis"],          v["suh"],
+                      v["svh"], shape.format.codebook, shape.input_exponent(),
+                      v["out"], v.find("bias")};
+  };
+  Case result{.name = fmt::format("{}_m{}_n{}_k{}{}", shape.format.name(), shape.m, shape.n, shape.k,
+                                  kSuffixes.at(static_cast<int>(shape.kind))),
+              .operands = operands_of(shape),
+              .bind = bind,
+              .small = shape.kind == Kind::small};
+  if (shape.kind == Kind::sampled) {
+    result.samples = samples_of(result, shape);
+  } else {
+    result.reference = [bind, long_sum = shape.kind == Kind::long_sum](const Views& v) {
+      return std::vector{exl3_expectation(bind(v), long_sum)};
+    };
+  }
+  return result;
+}
+
+Case decode_case(const Format& format, std::int64_t n, std::int64_t k, bool views) {
+  return {
+      .name = fmt::format("{}_n{}_k{}{}", format.name(), n, k, views ? "_views" : ""),
+      .operands = {trellis_of(format, n, k, views),
+                   output("out", f16, {k, n}).spaced(views ? 3 : 0, views ? 1 : 0)},
+      .bind =
+          [format](const Views& v) {
+            return Exl3Decode{v["trellis"], format.codebook, v["out"]};
+          },
+      .reference =
+          [format](const Views& v) {
+            return std::vector<Expectation>{{"out", reference::exl3_decode(v["trellis"], format.codebook)}};
+          },
+      .small = views};
+}
+
+}  // namespace
+
+std::vector<Case> exl3_decode_cases() {
+  std::vector<Case> cases{decode_case({mcg, 3}, 384, 256, true), decode_case({mul1, 2.5}, 256, 384, true)};
+  for (const Format& format : all_formats()) cases.push_back(decode_case(format, 256, 128, false));
+  return cases;
+}
+
+std::vector<Case> exl3_linear_cases() {
+  std::vector<Case> cases;
+  for (const Shape& shape : all_shapes()) cases.push_back(linear_case(shape));
+  return cases;
+}
+
+}  // namespace samebits::contract
