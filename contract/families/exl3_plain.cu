@@ -30,7 +30,7 @@ void launch_plain_warps(SlabOrder order, const exl3::Problem& problem, const exl
   cuda_check(
       cudaMemcpyToSymbolAsync(slab_order, &order, sizeof order, 0, cudaMemcpyHostToDevice, launch.stream),
       "setting the order of slabs");
-  exl3::launch_warps<LoadThenUse, kPlainWarpRows / 8>(problem, buffers, launch);
+  exl3::launch_warps<LoadThenUse, exl3::AllWidths, kPlainWarpRows / 8>(problem, buffers, launch);
 }
 
 }  // namespace samebits::contract

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   ptx::Matrices steps[4];
-  with_trellis(weights, [&]<class Format>(Format) {
+  AllWidths::with_trellis(weights, [&]<class Format>(Format) {
     const auto stream = Format::open(Format::load(RunColumn(weights, slab, column_tile)[0]));
 #pragma unroll
     for (int step = 0; step < 4; ++step) steps[step] = Format::fragment(stream, step, weights);

@@ -1,5 +1,5 @@
-// The 128-point transforms on either side of the product. Sixteen neighbouring lanes hold a block, an octet each,
-// and all lanes of a warp call these together.
+// The 128-point transforms on either side of the product. Sixteen neighbouring lanes hold a block, an octet
+// each, and all lanes of a warp call these together.
 #pragma once
 
 #include "ops/exl3/stages.hpp"
@@ -25,11 +25,12 @@ __device__ __forceinline__ void butterfly_in_lane(Octet& octet, int stride) {
 __device__ __forceinline__ void butterfly_across_lanes(Octet& octet, int lane_stride) {
   const float sign = (threadIdx.x & lane_stride) != 0 ? -1.0F : 1.0F;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) octet[i] = fmaf(sign, octet[i], __shfl_xor_sync(kAllLanes, octet[i], lane_stride));
+  for (int i = 0; i < kOctet; ++i)
+    octet[i] = fmaf(sign, octet[i], __shfl_xor_sync(kAllLanes, octet[i], lane_stride));
 }
 
-// The same stage in half the shuffles: two lanes swap half of their values, so that the index bit `lane_stride`
-// of the lanes and the bit `stride` of the octet change places.
+// The same stage in half the shuffles: two lanes swap half of their values, so that the index bit
+// `lane_stride` of the lanes and the bit `stride` of the octet change places.
 __device__ __forceinline__ void butterfly_by_exchange(Octet& octet, int lane_stride, int stride) {
   const bool upper = (threadIdx.x & lane_stride) != 0;
 #pragma unroll
@@ -93,8 +94,8 @@ __device__ __forceinline__ std::int64_t input_place(std::int64_t row, int column
   }
 }
 
-// What turns a row's totals into output. A lane holds `Octets` octets of the block, evenly spaced: more of them
-// take more registers, and fewer shuffles.
+// What turns a row's totals into output. A lane holds `Octets` octets of the block, evenly spaced: more of
+// them take more registers, and fewer shuffles.
 template <int Octets>
 struct OutputColumns {
   static constexpr int kLanes = kBlockLanes / Octets;
@@ -110,7 +111,8 @@ struct OutputColumns {
       const int at = column + j * kSpacing;
       scales[j] = load_scales(out, at);
       bias[j] = filled_octet(-0.0F);  // Adding -0 changes nothing, not even a zero's sign.
-      if (out.bias != nullptr) bias[j] = widen(load_raw<false>(out.bias, out.bias_dtype, at, at + kOctet), out.bias_dtype);
+      if (out.bias != nullptr)
+        bias[j] = widen(load_raw<false>(out.bias, out.bias_dtype, at, at + kOctet), out.bias_dtype);
     }
   }
 
@@ -119,13 +121,15 @@ struct OutputColumns {
     for (int j = 0; j < Octets; ++j) {
       start_hadamard(totals[j]);
 #pragma unroll
-      for (int lane_stride = 1; lane_stride < kLanes; lane_stride *= 2) butterfly_across_lanes(totals[j], lane_stride);
+      for (int lane_stride = 1; lane_stride < kLanes; lane_stride *= 2)
+        butterfly_across_lanes(totals[j], lane_stride);
     }
 #pragma unroll
     for (int stride = 1; stride < Octets; stride *= 2) {
 #pragma unroll
       for (int i = 0; i < Octets * kOctet; ++i) {
-        if ((i / kOctet & stride) == 0) butterfly(totals[i / kOctet][i % kOctet], totals[i / kOctet + stride][i % kOctet]);
+        if ((i / kOctet & stride) == 0)
+          butterfly(totals[i / kOctet][i % kOctet], totals[i / kOctet + stride][i % kOctet]);
       }
     }
 #pragma unroll
@@ -136,7 +140,8 @@ struct OutputColumns {
     const int width = row < out.rows.rows ? static_cast<int>(out.rows.columns) : 0;
     const auto store = [&](auto vector, DType dtype) {
 #pragma unroll
-      for (int j = 0; j < Octets; ++j) store_octet<vector>(out.rows.row(row), dtype, column + j * kSpacing, width, totals[j]);
+      for (int j = 0; j < Octets; ++j)
+        store_octet<vector>(out.rows.row(row), dtype, column + j * kSpacing, width, totals[j]);
     };
     if (!out.in_octets) return store(std::false_type{}, out.rows.dtype);
     if (out.rows.dtype == DType::f16) return store(std::true_type{}, DType::f16);

@@ -71,5 +71,4 @@ struct LoadInTurns {
   }
 };
 
-
 }  // namespace samebits::exl3

@@ -1,4 +1,5 @@
-// The constants of the EXL3 linear layer's order, shared by the twin and the kernels. See docs/orders/exl3.md.
+// The constants of the EXL3 linear layer's order, shared by the twin and the kernels. See
+// docs/orders/exl3.md.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +12,9 @@ namespace samebits::exl3 {
 inline constexpr int kTileSize = 16;
 inline constexpr int kHadamardSize = 128;
 
-// Four tiles along K make a slab, which takes four tensor-core steps. Step q takes rows 2q, 2q + 1, 2q + 8 and
-// 2q + 9 of each tile. A thread's operands for a whole slab are then 32 consecutive weights of one tile's bit
-// stream: whole words, with every state at an offset known when compiling, and no repacking.
+// Four tiles along K make a slab, which takes four tensor-core steps. Step q takes rows 2q, 2q + 1, 2q + 8
+// and 2q + 9 of each tile. A thread's operands for a whole slab are then 32 consecutive weights of one tile's
+// bit stream: whole words, with every state at an offset known when compiling, and no repacking.
 inline constexpr int kSlabSize = 64;
 
 // Where row k of a slab stands when the slab is sorted by step.

@@ -76,8 +76,9 @@ class TileWorker {
         .prefetch(min(p_.prefetch_slabs, task.end_slab - task.first_slab));
   }
 
+  template <class Group>
   __device__ __forceinline__ void multiply(const TileTask& task) {
-    with_trellis(p_.weights, [&]<class Format>(Format) {
+    Group::with_trellis(p_.weights, [&]<class Format>(Format) {
 #pragma unroll 1
       for (int first = task.first_slab; first < task.end_slab; first += p_.segments.slabs)
         sum_segment<Format>(task, first);
@@ -88,7 +89,8 @@ class TileWorker {
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
     const int rows = min(Rows, static_cast<int>(p_.out.rows.rows) - task.first_row);
     const std::int64_t columns = p_.weights.columns();
-    float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns + task.column_block * kHadamardSize + thread % 32 * 4;
+    float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns +
+                    task.column_block * kHadamardSize + thread % 32 * 4;
     lay_out_by_rows(thread);
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 4
@@ -115,7 +117,8 @@ class TileWorker {
       Octet totals[kOctets];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
-        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) = four_totals(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
+        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) =
+            four_totals(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
       }
       columns.finish(p_.out, task.first_row + row, totals);
     }
@@ -181,11 +184,13 @@ class TileWorker {
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          ptx::wgmma_step(sums_, weights[i], inputs + (step + i) * ptx::kWgmmaStepBytes, slab > 0 || step + i > 0);
+          ptx::wgmma_step(sums_, weights[i], inputs + (step + i) * ptx::kWgmmaStepBytes,
+                          slab > 0 || step + i > 0);
         }
         ptx::wgmma_commit();
         if (step == 0) load_more();
-        if (Rows <= 64 && Format::kWords != 3 && step == 2 && slab % 2 == 0) ptx::prefetch_line(runs[min(slab + ahead, last)]);
+        if (Rows <= 64 && Format::kWords != 3 && step == 2 && slab % 2 == 0)
+          ptx::prefetch_line(runs[min(slab + ahead, last)]);
         ptx::wgmma_wait<1>();
         if (step == 0 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
       }
@@ -222,7 +227,7 @@ class TileWorker {
   Sums sums_;
 };
 
-template <int Rows>
+template <int Rows, class Group>
 __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_constant__ TileParams p) {
   using Memory = TileMemory<Rows>;
   extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -264,7 +269,7 @@ __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_con
 #pragma unroll 1
     for (int index = first_task; index < p.tasks; index += stride) {
       const TileTask task(p, index, Rows);
-      worker.multiply(task);
+      worker.template multiply<Group>(task);
       if (index + stride < p.tasks) worker.prefetch(TileTask(p, index + stride, Rows));
       if (p.partials != nullptr) {
         worker.store_partials(task);
@@ -293,7 +298,10 @@ void launch_tile_product(const Problem& problem, const Buffers& buffers, const L
                      row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1),
                      kPrefetchSlabs};
   const auto blocks = static_cast<unsigned>(ceil_div(p.tasks, ceil_div(p.tasks, usable_sms(launch))));
-  launch_kernel<tile_product<Rows>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream, p);
+  with_width_group(weights, [&]<class Group>(Group) {
+    launch_kernel<tile_product<Rows, Group>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream,
+                                             p);
+  });
 }
 
 }  // namespace samebits::exl3

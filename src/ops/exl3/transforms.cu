@@ -23,8 +23,8 @@ __device__ __forceinline__ bool is_repeat(int width) {
   return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet >= width;
 }
 
-// With few rows, the product that follows should start at once and prefetch. With many, kernels that start early
-// crowd onto the few SMs that are free.
+// With few rows, the product that follows should start at once and prefetch. With many, kernels that start
+// early crowd onto the few SMs that are free.
 __device__ __forceinline__ void await_rows(const Side& side, int column) {
   if (side.rows.rows <= kFewRows) ptx::allow_next_kernel();
   ptx::prefetch_line(side.scales + column);
@@ -33,7 +33,8 @@ __device__ __forceinline__ void await_rows(const Side& side, int column) {
 }
 
 template <InputLayout Layout, int Rows>
-__global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
+__global__ void __maxnreg__(kRegisters)
+    transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
   const int column = own_column(depth);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * Rows;
   await_rows(in, column);
@@ -45,7 +46,8 @@ __global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__
   for (int i = 0; i < Rows; ++i) {
     const std::int64_t row = first_row + i;
     const uint4 octet = transform_input<Layout>(in, raw[i], scales);
-    if (row < in.rows.rows && !is_repeat(depth)) *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
+    if (row < in.rows.rows && !is_repeat(depth))
+      *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
   }
 }
 
@@ -59,13 +61,15 @@ __global__ void __maxnreg__(kRegisters)
   const auto load_sums = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kMaxSegments; ++i) {
-      sums[i] = load_raw<true>(source + (first + i) * segment_size, DType::f32, column, first + i < segments ? columns : 0);
+      sums[i] = load_raw<true>(source + (first + i) * segment_size, DType::f32, column,
+                               first + i < segments ? columns : 0);
     }
   };
   const auto add_sums = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kMaxSegments * kOctet; ++i) {
-      if (first + i / kOctet < segments) totals[0][i % kOctet] += float_from_bits(sums[i / kOctet].words[i % kOctet]);
+      if (first + i / kOctet < segments)
+        totals[0][i % kOctet] += float_from_bits(sums[i / kOctet].words[i % kOctet]);
     }
   };
   await_rows(out, column);

@@ -150,34 +150,41 @@ class RunColumn {
   std::uint32_t slab_bytes_;
 };
 
-// Calls body(Trellis<...>{}) for the weights' width and codebook. A kernel branches once around its inner
-// loop, so every width gets constant offsets without a kernel of its own.
-template <class Body>
-__device__ __forceinline__ void with_trellis(const Weights& weights, const Body& body) {
-#define SAMEBITS_WIDTH(half_bits)             \
-  case 2 * (half_bits):                       \
-    return body(Trellis<half_bits, false>{}); \
-  case 2 * (half_bits) + 1:                   \
-    return body(Trellis<half_bits, true>{})
-  switch (2 * weights.half_bits + (weights.mul1 ? 1 : 0)) {
-    SAMEBITS_WIDTH(6);
-    SAMEBITS_WIDTH(8);
-    SAMEBITS_WIDTH(2);
-    SAMEBITS_WIDTH(4);
-    SAMEBITS_WIDTH(10);
-    SAMEBITS_WIDTH(12);
-    SAMEBITS_WIDTH(14);
-    SAMEBITS_WIDTH(16);
-    case 7:
-      return body(Trellis<3, true>{});
-    case 11:
-      return body(Trellis<5, true>{});
-    case 15:
-      return body(Trellis<7, true>{});
-    default:
-      __builtin_unreachable();
+// Widths, in half bits, that share a kernel. It branches once around its inner loop, so every width gets
+// constant offsets without a kernel of its own.
+template <int... HalfBits>
+struct Widths {
+  static bool has(const Weights& weights) { return ((weights.half_bits == HalfBits) || ...); }
+
+  // Calls body(Trellis<...>{}) for the weights' width and codebook.
+  template <class Body>
+  static __device__ __forceinline__ void with_trellis(const Weights& weights, const Body& body) {
+    choose<HalfBits...>(weights, body);
   }
-#undef SAMEBITS_WIDTH
+
+ private:
+  template <int First, int... Rest, class Body>
+  static __device__ __forceinline__ void choose(const Weights& weights, const Body& body) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (weights.half_bits != First) return choose<Rest...>(weights, body);
+    }
+    if constexpr (First % 2 == 0) {
+      if (!weights.mul1) return body(Trellis<First, false>{});
+    }
+    body(Trellis<First, true>{});
+  }
+};
+
+using AllWidths = Widths<8, 6, 12, 4, 10, 7, 5, 3, 2, 14, 16>;
+
+// Calls launch(Widths<...>{}) for a group with the weights' width. The compiler's need for registers grows
+// with the decoders in a kernel: with all 19 it spills, and runs one wgmma at a time.
+template <class Launcher>
+void with_width_group(const Weights& weights, const Launcher& launch) {
+  const auto first_of = [&](auto... groups) {
+    return ((groups.has(weights) && (launch(groups), true)) || ...);
+  };
+  first_of(Widths<8, 6>{}, Widths<12, 4, 3>{}, Widths<10, 2, 7>{}, Widths<16, 14, 5>{});
 }
 
 }  // namespace samebits::exl3

@@ -7,8 +7,10 @@ bool warp_product_fits(const Problem& problem, int rows) {
 }
 
 void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch, int rows) {
-  if (rows == 8) return launch_warps<LoadAhead<2>, 1>(problem, buffers, launch);
-  launch_warps<LoadAhead<2>, 2>(problem, buffers, launch);
+  with_width_group(problem.weights, [&]<class Group>(Group) {
+    if (rows == 8) return launch_warps<LoadAhead<2>, Group, 1>(problem, buffers, launch);
+    launch_warps<LoadAhead<2>, Group, 2>(problem, buffers, launch);
+  });
 }
 
 }  // namespace samebits::exl3

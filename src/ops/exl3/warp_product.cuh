@@ -33,8 +33,8 @@ struct WarpParams {
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
 // `thread` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
-__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab,
-                                             int slabs, uint4* staged, int thread, int warps) {
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs,
+                                             uint4* staged, int thread, int warps) {
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
     const int tile = thread / kOctetsInPiece % RowTiles;
@@ -80,13 +80,13 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
   }
 }
 
-template <class Loading, bool Prefetches, int RowTiles, class Meanwhile>
+template <class Loading, class Group, bool Prefetches, int RowTiles, class Meanwhile>
 __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs,
                                            const uint4* (&inputs)[RowTiles], const Meanwhile& meanwhile,
                                            float (&sums)[RowTiles][4]) {
   // Even and odd runs share sectors, so one prefetch covers two slabs.
   const int ahead = kPrefetchSlabs + static_cast<int>(threadIdx.x / 4 % 2);
-  with_trellis(p.weights, [&]<class Format>(Format) {
+  Group::with_trellis(p.weights, [&]<class Format>(Format) {
     const auto use = [&](const typename Format::Run& run, int slab) {
       if (Prefetches && (slab % 2 == 0 || Format::kWords > 4))
         ptx::prefetch_line(runs[min(slab + ahead, slabs - 1)]);
@@ -109,7 +109,7 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
 }
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
-template <class Loading, int RowTiles, bool FewWarps>
+template <class Loading, class Group, int RowTiles, bool FewWarps>
 __global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_constant__ WarpParams p) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
@@ -130,7 +130,8 @@ __global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_consta
     RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : 2, slabs));
   ptx::wait_for_prior_kernels();
   if (warp >= p.first_staging_warp) {
-    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane, warps - p.first_staging_warp);
+    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane,
+                           warps - p.first_staging_warp);
   }
   // A warp starts its first loads before it waits for the others' share of the activations.
   const auto await_inputs = [&] { ptx::sync_block_numbered(1); };
@@ -146,7 +147,7 @@ __global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_consta
       inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
-    sum_column<Loading, FewWarps>(
+    sum_column<Loading, Group, FewWarps>(
         p, RunColumn(p.weights, first_slab, tile), slabs, inputs,
         [&] {
           if (tile == first_tile) await_inputs();
@@ -167,7 +168,7 @@ inline std::int64_t staged_bytes(const Problem& problem, int rows) {
   return std::int64_t{2} * problem.segments.slabs * kSlabSize * rows;
 }
 
-template <class Loading, int RowTiles>
+template <class Loading, class Group, int RowTiles>
 void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
   // Up to 28 warps leave registers for a block of the transforms. Asking for over half of the shared memory
   // spreads the blocks one to an SM.
@@ -183,13 +184,16 @@ void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& 
   p.tiles_in_block =
       round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
   const int busy_warps = round_up(ceil_div(p.tiles_in_block, ceil_div(p.tiles_in_block, kMaxWarps)), 4);
-  const int warps = busy_warps <= 8 && buffers.input == nullptr ? kFusedWarps : std::max(busy_warps, kMinWarps);
+  const int warps =
+      busy_warps <= 8 && buffers.input == nullptr ? kFusedWarps : std::max(busy_warps, kMinWarps);
   p.first_staging_warp = warps - busy_warps >= 8 ? busy_warps : 0;
   const auto shared_bytes =
       std::max<std::size_t>(staged_bytes(problem, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
-  const Grid grid{dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps, shared_bytes};
-  if (busy_warps <= kMinWarps) return launch_kernel<warp_product<Loading, RowTiles, true>>(grid, launch.stream, p);
-  launch_kernel<warp_product<Loading, RowTiles, false>>(grid, launch.stream, p);
+  const Grid grid{dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps,
+                  shared_bytes};
+  if (busy_warps <= kMinWarps)
+    return launch_kernel<warp_product<Loading, Group, RowTiles, true>>(grid, launch.stream, p);
+  launch_kernel<warp_product<Loading, Group, RowTiles, false>>(grid, launch.stream, p);
 }
 
 }  // namespace samebits::exl3
