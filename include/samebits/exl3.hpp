@@ -40,7 +40,8 @@ struct Exl3Linear {
   std::optional<TensorView> bias;  // [N] f32, bf16 or f16
 };
 
-// The power of two that brings the largest finite |suh| into [0.5, 1). For use on loading: `suh` is on the CPU.
+// The power of two that brings the largest finite |suh| into [0.5, 1). For use on loading: `suh` is on the
+// CPU.
 int exl3_input_exponent(const TensorView& suh);
 
 // suh or svh from the packed signs `su` or `sv` of older checkpoints: [n / 16] i16 to [n] f16, on the CPU.
