@@ -74,6 +74,10 @@ constexpr Shape kShapes[] = {
     {{mcg, 4}, 129, 384, 640, bf16, bf16, f32},
     {{mul1, 3}, 257, 640, 256, f16, f16},
     {{mul1, 4}, 3, 4224, 256},
+    // Over 16 warps in a block, for the groups of widths that the benchmark's layers leave out.
+    {{mcg, 5}, 35, 3200, 256},
+    {{mul1, 6}, 35, 3200, 256},
+    {{mul1, 7}, 35, 3200, 256},
     // More rows than the workspace holds, for every variant that has one.
     {{mul1, 4}, 61, 128, 128},
     {{three_inst, 2}, 300, 128, 256, f16, f32, f32},

@@ -59,6 +59,7 @@ class Schedules {
     };
     const auto workspace_bytes = [](const Op& op) { return realignment_bytes(problem_of(op)); };
     std::vector<Variant<Op>> list;
+    list.reserve(All().schedules_.size());
     for (std::size_t i = 0; i < All().schedules_.size(); ++i) {
       list.push_back({All().schedules_[i].name, launch, All().supports_[i], workspace_bytes});
     }
