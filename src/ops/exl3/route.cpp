@@ -38,7 +38,8 @@ void launch_route(const Problem& problem, const Route& route, const Product& pro
       route.splits ? reinterpret_cast<float*>(workspace + input_bytes(problem, route, rows)) : nullptr};
   for (std::int64_t first = 0; first < problem.rows(); first += rows) {
     const Problem part = problem.part(first, std::min(rows, problem.rows() - first));
-    if (!route.transforms_input) launch_input_transform(part, route.layout, buffers, launch.stream);
+    if (!route.transforms_input)
+      launch_input_transform(part, route.layout, route.tile_rows, buffers, launch.stream);
     product(part, buffers, launch);
     if (route.splits) launch_output_transform(part, buffers, launch.stream);
   }

@@ -21,7 +21,7 @@ struct Buffers {
   float* partials;  // [segment][rows][N]; null where one block walks all segments.
 };
 
-void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers,
+void launch_input_transform(const Problem& problem, InputLayout layout, int tile_rows, const Buffers& buffers,
                             Stream stream);
 
 // Adds the segments' sums in order, transforms and stores them.

@@ -34,7 +34,7 @@ struct TileParams {
   Divisor row_tiles;
   Divisor column_blocks;
   int tasks;
-  int prefetch_slabs;
+  int prefetch_slabs;  // At the start of a task. More would delay its first loads.
 };
 
 template <int Rows>
@@ -128,6 +128,7 @@ class TileWorker {
  private:
   using Sums = ptx::Fragment<Rows>;
   static constexpr int kAtOnce = 2;  // Steps in one wgmma group.
+  static constexpr int kPrefetchAhead = 6;
   using Loading = LoadInTurns<2>;
 
   [[nodiscard]] __device__ __forceinline__ int column_tile(const TileTask& task) const {
@@ -158,7 +159,7 @@ class TileWorker {
   __device__ __forceinline__ void sum_segment(const TileTask& task, int first_slab) {
     const RunColumn runs(p_.weights, first_slab, column_tile(task));
     // Even and odd runs share sectors, so one prefetch covers two slabs.
-    const int ahead = p_.prefetch_slabs + lane_ / 4 % 2;
+    const int ahead = kPrefetchAhead + lane_ / 4 % 2;
     const int last = task.end_slab - first_slab - 1;
     int held = -1;
     const auto load = [&](int slab) { return Format::load(runs[slab]); };
@@ -282,7 +283,6 @@ __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_con
 
 template <int Rows>
 void launch_tile_product(const Problem& problem, const Buffers& buffers, const Launch& launch) {
-  constexpr int kPrefetchSlabs = 8;
   const Weights& weights = problem.weights;
   const int row_tiles = ceil_div(problem.rows(), Rows);
   const int column_blocks = weights.columns() / kHadamardSize;
@@ -296,7 +296,7 @@ void launch_tile_product(const Problem& problem, const Buffers& buffers, const L
                      Divisor::of(row_tiles),
                      Divisor::of(column_blocks),
                      row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1),
-                     kPrefetchSlabs};
+                     Rows <= 64 || buffers.partials != nullptr ? 2 : 0};
   const auto blocks = static_cast<unsigned>(ceil_div(p.tasks, ceil_div(p.tasks, usable_sms(launch))));
   with_width_group(weights, [&]<class Group>(Group) {
     launch_kernel<tile_product<Rows, Group>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream,

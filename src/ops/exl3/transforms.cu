@@ -9,7 +9,7 @@ namespace samebits::exl3 {
 namespace {
 
 constexpr int kThreads = 128;
-// Few enough for a block to wait on an SM beside the product for few rows.
+// Few enough for a block to wait on an SM beside 24 warps of the product for few rows.
 constexpr int kRegisters = 64;
 constexpr int kFewRows = 4;
 
@@ -90,11 +90,15 @@ Grid grid_over(int rows, int width) { return {dim3(rows, ceil_div(width, kThread
 
 }  // namespace
 
-void launch_input_transform(const Problem& problem, InputLayout layout, const Buffers& buffers,
+void launch_input_transform(const Problem& problem, InputLayout layout, int tile_rows, const Buffers& buffers,
                             Stream stream) {
   const int depth = problem.weights.depth();
   if (layout == InputLayout::fragments) {
     return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(
+        grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
+  }
+  if (tile_rows <= 64) {
+    return launch_kernel<transform_inputs<InputLayout::sorted_rows, 1>>(
         grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
   }
   constexpr int kRows = 2;  // For each thread, to keep enough loads in flight.

@@ -66,7 +66,8 @@ struct Trellis {
     const auto pair = [&](int first) {
       const int t = step * 8 + first;
       if constexpr (Mul1)
-        return mul1_pair(state(stream, t, false), state(stream, t + 1, false), kSharesShifts && first < 6);
+        return mul1_pair(state(stream, t, !kSharesShifts && first % 4 == 0), state(stream, t + 1, false),
+                         kSharesShifts && first < 6);
       return sum_pair(state(stream, t, true), state(stream, t + 1, true), weights);
     };
     return {{pair(0), pair(4), pair(2), pair(6)}};

@@ -18,7 +18,7 @@ namespace samebits::exl3 {
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
 
 // How far L2 is filled ahead of the loads, where a block has too few warps to hide DRAM's latency.
-inline constexpr int kPrefetchSlabs = 6;
+inline constexpr int kPrefetchSlabs = 4;
 
 struct WarpParams {
   Side in;
@@ -110,7 +110,7 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
 template <class Loading, class Group, int RowTiles, bool FewWarps>
-__global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_constant__ WarpParams p) {
+__global__ void __maxnreg__(72) warp_product(const __grid_constant__ WarpParams p) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
   const int lane = static_cast<int>(threadIdx.x % 32);
@@ -127,7 +127,7 @@ __global__ void __maxnreg__(FewWarps ? 72 : 64) warp_product(const __grid_consta
   if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
     ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
   if (first_tile < end_tile)
-    RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : 2, slabs));
+    RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : RowTiles, slabs));
   ptx::wait_for_prior_kernels();
   if (warp >= p.first_staging_warp) {
     stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane,
@@ -170,7 +170,7 @@ inline std::int64_t staged_bytes(const Problem& problem, int rows) {
 
 template <class Loading, class Group, int RowTiles>
 void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
-  // Up to 28 warps leave registers for a block of the transforms. Asking for over half of the shared memory
+  // An SM has registers for 28 warps. Asking for over half of the shared memory
   // spreads the blocks one to an SM.
   constexpr int kMinWarps = 16;
   constexpr int kFusedWarps = 24;  // The idle ones transform the activations.
