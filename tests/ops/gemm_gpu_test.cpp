@@ -21,7 +21,7 @@ TEST(GemmGpu, WaitsForWeightsThatAreNotConstant) {
     return out;
   };
   const Tensor expected = product(Device::cpu(), "twin");
-  for (const char* variant : {"split_4", "tile_64x16x2"}) {
+  for (const char* variant : {"split_4", "tile_64x16x2_half"}) {
     EXPECT_TRUE(same_bits(product(Device::cuda(), variant), expected)) << variant;
   }
 }

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
 #pragma unroll 1
     for (int index = warp; index < p.stages + p.scale_chunks; index += Tile::kThreads / 32) {
       barriers[index].full.init(index < p.stages ? 2 : 32);
-      barriers[index].empty.init(Tile::kMathWarps * (index < p.stages ? p.cluster : 1));
+      barriers[index].empty.init(Tile::kMathWarps * (index < p.stages ? p.cluster : 32));
     }
     ptx::publish_barriers();
   }

@@ -218,8 +218,7 @@ class Multiplier {
   }
 
   __device__ __forceinline__ void release_scales() {
-    __syncwarp();  // One lane speaks for the reads of all.
-    if (ptx::elect_one()) barriers_[p_.stages + chunk_.index].empty.arrive();
+    barriers_[p_.stages + chunk_.index].empty.arrive();  // Each lane, for its own reads.
     chunk_.advance(p_.scale_chunks);
   }
 
