@@ -94,6 +94,13 @@ __device__ __forceinline__ std::int64_t input_place(std::int64_t row, int column
   }
 }
 
+// Where a column lies in a row of partial sums. The low halves of a block's octets come first, so that each
+// load of the output transform reads whole sectors.
+__device__ __forceinline__ int partial_place(unsigned column) {
+  return static_cast<int>(column / kHadamardSize * kHadamardSize + column / 4 % 2 * (kHadamardSize / 2) +
+                          column % kHadamardSize / kOctet * 4 + column % 4);
+}
+
 // What turns a row's totals into output. A lane holds `Octets` octets of the block, evenly spaced: more of
 // them take more registers, and fewer shuffles.
 template <int Octets>

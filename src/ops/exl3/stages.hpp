@@ -18,7 +18,7 @@ enum class InputLayout : std::uint8_t {
 
 struct Buffers {
   F16* input;       // Its rows are padded to a multiple of 8, and the padding is never written.
-  float* partials;  // [segment][rows][N]; null where one block walks all segments.
+  float* partials;  // [segment][rows][N] by partial_place(); null where one block walks all segments.
 };
 
 void launch_input_transform(const Problem& problem, InputLayout layout, int tile_rows, const Buffers& buffers,

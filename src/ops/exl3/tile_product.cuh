@@ -89,13 +89,14 @@ class TileWorker {
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
     const int rows = min(Rows, static_cast<int>(p_.out.rows.rows) - task.first_row);
     const std::int64_t columns = p_.weights.columns();
+    const int column = thread % kBlockLanes * kOctet + thread / kBlockLanes % 2 * 4;
     float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns +
-                    task.column_block * kHadamardSize + thread % 32 * 4;
+                    task.column_block * kHadamardSize + partial_place(column);
     lay_out_by_rows(thread);
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 4
     for (int row = warp_; row < rows; row += kMathThreads / 32) {
-      *reinterpret_cast<float4*>(target + row * columns) = four_totals(row, thread % 32 * 4);
+      *reinterpret_cast<float4*>(target + row * columns) = four_totals(row, column);
     }
     ptx::sync_numbered<kMathThreads>(1);
   }

@@ -55,14 +55,16 @@ __global__ void __maxnreg__(kRegisters)
     transform_outputs(const __grid_constant__ Side out, int columns, int segments, const float* partials) {
   const int column = own_column(columns);
   const std::int64_t segment_size = out.rows.rows * columns;
-  const float* source = partials + std::int64_t{blockIdx.x} * columns;
+  const float* source = partials + std::int64_t{blockIdx.x} * columns + partial_place(column);
   RawOctet sums[kMaxSegments];
   Octet totals[1] = {filled_octet(-0.0F)};
   const auto load_sums = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kMaxSegments; ++i) {
-      sums[i] = load_raw<true>(source + (first + i) * segment_size, DType::f32, column,
-                               first + i < segments ? columns : 0);
+      const float* row = source + min(first + i, segments - 1) * segment_size;
+      const uint4 low = __ldcg(reinterpret_cast<const uint4*>(row));
+      const uint4 high = __ldcg(reinterpret_cast<const uint4*>(row + partial_place(4)));
+      sums[i] = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     }
   };
   const auto add_sums = [&](int first) {

@@ -153,13 +153,13 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ WarpParams 
           if (tile == first_tile) await_inputs();
         },
         sums);
-    float* partials = p.buffers.partials + tile * kTileSize + lane / 4;
+    float* partials = p.buffers.partials + partial_place(tile * kTileSize + lane / 4);
 #pragma unroll
     for (int i = 0; i < 4 * RowTiles; ++i) {
       const int row = first_row + i / 4 * 8 + lane % 4 * 2 + i % 2;
       if (row < rows)
-        partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() + i / 2 % 2 * 8] =
-            sums[i / 4][i % 4];
+        partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() +
+                 partial_place(i / 2 % 2 * 8)] = sums[i / 4][i % 4];
     }
   }
 }
