@@ -1,0 +1,88 @@
+// The part of a mixture-of-experts call that all formats share, as twins and kernels see it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/divisor.hpp"
+#include "core/matrix.hpp"
+#include "core/tuning_key.hpp"
+#include "samebits/moe.hpp"
+
+namespace samebits {
+class Checker;
+}
+
+namespace samebits::moe {
+
+inline constexpr int kMaxPieces = 8;
+inline constexpr std::int64_t kMaxCapacity = 1 << 16;
+
+struct Sizes {
+  std::int64_t experts;
+  std::int64_t hidden;  // Of x and out.
+  std::int64_t intermediate;
+  int pieces = 1;
+};
+
+// Checks everything in `tokens`, and the limits on `sizes`.
+void check_tokens(Checker& check, const MoeTokens& tokens, const Sizes& sizes);
+
+// Refuses a weight that shares memory with anything that the call writes.
+void check_unwritten(Checker& check, const MoeTokens& tokens, std::string_view name,
+                     const TensorView& weight);
+
+TuningKey key_of(std::string_view op, const MoeTokens& tokens, const Sizes& sizes);
+
+// Route r is slot r % slots of token r / slots. Each piece of an expert counts as an expert, with a slot of
+// its own. A Matrix that the caller left out has null data.
+struct Call {
+  Matrix x;
+  Matrix ids;
+  Matrix weights;
+  Matrix out;
+  Matrix shared;
+  Matrix shared_gate;
+  Matrix fc1;  // These three have a row for each route.
+  Matrix activated;
+  Matrix fc2;
+  Activation activation;
+  Divisor slots;
+  Divisor pieces;
+  int whole_experts;
+  int capacity;
+
+  [[nodiscard]] SAMEBITS_HD int tokens() const { return static_cast<int>(x.rows); }
+  [[nodiscard]] SAMEBITS_HD int experts() const { return whole_experts * pieces.value; }
+  // Of the first part, which is the largest.
+  [[nodiscard]] SAMEBITS_HD int routes() const {
+    return (tokens() < capacity ? tokens() : capacity) * slots.value;
+  }
+
+  // -1 for a slot that is skipped.
+  [[nodiscard]] SAMEBITS_HD int expert_of(int token, int slot) const {
+    const int choice = pieces.divide(slot);
+    const int id = ids.row<const std::int32_t>(token)[choice];
+    return id >= 0 && id < whole_experts ? (id - choice) * pieces.value + slot : -1;
+  }
+  [[nodiscard]] SAMEBITS_HD int expert_of(int route) const {
+    const int token = slots.divide(route);
+    return expert_of(token, route - token * slots.value);
+  }
+  [[nodiscard]] SAMEBITS_HD float weight_of(int token, int slot) const {
+    return weights.row<const float>(token)[pieces.divide(slot)];
+  }
+
+  [[nodiscard]] Call part(std::int64_t first_token, std::int64_t count) const;
+
+  // Calls visit(part) for runs of at most `capacity` tokens.
+  template <class Visit>
+  void for_each_part(const Visit& visit) const {
+    for (std::int64_t first = 0; first < x.rows; first += capacity)
+      visit(part(first, std::min<std::int64_t>(capacity, x.rows - first)));
+  }
+};
+
+Call call_of(const MoeTokens& tokens, const Sizes& sizes);
+
+}  // namespace samebits::moe
