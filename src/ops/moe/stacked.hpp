@@ -1,0 +1,33 @@
+// Fp8Moe and DenseMoe, whose experts are stacked in one tensor for each projection, as one layer.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/variant.hpp"
+#include "ops/moe/call.hpp"
+
+namespace samebits::moe {
+
+struct StackedLayer {
+  const MoeTokens& tokens;
+  const StackedWeights& gate;
+  const StackedWeights& up;
+  const StackedWeights& down;
+  bool ue8m0 = false;
+
+  [[nodiscard]] DType format() const { return gate.weight.dtype; }
+  [[nodiscard]] Sizes sizes() const {
+    return {.experts = gate.weight.shape[0],
+            .hidden = gate.weight.shape[2],
+            .intermediate = gate.weight.shape[1]};
+  }
+};
+
+inline StackedLayer layer_of(const Fp8Moe& op) { return {op.tokens, op.gate, op.up, op.down, op.ue8m0}; }
+inline StackedLayer layer_of(const DenseMoe& op) { return {op.tokens, op.gate, op.up, op.down}; }
+
+// Needs a checked layer with tokens, on the CPU.
+void run_stacked_twin(const StackedLayer& layer);
+
+}  // namespace samebits::moe
