@@ -11,23 +11,42 @@ namespace samebits::contract {
 namespace {
 
 using enum DType;
+using enum Activation::Kind;
 
-Case case_of(std::int64_t rows, std::int64_t width, DType dtype, DType out) {
+Expectation expectation(const Activation& activation, const Views& v) {
+  const std::vector<double> gate = values_of(v["gate"]);
+  const std::vector<double> up = values_of(v["up"]);
+  Expectation out{"out", reference::activate(activation, gate, up)};
+  for (std::size_t i = 0; i < gate.size(); ++i)
+    out.bound.push_back(reference::activation_bound(activation, gate[i], up[i]));
+  return out;
+}
+
+Case case_of(std::int64_t rows, std::int64_t width, DType dtype, DType out, std::string_view prefix = "",
+             Activation activation = {}) {
   const Operand gate = input("gate", dtype, {rows, width}, bell(3.0F))
                            .with({{0, kInfinity}, {1, -kInfinity}, {2, -kNan}, {3, -0.0F}});
-  return {.name = fmt::format("m{}_i{}", rows, width),
-          .operands = {gate.by_row().spaced(8), input("up", dtype, {rows, width}).by_row(),
+  Operand up = input("up", dtype, {rows, width});
+  if (activation.kind == clamped_swiglu) up = up.with({{4, kInfinity}, {5, -kInfinity}, {6, -kNan}});
+  return {.name = fmt::format("{}m{}_i{}", prefix, rows, width),
+          .operands = {gate.by_row().spaced(8), up.by_row(),
                        output("out", out, {rows, width}).by_row().spaced(8)},
           .bind =
-              [](const Views& v) {
-                return SwiGlu{v["gate"], v["up"], v["out"]};
+              [=](const Views& v) {
+                return SwiGlu{v["gate"], v["up"], v["out"], activation};
               },
-          .reference =
-              [](const Views& v) {
-                const std::vector<double> exact = reference::swiglu(values_of(v["gate"]), values_of(v["up"]));
-                return std::vector<Expectation>{{"out", exact, relative_bound(exact, 6 * kF32Roundoff)}};
-              },
+          .reference = [=](const Views& v) { return std::vector{expectation(activation, v)}; },
           .small = width < 1024};
+}
+
+void take_tanh_form(SwiGlu op, Session& session) {
+  op.activation.kind = gelu_tanh;
+  session.run(op);
+}
+
+void drop_the_limit(SwiGlu op, Session& session) {
+  op.activation.limit = kInfinity;
+  session.run(op);
 }
 
 void swap_halves(SwiGlu op, Session& session) { session.run(SwiGlu{op.up, op.gate, op.out}); }
@@ -65,15 +84,21 @@ void trust_workspace_to_be_zero(SwiGlu op, Session& session) {
 }  // namespace
 
 Spec swiglu_spec() {
-  return {SwiGlu::kName,
-          {case_of(5, 8, f16, f16), case_of(19, 301, bf16, f32), case_of(70, 768, f32, bf16),
-           case_of(5, 4872, f16, f32), case_of(33, 12288, bf16, f32), case_of(1, 18432, bf16, bf16)},
-          {{"gate and up swapped", Gate::accuracy, "m19_i301", swap_halves},
-           {"a byte written past the output", Gate::memory, "m19_i301", write_past_the_end},
-           {"a byte written between rows", Gate::memory, "m19_i301", write_between_rows},
-           {"a byte written past the workspace", Gate::memory, "m19_i301", write_past_the_workspace},
-           {"an input used as scratch", Gate::memory, "m19_i301", use_input_as_scratch},
-           {"a workspace trusted to be zero", Gate::bits, "m19_i301", trust_workspace_to_be_zero}}};
+  return {
+      SwiGlu::kName,
+      {case_of(5, 8, f16, f16), case_of(19, 301, bf16, f32), case_of(70, 768, f32, bf16),
+       case_of(5, 4872, f16, f32), case_of(33, 12288, bf16, f32), case_of(1, 18432, bf16, bf16),
+       case_of(9, 2880, bf16, bf16, "clamped_", {clamped_swiglu}),
+       case_of(19, 304, f32, f32, "clamped_", {clamped_swiglu, 1.3F, 1.7F}),
+       case_of(19, 304, f32, f32, "gelu_", {gelu}), case_of(19, 304, f16, f32, "gelu_tanh_", {gelu_tanh})},
+      {{"gate and up swapped", Gate::accuracy, "m19_i301", swap_halves},
+       {"the tanh form for exact GELU", Gate::accuracy, "gelu_m19_i304", take_tanh_form},
+       {"no limit on the clamped form", Gate::accuracy, "clamped_m19_i304", drop_the_limit},
+       {"a byte written past the output", Gate::memory, "m19_i301", write_past_the_end},
+       {"a byte written between rows", Gate::memory, "m19_i301", write_between_rows},
+       {"a byte written past the workspace", Gate::memory, "m19_i301", write_past_the_workspace},
+       {"an input used as scratch", Gate::memory, "m19_i301", use_input_as_scratch},
+       {"a workspace trusted to be zero", Gate::bits, "m19_i301", trust_workspace_to_be_zero}}};
 }
 
 }  // namespace samebits::contract

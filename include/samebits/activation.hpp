@@ -22,14 +22,15 @@ struct Activation {
   float limit = 7.0F;
 };
 
-// out = silu(gate) * up. Leading axes are flattened to rows, which may have any even spacing: gate and up can
-// be the halves of one buffer.
+// out = silu(gate) * up, or another activation. Leading axes are flattened to rows, which may have any even
+// spacing: gate and up can be the halves of one buffer.
 struct SwiGlu {
   static constexpr std::string_view kName = "swiglu";
 
   TensorView gate;  // [..., I] f32, bf16 or f16
   TensorView up;    // [..., I], the dtype of gate
   TensorView out;   // [..., I] f32, bf16 or f16, written. It may be gate or up itself.
+  Activation activation;
 };
 
 }  // namespace samebits

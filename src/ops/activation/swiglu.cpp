@@ -3,20 +3,21 @@
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
-#include "numerics/elementary.hpp"
 #include "numerics/formats.hpp"
+#include "ops/activation/check.hpp"
 #include "ops/activation/kernels.hpp"
+#include "ops/activation/order.hpp"
 #include "ops/rows/rows.hpp"
 
 namespace samebits {
 namespace {
 
-SAMEBITS_CPU_CLONES void swiglu_row(const Matrix& gate, const Matrix& up, const Matrix& out,
-                                    std::int64_t row) {
+SAMEBITS_CPU_CLONES void swiglu_row(Activation activation, const Matrix& gate, const Matrix& up,
+                                    const Matrix& out, std::int64_t row) {
   for (std::int64_t i = 0; i < out.columns; ++i) {
     store_float(
         out.row(row), out.dtype, i,
-        elementary::silu(load_float(gate.row(row), gate.dtype, i)) * load_float(up.row(row), up.dtype, i));
+        activate(activation, load_float(gate.row(row), gate.dtype, i), load_float(up.row(row), up.dtype, i)));
   }
 }
 
@@ -31,6 +32,7 @@ struct OpTraits<SwiGlu> {
     const Argument out = check.tensor("out", op.out).dtype(kFloatTypes).shape(op.gate.shape).matrix();
     if (!same_view(op.out, op.gate)) out.apart_from("gate", op.gate);
     if (!same_view(op.out, op.up)) out.apart_from("up", op.up);
+    check_activation(check, op.activation);
     return check.device();
   }
   static bool is_empty(const SwiGlu& op) { return op.out.elements() == 0; }
@@ -39,7 +41,7 @@ struct OpTraits<SwiGlu> {
     const Matrix up = as_matrix(op.up);
     const Matrix out = as_matrix(op.out);
     parallel_for(out.rows, rows_per_piece(out.columns), [&](std::int64_t first, std::int64_t end) {
-      for (std::int64_t row = first; row < end; ++row) swiglu_row(gate, up, out, row);
+      for (std::int64_t row = first; row < end; ++row) swiglu_row(op.activation, gate, up, out, row);
     });
   }
   static auto kernels() { return swiglu_kernels(); }

@@ -1,7 +1,7 @@
 // The kernel of SwiGLU: an octet to a thread.
 #include "core/matrix.hpp"
-#include "numerics/elementary.hpp"
 #include "ops/activation/kernels.hpp"
+#include "ops/activation/order.hpp"
 #include "ops/rows/octet.cuh"
 #include "ops/rows/row_grid.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -10,7 +10,8 @@ namespace samebits {
 namespace {
 
 template <bool Vector>
-__global__ void __launch_bounds__(kRowGridThreads) swiglu_rows(Matrix gate, Matrix up, Matrix out) {
+__global__ void __launch_bounds__(kRowGridThreads)
+    swiglu_rows(Matrix gate, Matrix up, Matrix out, Activation activation) {
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   const int width = static_cast<int>(out.columns);
@@ -20,8 +21,16 @@ __global__ void __launch_bounds__(kRowGridThreads) swiglu_rows(Matrix gate, Matr
     const RawOctet raw_up = load_raw<Vector>(up.row(blockIdx.x), gate.dtype, column, width);
     const Octet gates = widen(raw_gate, gate.dtype);
     Octet result = widen(raw_up, gate.dtype);
+    const auto apply = [&](const Activation& which) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) result[i] *= elementary::silu(gates[i]);
+      for (int i = 0; i < kOctet; ++i) result[i] = activate(which, gates[i], result[i]);
+    };
+    // The usual kind gets a copy of the loop with no tests of the kind in it.
+    if (activation.kind == Activation::Kind::swiglu) {
+      apply({});
+    } else {
+      apply(activation);
+    }
     store_octet<Vector>(out.row(blockIdx.x), out.dtype, column, width, result);
   });
 }
@@ -30,7 +39,7 @@ template <bool Vector>
 void launch_swiglu(const SwiGlu& op, const Launch& launch) {
   const Matrix out = as_matrix(op.out);
   launch_kernel<swiglu_rows<Vector>>(row_grid(out.rows, ceil_div(out.columns, kOctet)), launch.stream,
-                                     as_matrix(op.gate), as_matrix(op.up), out);
+                                     as_matrix(op.gate), as_matrix(op.up), out, op.activation);
 }
 
 bool allows_vectors(const SwiGlu& op) {

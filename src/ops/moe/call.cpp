@@ -1,11 +1,11 @@
 #include "ops/moe/call.hpp"
 
 #include <array>
-#include <cmath>
 #include <utility>
 #include <vector>
 
 #include "core/check.hpp"
+#include "ops/activation/check.hpp"
 
 namespace samebits::moe {
 namespace {
@@ -19,14 +19,6 @@ std::vector<Named> written_by(const MoeTokens& tokens) {
   if (activated) written.emplace_back("captures.activated", &*activated);
   if (fc2) written.emplace_back("captures.fc2", &*fc2);
   return written;
-}
-
-void check_activation(const Checker& check, const Activation& activation) {
-  check.require(activation.kind <= Activation::Kind::gelu_tanh, "there is no activation {}",
-                static_cast<int>(activation.kind));
-  check.require(std::isfinite(activation.alpha) && activation.limit > 0,
-                "the activation's alpha must be finite and its limit positive, not {} and {}",
-                activation.alpha, activation.limit);
 }
 
 }  // namespace
