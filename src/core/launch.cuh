@@ -19,7 +19,8 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   std::size_t shared_bytes = 0;
-  unsigned cluster = 1;  // Consecutive blocks along x that form a cluster.
+  unsigned cluster = 1;      // Consecutive blocks along x that form a cluster.
+  bool cooperative = false;  // All blocks run at once, so they may wait for each other. Not with clusters.
 };
 
 inline int current_gpu() {
@@ -65,10 +66,15 @@ void launch_kernel(const Grid& grid, Stream stream, const Args&... args) {
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  if (grid.cooperative) {
+    attributes[1].id = cudaLaunchAttributeCooperative;
+    attributes[1].val.cooperative = 1;
+  } else {
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  }
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                  stream,      attributes,   grid.cluster > 1 ? 2U : 1U};
+                                  stream,      attributes,   grid.cooperative || grid.cluster > 1 ? 2U : 1U};
   cuda_check(cudaLaunchKernelEx(&config, Kernel, args...), "launching a kernel");
 }
 

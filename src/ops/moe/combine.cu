@@ -1,0 +1,31 @@
+#include "core/launch.cuh"
+#include "ops/moe/combine.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::moe {
+namespace {
+
+__global__ void __launch_bounds__(Team::kThreads)
+    combine_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing,
+                   const __grid_constant__ Matrix fc2, Divisor teams_per_token) {
+  __shared__ Combiner combiner;
+  const int token = teams_per_token.divide(static_cast<int>(blockIdx.x));
+  const int first_column =
+      (static_cast<int>(blockIdx.x) - token * teams_per_token.value) * Combiner::kColumns;
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+  combiner.combine(call, packing, Team{}, token, first_column, [&](const RoutePlace& place, int column) {
+    const int width = place.expert >= 0 ? static_cast<int>(call.out.columns) : 0;
+    return widen(load_raw<true>(fc2.row(place.row), DType::f32, column, width), DType::f32);
+  });
+}
+
+}  // namespace
+
+void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2, Stream stream) {
+  const int teams_per_token = ceil_div(static_cast<int>(call.out.columns), Combiner::kColumns);
+  launch_kernel<combine_routes>({static_cast<unsigned>(call.tokens() * teams_per_token), Team::kThreads},
+                                stream, call, packing, fc2, Divisor::of(teams_per_token));
+}
+
+}  // namespace samebits::moe

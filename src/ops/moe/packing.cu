@@ -1,0 +1,96 @@
+#include <cub/block/block_scan.cuh>
+
+#include "core/launch.cuh"
+#include "ops/moe/few_routes.cuh"
+#include "ops/moe/packing.hpp"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::moe {
+namespace {
+
+constexpr int kThreads = kMaxExperts;
+
+__global__ void __launch_bounds__(Team::kThreads)
+    pack_few_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing) {
+  __shared__ FewRoutes few;
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+  few.pack(call, packing, Team{}, true);
+}
+
+// Calls use(route, load(route)) for this thread's routes, with several loads in flight.
+template <class Load, class Use>
+__device__ __forceinline__ void for_own_routes(int routes, const Load& load, const Use& use) {
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int first = static_cast<int>(threadIdx.x); first < routes; first += kAtOnce * kThreads) {
+    decltype(load(0)) loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) loaded[i] = load(min(first + i * kThreads, routes - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kThreads < routes) use(first + i * kThreads, loaded[i]);
+    }
+  }
+}
+
+// A counting sort by one block, with a thread for each whole expert.
+__global__ void __launch_bounds__(kThreads)
+    pack_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scans[2];
+  __shared__ int counts[kMaxExperts];
+  __shared__ int first_rows[kMaxExperts];
+  __shared__ int first_blocks[kMaxExperts];
+  __shared__ int next_ranks[kMaxExperts * kMaxPieces];
+
+  const int own = static_cast<int>(threadIdx.x);
+  const int pieces = call.pieces.value;
+  const int height = packing.block_rows.value;
+  const auto blocks_for = [&](int rows) { return packing.block_rows.divide(rows + height - 1); };
+  const auto expert_of = [&](int route) { return call.expert_of(route); };
+  for (int piece = 0; piece < pieces; ++piece) next_ranks[piece * kThreads + own] = 0;
+  __syncthreads();
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+
+  for_own_routes(call.routes(), expert_of, [&](int /*route*/, int expert) {
+    if (expert >= 0) atomicAdd(&next_ranks[expert], 1);
+  });
+  __syncthreads();
+  const int count = next_ranks[own * pieces];  // The same for all of its pieces.
+  for (int piece = 0; piece < pieces; ++piece) next_ranks[own * pieces + piece] = 0;
+  int blocks = 0;
+  counts[own] = count;
+  Scan(scans[0]).ExclusiveSum(count * pieces, first_rows[own]);
+  Scan(scans[1]).ExclusiveSum(blocks_for(count) * pieces, first_blocks[own], blocks);
+  if (own == 0) *packing.block_count = blocks;
+  __syncthreads();
+
+  for_own_routes(call.routes(), expert_of, [&](int route, int expert) {
+    if (expert < 0) {
+      packing.places[route] = {-1, 0, 0};
+      return;
+    }
+    const int whole = call.pieces.divide(expert);
+    const int piece = expert - whole * pieces;
+    const int rows = counts[whole];
+    const int rank = atomicAdd(&next_ranks[expert], 1);
+    const int row = first_rows[whole] + piece * rows + rank;
+    packing.places[route] = {expert, row, rank};
+    const int block = packing.block_rows.divide(rank);
+    if (block * height == rank)
+      packing.blocks[first_blocks[whole] + piece * blocks_for(rows) + block] = {expert, row,
+                                                                                min(rows - rank, height)};
+  });
+}
+
+}  // namespace
+
+void launch_packing(const Call& call, const Packing& packing, Stream stream) {
+  if (call.routes() <= FewRoutes::kMax)
+    return launch_kernel<pack_few_routes>({1, Team::kThreads}, stream, call, packing);
+  launch_kernel<pack_routes>({1, kThreads}, stream, call, packing);
+}
+
+}  // namespace samebits::moe
