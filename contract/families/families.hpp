@@ -15,6 +15,7 @@ Spec fp8_quantize_spec();
 Spec fp8_quantize_weight_spec();
 Spec rms_norm_spec();
 Spec swiglu_spec();
+Spec route_spec();
 Spec rope_spec();
 Spec embedding_spec();
 Spec greedy_choice_spec();
@@ -22,19 +23,10 @@ Spec cache_write_spec();
 Spec paged_attention_spec();
 
 inline std::vector<Spec> all_specs() {
-  return {fp8_gemm_spec(),
-          dense_gemm_spec(),
-          fp8_quantize_spec(),
-          fp8_quantize_weight_spec(),
-          rms_norm_spec(),
-          swiglu_spec(),
-          rope_spec(),
-          embedding_spec(),
-          greedy_choice_spec(),
-          cache_write_spec(),
-          paged_attention_spec(),
-          exl3_decode_spec(),
-          exl3_linear_spec()};
+  return {fp8_gemm_spec(),    dense_gemm_spec(),    fp8_quantize_spec(), fp8_quantize_weight_spec(),
+          rms_norm_spec(),    swiglu_spec(),        route_spec(),        rope_spec(),
+          embedding_spec(),   greedy_choice_spec(), cache_write_spec(),  paged_attention_spec(),
+          exl3_decode_spec(), exl3_linear_spec()};
 }
 
 }  // namespace samebits::contract

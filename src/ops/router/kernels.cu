@@ -1,0 +1,70 @@
+// The router's variants.
+#include <type_traits>
+
+#include "core/launch.cuh"
+#include "ops/router/backends.hpp"
+#include "ops/router/general_kernel.cuh"
+#include "ops/router/softmax_kernel.cuh"
+
+namespace samebits::router {
+namespace {
+
+Grid grid_of(const Call& call, int warps) {
+  return {.blocks = dim3(ceil_div(call.rows, warps)), .threads = dim3(kWarpLanes, warps)};
+}
+
+// Calls body(count), with the experts that each lane must hold as a constant.
+template <class Body>
+void with_count(const Call& call, const Body& body) {
+  if (call.experts <= 8 * kWarpLanes) return body(std::integral_constant<int, 8>{});
+  if (call.experts <= 16 * kWarpLanes) return body(std::integral_constant<int, 16>{});
+  body(std::integral_constant<int, Route::kMaxExperts / kWarpLanes>{});
+}
+
+template <DType Type>
+void launch_softmax_of(const Call& call, int warps, Stream stream) {
+  with_count(call, [&]<int Count>(std::integral_constant<int, Count>) {
+    launch_kernel<route_softmax<Count, Type>>(grid_of(call, warps), stream, call);
+  });
+}
+
+template <int Warps>
+void launch_softmax(const Route& op, const Launch& launch) {
+  static_assert(Warps <= kMaxSoftmaxWarps);
+  const Call call = call_of(op);
+  if (op.logits.dtype == DType::bf16) return launch_softmax_of<DType::bf16>(call, Warps, launch.stream);
+  if (op.logits.dtype == DType::f16) return launch_softmax_of<DType::f16>(call, Warps, launch.stream);
+  launch_softmax_of<DType::f32>(call, Warps, launch.stream);
+}
+
+template <bool Vector>
+void launch_any(const Route& op, const Launch& launch) {
+  const Call call = call_of(op);
+  with_count(call, [&]<int Count>(std::integral_constant<int, Count>) {
+    launch_kernel<route_any<Count>>(grid_of(call, kGeneralWarps), launch.stream, call, Vector);
+  });
+}
+
+bool allows_vectors(const Route& op) {
+  return whole_aligned_octets(op.logits.shape[1], as_matrix(op.logits));
+}
+
+bool is_plain_softmax(const Route& op) {
+  return op.scoring == Scoring::softmax && op.renormalize && !op.bias && !op.hash &&
+         op.top_groups == op.groups && allows_vectors(op);
+}
+
+}  // namespace
+
+std::span<const Variant<Route>> kernels() {
+  static constexpr Variant<Route> kVariants[] = {
+      {"softmax_4", launch_softmax<4>, is_plain_softmax},
+      {"softmax_1", launch_softmax<1>, is_plain_softmax},
+      {"softmax_16", launch_softmax<16>, is_plain_softmax},
+      {"vector", launch_any<true>, allows_vectors},
+      {"scalar", launch_any<false>},
+  };
+  return kVariants;
+}
+
+}  // namespace samebits::router

@@ -1,0 +1,120 @@
+// Finding the highest ranks of a row that lies across a warp, as in warp_row.cuh.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "ops/router/order.hpp"
+#include "ops/rows/octet.cuh"
+
+namespace samebits::router {
+
+// The largest of values[i] + offset in the warp, modulo 2^32. Hopper adds and compares in one instruction.
+template <int Count>
+__device__ __forceinline__ std::uint32_t warp_max(const std::uint32_t (&values)[Count],
+                                                  std::uint32_t offset = 0) {
+  std::uint32_t even = values[0] + offset;
+  std::uint32_t odd = values[1] + offset;
+#pragma unroll
+  for (int i = 2; i < Count; i += 2) {
+    even = __viaddmax_u32(values[i], offset, even);
+    odd = __viaddmax_u32(values[i + 1], offset, odd);
+  }
+  return __reduce_max_sync(kAllLanes, max(even, odd));
+}
+
+// The exact form, in two steps a slot: the highest rank, then the lowest index that holds it.
+// Lane j returns the expert of slot j.
+template <int Count>
+__device__ __forceinline__ int select_by_ranks(Rank (&ranks)[Count], int chosen, int lane) {
+  int mine = 0;
+#pragma unroll 1
+  for (int slot = 0; slot < chosen; ++slot) {
+    const Rank top = warp_max(ranks);
+    int place = Route::kMaxExperts;
+#pragma unroll
+    for (int i = Count - 1; i >= 0; --i) place = ranks[i] == top ? i : place;
+    const int winner = __reduce_min_sync(kAllLanes, lane * Count + place);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) ranks[i] = winner - lane * Count == i ? kClosed : ranks[i];
+    if (lane == slot) mine = winner;
+  }
+  return mine;
+}
+
+struct Winner {
+  int expert;
+  float leading_bits;  // Of its value: all of a 16-bit logit.
+};
+
+// A 32-bit key is a rank whose low bits give way to the inverted index, so keys are distinct and order the
+// experts. A 16-bit logit has nothing in those bits. For wider values the keys are still right unless two of
+// the leaders differ only there, so one more is drawn than is chosen, and such a row takes the exact form.
+template <int Count>
+__device__ __forceinline__ Winner select_experts(Rank (&ranks)[Count], int chosen, bool from_16_bits,
+                                                 int lane) {
+  constexpr std::uint32_t kIndexMask = kWarpLanes * Count - 1;
+  static_assert(std::has_single_bit(kIndexMask + 1) && kIndexMask < 1U << 13, "f16 leaves 13 bits free");
+  std::uint32_t keys[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) keys[i] = (ranks[i] | kIndexMask) ^ (lane * Count) ^ i;
+
+  // Subtracting the last winner wraps the keys below it to the top, in order, so none needs to be struck out.
+  std::uint32_t minus_winner = 0;
+  std::uint32_t minus_mine = 0;
+  const int rounds = from_16_bits ? chosen : chosen + 1;
+  __builtin_assume(rounds > 0);
+#pragma unroll 1
+  for (int slot = 0; slot < rounds; ++slot) {
+    minus_winner -= warp_max(keys, minus_winner);
+    if (lane == slot) minus_mine = minus_winner;
+  }
+  const std::uint32_t mine = 0 - minus_mine;
+  Winner winner{static_cast<int>(~mine & kIndexMask), float_from_bits(bits_of(value_of(mine)) & ~kIndexMask)};
+  if (!from_16_bits) {
+    const std::uint32_t next = __shfl_down_sync(kAllLanes, mine, 1);
+    if (__any_sync(kAllLanes, lane < chosen && (mine ^ next) <= kIndexMask))
+      winner.expert = select_by_ranks(ranks, chosen, lane);
+  }
+  return winner;
+}
+
+// Closes all but the best groups. `staged` is shared memory for this warp's ranks.
+template <int Count>
+__device__ __forceinline__ void close_groups(const Call& call, Rank (&ranks)[Count], Rank* staged, int lane) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) staged[lane * Count + i] = ranks[i];
+  __syncwarp();
+
+  // Each group gets a team: the most lanes that a power of two allows.
+  const int team_bits = __clz(call.groups - 1) - __clz(kWarpLanes - 1);
+  const int team = 1 << team_bits;
+  const int group = lane >> team_bits;
+  const int size = call.group_size.value;
+  GroupBest best;
+  if (group < call.groups) {
+    for (int i = lane & (team - 1); i < size; i += team) best.offer(staged[group * size + i]);
+  }
+  for (int step = 1; step < team; step *= 2) {
+    const GroupBest other{__shfl_xor_sync(kAllLanes, best.first, step),
+                          __shfl_xor_sync(kAllLanes, best.second, step)};
+    best.offer(other.first);
+    best.offer(other.second);
+  }
+  const Rank mine = best.rank(call.bias != nullptr);
+  int ahead = 0;
+  for (int rival = 0; rival < call.groups; ++rival) {
+    const Rank theirs = __shfl_sync(kAllLanes, mine, rival << team_bits);
+    ahead += theirs > mine || (theirs == mine && rival < group) ? 1 : 0;
+  }
+  const std::uint32_t open_lanes = __ballot_sync(kAllLanes, ahead < call.top_groups);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const int expert = lane * Count + i;
+    const bool open =
+        expert < call.experts && (open_lanes >> (call.group_size.divide(expert) << team_bits) & 1) != 0;
+    if (!open) ranks[i] = kClosed;
+  }
+}
+
+}  // namespace samebits::router

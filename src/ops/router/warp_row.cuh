@@ -1,0 +1,42 @@
+// A row of logits in a warp's registers. Lane l holds `Count` experts from l * Count, and later slot l.
+#pragma once
+
+#include <cmath>
+
+#include "ops/router/call.hpp"
+#include "ops/rows/octet.cuh"
+
+namespace samebits::router {
+
+// Blocks are one warp wide.
+__device__ __forceinline__ int row_of_warp() {
+  return static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
+}
+
+// `source` is the lane's first logit, and the row has `remaining` from there on. Places past its end hold
+// minus infinity: they score zero, and lose their ties.
+template <bool Vector, int Count>
+__device__ __forceinline__ void load_logits(const void* source, DType dtype, int remaining,
+                                            float (&logits)[Count]) {
+  constexpr int kOctets = Count / kOctet;
+  RawOctet raw[kOctets];
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) raw[i] = load_raw<Vector>(source, dtype, i * kOctet, remaining);
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) {
+    const Octet octet = widen(raw[i], dtype);
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j)
+      logits[i * kOctet + j] = i * kOctet + (Vector ? 0 : j) < remaining ? octet[j] : -INFINITY;
+  }
+}
+
+// The order's tree: neighbours first.
+template <int Lanes>
+__device__ __forceinline__ float sum_of_lanes(float term) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) term += __shfl_xor_sync(kAllLanes, term, step);
+  return term;
+}
+
+}  // namespace samebits::router
