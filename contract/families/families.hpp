@@ -9,6 +9,8 @@ namespace samebits::contract {
 
 Spec fp8_gemm_spec();
 Spec dense_gemm_spec();
+Spec fp8_grouped_gemm_spec();
+Spec fp8_masked_gemm_spec();
 Spec exl3_decode_spec();
 Spec exl3_linear_spec();
 Spec fp8_quantize_spec();
@@ -23,10 +25,22 @@ Spec cache_write_spec();
 Spec paged_attention_spec();
 
 inline std::vector<Spec> all_specs() {
-  return {fp8_gemm_spec(),    dense_gemm_spec(),    fp8_quantize_spec(), fp8_quantize_weight_spec(),
-          rms_norm_spec(),    swiglu_spec(),        route_spec(),        rope_spec(),
-          embedding_spec(),   greedy_choice_spec(), cache_write_spec(),  paged_attention_spec(),
-          exl3_decode_spec(), exl3_linear_spec()};
+  return {fp8_gemm_spec(),
+          dense_gemm_spec(),
+          fp8_grouped_gemm_spec(),
+          fp8_masked_gemm_spec(),
+          fp8_quantize_spec(),
+          fp8_quantize_weight_spec(),
+          rms_norm_spec(),
+          swiglu_spec(),
+          route_spec(),
+          rope_spec(),
+          embedding_spec(),
+          greedy_choice_spec(),
+          cache_write_spec(),
+          paged_attention_spec(),
+          exl3_decode_spec(),
+          exl3_linear_spec()};
 }
 
 }  // namespace samebits::contract

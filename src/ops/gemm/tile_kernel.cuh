@@ -17,6 +17,9 @@ struct Tile {
   static constexpr int kWarpgroups = kShape.warpgroups();
   static constexpr int kRepeats =
       MaxRows / ptx::kWgmmaRows / kWarpgroups;  // Bands of rows for each warpgroup.
+  // From the first row of one warpgroup to the next one's, and from one of its bands to the next.
+  static constexpr int kWarpgroupStride = kRepeats * ptx::kWgmmaRows;
+  static constexpr int kBandStride = ptx::kWgmmaRows;
   static constexpr int kColumns = Columns;
   static constexpr int kSlabs = Slabs;
   static constexpr int kStoreColumns = kShape.store_columns();
@@ -44,6 +47,16 @@ struct Tile {
   static constexpr int kBlocksPerSm = kWarpgroups == 1 && kSumRegisters <= 96 ? 2 : 1;
 };
 
+// Run by one thread of each warp. A warp initialises barriers one at a time, so all of them share the work.
+template <class Tile>
+__device__ __forceinline__ void init_ring_barriers(const Pipeline& p, StageBarriers* barriers, int warp) {
+#pragma unroll 1
+  for (int index = warp; index < p.stages + p.scale_chunks; index += Tile::kThreads / 32) {
+    barriers[index].full.init(index < p.stages ? 2 : 32);
+    barriers[index].empty.init(Tile::kMathWarps * (index < p.stages ? p.cluster : 32));
+  }
+}
+
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     tile_gemm(const __grid_constant__ TileParams p) {
@@ -53,16 +66,11 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   // The shuffle tells the compiler that this is the same in all lanes.
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
 
-  // A warp initialises barriers one at a time, so all of them share the work.
   if (ptx::elect_one()) {
     if (warp == 0) ptx::prefetch_tensor_map(p.b_maps.whole_tile);
     if (warp == 1)
       ptx::prefetch_tensor_map(p.a.rows < p.a.tile_rows ? p.a_maps.last_tile : p.a_maps.whole_tile);
-#pragma unroll 1
-    for (int index = warp; index < p.stages + p.scale_chunks; index += Tile::kThreads / 32) {
-      barriers[index].full.init(index < p.stages ? 2 : 32);
-      barriers[index].empty.init(Tile::kMathWarps * (index < p.stages ? p.cluster : 32));
-    }
+    init_ring_barriers<Tile>(p, barriers, warp);
     ptx::publish_barriers();
   }
   __syncthreads();
@@ -78,7 +86,13 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     } else if (warp == Tile::kMathWarps + 1) {
       if (ptx::elect_one()) load_operand<Tile::kSlabs, false>(p, shared, barriers);
     } else if constexpr (Tile::kScaled) {
-      if (warp == Tile::kMathWarps + 2) load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages);
+      if (warp == Tile::kMathWarps + 2) {
+        load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages, [&](const auto& load) {
+          for_each_tile(p, [&](TileCorner tile) {
+            load({tile.row, min(p.tile_rows, p.a.rows - tile.row), tile.column, p.b.rows - 1, p.b_scale});
+          });
+        });
+      }
     }
   } else {
     if constexpr (Tile::kMovesRegisters) ptx::grow_registers<Tile::kMathRegisters>();
@@ -88,9 +102,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     for_each_tile(p, [&](TileCorner tile) {
       typename Multiplier<Tile>::Sums sums;
       multiplier.multiply(sums);
-      const int row = warp / 4 * Tile::kRepeats * ptx::kWgmmaRows + warp % 4 * 16;
-      store_strips<Tile>(p, {tile.row + row, tile.column, min(p.a.tile_rows, p.a.rows - tile.row) - row},
-                         sums, staging);
+      const int row = warp / 4 * Tile::kWarpgroupStride + warp % 4 * 16;
+      store_strips<Tile>(p, p.out, p.staged,
+                         {tile.row + row, tile.column, min(p.tile_rows, p.a.rows - tile.row) - row}, sums,
+                         staging);
     });
     if (Tile::kStoreColumns > 0) ptx::wait_for_store_reads();
   }

@@ -80,10 +80,20 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
   }
 }
 
-// Run by a warp. Scales have a ring of their own, a chunk ahead of the stages, and are gathered in place:
-// they may have any row stride, and need no transposing.
-template <class Tile>
-__device__ __forceinline__ void load_scales(const TileParams& p, std::byte* chunks, StageBarriers* barriers) {
+// The scales that one tile needs.
+struct TileScales {
+  int row;
+  int rows;
+  int column;
+  int last_column;  // Of the output.
+  Matrix b_scale;
+};
+
+// Run by a warp, for each tile that walk(visit) visits. Scales have a ring of their own, a chunk ahead of the
+// stages, and are gathered in place: they may have any row stride, and need no transposing.
+template <class Tile, class Walk>
+__device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks, StageBarriers* barriers,
+                                            const Walk& walk) {
   constexpr int kRuns = Tile::kColumns / Tile::kScaleRun;
   static_assert(kRuns <= kMaxScaleRuns && kScaleChunk % Tile::kSlabs == 0);
   const int lane = static_cast<int>(threadIdx.x % 32);
@@ -91,16 +101,16 @@ __device__ __forceinline__ void load_scales(const TileParams& p, std::byte* chun
   Stage chunk;
   bool started = p.constant_weights;
   if (!started) ptx::wait_for_prior_kernels();
-  for_each_tile(p, [&](TileCorner tile) {
+  walk([&](const TileScales& tile) {
     const auto weight_scales = [&](int run) {
-      return p.b_scale.row<const float>(min(tile.column + run * Tile::kScaleRun, p.b.rows - 1) / kFp8Block);
+      return tile.b_scale.row<const float>(min(tile.column + run * Tile::kScaleRun, tile.last_column) /
+                                           kFp8Block);
     };
     // They come from DRAM, and each chunk would wait for its own.
     for (int block = lane * kScaleChunk; block < p.slabs; block += 32 * kScaleChunk) {
       ptx::prefetch_line(weight_scales(0) + block);
       if (kRuns > 1) ptx::prefetch_line(weight_scales(kRuns - 1) + block);
     }
-    const int rows = min(p.a.tile_rows, p.a.rows - tile.row);
 #pragma unroll 1
     for (int first = 0; first < p.slabs; first += kScaleChunk, chunk.advance(p.scale_chunks)) {
       std::byte* lines = chunks + chunk.index * p.chunk_bytes;
@@ -120,7 +130,7 @@ __device__ __forceinline__ void load_scales(const TileParams& p, std::byte* chun
       const std::byte* source = p.a_scale.row(tile.row + row) + first * 4 + offset % kScaleLineBytes;
       std::byte* target = lines + kMaxScaleRuns * kScaleLineBytes + offset;
 #pragma unroll 1
-      for (; row < rows && bytes > 0; row += lane_bytes) {
+      for (; row < tile.rows && bytes > 0; row += lane_bytes) {
         in_fours ? ptx::copy_16_async(target, source, bytes) : ptx::copy_word_async(target, source);
         source += lane_bytes * p.a_scale.row_bytes;
         target += lane_bytes * kScaleLineBytes;

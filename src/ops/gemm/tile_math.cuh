@@ -14,18 +14,18 @@ class Multiplier {
  public:
   using Sums = ptx::Fragment<Tile::kColumns>[Tile::kRepeats];
 
-  __device__ __forceinline__ Multiplier(const TileParams& p, std::byte* shared, StageBarriers* barriers,
+  __device__ __forceinline__ Multiplier(const Pipeline& p, std::byte* shared, StageBarriers* barriers,
                                         int warp)
       : p_(p),
         barriers_(barriers),
         chunks_(shared + p.scale_offset),
         stages_(ptx::SwizzledRows::at(shared)),
         group_(warp / 4),
-        first_row_(warp / 4 * Tile::kRepeats * ptx::kWgmmaRows) {
+        first_row_(warp / 4 * Tile::kWarpgroupStride) {
     const int thread_row = first_row_ + warp % 4 * 16 + static_cast<int>(threadIdx.x % 32 / 4);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kRepeats; ++i) {
-      const int row = min(thread_row + i / 2 * ptx::kWgmmaRows + i % 2 * 8, p.a.tile_rows - 1);
+      const int row = min(thread_row + i / 2 * Tile::kBandStride + i % 2 * 8, p.tile_rows - 1);
       scale_offsets_[i] = ptx::computed_once((kMaxScaleRuns + row) * kScaleLineBytes);
     }
     const int lane = static_cast<int>(threadIdx.x % 32);
@@ -34,17 +34,36 @@ class Multiplier {
     if (group_ == 1) pass_turn();
   }
 
+  // This warpgroup's first `Bands` bands of the next tile.
+  template <int Bands = Tile::kRepeats>
   __device__ __forceinline__ void multiply(Sums& sums) {
     if constexpr (!Tile::kScaled) {
-      sum_one_chain(sums);
+      sum_one_chain<Bands>(sums);
     } else {
 #pragma unroll
       for (int repeat = 0; repeat < Tile::kRepeats; ++repeat) sums[repeat] = {};
       if constexpr (Tile::kOverlaps) {
         sum_blocks_overlapped(sums[0]);
       } else {
-        sum_blocks_in_turns(sums);
+        sum_blocks_in_turns<Bands>(sums);
       }
+    }
+  }
+
+  // For a tile with no rows in this warpgroup: hands back each stage as it arrives.
+  __device__ __forceinline__ void skip() {
+    static_assert(!Tile::kTakesTurns, "the other warpgroup would wait for its turn");
+#pragma unroll 1
+    for (int step = 0; step < p_.steps; ++step) {
+      if (Tile::kScaled && step % kStagesInChunk == 0) {
+        await_scales();
+        release_scales();
+      }
+      const int current = stage_.index;
+      barriers_[current].full.wait(stage_.lap);
+      advance();
+      __syncwarp();
+      release(current);
     }
   }
 
@@ -69,6 +88,7 @@ class Multiplier {
   };
 
   // 16 bits: the tensor core carries the sum from the first step to the last.
+  template <int Bands>
   __device__ __forceinline__ void sum_one_chain(Sums& sums) {
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
@@ -77,7 +97,7 @@ class Multiplier {
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
 #pragma unroll
-        for (int repeat = 0; repeat < Tile::kRepeats; ++repeat) {
+        for (int repeat = 0; repeat < Bands; ++repeat) {
           ptx::wgmma_slab<Input>(sums[repeat], a_rows(slab, repeat), b_rows(slab), step > 0 || slab > 0);
         }
       }
@@ -86,7 +106,7 @@ class Multiplier {
     }
     finish_all_stages();
 #pragma unroll
-    for (int repeat = 0; repeat < Tile::kRepeats; ++repeat) sums[repeat].pin();
+    for (int repeat = 0; repeat < Bands; ++repeat) sums[repeat].pin();
   }
 
   // FP8: a chain from zero for each K block, then sum = fma(a_scale * b_scale, block, sum).
@@ -143,6 +163,7 @@ class Multiplier {
 
   // Without those registers, another warpgroup has the tensor core meanwhile. That only keeps it busy if
   // nothing but the adds stands between one wgmma and the next, so all else is done while the wgmma runs.
+  template <int Bands>
   __device__ __forceinline__ void sum_blocks_in_turns(Sums& sums) {
 #pragma unroll 1
     for (int left = p_.slabs; left > 0; release_scales()) {
@@ -152,15 +173,15 @@ class Multiplier {
         const int current = stage_.index;
         if (!ready_) barriers_[current].full.wait(stage_.lap);
 #pragma unroll
-        for (int repeat = 0; repeat < Tile::kRepeats; ++repeat) {
+        for (int repeat = 0; repeat < Bands; ++repeat) {
           Blocks blocks;
           await_turn();
           start_blocks(blocks, repeat);
           pass_turn();
           const Scales scales = read_scales(chunk, i, repeat);
-          if (repeat == Tile::kRepeats - 1) advance();
+          if (repeat == Bands - 1) advance();
           ptx::wgmma_wait<0>();
-          if (repeat == Tile::kRepeats - 1) release(current);
+          if (repeat == Bands - 1) release(current);
           add_blocks(sums[repeat], blocks, scales, left);
         }
         left -= Tile::kSlabs;
@@ -262,10 +283,10 @@ class Multiplier {
   }
 
   [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows a_rows(int slab, int repeat) const {
-    return b_rows(Tile::kSlabs).skip_rows(first_row_ + slab * p_.a.tile_rows + repeat * ptx::kWgmmaRows);
+    return b_rows(Tile::kSlabs).skip_rows(first_row_ + slab * p_.tile_rows + repeat * Tile::kBandStride);
   }
 
-  const TileParams& p_;
+  const Pipeline& p_;
   StageBarriers* barriers_;
   const std::byte* chunks_;
   ptx::SwizzledRows stages_;

@@ -36,25 +36,14 @@ struct Operand {
   ptx::Eviction eviction = ptx::Eviction::normal;
 };
 
-struct TileParams {
-  OperandMaps a_maps;
-  OperandMaps b_maps;
+// How a block takes a tile through shared memory, whichever tiles it is given.
+struct Pipeline {
   CUtensorMap out_map;
-  Operand a;
-  Operand b;
-  Output out;
   Matrix a_scale;
-  Matrix b_scale;
   int slabs;
   int steps;  // Stages that one tile takes.
-
-  // A unit is the tiles of one cluster.
-  int cluster;
-  int row_units;
-  int column_units;
-  int clusters;
-  Divisor band;  // Row units that are walked together, so that a wave's operands stay in L2.
-  Divisor last_band;
+  int tile_rows;
+  int cluster = 1;
 
   // Shared memory holds the stages, each warp's staged output, the scales and the barriers, in that order.
   int stages;
@@ -66,8 +55,31 @@ struct TileParams {
   int chunk_bytes;
   int barrier_offset;
 
-  int prefetch_steps;  // Of weights, into L2, beyond those that fit in the stages.
   bool constant_weights;
+};
+
+// Fills in `p` for tiles of p.tile_rows rows, with up to `stages` stages in `budget` bytes of shared memory.
+// Returns the bytes taken.
+int plan_pipeline(Pipeline& p, const Problem& problem, const TileShape& shape, int stages, int budget);
+
+int shared_budget(bool half_ring);
+
+struct TileParams : Pipeline {
+  OperandMaps a_maps;
+  OperandMaps b_maps;
+  Operand a;
+  Operand b;
+  Output out;
+  Matrix b_scale;
+
+  // A unit is the tiles of one cluster.
+  int row_units;
+  int column_units;
+  int clusters;
+  Divisor band;  // Row units that are walked together, so that a wave's operands stay in L2.
+  Divisor last_band;
+
+  int prefetch_steps;            // Of weights, into L2, beyond those that fit in the stages.
   int steps_before_next_kernel;  // Until it may start; negative to let it start at once.
 };
 

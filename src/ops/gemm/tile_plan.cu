@@ -42,54 +42,60 @@ Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows,
 }
 
 // Places everything behind p.stages stages, and returns the bytes in all.
-int lay_out_shared_memory(TileParams& p, const TileShape& shape, bool scaled) {
+int lay_out_shared_memory(Pipeline& p, const TileShape& shape, bool scaled) {
   p.staging_offset = p.stages * p.stage_bytes;
   p.scale_offset = p.staging_offset + (p.staged ? shape.warpgroups() * 64 * shape.staged_columns() * 2 : 0);
   p.scale_chunks = scaled ? std::min(ceil_div(p.stages * shape.slabs, kScaleChunk) + 1, kMaxScaleChunks) : 0;
   p.barrier_offset = p.scale_offset + p.scale_chunks * p.chunk_bytes;
   // wgmma reads whole bands of 64 rows, even past a short tile at the end of the last stage.
-  const int end_of_reads = p.staging_offset + (shape.max_rows - p.a.tile_rows) * kSlabBytes;
+  const int end_of_reads = p.staging_offset + (shape.max_rows - p.tile_rows) * kSlabBytes;
   return std::max<int>(end_of_reads, p.barrier_offset + (p.stages + p.scale_chunks) * sizeof(StageBarriers));
 }
 
 }  // namespace
 
+int shared_budget(bool half_ring) { return half_ring ? kHalfSharedBytes : static_cast<int>(kMaxSharedBytes); }
+
+int plan_pipeline(Pipeline& p, const Problem& problem, const TileShape& shape, int stages, int budget) {
+  p.a_scale = problem.a_scale;
+  p.slabs = problem.slabs();
+  p.steps = ceil_div(problem.slabs(), shape.slabs);
+  p.stage_bytes = (shape.columns + p.tile_rows) * shape.slabs * kSlabBytes;
+  p.chunk_bytes = (kMaxScaleRuns + p.tile_rows) * kScaleLineBytes;
+  p.constant_weights = problem.constant_weights;
+  if (p.staged) p.out_map = make_tensor_map(boxes_of(problem.out.matrix, 16, shape.store_columns() * 2));
+
+  const bool scaled = problem.a.dtype == DType::e4m3;
+  p.stages = std::clamp(stages, 2, kMaxStages);
+  int shared_bytes = lay_out_shared_memory(p, shape, scaled);
+  while (shared_bytes > budget && p.stages > 2) {
+    --p.stages;
+    shared_bytes = lay_out_shared_memory(p, shape, scaled);
+  }
+  return shared_bytes;
+}
+
 TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms) {
   const TileShape& shape = schedule.shape;
   const Tiling tiling = tiling_of(problem, schedule, sms);
   const int weight_bytes = shape.columns * shape.slabs * kSlabBytes;  // In one stage.
-  TileParams p{.out = problem.out,
-               .a_scale = problem.a_scale,
-               .b_scale = problem.b_scale,
-               .slabs = problem.slabs(),
-               .steps = ceil_div(problem.slabs(), shape.slabs),
-               .cluster = tiling.cluster.size(),
-               .row_units = tiling.row_units,
-               .column_units = tiling.column_units,
-               .clusters = tiling.clusters,
-               .band = Divisor::of(band_of(problem, tiling)),
-               .stage_bytes = weight_bytes + tiling.tile_rows * shape.slabs * kSlabBytes,
-               .staged = tiling.staged,
-               .chunk_bytes = (kMaxScaleRuns + tiling.tile_rows) * kScaleLineBytes,
-               .constant_weights = problem.constant_weights};
+  TileParams p{{.tile_rows = tiling.tile_rows, .cluster = tiling.cluster.size(), .staged = tiling.staged}};
+  p.out = problem.out;
+  p.b_scale = problem.b_scale;
+  p.row_units = tiling.row_units;
+  p.column_units = tiling.column_units;
+  p.clusters = tiling.clusters;
+  p.band = Divisor::of(band_of(problem, tiling));
   p.last_band = Divisor::of(std::max(1, p.row_units % p.band.value));
   p.a = describe_operand(p.a_maps, problem.a, tiling.tile_rows, shape.slabs, tiling.cluster.columns);
   p.b = describe_operand(p.b_maps, problem.b, shape.columns, shape.slabs, tiling.cluster.rows);
   // Weights that are read just once should not push the activations out.
   if (tiling.waves == 1 || tiling.row_units == 1) p.b.eviction = ptx::Eviction::first;
   p.a.stage_offset = weight_bytes;
-  if (p.staged) p.out_map = make_tensor_map(boxes_of(problem.out.matrix, 16, shape.store_columns() * 2));
 
-  const int all_steps =
-      static_cast<int>(std::min<std::int64_t>(std::int64_t{p.steps} * tiling.waves, 1 << 30));
-  const int budget = schedule.half_ring ? kHalfSharedBytes : static_cast<int>(kMaxSharedBytes);
-  const bool scaled = problem.a.dtype == DType::e4m3;
-  p.stages = std::clamp(all_steps, 2, kMaxStages);
-  int shared_bytes = lay_out_shared_memory(p, shape, scaled);
-  while (shared_bytes > budget && p.stages > 2) {
-    --p.stages;
-    shared_bytes = lay_out_shared_memory(p, shape, scaled);
-  }
+  const std::int64_t steps = ceil_div(problem.slabs(), shape.slabs);
+  const int all_steps = static_cast<int>(std::min<std::int64_t>(steps * tiling.waves, 1 << 30));
+  const int shared_bytes = plan_pipeline(p, problem, shape, all_steps, shared_budget(schedule.half_ring));
   // A neighbour that started early would spend its prefetch while this kernel still keeps DRAM busy.
   p.steps_before_next_kernel = schedule.half_ring ? std::max(0, all_steps - p.stages) : -1;
   p.prefetch_steps = !schedule.half_ring && problem.a.rows <= 16 ? kPrefetchBytes / weight_bytes : 0;

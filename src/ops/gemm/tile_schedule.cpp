@@ -34,8 +34,7 @@ Tiling tiling_of(const Problem& problem, const TileSchedule& schedule, int sms) 
   const int row_units =
       std::max(ceil_div(rows, shape.max_rows * tiling.cluster.rows), resident / tiling.column_units);
   const int height = ceil_div(rows, row_units * tiling.cluster.rows);
-  tiling.staged = shape.store_columns() > 0 && out.dtype != DType::f32 && out.rows_aligned(16) &&
-                  out.columns % 8 == 0 && !schedule.half_ring;
+  tiling.staged = shape.can_stage(out) && !schedule.half_ring;
   tiling.tile_rows = round_up(height, tiling.staged ? 16 : 8);
   tiling.row_units = ceil_div(rows, tiling.tile_rows * tiling.cluster.rows);
   const int units = tiling.row_units * tiling.column_units;

@@ -20,6 +20,9 @@ struct TileShape {
   [[nodiscard]] constexpr int store_columns() const {
     return warpgroups() > 1 && columns % 16 == 0 ? std::gcd(columns, 64) : 0;
   }
+  [[nodiscard]] bool can_stage(const Matrix& out) const {
+    return store_columns() > 0 && out.dtype != DType::f32 && out.rows_aligned(16) && out.columns % 8 == 0;
+  }
   // Each warp stages 16 rows of this many columns at a time: all of them where that costs the ring no stage.
   [[nodiscard]] constexpr int staged_columns() const {
     return columns == 144 || columns == 192 ? columns : 64;

@@ -14,8 +14,8 @@ struct Strip {
   int column;
   int rows;
 
-  [[nodiscard]] __device__ __forceinline__ Strip repeat(int index) const {
-    return {row + index * ptx::kWgmmaRows, column, rows - index * ptx::kWgmmaRows};
+  [[nodiscard]] __device__ __forceinline__ Strip below(int distance) const {
+    return {row + distance, column, rows - distance};
   }
 };
 
@@ -68,7 +68,7 @@ __device__ __forceinline__ void store_from_registers(const Matrix& out, const St
 
 // Through the warp's staging memory, so that the copy engine writes this tile while the next is multiplied.
 template <class Half, class Tile>
-__device__ __forceinline__ void store_staged(const TileParams& p, const Strip& first,
+__device__ __forceinline__ void store_staged(const Pipeline& p, const Strip& first,
                                              const ptx::Fragment<Tile::kColumns>* sums, std::byte* staging) {
   constexpr int kRowBytes = Tile::kStoreColumns * 2;
   constexpr int kBoxBytes = 16 * kRowBytes;
@@ -98,7 +98,7 @@ __device__ __forceinline__ void store_staged(const TileParams& p, const Strip& f
     if (ptx::elect_one()) {
 #pragma unroll
       for (int box = start; box < start + kBatch && box < kBoxes; ++box) {
-        const Strip strip = first.repeat(box / kBoxesAcross);
+        const Strip strip = first.below(box / kBoxesAcross * Tile::kBandStride);
         const int column = strip.column + box % kBoxesAcross * Tile::kStoreColumns;
         if (strip.rows > 0)
           ptx::store_box(p.out_map, {column * 2, strip.row, 0}, staging + (box - start) * kBoxBytes);
@@ -108,19 +108,23 @@ __device__ __forceinline__ void store_staged(const TileParams& p, const Strip& f
   }
 }
 
+// A staged strip writes all of its 16 rows that lie inside the output.
 template <class Tile>
-__device__ __forceinline__ void store_strips(const TileParams& p, const Strip& first,
-                                             ptx::Fragment<Tile::kColumns>* sums, std::byte* staging) {
+__device__ __forceinline__ void store_strips(const Pipeline& p, const Output& output, bool staged,
+                                             const Strip& first, ptx::Fragment<Tile::kColumns>* sums,
+                                             std::byte* staging) {
   if (first.rows <= 0) return;
-  const Matrix& out = p.out.matrix;
+  const Matrix& out = output.matrix;
   const auto each_strip = [&](const auto& body) {
 #pragma unroll
-    for (int repeat = 0; repeat < Tile::kRepeats; ++repeat) body(first.repeat(repeat), sums[repeat]);
+    for (int repeat = 0; repeat < Tile::kRepeats; ++repeat)
+      body(first.below(repeat * Tile::kBandStride), sums[repeat]);
   };
-  if (p.out.bias != nullptr) each_strip([&](const Strip& strip, auto& sum) { add_bias(p.out, strip, sum); });
+  if (output.bias != nullptr)
+    each_strip([&](const Strip& strip, auto& sum) { add_bias(output, strip, sum); });
   if constexpr (Tile::kStoreColumns > 0) {
-    if (p.staged && out.dtype == DType::bf16) return store_staged<Bf16, Tile>(p, first, sums, staging);
-    if (p.staged) return store_staged<F16, Tile>(p, first, sums, staging);
+    if (staged && out.dtype == DType::bf16) return store_staged<Bf16, Tile>(p, first, sums, staging);
+    if (staged) return store_staged<F16, Tile>(p, first, sums, staging);
   }
   each_strip([&](const Strip& strip, const auto& sum) {
     if (out.dtype == DType::bf16) return store_from_registers<Bf16>(out, strip, sum);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <string_view>
 
 #include "core/variant.hpp"
 #include "ops/moe/call.hpp"
@@ -29,5 +28,9 @@ inline StackedLayer layer_of(const DenseMoe& op) { return {op.tokens, op.gate, o
 
 // Needs a checked layer with tokens, on the CPU.
 void run_stacked_twin(const StackedLayer& layer);
+
+// Only in a CUDA build.
+template <class Op>
+std::span<const Variant<Op>> stacked_variants();
 
 }  // namespace samebits::moe

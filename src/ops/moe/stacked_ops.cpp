@@ -4,6 +4,7 @@
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "ops/gemm/stack.hpp"
+#include "ops/grouped/product.hpp"
 #include "ops/moe/stacked.hpp"
 #include "samebits/fp8.hpp"
 
@@ -56,8 +57,12 @@ template <class Op>
 struct StackedTraits {
   static bool is_empty(const Op& op) { return op.tokens.out.elements() == 0; }
   static void twin(const Op& op) { run_stacked_twin(layer_of(op)); }
-  static std::span<const Variant<Op>> kernels() { return {}; }
+  static std::span<const Variant<Op>> kernels() { return stacked_variants<Op>(); }
   static TuningKey key(const Op& op) { return key_of(Op::kName, op.tokens, layer_of(op).sizes()); }
+  static std::string_view choose(const Op& op) {
+    const Call call = call_of(op.tokens, layer_of(op).sizes());
+    return grouped::schedule_for(call.routes(), call.experts()).name;
+  }
 };
 
 }  // namespace

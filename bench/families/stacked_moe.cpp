@@ -1,0 +1,80 @@
+// fp8_moe and bf16_moe at the sizes of Qwen3-30B-A3B. No peer was timed on these, so they are only swept.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <random>
+
+#include "bench/cases.hpp"
+#include "samebits/fp8.hpp"
+#include "samebits/moe.hpp"
+
+namespace samebits::bench {
+namespace {
+
+constexpr std::int64_t kExperts = 128;
+constexpr std::int64_t kSlots = 8;
+constexpr std::int64_t kHidden = 2048;
+constexpr std::int64_t kIntermediate = 768;
+
+// Each token walks over the experts with a random start and odd stride, so no id repeats within a token,
+// nor between its copies.
+std::vector<std::int32_t> routes_of(std::int64_t tokens, int copies) {
+  std::mt19937 random(0);
+  std::vector<std::int32_t> ids(copies * tokens * kSlots);
+  for (std::int64_t token = 0; token < tokens; ++token) {
+    const std::int64_t start = random() % kExperts;
+    const std::int64_t stride = random() % kExperts | 1;
+    for (std::int64_t i = 0; i < copies * kSlots; ++i)
+      ids[(i / kSlots * tokens + token) * kSlots + i % kSlots] =
+          static_cast<std::int32_t>((start + i * stride) % kExperts);
+  }
+  return ids;
+}
+
+template <class Op>
+Problem make(Pools& pools, std::int64_t tokens) {
+  constexpr bool kFp8 = std::is_same_v<Op, Fp8Moe>;
+  const auto projection = [&](std::int64_t n, std::int64_t k) -> StackedWeights {
+    if (!kFp8) return {pools.random(DType::bf16, {kExperts, n, k})[0]};
+    return {pools.random(DType::e4m3, {kExperts, n, k}, 1, kFp8Values)[0],
+            pools.random(DType::f32, {kExperts, fp8_blocks(n), fp8_blocks(k)}, 1, kFp8Scales)[0]};
+  };
+  const Op first{.tokens = {.x = pools.random(DType::bf16, {tokens, kHidden})[0],
+                            .weights = pools.random(DType::f32, {tokens, kSlots}, 1, kFp8Scales)[0],
+                            .out = pools.scratch(DType::f32, {tokens, kHidden})[0]},
+                 .gate = projection(kIntermediate, kHidden),
+                 .up = projection(kIntermediate, kHidden),
+                 .down = projection(kHidden, kIntermediate)};
+
+  constexpr std::int64_t kExpertWeights = 3 * kHidden * kIntermediate;
+  const double used = kExperts * (1 - std::pow(1 - 1.0 * kSlots / kExperts, tokens));
+  const Work work{used * kExpertWeights * (kFp8 ? 1 : 2), 2.0 * tokens * kSlots * kExpertWeights,
+                  kFp8 ? kPeak8Bit : kPeak16Bit};
+  const Rotation rotation = Rotation::of_weights(static_cast<std::int64_t>(work.bytes));
+  const TensorView ids =
+      pools.indices(routes_of(tokens, rotation.copies)).reshape({rotation.copies * tokens, kSlots});
+  return make_problem(pools, rotation, work, {{first.tokens.out}}, [=](int copy) {
+    Op op = first;
+    op.tokens.ids = ids.slice(0, copy * tokens, tokens);
+    return op;
+  });
+}
+
+template <class Op>
+std::vector<Case> cases() {
+  const char* family = std::is_same_v<Op, Fp8Moe> ? "fp8_moe" : "bf16_moe";
+  std::vector<Case> list;
+  for (const std::int64_t tokens : {1, 2, 8, 32, 256, 768, 1536, 3072}) {
+    list.push_back(
+        {.family = family,
+         .name = fmt::format("{}/t{}_e{}_h{}_i{}", family, tokens, kExperts, kHidden, kIntermediate),
+         .make = [=](Pools& pools) { return make<Op>(pools, tokens); }});
+  }
+  return list;
+}
+
+const Registration kFp8Cases(Fp8Moe::kName, cases<Fp8Moe>);
+const Registration kDenseCases(DenseMoe::kName, cases<DenseMoe>);
+
+}  // namespace
+}  // namespace samebits::bench

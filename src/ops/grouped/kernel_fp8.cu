@@ -1,0 +1,7 @@
+#include "ops/grouped/kernel.cuh"
+
+namespace samebits::grouped {
+
+template void launch_format<E4m3>(const Product&, const Schedule&, const Launch&);
+
+}  // namespace samebits::grouped

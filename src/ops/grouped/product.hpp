@@ -1,0 +1,87 @@
+// A grouped GEMM on the GPU: blocks of rows, listed on the device, each times the weights of its group.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "ops/gemm/stack.hpp"
+#include "ops/gemm/tile_schedule.hpp"
+#include "ops/moe/packing.hpp"
+
+namespace samebits::grouped {
+
+using moe::RowBlock;
+
+// Every group's weights for one output. Those that the format or the caller leaves out have null data.
+struct Projection {
+  gemm::Stack weight;
+  gemm::Stack scale;
+  gemm::Stack bias;
+  Matrix out;  // With a row for each row of a.
+};
+
+struct BlockList {
+  const RowBlock* blocks;
+  const int* count;
+  int max_count;
+  int max_rows;  // Of a block: a multiple of 8.
+  int* claimed;  // The kernel before must set it to zero.
+  // The list and the weights were complete when the kernel before started, so weights can load beside it.
+  bool settled;
+};
+
+inline constexpr int kMaxProjections = 2;
+// Blocks whose tiles are taken column by column, so that those of one group find its weights in L2.
+inline constexpr int kBandBlocks = 8;
+
+// Rows of a and of the weights start on 16-byte boundaries. Two projections have one shape and write f32.
+struct Product {
+  Matrix a;
+  Matrix a_scale;
+  std::span<const Projection> projections;
+  int groups;
+  BlockList list;
+};
+
+// None of these choices changes a bit.
+struct Schedule {
+  std::string_view name;
+  gemm::TileShape shape;
+  bool half_ring = false;  // As in gemm::TileSchedule.
+  // A block takes the next free tile instead of a fixed share, which pays where tiles differ in cost.
+  bool claims_tiles = false;
+  int ahead = 0;
+
+  // The height of blocks, where no group has more than `rows` rows.
+  [[nodiscard]] int block_rows(std::int64_t rows) const {
+    return static_cast<int>(std::min<std::int64_t>(shape.max_rows, round_up(rows, 8)));
+  }
+};
+
+inline constexpr gemm::TileShape kShortTile{64, 64, 1};
+inline constexpr gemm::TileShape kMiddleTile{128, 128, 1};
+inline constexpr gemm::TileShape kTallTile{256, 128, 1};
+
+inline constexpr std::array kSchedules{
+    Schedule{.name = "tile_64x64x1_half", .shape = kShortTile, .half_ring = true},
+    Schedule{.name = "tile_64x64x1", .shape = kShortTile},
+    Schedule{.name = "tile_64x64x1_claim", .shape = kShortTile, .claims_tiles = true},
+    Schedule{.name = "tile_128x128x1", .shape = kMiddleTile},
+    Schedule{.name = "tile_128x128x1_claim", .shape = kMiddleTile, .claims_tiles = true},
+    Schedule{.name = "tile_256x128x1", .shape = kTallTile},
+    Schedule{.name = "tile_256x128x1_claim", .shape = kTallTile, .claims_tiles = true},
+    Schedule{.name = "tile_256x128x1_claim_ahead", .shape = kTallTile, .claims_tiles = true, .ahead = 4},
+};
+
+// For a shape that no sweep has measured.
+const Schedule& schedule_for(std::int64_t rows, std::int64_t groups);
+
+void launch_product(const Product& product, const Schedule& schedule, const Launch& launch);
+
+// Defined in kernel.cuh, and compiled for each format in a file of its own.
+template <class Input>
+void launch_format(const Product& product, const Schedule& schedule, const Launch& launch);
+
+}  // namespace samebits::grouped

@@ -1,0 +1,121 @@
+// Fp8Moe and DenseMoe on a GPU: packing, gather, FC1, activation, FC2 and combine, as dependent launches.
+#include "ops/moe/stacked.hpp"
+
+#if SAMEBITS_HAS_CUDA
+#include "ops/grouped/variants.hpp"
+#include "ops/moe/stacked_operands.hpp"
+#include "samebits/fp8.hpp"
+
+namespace samebits::moe {
+namespace {
+
+// FC2's operand and sums take the place of FC1's.
+class Buffers {
+ public:
+  Buffers(WorkspaceCursor& workspace, const StackedLayer& layer, const Call& call)
+      : layer_(layer), rows_(call.routes() + kSpareRows) {
+    const Sizes sizes = layer.sizes();
+    const std::int64_t widest = padded(std::max(sizes.hidden, sizes.intermediate));
+    values_ = workspace.take<std::byte>(rows_ * widest * static_cast<std::int64_t>(size_of(layer.format())));
+    scales_ = workspace.take<std::byte>(layer.format() == DType::e4m3 ? rows_ * scale_row_bytes(widest) : 0);
+    sums_ = workspace.take<std::byte>(
+        call.routes() * std::max(2 * padded(sizes.intermediate), padded(sizes.hidden)) * kF32Bytes);
+    claimed_ = workspace.take<int>(1);
+  }
+
+  [[nodiscard]] PackedOperand operand(std::int64_t width) const {
+    const DType format = layer_.format();
+    return {{values_, rows_, width, padded(width) * static_cast<std::int64_t>(size_of(format)), format},
+            {scales_, rows_, fp8_blocks(width), scale_row_bytes(width)},
+            layer_.ue8m0,
+            claimed_};
+  }
+
+  // Number `index` of `count` results that lie side by side.
+  [[nodiscard]] Matrix sums(std::int64_t width, int index = 0, int count = 1) const {
+    const std::int64_t bytes = padded(width) * kF32Bytes;
+    return {sums_ + index * bytes, rows_ - kSpareRows, width, count * bytes};
+  }
+
+ private:
+  // The last block's box ends in these, since rows out of bounds are slow to fetch.
+  static constexpr std::int64_t kSpareRows = 64;
+  static constexpr std::int64_t kF32Bytes = sizeof(float);
+
+  static std::int64_t padded(std::int64_t width) { return round_up(width, kFp8Block); }
+  static std::int64_t scale_row_bytes(std::int64_t width) {
+    return round_up(fp8_blocks(width), 4) * kF32Bytes;
+  }
+
+  const StackedLayer& layer_;
+  std::int64_t rows_;
+  std::byte* values_;
+  std::byte* scales_;
+  std::byte* sums_;
+  int* claimed_;
+};
+
+grouped::Projection projection_of(const StackedWeights& weights, const Matrix& out) {
+  const auto if_given = [](const std::optional<TensorView>& view) {
+    return view ? gemm::as_stack(*view) : gemm::Stack{};
+  };
+  return {gemm::as_stack(weights.weight), if_given(weights.scale), if_given(weights.bias), out};
+}
+
+void launch_part(const StackedLayer& layer, const Call& call, const grouped::Schedule& schedule,
+                 const Launch& launch) {
+  // An expert has a row for each token at most, unless a token repeats an id, which only makes more blocks.
+  const int block_rows = schedule.block_rows(call.tokens());
+  WorkspaceCursor workspace(launch.workspace.data());
+  const Packing packing = Packing::in(workspace, call, block_rows);
+  const Buffers buffers(workspace, layer, call);
+  const auto multiply = [&](const PackedOperand& a, std::span<const grouped::Projection> projections) {
+    const grouped::BlockList list{packing.blocks, packing.block_count, Packing::max_blocks(call, block_rows),
+                                  block_rows,     a.claimed,           true};
+    grouped::launch_product({a.values, a.scale, projections, call.experts(), list}, schedule, launch);
+  };
+  const Sizes sizes = layer.sizes();
+  const PackedOperand x = buffers.operand(sizes.hidden);
+  const Matrix gate = buffers.sums(sizes.intermediate, 0, 2);
+  const Matrix up = buffers.sums(sizes.intermediate, 1, 2);
+  const PackedOperand activated = buffers.operand(sizes.intermediate);
+  const Matrix down = buffers.sums(sizes.hidden);
+
+  launch_packing(call, packing, launch.stream);
+  launch_gather(call, packing, x, launch.stream);
+  multiply(x, std::array{projection_of(layer.gate, gate), projection_of(layer.up, up)});
+  launch_activation(call, packing, gate, up, activated, launch.stream);
+  multiply(activated, std::array{projection_of(layer.down, down)});
+  launch_combine(call, packing, down, launch.stream);
+}
+
+template <class Op>
+void launch_layer(const Op& op, const grouped::Schedule& schedule, const Launch& launch) {
+  const StackedLayer layer = layer_of(op);
+  call_of(op.tokens, layer.sizes()).for_each_part([&](const Call& part) {
+    launch_part(layer, part, schedule, launch);
+  });
+}
+
+template <class Op>
+std::size_t workspace_bytes(const Op& op) {
+  const StackedLayer layer = layer_of(op);
+  const Call call = call_of(op.tokens, layer.sizes());
+  WorkspaceCursor workspace;
+  Packing::in(workspace, call, grouped::kShortTile.max_rows);
+  const Buffers buffers(workspace, layer, call);
+  return workspace.bytes();
+}
+
+}  // namespace
+
+template <class Op>
+std::span<const Variant<Op>> stacked_variants() {
+  return grouped::variants_of<Op, launch_layer>(workspace_bytes);
+}
+
+template std::span<const Variant<Fp8Moe>> stacked_variants();
+template std::span<const Variant<DenseMoe>> stacked_variants();
+
+}  // namespace samebits::moe
+#endif

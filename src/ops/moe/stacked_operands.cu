@@ -1,0 +1,125 @@
+#include "ops/activation/order.hpp"
+#include "ops/fp8/quantize_octet.cuh"
+#include "ops/moe/stacked_operands.hpp"
+#include "ops/rows/row_grid.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "samebits/fp8.hpp"
+
+namespace samebits::moe {
+namespace {
+
+constexpr int kGroup = kFp8Block;
+constexpr int kGroupLanes = kGroup / kOctet;
+static_assert(kMaxExpertsPerToken <= kWarpLanes, "a lane fetches the place of one slot");
+
+// In whole warps, since lanes exchange values.
+SAMEBITS_HD int octets_of(const PackedOperand& operand) {
+  return round_up(ceil_div(static_cast<int>(operand.values.columns), kOctet), kWarpLanes);
+}
+
+// Eight values on their way to an operand. A whole warp makes these at once, with zeros past the row's end.
+class OperandOctet {
+ public:
+  __device__ __forceinline__ OperandOctet(const PackedOperand& target, int column, const Octet& values)
+      : target_(target), column_(column), values_(values) {
+    if (target.values.dtype != DType::e4m3) return;
+    std::uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) largest = max(largest, magnitude_bits(values[i]));
+#pragma unroll
+    for (int step = 1; step < kGroupLanes; step *= 2)
+      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
+    scale_ = fp8_scale(largest, target.ue8m0);
+    reciprocal_ = 1.0F / scale_;
+  }
+
+  __device__ __forceinline__ void store(int row) const {
+    const Matrix& rows = target_.values;
+    const int width = static_cast<int>(rows.columns);
+    if (rows.dtype != DType::e4m3)
+      return store_octet<true>(rows.row(row), rows.dtype, column_, width, values_);
+    store_quantized<true>(rows.row<E4m3>(row), column_, width, values_, scale_, reciprocal_);
+    if (column_ % kGroup == 0 && column_ < width) target_.scale.row<float>(row)[column_ / kGroup] = scale_;
+  }
+
+ private:
+  const PackedOperand& target_;
+  int column_;
+  Octet values_;
+  float scale_ = 1;
+  float reciprocal_ = 1;
+};
+
+__device__ __forceinline__ void reset_claims(const PackedOperand& target) {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) *target.claimed = 0;
+}
+
+__global__ void __launch_bounds__(kRowGridThreads)
+    gather_routes(const __grid_constant__ Call call, const RoutePlace* places,
+                  const __grid_constant__ PackedOperand target, bool vector) {
+  const int token = static_cast<int>(blockIdx.x);
+  const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
+  const int slots = call.slots.value;
+  const int width = static_cast<int>(call.x.columns);
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+  reset_claims(target);
+  const RoutePlace place = places[token * slots + min(lane, slots - 1)];
+  for_each_item(octets_of(target), [&](int octet) {
+    const int column = octet * kOctet;
+    const RawOctet raw = vector ? load_raw<true>(call.x.row(token), call.x.dtype, column, width)
+                                : load_raw<false>(call.x.row(token), call.x.dtype, column, width);
+    const OperandOctet values(target, column, widen(raw, call.x.dtype));
+    for (int slot = 0; slot < slots; ++slot) {
+      const int row = __shfl_sync(kAllLanes, place.expert < 0 ? -1 : place.row, slot);
+      if (row >= 0) values.store(row);
+    }
+  });
+}
+
+__global__ void __launch_bounds__(kRowGridThreads)
+    activate_routes(const __grid_constant__ Call call, const RoutePlace* places, Matrix gates, Matrix ups,
+                    const __grid_constant__ PackedOperand target) {
+  const int route = static_cast<int>(blockIdx.x);
+  const int width = static_cast<int>(target.values.columns);
+  // At once, so that FC2 loads its weights beside FC1. The packing ended before that started.
+  ptx::allow_next_kernel();
+  const bool skipped = __ldcg(&places[route].expert) < 0;
+  const int row = skipped ? 0 : __ldcg(&places[route].row);
+  const int live_width = skipped ? 0 : width;
+  ptx::wait_for_prior_kernels();
+  reset_claims(target);
+  for_each_item(octets_of(target), [&](int octet) {
+    const int column = octet * kOctet;
+    const Octet gate = widen(load_raw<true>(gates.row(row), DType::f32, column, live_width), DType::f32);
+    const Octet up = widen(load_raw<true>(ups.row(row), DType::f32, column, live_width), DType::f32);
+    Octet activated;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const float value = activate(call.activation, gate[i], up[i]);
+      activated[i] = column + i < live_width ? value : 0.0F;
+    }
+    if (!skipped) OperandOctet(target, column, activated).store(row);
+    if (call.fc1.data != nullptr) {
+      store_octet<false>(call.fc1.row(route), DType::f32, column, width, gate);
+      store_octet<false>(call.fc1.row<float>(route) + width, DType::f32, column, width, up);
+    }
+    if (call.activated.data != nullptr)
+      store_octet<false>(call.activated.row(route), DType::f32, column, width, activated);
+  });
+}
+
+}  // namespace
+
+void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target, Stream stream) {
+  launch_kernel<gather_routes>(row_grid(call.tokens(), octets_of(target)), stream, call, packing.places,
+                               target, whole_aligned_octets(call.x.columns, call.x));
+}
+
+void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,
+                       const PackedOperand& target, Stream stream) {
+  launch_kernel<activate_routes>(row_grid(call.routes(), octets_of(target)), stream, call, packing.places,
+                                 gate, up, target);
+}
+
+}  // namespace samebits::moe

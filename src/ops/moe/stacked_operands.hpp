@@ -1,0 +1,25 @@
+// The kernels that make the left operands of a stacked layer's two products, with a row for each packed row.
+#pragma once
+
+#include "ops/moe/packing.hpp"
+
+namespace samebits::moe {
+
+// Rows in the weights' format, with room for whole blocks of 128 values.
+struct PackedOperand {
+  Matrix values;
+  Matrix scale;  // For e4m3.
+  bool ue8m0;
+  int* claimed;  // The product's count of claimed tiles, which is set to zero.
+};
+
+// Copies or quantizes each token to the rows of its routes. It lets the next kernel start only once the
+// packing has finished.
+void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target, Stream stream);
+
+// `gate` and `up` are f32, readable in whole aligned octets. It also writes the captures of FC1 and of the
+// activation.
+void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,
+                       const PackedOperand& target, Stream stream);
+
+}  // namespace samebits::moe
