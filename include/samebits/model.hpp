@@ -21,7 +21,7 @@ using Token = std::int32_t;
 
 enum class Quant : std::uint8_t {
   as_stored,
-  fp8,  // The 16-bit matrices of the layers become block FP8. Embeddings and the output matrix stay.
+  fp8,  // The 16-bit matrices of the layers become block FP8. Embeddings, routers and the head stay.
 };
 
 struct LoadOptions {

@@ -45,16 +45,27 @@ Tensor take_scales(Checkpoint& checkpoint, const std::string& signs, std::int64_
     return exl3_unpack_signs(checkpoint.take(signs, {size / 16}, std::array{DType::i16}));
   }
   checkpoint.take_if_present(signs);
-  return Tensor::copy_of(checkpoint.take(scales, {size}, std::array{DType::f16}), Device::cpu());
+  return Tensor::copy_of(checkpoint.take_unaligned(scales, {size}, std::array{DType::f16}), Device::cpu());
 }
+
+// The markers say which of these a module has. Any other codebook would pass for 3inst, which has none.
+void take_codebook_name(Config& scheme) { scheme.one_of("codebook", {"3inst", "mcg", "mul1"}, "3inst"); }
 
 }  // namespace
 
 void take_exl3_scheme(Config& scheme) {
-  // The markers say which of these a module has. Any other codebook would pass for 3inst, which has none.
-  scheme.one_of("codebook", {"3inst", "mcg", "mul1"}, "3inst");
+  take_codebook_name(scheme);
   scheme.drop(
       {"version", "*bits", "out_scales", "calibration", "original_quantization_config", "tensor_storage"});
+}
+
+bool take_per_rank_scheme(Config& config) {
+  if (!config.has("hybrid_tr3_tail")) return false;
+  // The rest records how the checkpoint was made. The tensors give the pieces and their widths.
+  Config scheme = config.section("hybrid_tr3_tail");
+  scheme.require("format", "exl3-trellis");
+  take_codebook_name(scheme);
+  return true;
 }
 
 std::int64_t exl3_padded(std::int64_t size) { return round_up(size, exl3::kHadamardSize); }

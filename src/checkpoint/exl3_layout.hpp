@@ -24,6 +24,9 @@ struct StoredExl3 {
 // Takes the rest of a quantization_config whose method is exl3.
 void take_exl3_scheme(Config& scheme);
 
+// Takes the section with which config.json announces experts that are stored per rank, if it has one.
+bool take_per_rank_scheme(Config& config);
+
 // A size of the model, as the converter pads it.
 std::int64_t exl3_padded(std::int64_t size);
 

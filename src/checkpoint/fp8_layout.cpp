@@ -26,6 +26,17 @@ Config take_e4m3_arguments(Config& group, const std::string& key, const char* st
   return arguments;
 }
 
+Tensor take_scales(Checkpoint& checkpoint, const std::string& name, const TensorView& weight) {
+  if (weight.dtype != DType::e4m3) refuse("tensor {} is a scale, but the weight beside it is not e4m3", name);
+  const TensorView stored = checkpoint.take(name, fp8_scale_shape(weight.shape), kScaleTypes);
+  Tensor scales(DType::f32, stored.shape);
+  for (std::int64_t i = 0; i < stored.elements(); ++i) {
+    scales.as<float>()[i] =
+        stored.dtype == DType::e8m0 ? widen(stored.as<E8m0>()[i]) : load_float(stored.data, stored.dtype, i);
+  }
+  return scales;
+}
+
 }  // namespace
 
 Fp8Scheme take_fp8_scheme(Config& scheme) {
@@ -60,26 +71,26 @@ void take_compressed_tensors_scheme(Config& scheme) {
   scheme.drop({"ignore", "version", "global_compression_ratio"});
 }
 
-Tensor take_fp8_scales(Checkpoint& checkpoint, const std::string& module, const Dims& weight_shape) {
+Dims fp8_scale_shape(Dims weight_shape) {
+  for (const int axis : {-2, -1}) weight_shape[axis] = fp8_blocks(weight_shape[axis]);
+  return weight_shape;
+}
+
+std::optional<Tensor> take_fp8_scales(Checkpoint& checkpoint, const std::string& module,
+                                      const TensorView& weight) {
   for (const char* suffix : kScaleSuffixes) {
-    if (!checkpoint.holds(module + suffix)) continue;
-    const Dims shape{fp8_blocks(weight_shape[0]), fp8_blocks(weight_shape[1])};
-    const TensorView stored = checkpoint.take(module + suffix, shape, kScaleTypes);
-    Tensor scales(DType::f32, shape);
-    for (std::int64_t i = 0; i < stored.elements(); ++i) {
-      scales.as<float>()[i] = stored.dtype == DType::e8m0 ? widen(stored.as<E8m0>()[i])
-                                                          : load_float(stored.data, stored.dtype, i);
-    }
-    return scales;
+    if (checkpoint.holds(module + suffix)) return take_scales(checkpoint, module + suffix, weight);
   }
+  if (weight.dtype != DType::e4m3) return std::nullopt;
   refuse("tensor {}.weight is e4m3, but has no weight_scale_inv, scale or weight_scale beside it", module);
 }
 
-void refuse_fp8_scales(const Checkpoint& checkpoint, const std::string& module) {
-  for (const char* suffix : kScaleSuffixes) {
-    if (!checkpoint.holds(module + suffix)) continue;
-    refuse("tensor {}{} is a scale, but the weight beside it is not e4m3", module, suffix);
-  }
+std::optional<Tensor> take_fused_fp8_scales(Checkpoint& checkpoint, const std::string& name,
+                                            const TensorView& weight) {
+  const std::string scales = name + "_scale_inv";
+  if (checkpoint.holds(scales)) return take_scales(checkpoint, scales, weight);
+  if (weight.dtype != DType::e4m3) return std::nullopt;
+  refuse("tensor {} is e4m3, but has no {} beside it", name, scales);
 }
 
 }  // namespace samebits

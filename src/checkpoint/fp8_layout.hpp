@@ -1,6 +1,7 @@
 // How checkpoints describe and store block-FP8 weights.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "checkpoint/checkpoint.hpp"
@@ -19,9 +20,15 @@ struct Fp8Scheme {
 Fp8Scheme take_fp8_scheme(Config& scheme);
 void take_compressed_tensors_scheme(Config& scheme);
 
-// The scales of the e4m3 weight of `module`, under any of their names, widened to f32.
-Tensor take_fp8_scales(Checkpoint& checkpoint, const std::string& module, const Dims& weight_shape);
-// For a module whose weight is not e4m3.
-void refuse_fp8_scales(const Checkpoint& checkpoint, const std::string& module);
+// [..., ceil(N / 128), ceil(K / 128)] for a weight of [..., N, K].
+Dims fp8_scale_shape(Dims weight_shape);
+
+// The scales of the weight of `module`, under any of their names, widened to f32. A weight has scales exactly
+// when it is e4m3; anything else is refused.
+std::optional<Tensor> take_fp8_scales(Checkpoint& checkpoint, const std::string& module,
+                                      const TensorView& weight);
+// The same for a tensor of fused experts, whose name has no ".weight".
+std::optional<Tensor> take_fused_fp8_scales(Checkpoint& checkpoint, const std::string& name,
+                                            const TensorView& weight);
 
 }  // namespace samebits

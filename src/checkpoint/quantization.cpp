@@ -6,9 +6,14 @@
 namespace samebits {
 
 Quantization take_quantization(Config& config) {
-  if (!config.has("quantization_config")) return {};
+  const bool per_rank = take_per_rank_scheme(config);
+  if (!config.has("quantization_config")) return {.exl3 = per_rank};
   Config scheme = config.section("quantization_config");
-  const Json method = scheme.one_of("quant_method", {"fp8", "compressed-tensors", "exl3"});
+  // Such a checkpoint may keep the scheme of the model that it was made from. A tensor that is still in that
+  // format is refused when it is met.
+  const Json method = per_rank ? scheme.one_of("quant_method", {"exl3", "modelopt"})
+                               : scheme.one_of("quant_method", {"fp8", "compressed-tensors", "exl3"});
+  if (method == "modelopt") return {.exl3 = true};
   Quantization result{.exl3 = method == "exl3"};
   if (result.exl3) {
     take_exl3_scheme(scheme);

@@ -5,18 +5,12 @@
 #include <algorithm>
 
 #include "models/weight_loader.hpp"
-#include "samebits/activation.hpp"
 #include "samebits/attention.hpp"
 #include "samebits/embedding.hpp"
 #include "samebits/norm.hpp"
 #include "samebits/rope.hpp"
 
 namespace samebits {
-
-Activations Activations::first(std::int64_t rows) const {
-  const auto cut = [rows](const TensorView& buffer) { return buffer.slice(0, 0, rows); };
-  return {cut(residual), cut(delta), cut(normed), cut(qkv), cut(attended), cut(gate_up), fp8};
-}
 
 Decoder::Decoder(const std::filesystem::path& folder, const LoadOptions& options)
     : config_(read_decoder_config(folder)), checkpoint_(folder), weights_(options.device) {
@@ -33,7 +27,6 @@ void Decoder::load(const LoadOptions& options) {
   for (std::int64_t index = 0; index < config_.layers; ++index) {
     const std::string prefix = fmt::format("model.layers.{}.", index);
     const std::string attention = prefix + "self_attn.";
-    const std::string mlp = prefix + "mlp.";
     Layer& layer = layers_.emplace_back();
     layer.attention_norm = loader.norm(prefix + "input_layernorm", hidden);
     layer.qkv = loader.linear(
@@ -45,10 +38,7 @@ void Decoder::load(const LoadOptions& options) {
     }
     layer.attention_out = loader.linear({{attention + "o_proj", hidden}}, q_size, config_.attention_out_bias);
     layer.mlp_norm = loader.norm(prefix + "post_attention_layernorm", hidden);
-    layer.gate_up =
-        loader.linear({{mlp + "gate_proj", config_.intermediate}, {mlp + "up_proj", config_.intermediate}},
-                      hidden, config_.mlp_bias);
-    layer.down = loader.linear({{mlp + "down_proj", hidden}}, config_.intermediate, config_.mlp_bias);
+    layer.feed_forward = FeedForward(loader, prefix + "mlp", config_, index);
     // Old checkpoints store these, though they follow from the config.
     checkpoint_.take_if_present(attention + "rotary_emb.inv_freq");
   }
@@ -59,20 +49,27 @@ void Decoder::load(const LoadOptions& options) {
 
 bool Decoder::has_fp8_weights() const {
   return head_.has_fp8() || std::ranges::any_of(layers_, [](const Layer& layer) {
-           return layer.qkv.has_fp8() || layer.attention_out.has_fp8() || layer.gate_up.has_fp8() ||
-                  layer.down.has_fp8();
+           return layer.qkv.has_fp8() || layer.attention_out.has_fp8() || layer.feed_forward.has_fp8();
          });
 }
 
 Activations Decoder::make_activations(Storage& storage, std::int64_t rows) const {
   const std::int64_t q_size = config_.heads * config_.head_size;
+  const MixtureConfig& mixture = config_.mixture;
+  const bool shares = mixture.shared_intermediate > 0;
+  std::int64_t mlp_width = 0;
+  for (const Layer& layer : layers_) mlp_width = std::max(mlp_width, layer.feed_forward.mlp_width());
   return {.residual = storage.aligned_rows(DType::f32, rows, config_.hidden),
           .delta = storage.aligned_rows(DType::f32, rows, config_.hidden),
           .normed = storage.aligned_rows(dtype(), rows, config_.hidden),
           .qkv = storage.packed(dtype(), {rows, config_.heads + 2 * config_.kv_heads, config_.head_size}),
           .attended = storage.packed(dtype(), {rows, config_.heads, config_.head_size}),
-          .gate_up = storage.aligned_rows(dtype(), rows, 2 * config_.intermediate),
-          .fp8 = Fp8Scratch(storage, rows, std::max({config_.hidden, q_size, config_.intermediate}))};
+          .gate_up = storage.aligned_rows(dtype(), rows, 2 * mlp_width),
+          .router_logits = storage.aligned_rows(DType::f32, rows, mixture.experts + (shares ? 1 : 0)),
+          .expert_ids = storage.packed(DType::i32, {rows, mixture.experts_per_token}),
+          .expert_weights = storage.packed(DType::f32, {rows, mixture.experts_per_token}),
+          .shared = storage.aligned_rows(DType::f32, rows, shares ? config_.hidden : 0),
+          .fp8 = Fp8Scratch(storage, rows, std::max({config_.hidden, q_size, mlp_width}))};
 }
 
 TensorView Decoder::forward(Executor& execute, const Batch& batch, const AttentionState& state,
@@ -90,7 +87,7 @@ TensorView Decoder::forward(Executor& execute, const Batch& batch, const Attenti
     add_and_norm(layers_[index].attention_norm);
     attend(execute, index, batch, state, x);
     add_and_norm(layers_[index].mlp_norm);
-    feed_forward(execute, layers_[index], x);
+    layers_[index].feed_forward.apply(execute, x);
   }
   add_and_norm(final_norm_);
   return x.normed;
@@ -126,14 +123,6 @@ void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, c
                          .out = x.attended,
                          .max_kv_length = batch.max_kv_length});
   layer.attention_out.apply(execute, flat(x.attended), x.delta, x.fp8);
-}
-
-void Decoder::feed_forward(Executor& execute, const Layer& layer, const Activations& x) const {
-  const TensorView gate = x.gate_up.slice(1, 0, config_.intermediate);
-  const TensorView up = x.gate_up.slice(1, config_.intermediate, config_.intermediate);
-  layer.gate_up.apply(execute, x.normed, x.gate_up, x.fp8);
-  execute(SwiGlu{.gate = gate, .up = up, .out = gate});
-  layer.down.apply(execute, gate, x.delta, x.fp8);
 }
 
 void Decoder::logits(Executor& execute, const TensorView& hidden, const TensorView& out,

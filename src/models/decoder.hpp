@@ -1,4 +1,4 @@
-// Llama, Qwen2 and Qwen3, written once in ops for every device.
+// Llama, Qwen2 and Qwen3, dense or with experts, written once in ops for every device.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.hpp"
+#include "models/activations.hpp"
 #include "models/decoder_config.hpp"
 #include "models/executor.hpp"
+#include "models/feed_forward.hpp"
 #include "models/linear.hpp"
 #include "models/storage.hpp"
 #include "samebits/model.hpp"
@@ -38,19 +40,6 @@ struct AttentionState {
   TensorView rope_table;
 };
 
-// The buffers of one pass, a row for each token.
-struct Activations {
-  TensorView residual;  // f32
-  TensorView delta;     // f32: a sublayer's output, which the next norm adds to the residual.
-  TensorView normed;
-  TensorView qkv;
-  TensorView attended;
-  TensorView gate_up;
-  Fp8Scratch fp8;
-
-  [[nodiscard]] Activations first(std::int64_t rows) const;
-};
-
 class Decoder {
  public:
   Decoder(const std::filesystem::path& folder, const LoadOptions& options);
@@ -77,14 +66,12 @@ class Decoder {
     std::optional<TensorView> k_norm;
     Linear attention_out;
     TensorView mlp_norm;
-    Linear gate_up;
-    Linear down;
+    FeedForward feed_forward;
   };
 
   void load(const LoadOptions& options);
   void attend(Executor& execute, std::size_t index, const Batch& batch, const AttentionState& state,
               const Activations& x) const;
-  void feed_forward(Executor& execute, const Layer& layer, const Activations& x) const;
 
   DecoderConfig config_;
   Checkpoint checkpoint_;

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "checkpoint/config.hpp"
+#include "samebits/moe.hpp"
 
 namespace samebits {
 namespace {
@@ -31,6 +32,51 @@ void take_qwen3(Config& config, DecoderConfig& decoder) {
   decoder.qk_norm = true;
 }
 
+std::int64_t take_at_most(Config& config, const std::string& key, std::int64_t limit) {
+  const std::int64_t value = config.size(key);
+  if (value > limit) config.refuse_option(key, fmt::format("must be at most {}, not {}", limit, value));
+  return value;
+}
+
+// As in transformers, a listed layer that the model lacks has no effect.
+std::set<std::int64_t> take_layer_list(Config& config, const std::string& key) {
+  const Json list = config.take(key);
+  if (list.is_null()) return {};
+  const auto is_layer = [](const Json& value) { return value.is_number_unsigned(); };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_layer)) {
+    config.refuse_option(key, "must be a list of layer numbers, not " + brief(list));
+  }
+  return list.get<std::set<std::int64_t>>();
+}
+
+MixtureConfig take_qwen_mixture(Config& config) {
+  config.adopt("num_experts", config, "num_local_experts");
+  const std::int64_t experts = take_at_most(config, "num_experts", kMaxExperts);
+  config.drop({"output_router_logits", "router_aux_loss_coef"});  // For training.
+  return {.experts = experts,
+          .experts_per_token =
+              take_at_most(config, "num_experts_per_tok", std::min(experts, kMaxExpertsPerToken)),
+          .intermediate = config.size("moe_intermediate_size"),
+          .renormalize = config.flag("norm_topk_prob", false),
+          .sparse_step = config.size("decoder_sparse_step", 1),
+          .dense_layers = take_layer_list(config, "mlp_only_layers")};
+}
+
+void take_qwen2_moe(Config& config, DecoderConfig& decoder) {
+  take_qwen_window(config);
+  decoder.qkv_bias = config.flag("qkv_bias", true);
+  decoder.mixture = take_qwen_mixture(config);
+  decoder.mixture.shared_intermediate = config.size("shared_expert_intermediate_size");
+}
+
+void take_qwen3_moe(Config& config, DecoderConfig& decoder) {
+  take_qwen3(config, decoder);
+  decoder.mixture = take_qwen_mixture(config);
+  // Some configs spell out what the architecture fixes.
+  config.allow_only("shared_expert_intermediate_size", 0);
+  config.allow_only("use_qk_norm", true);
+}
+
 // The defaults are those of transformers.
 struct Architecture {
   const char* model_type;
@@ -40,9 +86,13 @@ struct Architecture {
   std::optional<std::int64_t> default_head_size;  // Otherwise the heads share out the hidden size.
 };
 
-constexpr std::array<Architecture, 3> kArchitectures{{{"llama", "LlamaForCausalLM", take_llama, 2048, {}},
-                                                      {"qwen2", "Qwen2ForCausalLM", take_qwen2, 32768, {}},
-                                                      {"qwen3", "Qwen3ForCausalLM", take_qwen3, 32768, 128}}};
+constexpr std::array<Architecture, 5> kArchitectures{{
+    {"llama", "LlamaForCausalLM", take_llama, 2048, {}},
+    {"qwen2", "Qwen2ForCausalLM", take_qwen2, 32768, {}},
+    {"qwen3", "Qwen3ForCausalLM", take_qwen3, 32768, 128},
+    {"qwen2_moe", "Qwen2MoeForCausalLM", take_qwen2_moe, 32768, {}},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", take_qwen3_moe, 32768, {}},
+}};
 
 const Architecture& take_architecture(Config& config) {
   std::vector<Json> model_types(kArchitectures.size());

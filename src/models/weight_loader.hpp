@@ -1,19 +1,23 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/checkpoint.hpp"
+#include "checkpoint/expert_layout.hpp"
+#include "checkpoint/matrix_layout.hpp"
 #include "checkpoint/quantization.hpp"
+#include "models/experts.hpp"
 #include "models/linear.hpp"
 #include "models/storage.hpp"
+#include "models/weight_placer.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits {
 
-// Takes weights from a checkpoint and puts them where, and how, the ops want them. The views that it returns
+// Takes a model's modules from a checkpoint, in whichever format each is stored. The views that it returns
 // point into the checkpoint or the storage.
 class WeightLoader {
  public:
@@ -28,42 +32,38 @@ class WeightLoader {
   TensorView embedding(const std::string& module, std::int64_t vocabulary, std::int64_t hidden);
   TensorView norm(const std::string& module, std::int64_t size);
   // Modules that read the same input. Neighbours share a GEMM where that changes no bit.
-  Linear linear(std::initializer_list<Module> modules, std::int64_t inputs, bool has_bias);
+  Linear linear(const std::vector<Module>& modules, std::int64_t inputs, bool has_bias) {
+    return load_linear(modules, inputs, has_bias, placer_.quantizes());
+  }
+  // The same, but never quantized on load.
+  Linear linear_as_stored(const std::vector<Module>& modules, std::int64_t inputs) {
+    return load_linear(modules, inputs, false, false);
+  }
   // Never quantized on load. An EXL3 checkpoint may have its own though it is tied.
   Linear head(const std::string& module, bool tied);
+  Experts experts(const std::string& module, const ExpertSizes& sizes);
   // Refuses tensors that nothing took, and waits until the weights are in place.
   void finish();
 
  private:
-  struct Stored {
-    TensorView weight;
-    std::optional<Tensor> scale;
-    std::optional<TensorView> bias;
-    bool quantize = false;
-    bool rounded = false;  // The weight is f16, and becomes bf16.
+  struct Pending {
+    StoredMatrix stored;
+    DType dtype;  // That of the placed weight.
 
-    [[nodiscard]] bool is_fp8() const { return quantize || scale; }
-    [[nodiscard]] bool stacks_under(const Stored& above) const;
+    [[nodiscard]] bool stacks_under(const Pending& above) const;
   };
 
-  [[nodiscard]] bool is_exl3(const Module& module) const;
+  Linear load_linear(const std::vector<Module>& modules, std::int64_t inputs, bool has_bias, bool quantize);
   Exl3Projection load_exl3(const Module& module, std::int64_t inputs, bool has_bias);
-  Stored take(const Module& module, std::int64_t inputs, bool has_bias);
-  Stored take_beside_exl3(const Module& module, std::int64_t inputs, bool has_bias);
-  [[nodiscard]] bool stays_mapped(const Stored& stored) const {
-    return !copies_ && !stored.quantize && !stored.rounded;
+  [[nodiscard]] bool stays_mapped(const Pending& pending) const {
+    return placer_.stays_mapped(pending.stored.weight, pending.dtype);
   }
-  Projection place(std::span<const Stored> stack);
-  Projection copy_stacked(std::span<const Stored> stack);
-  void quantize(const TensorView& weight, const TensorView& q, const TensorView& scale) const;
-  TensorView copy_of(const TensorView& source);
-  void report_progress() const;
+  Projection place(std::span<const Pending> stack);
+  Projection copy_stacked(std::span<const Pending> stack);
 
   Checkpoint& checkpoint_;
-  Storage& storage_;
-  const LoadOptions& options_;
-  Quantization scheme_;
-  bool copies_;
+  WeightPlacer placer_;
+  MatrixLayout matrices_;
   TensorView stored_embedding_;
   TensorView embedding_;
 };

@@ -1,11 +1,14 @@
 """Checkpoints in memory, to edit and save in other layouts."""
 
+import hashlib
 import json
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 
 DATA = Path(__file__).parents[1] / "data"
@@ -59,6 +62,21 @@ class Stored:
         return self.array.astype(float)
 
 
+def words(name, *shape):
+    """Random 16-bit words that, unlike NumPy's, no upgrade can change."""
+    return np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * int(np.prod(shape))), "<i2").reshape(
+        shape
+    )
+
+
+def uniform(name, *shape):
+    return words(name, *shape) / 2**15
+
+
+def zeros(dtype, *shape):
+    return Stored.of(dtype, np.zeros(shape))
+
+
 def read_tensors(path):
     content = np.memmap(path, mode="r")
     start = 8 + struct.unpack("<Q", content[:8])[0]
@@ -86,6 +104,29 @@ def write_tensors(path, tensors, misalign=0):
     path.write_bytes(
         struct.pack("<Q", len(header)) + header + b"".join(t.array.tobytes() for t in tensors.values())
     )
+
+
+def vector_model(name):
+    """The folder of a tiny model that is not in the repository."""
+    if not (vectors := os.environ.get("SAMEBITS_VECTORS")):
+        pytest.skip(f"needs models/{name} under SAMEBITS_VECTORS")
+    return Path(vectors).resolve() / "models" / name
+
+
+def module_shape(config, module):
+    """Its outputs and inputs."""
+    *_, owner, name = ["", *module.split(".")]
+    hidden = config["hidden_size"]
+    q, kv = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
+    kind = "moe_" if owner.isdecimal() else "shared_expert_" if owner == "shared_expert" else ""
+    width = config[f"{kind}intermediate_size"]
+    shapes = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
+    shapes |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    if name.endswith("_proj"):
+        return shapes[name.removesuffix("_proj")]
+    return {"lm_head": config["vocab_size"], "gate": config.get("num_experts"), "shared_expert_gate": 1}[
+        name
+    ], hidden
 
 
 def expected(name):
@@ -131,6 +172,12 @@ class Checkpoint:
             )
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
         return folder
+
+    def change(self, prefix, changes):
+        """Sets the tensors that follow `prefix`. None removes one."""
+        tensors = self.tensors | {prefix + name: tensor for name, tensor in changes.items()}
+        self.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return self
 
     def add_biases(self, *endings):
         generator = np.random.default_rng(0)

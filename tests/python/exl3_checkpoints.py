@@ -1,14 +1,21 @@
-"""Dense EXL3 checkpoints for tests, and their dequantized equals."""
+"""EXL3 checkpoints for tests, and their dequantized equals."""
 
 import copy
-import hashlib
-import os
-from pathlib import Path
 
 import numpy as np
-import pytest
 
-from checkpoints import DATA, Checkpoint, Stored, biased_llama, qwen2, read_tensors
+from checkpoints import (
+    DATA,
+    Checkpoint,
+    Stored,
+    biased_llama,
+    module_shape,
+    qwen2,
+    read_tensors,
+    uniform,
+    vector_model,
+    words,
+)
 
 MARKERS = {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}
 FORMATS = [(4, "mul1"), (3, "mcg"), (6, "3inst"), (2.5, "mul1"), (5, "mcg"), (8, "mul1"), (2, "3inst")]
@@ -25,23 +32,12 @@ def marker(value):
     return Stored("I32", np.array(value, "<u4").view("<i4"))
 
 
-def _words(name, *shape):
-    """Random 16-bit words that, unlike NumPy's, no upgrade can change."""
-    return np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * int(np.prod(shape))), "<i2").reshape(
-        shape
-    )
-
-
-def _uniform(name, *shape):
-    return _words(name, *shape) / 2**15
-
-
-def _random_module(module, inputs, outputs, bits, codebook):
+def random_module(module, inputs, outputs, bits, codebook):
     k, n = padded(inputs), padded(outputs)
     tensors = {
-        "trellis": Stored("I16", _words(module, k // 16, n // 16, int(16 * bits))),
-        "suh": Stored.of("F16", _uniform(f"{module}.suh", k) / np.sqrt(inputs)),
-        "svh": Stored.of("F16", _uniform(f"{module}.svh", n) * 2 * (np.arange(n) < outputs)),
+        "trellis": Stored("I16", words(module, k // 16, n // 16, int(16 * bits))),
+        "suh": Stored.of("F16", uniform(f"{module}.suh", k) / np.sqrt(inputs)),
+        "svh": Stored.of("F16", uniform(f"{module}.svh", n) * 2 * (np.arange(n) < outputs)),
     }
     if codebook in MARKERS:
         tensors[codebook] = marker(MARKERS[codebook])
@@ -54,21 +50,19 @@ def _seeded(checkpoint, hidden, intermediate, vocabulary):
     config |= {"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": vocabulary}
     config |= {"num_attention_heads": 3, "num_key_value_heads": 1, "quantization_config": dict(SCHEME)}
     head = config["head_dim"]
-    sizes = {"q": (hidden, 3 * head), "k": (hidden, head), "v": (hidden, head), "o": (3 * head, hidden)}
-    sizes |= {"gate": (hidden, intermediate), "up": (hidden, intermediate), "down": (intermediate, hidden)}
 
     embedding = "model.embed_tokens.weight"
-    tensors = {embedding: Stored.of("BF16", _uniform(embedding, vocabulary, hidden))}
+    tensors = {embedding: Stored.of("BF16", uniform(embedding, vocabulary, hidden))}
     for name in checkpoint.tensors:
         if name.endswith("norm.weight"):
             size = head if name.endswith(("q_norm.weight", "k_norm.weight")) else hidden
-            tensors[name] = Stored.of("BF16", 1 + _uniform(name, size) / 4)
+            tensors[name] = Stored.of("BF16", 1 + uniform(name, size) / 4)
     for index, module in enumerate(checkpoint.linears):
-        inputs, outputs = sizes[module.split(".")[-1].removesuffix("_proj")]
-        tensors |= _random_module(module, inputs, outputs, *FORMATS[index % len(FORMATS)])
+        outputs, inputs = module_shape(config, module)
+        tensors |= random_module(module, inputs, outputs, *FORMATS[index % len(FORMATS)])
         if (bias := f"{module}.bias") in checkpoint.tensors:
-            tensors[bias] = Stored.of("F16", np.pad(_uniform(bias, outputs) / 2, (0, -outputs % 128)))
-    checkpoint.tensors = tensors | _random_module("lm_head", hidden, vocabulary, 6, "mul1")
+            tensors[bias] = Stored.of("F16", np.pad(uniform(bias, outputs) / 2, (0, -outputs % 128)))
+    checkpoint.tensors = tensors | random_module("lm_head", hidden, vocabulary, 6, "mul1")
     return checkpoint
 
 
@@ -87,9 +81,7 @@ def seeded_qwen3():
 
 def converted_qwen3():
     """What exllamav3's converter made of a tiny MoE model, with one expert as each layer's MLP."""
-    if not (vectors := os.environ.get("SAMEBITS_VECTORS")):
-        pytest.skip("needs models/qwen3-moe-exl3 under SAMEBITS_VECTORS")
-    checkpoint = Checkpoint(Path(vectors).resolve() / "models" / "qwen3-moe-exl3")
+    checkpoint = Checkpoint(vector_model("qwen3-moe-exl3"))
     renamed = {name.replace(".experts.0.", "."): tensor for name, tensor in checkpoint.tensors.items()}
     checkpoint.tensors = {n: t for n, t in renamed.items() if ".experts." not in n and ".mlp.gate." not in n}
     config = checkpoint.config
@@ -130,16 +122,21 @@ def dequantize(checkpoint, module, dtype="F32", keep_padding=False):
     trellis, suh, svh = (tensors.pop(f"{module}.{name}") for name in ("trellis", "suh", "svh"))
     rotated = _transform_rows(_transform_rows(decode(trellis.array, codebook)).T)
     weight = rotated * np.outer(svh.values, suh.values)
-
-    hidden, intermediate = config["hidden_size"], config["intermediate_size"]
-    q, kv = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
-    shapes = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
-    shapes |= {"gate": (intermediate, hidden), "up": (intermediate, hidden), "down": (hidden, intermediate)}
-    shapes |= {"lm_head": (config["vocab_size"], hidden)}
-    outputs, inputs = weight.shape if keep_padding else shapes[module.split(".")[-1].removesuffix("_proj")]
+    outputs, inputs = weight.shape if keep_padding else module_shape(config, module)
     tensors[f"{module}.weight"] = Stored.of(dtype, weight[:outputs, :inputs])
     if bias := tensors.get(f"{module}.bias"):
         tensors[f"{module}.bias"] = Stored(bias.dtype, bias.array[:outputs])
+
+
+def _join_pieces(checkpoint, module):
+    tensors, pieces = checkpoint.tensors, []
+    while f"{module}.rank{len(pieces)}.trellis" in tensors:
+        piece = f"{module}.rank{len(pieces)}"
+        dequantize(checkpoint, piece, keep_padding=True)
+        pieces.append(tensors.pop(f"{piece}.weight").array)
+    outputs, inputs = module_shape(checkpoint.config, module)
+    whole = np.concatenate(pieces, 1 if module.endswith("down_proj") else 0)
+    tensors[f"{module}.weight"] = Stored("F32", whole[:outputs, :inputs])
 
 
 def dequantized(checkpoint):
@@ -149,6 +146,8 @@ def dequantized(checkpoint):
     del plain.config["quantization_config"]
     plain.tensors = dict(checkpoint.tensors)
     for name in checkpoint.tensors:
-        if name.endswith(".trellis"):
+        if name.endswith(".rank0.trellis"):
+            _join_pieces(plain, name.removesuffix(".rank0.trellis"))
+        elif name.endswith(".trellis") and ".rank" not in name:
             dequantize(plain, name.removesuffix(".trellis"))
     return plain

@@ -1,4 +1,4 @@
-"""A dense decoder in float64, for checkpoints that have no recorded logits."""
+"""A decoder in float64, for checkpoints that have no recorded logits."""
 
 import numpy as np
 
@@ -20,7 +20,8 @@ def _frequencies(rope, size):
     return plain * (kept + (1 - kept) / rope["factor"])
 
 
-def reference_logits(checkpoint, tokens):
+def reference_logits(checkpoint, tokens, margins=None):
+    """For each sparse layer, `margins` gets the lead of each token's last chosen router logit."""
     config, size = checkpoint.config, checkpoint.config["head_dim"]
     weights = {name: tensor.values for name, tensor in checkpoint.tensors.items()}
     angles = np.outer(np.arange(len(tokens)), _frequencies(config["rope_parameters"], size))[:, None]
@@ -57,8 +58,24 @@ def reference_logits(checkpoint, tokens):
         gate = linear(x, f"{module}.gate_proj")
         return linear(gate / (1 + np.exp(-gate)) * linear(x, f"{module}.up_proj"), f"{module}.down_proj")
 
+    def feed_forward(x, module):
+        if f"{module}.gate.weight" not in weights:
+            return mlp(x, module)
+        logits, k = linear(x, f"{module}.gate"), config["num_experts_per_tok"]
+        ranked = -np.sort(-logits)
+        if margins is not None:
+            margins.append(ranked[:, k - 1] - ranked[:, k])
+        chosen = np.exp(logits) * (logits >= ranked[:, k - 1 : k])
+        shares = chosen / (chosen if config.get("norm_topk_prob") else np.exp(logits)).sum(1, keepdims=True)
+        total = sum(share[:, None] * mlp(x, f"{module}.experts.{e}") for e, share in enumerate(shares.T))
+        if config["model_type"] == "qwen2_moe":
+            total += mlp(x, f"{module}.shared_expert") / (
+                1 + np.exp(-linear(x, f"{module}.shared_expert_gate"))
+            )
+        return total
+
     x = weights["model.embed_tokens.weight"][tokens]
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
         x = x + attention(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
-        x = x + mlp(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        x = x + feed_forward(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
     return linear(norm(x, "model.norm"), "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")

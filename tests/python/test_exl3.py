@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import samebits
-from checkpoints import DATA, Stored, read_tensors
+from checkpoints import DATA, Stored, read_tensors, zeros
 from exl3_checkpoints import (
     MARKERS,
     converted_qwen3,
@@ -127,10 +127,6 @@ def test_the_commands(tmp_path):
     assert logits[-4:].argmax(1).tolist() == run["tokens"]
 
 
-def zeros(dtype, *shape):
-    return Stored.of(dtype, np.zeros(shape))
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -165,10 +161,7 @@ def zeros(dtype, *shape):
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(changes, cause, tmp_path):
-    checkpoint = seeded_llama()
-    tensors = checkpoint.tensors | {f"lm_head.{name}": tensor for name, tensor in changes.items()}
-    checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    assert_refused(checkpoint.save(tmp_path), f"lm_head.{cause}")
+    assert_refused(seeded_llama().change("lm_head.", changes).save(tmp_path), f"lm_head.{cause}")
 
 
 @pytest.mark.parametrize(

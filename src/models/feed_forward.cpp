@@ -1,0 +1,72 @@
+#include "models/feed_forward.hpp"
+
+#include <vector>
+
+#include "models/weight_loader.hpp"
+#include "samebits/activation.hpp"
+#include "samebits/router.hpp"
+
+namespace samebits {
+
+FeedForward::Mlp FeedForward::Mlp::load(WeightLoader& loader, const std::string& module,
+                                        const DecoderConfig& config, std::int64_t intermediate) {
+  return {
+      .gate_up = loader.linear({{module + ".gate_proj", intermediate}, {module + ".up_proj", intermediate}},
+                               config.hidden, config.mlp_bias),
+      .down = loader.linear({{module + ".down_proj", config.hidden}}, intermediate, config.mlp_bias),
+      .intermediate = intermediate};
+}
+
+void FeedForward::Mlp::apply(Executor& execute, const Activations& x, const TensorView& out) const {
+  const TensorView gate = x.gate_up.slice(1, 0, intermediate);
+  const TensorView up = x.gate_up.slice(1, intermediate, intermediate);
+  gate_up.apply(execute, x.normed, x.gate_up.slice(1, 0, 2 * intermediate), x.fp8);
+  execute(SwiGlu{.gate = gate, .up = up, .out = gate});
+  down.apply(execute, gate, out, x.fp8);
+}
+
+FeedForward::FeedForward(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
+                         std::int64_t layer) {
+  const MixtureConfig& mixture = config.mixture;
+  if (!mixture.is_sparse(layer)) {
+    mlp_ = Mlp::load(loader, module, config, config.intermediate);
+    return;
+  }
+  std::vector<WeightLoader::Module> gates{{module + ".gate", mixture.experts}};
+  if (mixture.shared_intermediate > 0) {
+    mlp_ = Mlp::load(loader, module + ".shared_expert", config, mixture.shared_intermediate);
+    gates.push_back({module + ".shared_expert_gate", 1});
+  }
+  // The router is not quantized: it is small, and its errors change which experts run.
+  mixture_ = {
+      .router = loader.linear_as_stored(gates, config.hidden),
+      .experts = loader.experts(module + ".experts", {mixture.experts, config.hidden, mixture.intermediate}),
+      .count = mixture.experts,
+      .renormalize = mixture.renormalize};
+}
+
+bool FeedForward::has_fp8() const {
+  return (mlp_ && (mlp_->gate_up.has_fp8() || mlp_->down.has_fp8())) ||
+         (mixture_ && (mixture_->router.has_fp8() || mixture_->experts.has_fp8()));
+}
+
+void FeedForward::apply(Executor& execute, const Activations& x) const {
+  if (mlp_) mlp_->apply(execute, x, mixture_ ? x.shared : x.delta);
+  if (mixture_) mix(execute, *mixture_, x);
+}
+
+void FeedForward::mix(Executor& execute, const Mixture& mixture, const Activations& x) const {
+  mixture.router.apply(execute, x.normed, x.router_logits, x.fp8);
+  execute(Route{.logits = x.router_logits.slice(1, 0, mixture.count),
+                .weights = x.expert_weights,
+                .ids = x.expert_ids,
+                .renormalize = mixture.renormalize});
+  MoeTokens tokens{.x = x.normed, .ids = x.expert_ids, .weights = x.expert_weights, .out = x.delta};
+  if (mlp_) {
+    tokens.shared = x.shared;
+    tokens.shared_gate = x.router_logits.slice(1, mixture.count, 1);
+  }
+  mixture.experts.apply(execute, tokens);
+}
+
+}  // namespace samebits

@@ -1,0 +1,53 @@
+// The second half of a decoder layer: an MLP, or a mixture of experts.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "models/activations.hpp"
+#include "models/decoder_config.hpp"
+#include "models/experts.hpp"
+#include "models/linear.hpp"
+
+namespace samebits {
+
+class WeightLoader;
+
+class FeedForward {
+ public:
+  FeedForward() = default;
+  FeedForward(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
+              std::int64_t layer);
+
+  [[nodiscard]] bool has_fp8() const;
+  // The intermediate size of the MLP or the shared expert; zero if there is neither.
+  [[nodiscard]] std::int64_t mlp_width() const { return mlp_ ? mlp_->intermediate : 0; }
+  // From x.normed to x.delta.
+  void apply(Executor& execute, const Activations& x) const;
+
+ private:
+  struct Mlp {
+    Linear gate_up;
+    Linear down;
+    std::int64_t intermediate;
+
+    static Mlp load(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
+                    std::int64_t intermediate);
+    void apply(Executor& execute, const Activations& x, const TensorView& out) const;
+  };
+
+  struct Mixture {
+    Linear router;  // With a shared expert, its gate is one more output.
+    Experts experts;
+    std::int64_t count;
+    bool renormalize;
+  };
+
+  void mix(Executor& execute, const Mixture& mixture, const Activations& x) const;
+
+  std::optional<Mlp> mlp_;  // Beside a mixture, it is the shared expert.
+  std::optional<Mixture> mixture_;
+};
+
+}  // namespace samebits
