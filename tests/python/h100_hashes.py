@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -10,20 +11,32 @@ from pathlib import Path
 import numpy as np
 
 import samebits
-from checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors
+from checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors, vector_model
 from cut_model import VOCABULARY, cut_model
 from exl3_checkpoints import seeded_llama
+from moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, ragged_moe
 from running import command_json
 
 RECORDED = DATA / "h100_hashes.json"
 CUT = "smollm2-cut"
-EXL3 = "exl3-seeded"
-CASES = [(model, quant) for model in ("llama", "qwen3", CUT) for quant in (None, "fp8")] + [(EXL3, None)]
+SEEDED = {
+    "exl3-seeded": seeded_llama,
+    "moe-ragged-fused": lambda: fused(ragged_moe()),
+    "moe-shared": qwen2_moe,
+    "moe-shared-exl3": exl3_qwen2_moe,
+    "moe-per-rank-exl3": exl3_per_rank,
+}
+VECTOR_MODELS = ["qwen3_moe", "qwen3_moe_fp8", "qwen3-moe-exl3"]
+CASES = [
+    (model, quant)
+    for model in ("llama", "qwen3", CUT, *SEEDED, *VECTOR_MODELS)
+    for quant in ([None] if "exl3" in model or "fp8" in model else [None, "fp8"])
+]
 CPU_CHUNKS = [1024, 7]
 GPU_CHUNKS = [1024, 64, 7, 1]
 # Long enough to span several cache pages and attention segments.
 CUT_TOKENS = [position * 2654435761 % 2**32 % VOCABULARY for position in range(600)]
-EXL3_TOKENS = [token % 256 for token in CUT_TOKENS[:300]]
+SEEDED_TOKENS = [token % 256 for token in CUT_TOKENS[:300]]
 
 
 class Case:
@@ -31,10 +44,11 @@ class Case:
         self.name = f"{model} --quant {quant}" if quant else model
         if model == CUT:
             self._folder, tokens = cut_folder, CUT_TOKENS
-        elif model == EXL3:
-            self._folder, tokens = seeded_llama().save(scratch / model, misalign=1), EXL3_TOKENS
+        elif model in SEEDED:
+            self._folder, tokens = SEEDED[model]().save(scratch / model, misalign=1), SEEDED_TOKENS
         else:
-            self._folder, tokens = Checkpoint(MODELS / model).save(scratch / model), expected(model)[0]
+            source = vector_model(model) if model in VECTOR_MODELS else MODELS / model
+            self._folder, tokens = Checkpoint(source).save(scratch / model), expected(source)[0]
         self._quant = ["--quant", quant] if quant else []
         self._tokens = scratch / f"{model}.json"
         self._tokens.write_text(json.dumps(tokens))
@@ -91,19 +105,31 @@ def _compare(case, gpu):
     return hashes if agree else None
 
 
-def record(out, cut_folder, gpu="cuda"):
+def _still_recorded(facts):
+    """The hashes in the repository, if they are of this GPU and numerics version."""
+    recorded = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
+    return recorded["sha256"] if facts.items() <= recorded.items() else {}
+
+
+def record(out, chosen, cut_folder, gpu="cuda"):
     cases = {}
     with tempfile.TemporaryDirectory() as scratch:
-        cut_folder = cut_folder or cut_model(Path(scratch) / CUT)
-        for model, quant in CASES:
+        for model, quant in chosen:
+            if model == CUT:
+                cut_folder = cut_folder or cut_model(Path(scratch) / CUT)
             case = Case(model, quant, cut_folder, Path(scratch))
             print(case.name)
-            cases[case.name] = _compare(case, gpu)
-    if differing := [name for name, hashes in cases.items() if hashes is None]:
-        print(f"Nothing was recorded, because these differ: {', '.join(differing)}")
+            try:
+                cases[case.name] = _compare(case, gpu)
+            except AssertionError as refusal:
+                print(f"  {refusal}")
+                cases[case.name] = None
+            print(f"{'pass' if cases[case.name] else 'FAIL'}: {case.name}", flush=True)
+    if failed := [name for name, hashes in cases.items() if hashes is None]:
+        print(f"Nothing was recorded, because these failed: {', '.join(failed)}")
         return 1
     facts = {"gpu": samebits._native.gpu_name(0), "numerics_version": samebits.NUMERICS_VERSION}
-    out.write_text(json.dumps(facts | {"sha256": cases}, indent=2) + "\n")
+    out.write_text(json.dumps(facts | {"sha256": _still_recorded(facts) | cases}, indent=2) + "\n")
     print(f"All agree. Wrote {out}")
     return 0
 
@@ -112,7 +138,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RECORDED)
     parser.add_argument("--cut", type=Path, help="a folder from cut_model.py, for a machine that is offline")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="TEXT",
+        help="run the models with a TEXT in their name; the others keep their hashes",
+    )
     arguments = parser.parse_args()
+    chosen = [case for case in CASES if any(text in case[0] for text in arguments.only)]
+    if "SAMEBITS_VECTORS" not in os.environ:
+        print(f"Leaving out {', '.join(VECTOR_MODELS)}, which need SAMEBITS_VECTORS")
+        chosen = [case for case in chosen if case[0] not in VECTOR_MODELS]
+    if not chosen:
+        parser.error(f"--only leaves no model of {', '.join(dict(CASES))}")
     if reason := samebits._native.why_gpu_unusable(0):
         parser.error(reason)
-    sys.exit(record(arguments.out, arguments.cut))
+    sys.exit(record(arguments.out, chosen, arguments.cut))
