@@ -107,6 +107,17 @@ TEST_P(Router, OrdersEveryEncodingOf16Bits) {
   }
 }
 
+// Above, an encoding that makes its row invalid is never the only one there.
+TEST_P(Router, FindsEveryNonFiniteEncodingAlone) {
+  for (const auto& [dtype, infinity] : {std::pair(f16, 0x7C00), std::pair(bf16, 0x7F80)}) {
+    const std::int64_t rows = 2 * (0x8000 - infinity);
+    const Tensor logits = random_tensor(dtype, {rows, 24}, 2);
+    for (std::int64_t row = 0; row < rows; ++row)
+      logits.as<std::uint16_t>()[row * 24 + row % 24] = infinity + row / 2 + row % 2 * 0x8000;
+    expect_reference(route({logits}, 3), {3}, logits);
+  }
+}
+
 TEST_P(Router, OrdersF32LogitsByTheirLastBit) {
   for (const std::int64_t experts : {256, 512, 1024}) {
     // In row r, two logits that differ in the last bit compete for slot r. Row 8 has them just past the

@@ -49,7 +49,9 @@ struct Call {
   [[nodiscard]] SAMEBITS_HD bool needs_row_sum() const {
     return scoring == Scoring::softmax && (!renormalize || bias != nullptr);
   }
-  [[nodiscard]] SAMEBITS_HD bool is_flagged(int row) const { return padding != nullptr && padding[row] != 0; }
+  [[nodiscard]] SAMEBITS_HD std::uint8_t padding_flag(int row) const {
+    return padding != nullptr ? padding[row] : 0;
+  }
 
   // The row's entries of the hash table, or null if it has none.
   [[nodiscard]] SAMEBITS_HD const std::int32_t* hashed_ids(int row) const {

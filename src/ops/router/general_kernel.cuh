@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kGeneralWarps* kWarpLanes)
   } else {
     load_logits<false>(source, dtype, remaining, logits);
   }
-  bool is_padding = call.is_flagged(row);
+  bool is_padding = call.padding_flag(row) != 0;
   Rank ranks[Count];
 #pragma unroll
   for (int i = 0; i < Count; ++i) ranks[i] = rank_of(logits[i]);
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kGeneralWarps* kWarpLanes)
     is_padding = is_padding || hashed == nullptr;
     if (has_slot && !is_padding) id = call.expert_or_none(hashed[lane]);
   } else {
-    const Winner winner = select_experts(ranks, call.chosen, !biased && dtype != DType::f32, lane);
-    if (has_slot) id = winner.expert;
+    const int winner = select_experts(ranks, call.chosen, !biased && dtype != DType::f32, lane);
+    if (has_slot) id = winner;
   }
 
   const bool live = !is_padding && is_valid_row(largest);

@@ -21,20 +21,15 @@ void with_count(const Call& call, const Body& body) {
   body(std::integral_constant<int, Route::kMaxExperts / kWarpLanes>{});
 }
 
-template <DType Type>
-void launch_softmax_of(const Call& call, int warps, Stream stream) {
-  with_count(call, [&]<int Count>(std::integral_constant<int, Count>) {
-    launch_kernel<route_softmax<Count, Type>>(grid_of(call, warps), stream, call);
-  });
-}
-
 template <int Warps>
 void launch_softmax(const Route& op, const Launch& launch) {
   static_assert(Warps <= kMaxSoftmaxWarps);
   const Call call = call_of(op);
-  if (op.logits.dtype == DType::bf16) return launch_softmax_of<DType::bf16>(call, Warps, launch.stream);
-  if (op.logits.dtype == DType::f16) return launch_softmax_of<DType::f16>(call, Warps, launch.stream);
-  launch_softmax_of<DType::f32>(call, Warps, launch.stream);
+  with_float_type(op.logits.dtype, [&]<class Logit>(Logit) {
+    with_count(call, [&]<int Count>(std::integral_constant<int, Count>) {
+      launch_kernel<route_softmax<Count, Logit>>(grid_of(call, Warps), launch.stream, call);
+    });
+  });
 }
 
 template <bool Vector>

@@ -9,18 +9,42 @@
 
 namespace samebits::router {
 
-// The largest of values[i] + offset in the warp, modulo 2^32. Hopper adds and compares in one instruction.
+// The largest key below `limit`, or 0; a limit of 0 stands for 2^32. Subtracting the limit wraps the keys
+// below it to the top, in order, so none needs to be struck out. Hopper adds and compares in one instruction.
 template <int Count>
-__device__ __forceinline__ std::uint32_t warp_max(const std::uint32_t (&values)[Count],
-                                                  std::uint32_t offset = 0) {
-  std::uint32_t even = values[0] + offset;
-  std::uint32_t odd = values[1] + offset;
+__device__ __forceinline__ std::uint32_t largest_below(const std::uint32_t (&keys)[Count],
+                                                       std::uint32_t limit) {
+  const std::uint32_t offset = 0 - limit;
+  std::uint32_t even = offset;
+  std::uint32_t odd = offset;
 #pragma unroll
-  for (int i = 2; i < Count; i += 2) {
-    even = __viaddmax_u32(values[i], offset, even);
-    odd = __viaddmax_u32(values[i + 1], offset, odd);
+  for (int i = 0; i < Count; i += 2) {
+    even = __viaddmax_u32(keys[i], offset, even);
+    odd = __viaddmax_u32(keys[i + 1], offset, odd);
   }
-  return __reduce_max_sync(kAllLanes, max(even, odd));
+  return max(even, odd) + limit;
+}
+
+template <int Count>
+__device__ __forceinline__ Rank warp_max(const Rank (&ranks)[Count]) {
+  return __reduce_max_sync(kAllLanes, largest_below(ranks, 0));
+}
+
+// Lane j < `count` returns the warp's key of place j. Keys must be distinct.
+template <int Count>
+__device__ __forceinline__ std::uint32_t draw_keys(const std::uint32_t (&keys)[Count], int count, int lane) {
+  __builtin_assume(count > 0);
+  std::uint32_t head = largest_below(keys, 0);
+  std::uint32_t mine = 0;
+#pragma unroll 1
+  for (int place = 0; place < count; ++place) {
+    // Every lane finds its next key while the reduction is in flight, though only the winner's is used.
+    const std::uint32_t winner = __reduce_max_sync(kAllLanes, head);
+    const std::uint32_t next = largest_below(keys, head);
+    head = head == winner ? next : head;
+    mine = lane == place ? winner : mine;
+  }
+  return mine;
 }
 
 // The exact form, in two steps a slot: the highest rank, then the lowest index that holds it.
@@ -42,41 +66,24 @@ __device__ __forceinline__ int select_by_ranks(Rank (&ranks)[Count], int chosen,
   return mine;
 }
 
-struct Winner {
-  int expert;
-  float leading_bits;  // Of its value: all of a 16-bit logit.
-};
-
 // A 32-bit key is a rank whose low bits give way to the inverted index, so keys are distinct and order the
 // experts. A 16-bit logit has nothing in those bits. For wider values the keys are still right unless two of
 // the leaders differ only there, so one more is drawn than is chosen, and such a row takes the exact form.
 template <int Count>
-__device__ __forceinline__ Winner select_experts(Rank (&ranks)[Count], int chosen, bool from_16_bits,
-                                                 int lane) {
+__device__ __forceinline__ int select_experts(Rank (&ranks)[Count], int chosen, bool from_16_bits, int lane) {
   constexpr std::uint32_t kIndexMask = kWarpLanes * Count - 1;
   static_assert(std::has_single_bit(kIndexMask + 1) && kIndexMask < 1U << 13, "f16 leaves 13 bits free");
   std::uint32_t keys[Count];
 #pragma unroll
   for (int i = 0; i < Count; ++i) keys[i] = (ranks[i] | kIndexMask) ^ (lane * Count) ^ i;
 
-  // Subtracting the last winner wraps the keys below it to the top, in order, so none needs to be struck out.
-  std::uint32_t minus_winner = 0;
-  std::uint32_t minus_mine = 0;
-  const int rounds = from_16_bits ? chosen : chosen + 1;
-  __builtin_assume(rounds > 0);
-#pragma unroll 1
-  for (int slot = 0; slot < rounds; ++slot) {
-    minus_winner -= warp_max(keys, minus_winner);
-    if (lane == slot) minus_mine = minus_winner;
-  }
-  const std::uint32_t mine = 0 - minus_mine;
-  Winner winner{static_cast<int>(~mine & kIndexMask), float_from_bits(bits_of(value_of(mine)) & ~kIndexMask)};
+  const std::uint32_t mine = draw_keys(keys, from_16_bits ? chosen : chosen + 1, lane);
   if (!from_16_bits) {
     const std::uint32_t next = __shfl_down_sync(kAllLanes, mine, 1);
     if (__any_sync(kAllLanes, lane < chosen && (mine ^ next) <= kIndexMask))
-      winner.expert = select_by_ranks(ranks, chosen, lane);
+      return select_by_ranks(ranks, chosen, lane);
   }
-  return winner;
+  return static_cast<int>(~mine & kIndexMask);
 }
 
 // Closes all but the best groups. `staged` is shared memory for this warp's ranks.

@@ -1,6 +1,7 @@
 // The commonest router: renormalised softmax on aligned rows, chosen by logit. Only the winners need a score.
 #pragma once
 
+#include "ops/router/half_keys.cuh"
 #include "ops/router/order.hpp"
 #include "ops/router/select.cuh"
 #include "ops/router/warp_row.cuh"
@@ -17,14 +18,39 @@ __device__ __forceinline__ void compute_now(T*& pointer) {
   __builtin_assume(__isGlobal(pointer));
 }
 
-template <int Count, DType Type>
+// What lane j learns of slot j.
+struct Choice {
+  int expert;
+  float logit;
+};
+
+template <int Count, class Half>
+__device__ __forceinline__ Choice choose(const Call& call, const Half* source, int lane) {
+  std::uint32_t keys[Count];
+  load_keys(source, lane * Count, call.experts, keys);
+  const std::uint32_t key = draw_keys(keys, call.chosen, lane);
+  return {expert_in(key), logit_in<Half>(key)};
+}
+
+template <int Count>
+__device__ __forceinline__ Choice choose(const Call& call, const float* source, int lane) {
+  float logits[Count];
+  load_logits<true>(source, DType::f32, call.experts - lane * Count, logits);
+  Rank ranks[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) ranks[i] = rank_of(logits[i]);
+  const int expert = select_experts(ranks, call.chosen, false, lane);
+  // The row is in L1 by now.
+  return {expert, lane < call.chosen ? source[expert - lane * Count] : 0.0F};
+}
+
+template <int Count, class Logit>
 __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
     route_softmax(const __grid_constant__ Call call) {
-  constexpr bool kFrom16Bits = Type != DType::f32;
   ptx::allow_next_kernel();
   const int lane = threadIdx.x;
   const int row = row_of_warp();
-  const std::byte* source = address_of(call.logits.row(row), Type, lane * Count);
+  const Logit* source = call.logits.row<const Logit>(row) + lane * Count;
   Slot slot = call.slot(row, lane);
   compute_now(source);
   compute_now(slot.id);
@@ -32,17 +58,10 @@ __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
   if (row >= call.rows) return;
   ptx::wait_for_prior_kernels();
 
-  float logits[Count];
-  load_logits<true>(source, Type, call.experts - lane * Count, logits);
-  const bool is_padding = call.is_flagged(row);
-  Rank ranks[Count];
-#pragma unroll
-  for (int i = 0; i < Count; ++i) ranks[i] = rank_of(logits[i]);
-  const Winner winner = select_experts(ranks, call.chosen, kFrom16Bits, lane);
-
+  const std::uint8_t flag = call.padding_flag(row);
+  const auto [expert, logit] = choose<Count>(call, source, lane);
   const bool has_slot = lane < call.chosen;
-  const float logit =
-      kFrom16Bits ? winner.leading_bits : call.logits.row<const float>(row)[has_slot ? winner.expert : 0];
+  const bool is_padding = flag != 0;
   const float largest = __shfl_sync(kAllLanes, logit, 0);
   const bool live = !is_padding && is_valid_row(largest);
   const float score = score_of(Scoring::softmax, logit, largest);
@@ -50,7 +69,7 @@ __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
   // Idle lanes leave first, or their zeros would take the division's slow path.
   if (!has_slot) return;
   const float weight = weight_of(call, score, chosen_sum, 1.0F);
-  slot.store(live ? winner.expert : is_padding ? -1 : lane, live ? weight : 0.0F);
+  slot.store(live ? expert : is_padding ? -1 : lane, live ? weight : 0.0F);
 }
 
 }  // namespace samebits::router

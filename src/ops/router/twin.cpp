@@ -54,7 +54,7 @@ void route_row(const Call& call, int row) {
   for (int e = 0; e < call.experts; ++e) ranks[e] = rank_of(logit(e));
   const float largest = value_of(std::ranges::max(ranks));
   const std::int32_t* hashed = call.is_hashed() ? call.hashed_ids(row) : nullptr;
-  const bool is_padding = call.is_flagged(row) || (call.is_hashed() && hashed == nullptr);
+  const bool is_padding = call.padding_flag(row) != 0 || (call.is_hashed() && hashed == nullptr);
   if (is_padding || !is_valid_row(largest)) {
     for (int slot = 0; slot < call.chosen; ++slot) call.slot(row, slot).store(is_padding ? -1 : slot, 0.0F);
     return;
