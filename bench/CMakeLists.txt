@@ -9,8 +9,8 @@ add_library(samebits_bench OBJECT ${sources})
 samebits_embed_text(samebits_bench kBenchPeers peers.csv)
 target_include_directories(samebits_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(samebits_bench PRIVATE SAMEBITS_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
-target_link_libraries(samebits_bench PUBLIC samebits samebits_flags fmt::fmt nlohmann_json::nlohmann_json
-                                            ${CMAKE_DL_LIBS})
+target_link_libraries(samebits_bench PUBLIC samebits samebits_contract samebits_flags fmt::fmt
+                                            nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 add_executable(samebits-bench main.cpp)
 target_link_libraries(samebits-bench PRIVATE samebits_bench CLI11::CLI11)

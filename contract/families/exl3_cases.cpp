@@ -25,10 +25,7 @@ struct Format {
   double bits;
 
   [[nodiscard]] std::int64_t record() const { return std::lround(16 * bits); }
-  [[nodiscard]] std::string name() const {
-    constexpr std::array kNames{"3inst", "mcg", "mul1"};
-    return fmt::format("{}_b{:g}", kNames.at(static_cast<int>(codebook)), bits);
-  }
+  [[nodiscard]] std::string name() const { return fmt::format("{}_b{:g}", name_of(codebook), bits); }
 };
 
 // Every width with every codebook that has it.
@@ -111,13 +108,8 @@ std::vector<Shape> all_shapes() {
   return shapes;
 }
 
-void fill_uniform(const TensorView& view, const Draw& draw) {
-  for (std::int64_t i = 0, words = view.elements() / 4; i < words; ++i)
-    view.as<std::uint64_t>()[i] = random_bits(draw.seed, i);
-}
-
 Operand trellis_of(const Format& format, std::int64_t n, std::int64_t k, bool sliced) {
-  const Operand whole = input("trellis", i16, {k / kTileSize, n / kTileSize, format.record()}, fill_uniform);
+  const Operand whole = input("trellis", i16, {k / kTileSize, n / kTileSize, format.record()}, fill_trellis);
   const std::int64_t block = kHadamardSize / kTileSize * format.record();
   return sliced ? whole.spaced(3 * block, block) : whole;
 }
@@ -214,6 +206,11 @@ Case decode_case(const Format& format, std::int64_t n, std::int64_t k, bool view
 }
 
 }  // namespace
+
+void fill_trellis(const TensorView& view, const Draw& draw) {
+  for (std::int64_t i = 0, words = view.elements() / 4; i < words; ++i)
+    view.as<std::uint64_t>()[i] = random_bits(draw.seed, i);
+}
 
 std::vector<Case> exl3_decode_cases() {
   std::vector<Case> cases{decode_case({mcg, 3}, 384, 256, true), decode_case({mul1, 2.5}, 256, 384, true)};

@@ -13,6 +13,7 @@ Spec fp8_grouped_gemm_spec();
 Spec fp8_masked_gemm_spec();
 Spec exl3_decode_spec();
 Spec exl3_linear_spec();
+Spec exl3_moe_spec();
 Spec fp8_quantize_spec();
 Spec fp8_quantize_weight_spec();
 Spec rms_norm_spec();
@@ -39,6 +40,7 @@ inline std::vector<Spec> all_specs() {
           greedy_choice_spec(),
           cache_write_spec(),
           paged_attention_spec(),
+          exl3_moe_spec(),
           exl3_decode_spec(),
           exl3_linear_spec()};
 }

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   AllWidths::with_trellis(weights, [&]<class Format>(Format) {
     const auto stream = Format::open(Format::load(RunColumn(weights, slab, column_tile)[0]));
 #pragma unroll
-    for (int step = 0; step < 4; ++step) steps[step] = Format::fragment(stream, step, weights);
+    for (int step = 0; step < 4; ++step) steps[step] = Format::fragment(stream, step, weights.codebook);
   });
 #pragma unroll
   for (int i = 0; i < 32; ++i) {

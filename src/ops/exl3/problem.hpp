@@ -10,15 +10,25 @@
 
 namespace samebits::exl3 {
 
+struct Codebook {
+  bool mul1;
+  std::uint32_t multiplier;  // Of 3inst and mcg.
+  std::uint32_t addend;
+
+  static Codebook of(Exl3Codebook codebook) {
+    const bool mcg = codebook == Exl3Codebook::mcg;
+    return {codebook == Exl3Codebook::mul1, mcg ? kMcgMultiplier : kThreeInstMultiplier,
+            mcg ? 0 : kThreeInstAddend};
+  }
+};
+
 struct Weights {
   const std::byte* data;
   std::uint32_t slab_bytes;  // From a tile to the fourth after it along K.
   int slabs;
   int column_tiles;
   int half_bits;  // Twice the width.
-  bool mul1;
-  std::uint32_t multiplier;  // Of 3inst and mcg.
-  std::uint32_t addend;
+  Codebook codebook;
 
   [[nodiscard]] SAMEBITS_HD int depth() const { return slabs * kSlabSize; }
   [[nodiscard]] SAMEBITS_HD int columns() const { return column_tiles * kTileSize; }
@@ -26,15 +36,12 @@ struct Weights {
 };
 
 inline Weights weights_of(const TensorView& trellis, Exl3Codebook codebook) {
-  const bool mcg = codebook == Exl3Codebook::mcg;
   return {.data = trellis.as<const std::byte>(),
           .slab_bytes = static_cast<std::uint32_t>(trellis.strides[0] * 8),
           .slabs = static_cast<int>(trellis.shape[0] * kTileSize / kSlabSize),
           .column_tiles = static_cast<int>(trellis.shape[1]),
           .half_bits = static_cast<int>(trellis.shape[2] / 8),
-          .mul1 = codebook == Exl3Codebook::mul1,
-          .multiplier = mcg ? kMcgMultiplier : kThreeInstMultiplier,
-          .addend = mcg ? 0 : kThreeInstAddend};
+          .codebook = Codebook::of(codebook)};
 }
 
 // The rows on one side of the product, and the scales of their transform.

@@ -181,7 +181,8 @@ class TileWorker {
       for (int step = 0; step < 4; step += kAtOnce) {
         ptx::Matrices weights[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) weights[i] = Format::fragment(stream, step + i, p_.weights);
+        for (int i = 0; i < kAtOnce; ++i)
+          weights[i] = Format::fragment(stream, step + i, p_.weights.codebook);
         if (step == 0 && !ready) full.wait(stage_.lap);
         ptx::wgmma_fence();
 #pragma unroll

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "ops/exl3/codebooks.cuh"
 #include "ops/exl3/problem.hpp"
 #include "ptx/mma.cuh"
 #include "ptx/registers.cuh"
@@ -62,13 +63,13 @@ struct Trellis {
 
   // The operand of one step, with the weight columns as its rows.
   static __device__ __forceinline__ ptx::Matrices fragment(const Stream& stream, int step,
-                                                           const Weights& weights) {
+                                                           const Codebook& codebook) {
     const auto pair = [&](int first) {
       const int t = step * 8 + first;
       if constexpr (Mul1)
         return mul1_pair(state(stream, t, !kSharesShifts && first % 4 == 0), state(stream, t + 1, false),
                          kSharesShifts && first < 6);
-      return sum_pair(state(stream, t, true), state(stream, t + 1, true), weights);
+      return sum_pair(state(stream, t, true), state(stream, t + 1, true), codebook);
     };
     return {{pair(0), pair(4), pair(2), pair(6)}};
   }
@@ -86,43 +87,6 @@ struct Trellis {
                                    : __funnelshift_r(stream.words[word], stream.words[word - 1], after % 16);
     if (by_dot_product) return __dp2a_lo(both, after < 16 ? 0x0001U : 0x0100U, 0U);
     return after < 16 ? both & 0xFFFF : both >> 16;
-  }
-
-  static __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint32_t high,
-                                                            bool by_differences) {
-    // 0x6400 + q is the f16 number 1024 + q.
-    const auto byte_sum = [](std::uint32_t state) {
-      return __dp4a(state * kMul1Multiplier, 0x01010101U, 0x6400U);
-    };
-    std::uint32_t other = 0;
-    if (by_differences) {
-      asm("vabsdiff4.u32.u32.u32.add %0, %1, %2, %3;"
-          : "=r"(other)
-          : "r"(high * kMul1Multiplier), "r"(0), "r"(0x6400));
-    } else {
-      other = byte_sum(high);
-    }
-    std::uint32_t pair = __byte_perm(byte_sum(low), other, 0x5410);
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x1EEE1EEE), "r"(0xC931C931));
-    return pair;
-  }
-
-  static __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32_t high,
-                                                           const Weights& weights) {
-    const auto halves = [&](std::uint32_t state) {
-      std::uint32_t z;  // (x & mask) ^ bits, which the compiler would split in two.
-      asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;"
-          : "=r"(z)
-          : "r"(state * weights.multiplier + weights.addend));
-      return z;
-    };
-    std::uint32_t pair;
-    const std::uint32_t a = halves(low);
-    const std::uint32_t b = halves(high);
-    asm("add.rn.f16x2 %0, %1, %2;"
-        : "=r"(pair)
-        : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));
-    return pair;
   }
 };
 
@@ -170,7 +134,7 @@ struct Widths {
       if (weights.half_bits != First) return choose<Rest...>(weights, body);
     }
     if constexpr (First % 2 == 0) {
-      if (!weights.mul1) return body(Trellis<First, false>{});
+      if (!weights.codebook.mul1) return body(Trellis<First, false>{});
     }
     body(Trellis<First, true>{});
   }

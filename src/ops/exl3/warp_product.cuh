@@ -94,7 +94,7 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
       uint4 two_steps[RowTiles];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        const ptx::Matrices weights = Format::fragment(stream, step, p.weights);
+        const ptx::Matrices weights = Format::fragment(stream, step, p.weights.codebook);
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
           if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];

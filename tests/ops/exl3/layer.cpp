@@ -7,12 +7,12 @@
 namespace samebits::testing {
 
 Exl3Layer Exl3Layer::random(std::int64_t k, std::int64_t n, double bits, Exl3Codebook codebook,
-                            float suh_deviation) {
+                            float suh_deviation, std::uint64_t seed) {
   Exl3Layer layer{.trellis = Tensor(DType::i16, {k / 16, n / 16, static_cast<std::int64_t>(16 * bits)}),
-                  .suh = random_tensor(DType::f16, {k}, 1, suh_deviation),
-                  .svh = random_tensor(DType::f16, {n}, 2),
+                  .suh = random_tensor(DType::f16, {k}, 2 * seed + 1, suh_deviation),
+                  .svh = random_tensor(DType::f16, {n}, 2 * seed + 2),
                   .codebook = codebook};
-  std::mt19937_64 engine(k + n);
+  std::mt19937_64 engine(k + n + seed);
   for (std::uint64_t& word :
        std::span(layer.trellis.as<std::uint64_t>(), layer.trellis.view().elements() / 4)) {
     word = engine();

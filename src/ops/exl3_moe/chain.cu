@@ -1,0 +1,64 @@
+// The row phases as light kernels of their own, a team to a block.
+#include "core/launch.cuh"
+#include "ops/exl3_moe/launches.hpp"
+#include "ops/exl3_moe/row_phases.cuh"
+#include "ops/moe/few_routes.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::exl3_moe {
+namespace {
+
+// In this order, so that whatever starts next may read the packing at once.
+__device__ __forceinline__ int await_share() {
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+  return static_cast<int>(blockIdx.x);
+}
+
+template <bool Packs>
+__global__ void __launch_bounds__(Team::kThreads) input_kernel(const __grid_constant__ Layer layer) {
+  const int share = await_share();
+  if constexpr (Packs) {
+    __shared__ moe::FewRoutes few;
+    few.pack(layer.call, layer.packing, Team{}, share == 0);
+    transform_inputs(layer, few.places, Team{}, share);
+  } else {
+    transform_inputs(layer, layer.packing.places, Team{}, share);
+  }
+}
+
+template <bool IsSplit>
+__global__ void __launch_bounds__(Team::kThreads) activation_kernel(const __grid_constant__ Layer layer) {
+  activate_routes<IsSplit>(layer, Team{}, await_share());
+}
+
+template <bool IsSplit>
+__global__ void __launch_bounds__(Team::kThreads) combine_kernel(const __grid_constant__ Layer layer) {
+  __shared__ moe::Combiner combiner;
+  combine_routes<IsSplit>(layer, combiner, Team{}, await_share());
+}
+
+template <auto IfSo, auto IfNot>
+void launch_either(bool condition, int shares, const Layer& layer, Stream stream) {
+  // Asking for any shared memory gives them the products' carve-out, which an SM can change only when idle.
+  constexpr std::size_t kSharedBytes = 16;
+  const Grid grid{static_cast<unsigned>(shares), Team::kThreads, kSharedBytes};
+  condition ? launch_kernel<IfSo>(grid, stream, layer) : launch_kernel<IfNot>(grid, stream, layer);
+}
+
+}  // namespace
+
+void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch) {
+  const bool few = layer.call.routes() <= moe::FewRoutes::kMax;
+  if (!few) moe::launch_packing(layer.call, layer.packing, launch.stream);
+  launch_either<input_kernel<true>, input_kernel<false>>(few, RouteBlock::shares(layer, layer.hidden_blocks),
+                                                         layer, launch.stream);
+  launch_product(layer, layer.fc1, launch);
+  launch_either<activation_kernel<true>, activation_kernel<false>>(
+      layer.fc1.split, RouteBlock::shares(layer, layer.intermediate_blocks), layer, launch.stream);
+  launch_product(layer, layer.fc2, launch);
+  launch_either<combine_kernel<true>, combine_kernel<false>>(layer.fc2.split, combine_shares(layer), layer,
+                                                             launch.stream);
+}
+
+}  // namespace samebits::exl3_moe

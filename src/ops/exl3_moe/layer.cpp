@@ -1,0 +1,58 @@
+#include "ops/exl3_moe/layer.hpp"
+
+#include <algorithm>
+
+#include "ops/exl3_moe/twin.hpp"
+
+namespace samebits::exl3_moe {
+
+std::size_t workspace_bytes(const Exl3Moe& op) {
+  WorkspaceCursor counter;
+  layer_of(op.experts, moe::call_of(op.tokens, sizes_of(op)), {.rows = 8}, counter);
+  return counter.bytes();
+}
+
+Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling tiling,
+               WorkspaceCursor& workspace) {
+  const auto hidden = static_cast<int>(experts.hidden_scales.shape[2]);
+  const auto intermediate = static_cast<int>(experts.intermediate_scales.shape[2]);
+  const std::int64_t rows = part.routes();
+  const std::int64_t sum_rows =
+      std::max(rows, exl3::kMaxSegments * std::min<std::int64_t>(rows, kMaxSplitRoutes));
+
+  // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
+  const moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
+  auto* input = workspace.take<std::byte>(rows * std::max(2 * hidden, intermediate) * 2);
+  auto* sums = workspace.take<float>(sum_rows * std::max(2 * intermediate, hidden));
+  const auto product = [&](bool is_fc1, bool split, int outputs) {
+    const int columns = is_fc1 ? 2 * outputs : outputs;
+    return Product{.is_fc1 = is_fc1,
+                   .split = split,
+                   .segments = exl3::kMaxSegments,
+                   .column_groups = Divisor::of(ceil_div(outputs, kTaskColumns)),
+                   .input = input,
+                   .slab_bytes = rows * kSlabRowBytes,
+                   .sums = sums,
+                   .columns = columns,
+                   .segment_size = rows * columns};
+  };
+  return {.call = part,
+          .packing = packing,
+          .experts = {.trellises = experts.trellises.as<const std::byte>(),
+                      .table = experts.table.as<const TableEntry>(),
+                      .hidden_scales = experts.hidden_scales.as<const F16>(),
+                      .intermediate_scales = experts.intermediate_scales.as<const F16>(),
+                      .bias = experts.bias ? experts.bias->as<const float>() : nullptr,
+                      .hidden = hidden,
+                      .intermediate = intermediate,
+                      .max_half_bits = experts.max_half_bits,
+                      .codebook = exl3::Codebook::of(experts.codebook)},
+          .fc1 = product(true, tiling.split != Split::none, intermediate),
+          .fc2 = product(false, tiling.split == Split::both, hidden),
+          .hidden_blocks = Divisor::of(hidden / exl3::kHadamardSize),
+          .intermediate_blocks = Divisor::of(intermediate / exl3::kHadamardSize),
+          .x_in_octets = part.x.rows_aligned(16) && part.x.columns % 8 == 0,
+          .finished_blocks = workspace.take<unsigned>(kCountedPhases)};
+}
+
+}  // namespace samebits::exl3_moe

@@ -1,0 +1,68 @@
+// Filling the ring. Weights and rows have a thread each, so that weights can set out before the rows exist.
+#pragma once
+
+#include "ops/exl3_moe/product_memory.cuh"
+#include "ptx/bulk_copy.cuh"
+
+namespace samebits::exl3_moe {
+
+template <int Rows>
+class Loader {
+ public:
+  __device__ __forceinline__ Loader(ProductMemory<Rows> memory, const Ring& ring)
+      : memory_(memory), ring_(ring) {}
+
+  __device__ __forceinline__ void load_weights() {
+    // An expert that fills tall tiles tends to have several, which find its weights in L2.
+    constexpr ptx::Eviction kEviction = Rows < 64 ? ptx::Eviction::first : ptx::Eviction::normal;
+    for_each_task([&](const Task& task, int slabs) {
+      const std::byte* source = task.weights;
+      const std::uint32_t stride = task.tile_row_bytes;
+      const std::uint32_t bytes = task.columns * task.half_bits;
+      const int pitch = tile_row_pitch(task.half_bits);
+      for_each_slab(slabs, 4 * bytes, [&](ptx::Barrier& landed) {
+        std::byte* target = memory_.start + ring_.weights(stage_.index);
+#pragma unroll
+        for (int row = 0; row < 4; ++row, source += stride)
+          ptx::load_bytes(target + row * pitch, source, bytes, landed, kEviction);
+      });
+    });
+  }
+
+  // The rest of a tile keeps whatever it held, which reaches only sums that are dropped.
+  __device__ __forceinline__ void load_rows(const Product& product) {
+    for_each_task([&](const Task& task, int slabs) {
+      const std::byte* source = task.input;
+      const std::uint32_t bytes = task.rows * kSlabRowBytes;
+      for_each_slab(slabs, bytes, [&](ptx::Barrier& landed) {
+        ptx::load_bytes(memory_.input(stage_.index), source, bytes, landed);
+        source += product.slab_bytes;
+      });
+    });
+  }
+
+ private:
+  template <class Load>
+  __device__ __forceinline__ void for_each_task(const Load& load) {
+    memory_.control().queue.read(
+        batch_, [](const Task& task) { return task.slabs; }, load);
+  }
+
+  template <class Load>
+  __device__ __forceinline__ void for_each_slab(int slabs, std::uint32_t bytes, const Load& load) {
+#pragma unroll 1
+    for (int slab = 0; slab < slabs; ++slab, stage_.advance(ring_.stages)) {
+      ptx::StageBarriers& barriers = memory_.control().stages[stage_.index];
+      barriers.empty.wait(stage_.lap ^ 1);
+      load(barriers.full);
+      barriers.full.arrive_expecting(bytes);
+    }
+  }
+
+  ProductMemory<Rows> memory_;
+  const Ring& ring_;
+  ptx::Stage batch_;
+  ptx::Stage stage_;
+};
+
+}  // namespace samebits::exl3_moe

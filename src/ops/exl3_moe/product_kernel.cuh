@@ -1,0 +1,63 @@
+// A product as a launch of its own, and the roles that it shares with the persistent grid.
+#pragma once
+
+#include <algorithm>
+
+#include "core/launch.cuh"
+#include "ops/exl3_moe/launches.hpp"
+#include "ops/exl3_moe/loader.cuh"
+#include "ops/exl3_moe/multiplier.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::exl3_moe {
+
+// Calls one of these in each warp that has a role; the loaders in one lane.
+template <int Rows, class Multiply, class Plan, class LoadWeights, class LoadRows>
+__device__ __forceinline__ void take_role(const Multiply& multiply, const Plan& plan,
+                                          const LoadWeights& load_weights, const LoadRows& load_rows) {
+  constexpr bool kMovesRegisters = Rows > 32;
+  const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  if (warp < kMathWarps) {
+    if constexpr (kMovesRegisters) ptx::grow_registers<112>();
+    return multiply();
+  }
+  if constexpr (kMovesRegisters) ptx::shrink_registers<32>();
+  if (warp == kMathWarps) return plan();
+  if (!ptx::elect_one()) return;
+  if (warp == kMathWarps + 1) load_weights();
+  if (warp == kMathWarps + 2) load_rows();
+}
+
+template <int Rows, bool Mul1>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    product_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Product product,
+                   const __grid_constant__ Ring ring) {
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  const ProductMemory<Rows> memory{ptx::computed_once(shared_memory)};
+  if (threadIdx.x == 0) memory.control().init();
+  __syncthreads();
+  ptx::allow_next_kernel();
+  take_role<Rows>([&] { Multiplier<Rows, Mul1>(memory, ring, layer.experts.codebook).multiply(product); },
+                  [&] {
+                    // The activation lets FC2 start only once the packing is long finished.
+                    if (product.is_fc1) ptx::wait_for_prior_kernels();
+                    ptx::Stage batch;
+                    memory.control().queue.write(layer, product, batch);
+                  },
+                  [&] { Loader<Rows>(memory, ring).load_weights(); },
+                  [&] {
+                    ptx::wait_for_prior_kernels();
+                    Loader<Rows>(memory, ring).load_rows(product);
+                  });
+}
+
+template <int Rows>
+void launch_product(const Layer& layer, const Product& product, const Launch& launch) {
+  const Ring ring = ProductMemory<Rows>::ring_for(layer.experts);
+  const Grid grid{static_cast<unsigned>(usable_sms(launch)), kProductThreads, ring.shared_bytes()};
+  if (layer.experts.codebook.mul1)
+    return launch_kernel<product_kernel<Rows, true>>(grid, launch.stream, layer, product, ring);
+  launch_kernel<product_kernel<Rows, false>>(grid, launch.stream, layer, product, ring);
+}
+
+}  // namespace samebits::exl3_moe

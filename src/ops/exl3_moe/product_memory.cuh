@@ -1,0 +1,73 @@
+// The shared memory of a block that multiplies: barriers and tasks, the totals of a tall tile, and a ring of
+// stages, each with one slab of rows and of weights.
+#pragma once
+
+#include <algorithm>
+
+#include "core/gpu.hpp"
+#include "ops/exl3_moe/slab_readers.cuh"
+#include "ops/exl3_moe/tasks.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace samebits::exl3_moe {
+
+inline constexpr int kMathWarps = kTaskColumns / exl3::kTileSize;
+inline constexpr int kMathThreads = kMathWarps * 32;
+inline constexpr int kProductThreads = kMathThreads + ptx::kWarpgroupThreads;
+inline constexpr int kMaxStages = 16;
+
+// The widest expert decides how many stages fit.
+struct Ring {
+  int stages;
+  unsigned first_weights;  // In bytes from the start of shared memory.
+  unsigned weight_bytes;   // For each stage.
+
+  [[nodiscard]] __host__ __device__ unsigned weights(int stage) const {
+    return first_weights + stage * weight_bytes;
+  }
+  [[nodiscard]] std::size_t shared_bytes() const { return weights(stages); }
+};
+
+struct alignas(1024) ProductControl {
+  TaskQueue queue;
+  ptx::StageBarriers stages[kMaxStages];
+
+  // For one thread.
+  __device__ __forceinline__ void init() {
+    constexpr int kLoaders = 2;
+    queue.init(kMathThreads + kLoaders);
+    for (ptx::StageBarriers& stage : stages) {
+      stage.full.init(kLoaders);
+      stage.empty.init(kMathWarps);
+    }
+    ptx::publish_barriers();
+  }
+};
+
+template <int Rows>
+struct ProductMemory {
+  static constexpr bool kHasTotals = Rows > 64;  // Or else they fit in registers.
+  static constexpr unsigned kTotals = sizeof(ProductControl);
+  static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
+  static constexpr unsigned kInputBytes = Rows * kSlabRowBytes;
+
+  std::byte* start;
+
+  static Ring ring_for(const Experts& experts) {
+    const unsigned weight_bytes = 4 * tile_row_pitch(experts.max_half_bits);
+    const int stages = std::min<int>(kMaxStages, (kMaxSharedBytes - kInputs) / (kInputBytes + weight_bytes));
+    return {stages, kInputs + stages * kInputBytes, weight_bytes};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
+    return *reinterpret_cast<ProductControl*>(start);
+  }
+  [[nodiscard]] __device__ __forceinline__ float4* totals() const {
+    return reinterpret_cast<float4*>(start + kTotals);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* input(int stage) const {
+    return start + (kInputs + stage * kInputBytes);
+  }
+};
+
+}  // namespace samebits::exl3_moe

@@ -1,0 +1,9 @@
+#include "ops/exl3_moe/product_kernel.cuh"
+
+namespace samebits::exl3_moe {
+
+template void launch_product<64>(const Layer&, const Product&, const Launch&);
+template void launch_product<96>(const Layer&, const Product&, const Launch&);
+template void launch_product<128>(const Layer&, const Product&, const Launch&);
+
+}  // namespace samebits::exl3_moe

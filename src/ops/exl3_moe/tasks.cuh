@@ -1,0 +1,114 @@
+// A product's tasks. Finding one takes two trips to memory, so a warp looks up many at once, ahead of the
+// warps that carry them out.
+#pragma once
+
+#include "ops/exl3_moe/layer.hpp"
+#include "ptx/stage_ring.cuh"
+
+namespace samebits::exl3_moe {
+
+// A block of rows times up to kTaskColumns columns of one projection, over all of K or one segment.
+struct Task {
+  static constexpr int kEnd = -1;
+
+  const std::byte* weights;  // These three point at the task's own start.
+  const std::byte* input;
+  float* sums;
+  std::uint32_t tile_row_bytes;
+  int slabs;  // Zero if a narrow piece lacks these columns or this segment. kEnd after the last task.
+  int segment_slabs;
+  int half_bits;
+  int rows;
+  int columns;
+};
+
+// Tasks count through the segments, the column groups, gate and up, and the blocks. Those that run side by
+// side then share their rows or their weights in L2.
+__device__ __forceinline__ Task find_task(const Layer& layer, const Product& product, int blocks, int index) {
+  const int segment = product.split ? index % exl3::kMaxSegments : 0;
+  if (product.split) index /= exl3::kMaxSegments;
+  const int rest = product.column_groups.divide(index);
+  const int first_column = (index - rest * product.column_groups.value) * kTaskColumns;
+  const int projection = product.is_fc1 ? rest % 2 : kDown;
+  const int block_index = product.is_fc1 ? rest / 2 : rest;
+  if (block_index >= blocks) return {.slabs = Task::kEnd};
+
+  const Experts& experts = layer.experts;
+  const moe::RowBlock block = layer.packing.blocks[block_index];
+  const TableEntry entry = experts.table[block.expert * kProjections + projection];
+  const int outputs = product.is_fc1 ? entry.intermediate : experts.hidden;
+  const int all_slabs = (product.is_fc1 ? experts.hidden : entry.intermediate) / exl3::kSlabSize;
+  const int segment_slabs = ceil_div(all_slabs, product.segments);
+  const int first_slab = segment * segment_slabs;
+  const int slabs = product.split ? max(0, min(segment_slabs, all_slabs - first_slab)) : all_slabs;
+  const int tile_row_bytes = outputs * entry.half_bits;
+  const int after_gate = projection == kUp ? 1 : 0;
+  return {.weights = experts.trellises + entry.start * kTrellisUnitBytes +
+                     std::int64_t{first_slab} * 4 * tile_row_bytes + first_column * entry.half_bits,
+          .input = product.input + (after_gate * all_slabs + first_slab) * product.slab_bytes +
+                   std::int64_t{block.first_row} * kSlabRowBytes,
+          .sums = product.sums + segment * product.segment_size +
+                  std::int64_t{block.first_row} * product.columns + after_gate * experts.intermediate +
+                  first_column,
+          .tile_row_bytes = static_cast<std::uint32_t>(tile_row_bytes),
+          .slabs = first_column < outputs ? slabs : 0,
+          .segment_slabs = segment_slabs,
+          .half_bits = entry.half_bits,
+          .rows = block.rows,
+          .columns = min(kTaskColumns, outputs - first_column)};
+}
+
+// In shared memory. The writer and each reader keep a place of their own in it, from product to product.
+class TaskQueue {
+ public:
+  __device__ __forceinline__ void init(int reading_threads) {
+    for (ptx::StageBarriers& batch : barriers_) {
+      batch.full.init(kWarp);
+      batch.empty.init(reading_threads);
+    }
+  }
+
+  // For a whole warp. The grid's blocks take turns at the tasks.
+  __device__ __forceinline__ void write(const Layer& layer, const Product& product, ptx::Stage& place) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    const int blocks = *layer.packing.block_count;
+    bool ended = false;
+#pragma unroll 1
+    for (int turn = lane % kBatch; !ended; turn += kBatch, place.advance(kBatches)) {
+      barriers_[place.index].empty.wait(place.lap ^ 1);
+      const Task task = find_task(layer, product, blocks, static_cast<int>(turn * gridDim.x + blockIdx.x));
+      if (lane < kBatch) tasks_[place.index][lane] = task;
+      barriers_[place.index].full.arrive();
+      ended = __any_sync(0xFFFFFFFF, task.slabs == Task::kEnd) != 0;
+    }
+  }
+
+  // Calls carry_out(task, slabs) for one product's tasks. slabs_of(task) reads task.slabs.
+  template <class SlabsOf, class CarryOut>
+  __device__ __forceinline__ void read(ptx::Stage& place, const SlabsOf& slabs_of,
+                                       const CarryOut& carry_out) {
+    int slabs = 0;
+#pragma unroll 1
+    for (; slabs != Task::kEnd; place.advance(kBatches)) {
+      barriers_[place.index].full.wait(place.lap);
+#pragma unroll 1
+      for (int i = 0; i < kBatch; ++i) {
+        const Task& task = tasks_[place.index][i];
+        slabs = slabs_of(task);
+        if (slabs == Task::kEnd) break;
+        if (slabs > 0) carry_out(task, slabs);
+      }
+      barriers_[place.index].empty.arrive();
+    }
+  }
+
+ private:
+  static constexpr int kWarp = 32;
+  static constexpr int kBatch = 16;
+  static constexpr int kBatches = 2;
+
+  Task tasks_[kBatches][kBatch];
+  ptx::StageBarriers barriers_[kBatches];
+};
+
+}  // namespace samebits::exl3_moe
