@@ -1,4 +1,5 @@
-// exl3_moe_decode and exl3_moe_prefill, and the same layers under a skewed routing and in 8-row tiles.
+// exl3_moe_decode and exl3_moe_prefill, and the same layers at other widths, under a skewed routing and in
+// 8-row tiles.
 #include <fmt/core.h>
 
 #include <array>
@@ -175,11 +176,12 @@ Problem problem_of(const Shape& shape, Pools& pools) {
 
 Case case_of(const Shape& shape, bool benchmarked) {
   const bool mixed = shape.even_bits != shape.odd_bits;
-  const char* by_tokens = shape.tokens <= 64 ? "exl3_moe_decode" : "exl3_moe_prefill";
+  const char* family = shape.tokens <= 64 ? "exl3_moe_decode" : "exl3_moe_prefill";
+  if (shape.even_bits != 3 && shape.even_bits != 4) family = "exl3_moe_widths";
   const char* prefix =
       std::array{"exl3_moe", "exl3_moe_skewed", "exl3_moe_8_rows"}.at(static_cast<int>(shape.kind));
   return {
-      .family = shape.kind == Kind::uniform ? by_tokens : prefix,
+      .family = shape.kind == Kind::uniform ? family : prefix,
       .name = fmt::format("{}/{}_b{}_t{}_h{}_i{}_e{}_top{}", prefix, shape.codebook == mul1 ? "mul1" : "mcg",
                           mixed ? "3and4" : std::to_string(shape.even_bits), shape.tokens, shape.sizes.hidden,
                           shape.sizes.intermediate, shape.sizes.experts, kTop),
@@ -205,6 +207,8 @@ std::vector<Case> cases() {
       list.push_back(case_of({mul1, 3, 4, tokens, sizes, Kind::skewed}, true));
     list.push_back(case_of({mul1, 3, 4, 3072, sizes, Kind::in_8_row_tiles}, true));
   }
+  for (const int bits : {2, 5, 8})
+    list.push_back(case_of({mul1, bits, bits, 16, kBenchmarkedSizes[1]}, true));
   for (const std::int64_t tokens : kSweptTokens)
     list.push_back(case_of({mul1, 3, 4, tokens, kQwen3Sizes}, false));
   return list;
