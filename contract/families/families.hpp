@@ -11,6 +11,8 @@ Spec fp8_gemm_spec();
 Spec dense_gemm_spec();
 Spec fp8_grouped_gemm_spec();
 Spec fp8_masked_gemm_spec();
+Spec fp8_moe_spec();
+Spec dense_moe_spec();
 Spec exl3_decode_spec();
 Spec exl3_linear_spec();
 Spec exl3_moe_spec();
@@ -30,6 +32,8 @@ inline std::vector<Spec> all_specs() {
           dense_gemm_spec(),
           fp8_grouped_gemm_spec(),
           fp8_masked_gemm_spec(),
+          fp8_moe_spec(),
+          dense_moe_spec(),
           fp8_quantize_spec(),
           fp8_quantize_weight_spec(),
           rms_norm_spec(),
