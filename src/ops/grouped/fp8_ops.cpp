@@ -42,9 +42,7 @@ void check_operands(Checker& check, const Op& op, int rank) {
       .apart_from("b", op.b)
       .apart_from("b_scale", op.b_scale);
   // Tiles are numbered in 32 bits, and at worst each has one row.
-  check.require(std::max<std::int64_t>(leading_rows(op.a), grouped::kBandBlocks) *
-                        ceil_div(columns, grouped::kShortTile.columns) <=
-                    kMaxExtent,
+  check.require(leading_rows(op.a) * ceil_div(columns, grouped::kShortTile.columns) <= kMaxExtent,
                 "out has shape {}, past the limit of {} runs of 64 columns", to_string(op.out.shape),
                 kMaxExtent);
 }

@@ -35,23 +35,37 @@ struct ChosenTile {
   bool shares_weights;  // With a neighbouring block of rows.
 };
 
-// The list is read from L2: it may be newer than this SM's L1, if no wait for prior kernels came between.
+// Tiles are numbered block by block. Neighbouring blocks of one group take theirs column by column instead,
+// so that DRAM is read once for them all. The list is read from L2: with no wait for prior kernels, L1 may be
+// stale.
 template <int Columns>
 __device__ __forceinline__ ChosenTile tile_at(const Params& p, int index, int block_count) {
-  if (index >= block_count * p.column_tiles) return {};
-  const int band = p.band_tiles.divide(index);
-  const unsigned in_band = index - band * p.band_tiles.value;
-  const unsigned height = min(kBandBlocks, block_count - band * kBandBlocks);
-  const int column_tile = static_cast<int>(in_band / height);
-  const int place = static_cast<int>(in_band % height);
-  const RowBlock* block = p.list.blocks + band * kBandBlocks + place;
-  const int group = __ldcg(&block->expert);
-  const int before = place > 0 ? __ldcg(&block[-1].expert) : -1;
-  const int after = place + 1 < static_cast<int>(height) ? __ldcg(&block[1].expert) : -1;
+  constexpr int kWindow = 8;  // Blocks are joined within aligned windows of this many.
+  const int own = p.column_tiles.divide(index);
+  if (own >= block_count) return {};
+  const auto load_block = [&](int block) {
+    const int4 words = __ldcg(reinterpret_cast<const int4*>(p.list.blocks + min(block, block_count - 1)));
+    return RowBlock{words.x, words.y, words.z};
+  };
+  RowBlock block = load_block(own);
+  const int place = own % kWindow;
+  unsigned others = ~0U;  // The blocks of the window that are not of this group.
+#pragma unroll
+  for (int i = 0; i < kWindow; ++i) {
+    const int group = __ldcg(&p.list.blocks[min(own - place + i, block_count - 1)].expert);
+    if ((group == block.expert || p.mixed) && own - place + i < block_count) others &= ~(1U << i);
+  }
+  const int first = own - place + 32 - __clz(others & ((1U << place) - 1));
+  const int joined = own + __ffs(others >> place) - 1 - first;
+  int column_tile = index - first * p.column_tiles.value;
+  if (joined > 1) {
+    block = load_block(first + column_tile % joined);
+    column_tile /= joined;
+  }
   const int projection = column_tile < p.projection_tiles ? 0 : 1;
-  return {{__ldcg(&block->first_row), __ldcg(&block->rows),
-           (column_tile - projection * p.projection_tiles) * Columns, group, projection},
-          group == before || group == after};
+  return {{block.first_row, block.rows, (column_tile - projection * p.projection_tiles) * Columns,
+           block.expert, projection},
+          joined > 1};
 }
 
 template <int Columns>

@@ -16,11 +16,11 @@ struct Params : gemm::Pipeline {
   BlockList list;
   Divisor box_rows;      // Of the least box.
   int projection_tiles;  // Across one projection.
-  int column_tiles;      // Across all of them.
-  Divisor band_tiles;
+  Divisor column_tiles;  // Across all of them.
   int queue_offset;
   bool claims_tiles;
   int ahead;
+  bool mixed;
 };
 
 struct GroupedLaunch {

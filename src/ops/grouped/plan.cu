@@ -27,9 +27,9 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   p.list = list;
   p.claims_tiles = schedule.claims_tiles;
   p.ahead = schedule.ahead;
+  p.mixed = schedule.mixed;
   p.projection_tiles = ceil_div(static_cast<int>(out.columns), shape.columns);
-  p.column_tiles = p.projection_tiles * static_cast<int>(product.projections.size());
-  p.band_tiles = Divisor::of(kBandBlocks * p.column_tiles);
+  p.column_tiles = Divisor::of(p.projection_tiles * static_cast<int>(product.projections.size()));
 
   p.box_rows = Divisor::of(round_up(ceil_div(p.tile_rows, kBoxHeights), 8));
   for (int i = 0; i * p.box_rows.value < p.tile_rows; ++i) {
@@ -46,7 +46,7 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
       .a = product.a, .a_scale = product.a_scale, .out = {out}, .constant_weights = list.settled};
   p.queue_offset = gemm::plan_pipeline(p, rows, shape, gemm::kMaxStages,
                                        gemm::shared_budget(schedule.half_ring) - kQueueBytes);
-  return {p, static_cast<unsigned>(std::min(sms, list.max_count * p.column_tiles)),
+  return {p, static_cast<unsigned>(std::min(sms, list.max_count * p.column_tiles.value)),
           static_cast<std::size_t>(p.queue_offset + kQueueBytes)};
 }
 

@@ -33,8 +33,6 @@ struct BlockList {
 };
 
 inline constexpr int kMaxProjections = 2;
-// Blocks whose tiles are taken column by column, so that those of one group find its weights in L2.
-inline constexpr int kBandBlocks = 8;
 
 // Rows of a and of the weights start on 16-byte boundaries. Two projections have one shape and write f32.
 struct Product {
@@ -52,7 +50,8 @@ struct Schedule {
   bool half_ring = false;  // As in gemm::TileSchedule.
   // A block takes the next free tile instead of a fixed share, which pays where tiles differ in cost.
   bool claims_tiles = false;
-  int ahead = 0;
+  int ahead = 0;       // Steps by which weights are prefetched into L2.
+  bool mixed = false;  // Blocks of different groups are joined too.
 
   // The height of blocks, where no group has more than `rows` rows.
   [[nodiscard]] int block_rows(std::int64_t rows) const {
@@ -73,6 +72,8 @@ inline constexpr std::array kSchedules{
     Schedule{.name = "tile_256x128x1", .shape = kTallTile},
     Schedule{.name = "tile_256x128x1_claim", .shape = kTallTile, .claims_tiles = true},
     Schedule{.name = "tile_256x128x1_claim_ahead", .shape = kTallTile, .claims_tiles = true, .ahead = 4},
+    Schedule{.name = "tile_256x128x1_ahead", .shape = kTallTile, .ahead = 4},
+    Schedule{.name = "tile_256x128x1_claim_mixed", .shape = kTallTile, .claims_tiles = true, .mixed = true},
 };
 
 // For a shape that no sweep has measured.
