@@ -123,7 +123,7 @@ struct OpTraits<Fp8MaskedGemm> {
   static auto kernels() { return grouped::masked_variants(); }
   static TuningKey key(const Fp8MaskedGemm& op) { return key_of(op, expected_rows(op)); }
   static std::string_view choose(const Fp8MaskedGemm& op) {
-    return grouped::schedule_for(expected_rows(op), 1).name;
+    return grouped::schedule_for(expected_rows(op) * op.b.shape[0], op.b.shape[0]).name;
   }
 };
 

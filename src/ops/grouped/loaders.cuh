@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/grouped/params.cuh"
+#include "ptx/bulk_prefetch.cuh"
 #include "ptx/dependent_launch.cuh"
-#include "ptx/tma.cuh"
 
 namespace samebits::grouped {
 
@@ -53,7 +53,7 @@ __device__ __forceinline__ ChosenTile tile_at(const Params& p, int index, int bl
 #pragma unroll
   for (int i = 0; i < kWindow; ++i) {
     const int group = __ldcg(&p.list.blocks[min(own - place + i, block_count - 1)].expert);
-    if ((group == block.expert || p.mixed) && own - place + i < block_count) others &= ~(1U << i);
+    if (group == block.expert && own - place + i < block_count) others &= ~(1U << i);
   }
   const int first = own - place + 32 - __clz(others & ((1U << place) - 1));
   const int joined = own + __ffs(others >> place) - 1 - first;
@@ -76,29 +76,31 @@ __device__ __forceinline__ void load_weights(const Params& p, StageFiller ring, 
   const int block_count = __ldcg(p.list.count);
   const int grid = static_cast<int>(gridDim.x);
   ptx::Stage slot;
+// Each block's first tile is fixed, and `later` counts those after them.
 #pragma unroll 1
-  for (int index = static_cast<int>(blockIdx.x) - grid;;) {
-    const ChosenTile chosen = tile_at<Columns>(p, index + grid, block_count);
+  for (int later = static_cast<int>(blockIdx.x) - grid;;) {
+    const ChosenTile chosen = tile_at<Columns>(p, grid + later, block_count);
     const GroupTile& tile = chosen.tile;
     queue.push(slot, tile);
     if (tile.rows == 0) break;
     // Weights that are read just once should not push the activations out of L2.
     const ptx::Eviction eviction = chosen.shares_weights ? ptx::Eviction::normal : ptx::Eviction::first;
+    const CUtensorMap& map = p.weight_maps[tile.projection];
     const auto load_steps = [&](int first, int end) {
 #pragma unroll 1
       for (int step = first; step < end; ++step) {
-        ring.load(p.weight_maps[tile.projection], step, tile.column, Columns, tile.group, eviction);
-        if (p.ahead > 0 && step + p.ahead < p.steps)
-          ptx::prefetch_box(p.weight_maps[tile.projection],
-                            {(step + p.ahead) * gemm::kSlabBytes, tile.column, tile.group});
+        ring.load(map, step, tile.column, Columns, tile.group, eviction);
+        const int ahead = step + p.prefetch_steps;
+        if (ahead > step && ahead < p.steps)
+          ptx::prefetch_box(map, {ahead * gemm::kSlabBytes, tile.column, tile.group}, eviction);
       }
     };
     const int claim_step = max(0, p.steps - kClaimLead);
     load_steps(0, claim_step);
-    index += grid;
+    later += grid;
     if (p.claims_tiles) {
       ptx::wait_for_prior_kernels();
-      index = atomicAdd(p.list.claimed, 1);
+      later = atomicAdd(p.list.claimed, 1);
     }
     load_steps(claim_step, p.steps);
   }

@@ -19,8 +19,7 @@ struct Params : gemm::Pipeline {
   Divisor column_tiles;  // Across all of them.
   int queue_offset;
   bool claims_tiles;
-  int ahead;
-  bool mixed;
+  int prefetch_steps;
 };
 
 struct GroupedLaunch {

@@ -26,8 +26,7 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   Params p{{.tile_rows = list.max_rows, .staged = shape.can_stage(out)}};
   p.list = list;
   p.claims_tiles = schedule.claims_tiles;
-  p.ahead = schedule.ahead;
-  p.mixed = schedule.mixed;
+  p.prefetch_steps = schedule.prefetch_steps;
   p.projection_tiles = ceil_div(static_cast<int>(out.columns), shape.columns);
   p.column_tiles = Divisor::of(p.projection_tiles * static_cast<int>(product.projections.size()));
 
@@ -57,10 +56,12 @@ void launch_product(const Product& product, const Schedule& schedule, const Laun
 }
 
 const Schedule& schedule_for(std::int64_t rows, std::int64_t groups) {
+  // So few rows are bound by the gaps between launches.
+  constexpr std::int64_t kFewRows = 16;
   // Groups differ in size, so a tile should be a third taller than the mean.
   const std::int64_t tall_group = rows * 4 / 3 / groups;
-  const std::string_view name = tall_group <= 4                      ? "tile_64x64x1_half"
-                                : tall_group <= kShortTile.max_rows  ? "tile_64x64x1"
+  const std::string_view name = rows <= kFewRows                     ? "tile_64x64x1_half"
+                                : tall_group <= kShortTile.max_rows  ? "tile_64x64x1_claim"
                                 : tall_group <= kMiddleTile.max_rows ? "tile_128x128x1_claim"
                                                                      : "tile_256x128x1_claim";
   return *std::ranges::find(kSchedules, name, &Schedule::name);

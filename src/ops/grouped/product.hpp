@@ -50,8 +50,7 @@ struct Schedule {
   bool half_ring = false;  // As in gemm::TileSchedule.
   // A block takes the next free tile instead of a fixed share, which pays where tiles differ in cost.
   bool claims_tiles = false;
-  int ahead = 0;       // Steps by which weights are prefetched into L2.
-  bool mixed = false;  // Blocks of different groups are joined too.
+  int prefetch_steps = 0;  // How far ahead of their loads weights are brought into L2.
 
   // The height of blocks, where no group has more than `rows` rows.
   [[nodiscard]] int block_rows(std::int64_t rows) const {
@@ -65,15 +64,12 @@ inline constexpr gemm::TileShape kTallTile{256, 128, 1};
 
 inline constexpr std::array kSchedules{
     Schedule{.name = "tile_64x64x1_half", .shape = kShortTile, .half_ring = true},
-    Schedule{.name = "tile_64x64x1", .shape = kShortTile},
     Schedule{.name = "tile_64x64x1_claim", .shape = kShortTile, .claims_tiles = true},
     Schedule{.name = "tile_128x128x1", .shape = kMiddleTile},
     Schedule{.name = "tile_128x128x1_claim", .shape = kMiddleTile, .claims_tiles = true},
-    Schedule{.name = "tile_256x128x1", .shape = kTallTile},
     Schedule{.name = "tile_256x128x1_claim", .shape = kTallTile, .claims_tiles = true},
-    Schedule{.name = "tile_256x128x1_claim_ahead", .shape = kTallTile, .claims_tiles = true, .ahead = 4},
-    Schedule{.name = "tile_256x128x1_ahead", .shape = kTallTile, .ahead = 4},
-    Schedule{.name = "tile_256x128x1_claim_mixed", .shape = kTallTile, .claims_tiles = true, .mixed = true},
+    Schedule{
+        .name = "tile_256x128x1_claim_ahead", .shape = kTallTile, .claims_tiles = true, .prefetch_steps = 4},
 };
 
 // For a shape that no sweep has measured.
