@@ -17,4 +17,9 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const BoxCo
       : "memory");
 }
 
+// `start` and `bytes` are multiples of 16.
+__device__ __forceinline__ void prefetch_bytes(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+}
+
 }  // namespace samebits::ptx

@@ -82,7 +82,7 @@ void launch_part(const StackedLayer& layer, const Call& call, const grouped::Sch
   const Matrix down = buffers.sums(sizes.hidden);
 
   launch_packing(call, packing, launch.stream);
-  launch_gather(call, packing, x, launch.stream);
+  launch_gather(call, packing, x, gemm::as_stack(layer.gate.weight), launch.stream);
   multiply(x, std::array{projection_of(layer.gate, gate), projection_of(layer.up, up)});
   launch_activation(call, packing, gate, up, activated, launch.stream);
   multiply(activated, std::array{projection_of(layer.down, down)});

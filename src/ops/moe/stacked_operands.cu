@@ -2,6 +2,7 @@
 #include "ops/fp8/quantize_octet.cuh"
 #include "ops/moe/stacked_operands.hpp"
 #include "ops/rows/row_grid.cuh"
+#include "ptx/bulk_prefetch.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "samebits/fp8.hpp"
 
@@ -54,10 +55,45 @@ __device__ __forceinline__ void reset_claims(const PackedOperand& target) {
   if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) *target.claimed = 0;
 }
 
+// DRAM would idle until the packing has ended and FC1 has started, so further blocks of the gather fetch the
+// first rows of the first token's experts. Its ids are complete once the packing lets this kernel start.
+struct Prefetch {
+  gemm::Stack weights;
+  int rows = 0;
+  int row_bytes = 0;
+  int blocks_per_slot = 0;
+
+  static Prefetch of(const Call& call, const gemm::Stack& weights) {
+    constexpr int kMaxTokens = 32;
+    constexpr int kBlocks = 128;
+    constexpr int kBytes = 8 << 20;  // What DRAM delivers in that time.
+    const int row_bytes = static_cast<int>(weights.first.columns * size_of(weights.first.dtype)) / 16 * 16;
+    if (call.tokens() > kMaxTokens || row_bytes == 0) return {};
+    const int slots = call.slots.value;
+    return {weights, std::min(static_cast<int>(weights.first.rows), kBytes / slots / row_bytes), row_bytes,
+            kBlocks / slots};
+  }
+
+  __device__ __forceinline__ void run(const Call& call, int block) const {
+    const int slot = block / blocks_per_slot;
+    const int expert = call.expert_of(0, slot);
+    if (expert < 0) return;
+    const int first = static_cast<int>(threadIdx.x) * blocks_per_slot + block % blocks_per_slot;
+    for (int row = first; row < rows; row += static_cast<int>(blockDim.x) * blocks_per_slot)
+      ptx::prefetch_bytes(weights[expert].row(row), row_bytes);
+  }
+};
+
 __global__ void __launch_bounds__(kRowGridThreads)
     gather_routes(const __grid_constant__ Call call, const RoutePlace* places,
-                  const __grid_constant__ PackedOperand target, bool vector) {
+                  const __grid_constant__ PackedOperand target, bool vector,
+                  const __grid_constant__ Prefetch prefetch) {
   const int token = static_cast<int>(blockIdx.x);
+  if (token >= call.tokens()) {
+    ptx::allow_next_kernel();  // The tokens' blocks still hold it back.
+    if (blockIdx.y == 0) prefetch.run(call, token - call.tokens());
+    return;
+  }
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
   const int slots = call.slots.value;
   const int width = static_cast<int>(call.x.columns);
@@ -111,9 +147,12 @@ __global__ void __launch_bounds__(kRowGridThreads)
 
 }  // namespace
 
-void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target, Stream stream) {
-  launch_kernel<gather_routes>(row_grid(call.tokens(), octets_of(target)), stream, call, packing.places,
-                               target, whole_aligned_octets(call.x.columns, call.x));
+void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target,
+                   const gemm::Stack& weights, Stream stream) {
+  const Prefetch prefetch = Prefetch::of(call, weights);
+  const int blocks = call.tokens() + prefetch.blocks_per_slot * call.slots.value;
+  launch_kernel<gather_routes>(row_grid(blocks, octets_of(target)), stream, call, packing.places, target,
+                               whole_aligned_octets(call.x.columns, call.x), prefetch);
 }
 
 void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,

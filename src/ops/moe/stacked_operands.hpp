@@ -1,6 +1,7 @@
 // The kernels that make the left operands of a stacked layer's two products, with a row for each packed row.
 #pragma once
 
+#include "ops/gemm/stack.hpp"
 #include "ops/moe/packing.hpp"
 
 namespace samebits::moe {
@@ -14,8 +15,9 @@ struct PackedOperand {
 };
 
 // Copies or quantizes each token to the rows of its routes. It lets the next kernel start only once the
-// packing has finished.
-void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target, Stream stream);
+// packing has finished. In a decode step it also starts the first token's `weights` on their way to L2.
+void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target,
+                   const gemm::Stack& weights, Stream stream);
 
 // `gate` and `up` are f32, readable in whole aligned octets. It also writes the captures of FC1 and of the
 // activation.
