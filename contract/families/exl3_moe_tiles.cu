@@ -2,7 +2,7 @@
 #include "ops/exl3_moe/product_kernel.cuh"
 
 namespace samebits::exl3_moe {
-extern template void launch_product<64>(const Layer&, const Product&, const Launch&);
+extern template void launch_product<kTallRows>(const Layer&, const Product&, const Launch&);
 }
 
 namespace samebits::contract {
@@ -13,7 +13,7 @@ using namespace exl3_moe;
 constexpr int kNaiveRows = 8;
 
 __global__ void take_neighbours_experts(moe::Packing packing) {
-  for (int block = 0; block + 1 < *packing.block_count; block += 2)
+  for (int block = 0; block + 1 < *packing.block_count; ++block)
     packing.blocks[block].expert = packing.blocks[block + 1].expert;
 }
 
@@ -35,9 +35,9 @@ void launch_8_row_tiles_of_neighbours(const Exl3Moe& op, const Launch& launch) {
 }
 
 void launch_unsegmented_tall_tiles(const Exl3Moe& op, const Launch& launch) {
-  launch_chains(op, 64, launch, [](const Layer& layer, Product product, const Launch& how) {
+  launch_chains(op, kTallRows, launch, [](const Layer& layer, Product product, const Launch& how) {
     product.segments = 1;
-    launch_product<64>(layer, product, how);
+    launch_product<kTallRows>(layer, product, how);
   });
 }
 

@@ -9,10 +9,10 @@ namespace samebits::contract {
 // These take the workspace that plan() asks for.
 void launch_8_row_tiles(const Exl3Moe& op, const Launch& launch);
 
-// Every second tile looks up the expert of the tile after it.
+// Each tile looks up the expert of the tile after it.
 void launch_8_row_tiles_of_neighbours(const Exl3Moe& op, const Launch& launch);
 
-// 64-row tiles that sum all of K in one chain.
+// Tall tiles that sum all of K in one chain.
 void launch_unsegmented_tall_tiles(const Exl3Moe& op, const Launch& launch);
 
 }  // namespace samebits::contract

@@ -26,11 +26,12 @@ __device__ __forceinline__ void wgmma_step(Fragment<Columns>& sum, const Matrice
                  : "+l"(descriptor), "+r"(flag), "+r"(spare), SAMEBITS_BINDINGS_##columns                 \
                  : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]));                   \
   }
-SAMEBITS_WGMMA_STEP(8, "%7, %8, %9, %10")
-SAMEBITS_WGMMA_STEP(16, "%11, %12, %13, %14")
 SAMEBITS_WGMMA_STEP(32, "%19, %20, %21, %22")
+SAMEBITS_WGMMA_STEP(48, "%27, %28, %29, %30")
 SAMEBITS_WGMMA_STEP(64, "%35, %36, %37, %38")
+SAMEBITS_WGMMA_STEP(80, "%43, %44, %45, %46")
 SAMEBITS_WGMMA_STEP(96, "%51, %52, %53, %54")
+SAMEBITS_WGMMA_STEP(112, "%59, %60, %61, %62")
 SAMEBITS_WGMMA_STEP(128, "%67, %68, %69, %70")
 SAMEBITS_WGMMA_STEP(256, "%131, %132, %133, %134")
 #undef SAMEBITS_WGMMA_STEP

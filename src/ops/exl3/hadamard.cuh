@@ -60,8 +60,7 @@ __device__ __forceinline__ RawOctet load_input(const Side& in, std::int64_t row,
 
 // Exchanges on the way leave each lane with 16 contiguous bytes of the layout, which go to input_place().
 template <InputLayout Layout>
-__device__ __forceinline__ uint4 transform_input(const Side& in, const RawOctet& raw, const Octet& scales) {
-  Octet octet = widen(raw, in.rows.dtype);
+__device__ __forceinline__ uint4 transform_input(Octet octet, const Octet& scales, float hadamard_scale) {
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) octet[i] *= scales[i];
   start_hadamard(octet);
@@ -76,9 +75,14 @@ __device__ __forceinline__ uint4 transform_input(const Side& in, const RawOctet&
   }
   butterfly_across_lanes(octet, 8);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) octet[i] *= in.hadamard_scale;
+  for (int i = 0; i < kOctet; ++i) octet[i] *= hadamard_scale;
   const uint4 pairs = narrow_octet<F16>(octet);
   return Layout == InputLayout::sorted_rows ? pairs : uint4{pairs.x, pairs.z, pairs.y, pairs.w};
+}
+
+template <InputLayout Layout>
+__device__ __forceinline__ uint4 transform_input(const Side& in, const RawOctet& raw, const Octet& scales) {
+  return transform_input<Layout>(widen(raw, in.rows.dtype), scales, in.hadamard_scale);
 }
 
 // For the lane that loaded `column`.

@@ -8,16 +8,18 @@
 namespace samebits::exl3_moe {
 namespace {
 
-// In this order, so that whatever starts next may read the packing at once.
-__device__ __forceinline__ int await_share() {
-  ptx::wait_for_prior_kernels();
-  ptx::allow_next_kernel();
-  return static_cast<int>(blockIdx.x);
-}
+// The products keep this order too, so whatever starts after FC1 may read the packing at once.
+struct AwaitPriorKernels {
+  __device__ __forceinline__ void operator()() const {
+    ptx::wait_for_prior_kernels();
+    ptx::allow_next_kernel();
+  }
+};
 
 template <bool Packs>
 __global__ void __launch_bounds__(Team::kThreads) input_kernel(const __grid_constant__ Layer layer) {
-  const int share = await_share();
+  const auto share = static_cast<int>(blockIdx.x);
+  AwaitPriorKernels{}();
   if constexpr (Packs) {
     __shared__ moe::FewRoutes few;
     few.pack(layer.call, layer.packing, Team{}, share == 0);
@@ -29,13 +31,13 @@ __global__ void __launch_bounds__(Team::kThreads) input_kernel(const __grid_cons
 
 template <bool IsSplit>
 __global__ void __launch_bounds__(Team::kThreads) activation_kernel(const __grid_constant__ Layer layer) {
-  activate_routes<IsSplit>(layer, Team{}, await_share());
+  activate_routes<IsSplit>(layer, Team{}, static_cast<int>(blockIdx.x), AwaitPriorKernels{});
 }
 
 template <bool IsSplit>
 __global__ void __launch_bounds__(Team::kThreads) combine_kernel(const __grid_constant__ Layer layer) {
   __shared__ moe::Combiner combiner;
-  combine_routes<IsSplit>(layer, combiner, Team{}, await_share());
+  combine_routes<IsSplit>(layer, combiner, Team{}, static_cast<int>(blockIdx.x), AwaitPriorKernels{});
 }
 
 template <auto IfSo, auto IfNot>
@@ -51,11 +53,11 @@ void launch_either(bool condition, int shares, const Layer& layer, Stream stream
 void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch) {
   const bool few = layer.call.routes() <= moe::FewRoutes::kMax;
   if (!few) moe::launch_packing(layer.call, layer.packing, launch.stream);
-  launch_either<input_kernel<true>, input_kernel<false>>(few, RouteBlock::shares(layer, layer.hidden_blocks),
+  launch_either<input_kernel<true>, input_kernel<false>>(few, RouteRun::shares(layer, layer.input_runs),
                                                          layer, launch.stream);
   launch_product(layer, layer.fc1, launch);
   launch_either<activation_kernel<true>, activation_kernel<false>>(
-      layer.fc1.split, RouteBlock::shares(layer, layer.intermediate_blocks), layer, launch.stream);
+      layer.fc1.split, RouteRun::shares(layer, layer.activation_runs), layer, launch.stream);
   launch_product(layer, layer.fc2, launch);
   launch_either<combine_kernel<true>, combine_kernel<false>>(layer.fc2.split, combine_shares(layer), layer,
                                                              launch.stream);

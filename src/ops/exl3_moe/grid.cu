@@ -39,13 +39,12 @@ class PhaseEnd {
 };
 
 // A math thread's team. Its scratch memory lies in the ring, which is idle before FC1 and after FC2.
-template <int Rows>
 struct RowWorker {
   int index = static_cast<int>(ptx::computed_once(threadIdx.x) / Team::kThreads);
   Team team{kMathBarrier + 1 + index, static_cast<int>(ptx::computed_once(threadIdx.x) % Team::kThreads)};
 
   template <class Scratch>
-  __device__ __forceinline__ Scratch& scratch(ProductMemory<Rows> memory) const {
+  __device__ __forceinline__ Scratch& scratch(ProductMemory<kShortRows> memory) const {
     return reinterpret_cast<Scratch*>(memory.input(0))[index];
   }
 
@@ -61,13 +60,12 @@ struct RowWorker {
   }
 };
 
-template <int Rows>
-__device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<Rows> memory) {
-  const RowWorker<Rows> worker;
-  const int shares = RouteBlock::shares(layer, layer.hidden_blocks);
+__device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<kShortRows> memory) {
+  const RowWorker worker;
+  const int shares = RouteRun::shares(layer, layer.input_runs);
   const RoutePlace* places = layer.packing.places;
   if (layer.call.routes() <= moe::FewRoutes::kMax && worker.first_share() < shares) {
-    auto& few = worker.template scratch<moe::FewRoutes>(memory);
+    auto& few = worker.scratch<moe::FewRoutes>(memory);
     few.pack(layer.call, layer.packing, worker.team, worker.first_share() == 0);
     places = few.places;
   }
@@ -75,30 +73,32 @@ __device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<Ro
   ptx::order_with_copies();
 }
 
-template <int Rows, bool Mul1>
+template <bool Mul1>
 __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ring& ring,
-                                                    ProductMemory<Rows> memory) {
-  Multiplier<Rows, Mul1> multiplier(memory, ring, layer.experts.codebook);
-  multiplier.multiply(layer.fc1);
-  PhaseEnd(layer, kFc1Phase).arrive_and_wait();
-  const RowWorker<Rows> activator;
-  activator.for_each_share(RouteBlock::shares(layer, layer.intermediate_blocks),
-                           [&](int share) { activate_routes<true>(layer, activator.team, share); });
-  ptx::order_with_copies();
-  PhaseEnd(layer, kActivationPhase).arrive();
-  multiplier.multiply(layer.fc2);
-  PhaseEnd(layer, kFc2Phase).arrive_and_wait();
-  const RowWorker<Rows> worker;
+                                                    ProductMemory<kShortRows> memory) {
+  Multiplier<kShortRows, Mul1> multiplier(memory, ring, layer.experts.codebook);
+#pragma unroll 1
+  for (int phase = kFc1Phase;; phase = kFc2Phase) {
+    multiplier.multiply();
+    PhaseEnd(layer, phase).arrive_and_wait();
+    if (phase == kFc2Phase) break;
+    const RowWorker worker;
+    worker.for_each_share(RouteRun::shares(layer, layer.activation_runs),
+                          [&](int share) { activate_routes<true>(layer, worker.team, share, [] {}); });
+    ptx::order_with_copies();
+    PhaseEnd(layer, kActivationPhase).arrive();
+  }
+  const RowWorker worker;
   worker.for_each_share(combine_shares(layer), [&](int share) {
-    combine_routes<true>(layer, worker.template scratch<moe::Combiner>(memory), worker.team, share);
+    combine_routes<true>(layer, worker.scratch<moe::Combiner>(memory), worker.team, share, [] {});
   });
 }
 
-template <int Rows, bool Mul1>
+template <bool Mul1>
 __global__ void __launch_bounds__(kProductThreads, 1)
     grid_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
-  const ProductMemory<Rows> memory{ptx::computed_once(shared_memory)};
+  const ProductMemory<kShortRows> memory{ptx::computed_once(shared_memory)};
   if (threadIdx.x == kMathThreads) memory.control().init();
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
@@ -106,44 +106,40 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   if (threadIdx.x < kMathThreads) prepare_fc1(layer, memory);
   cooperative_groups::this_grid().sync();
 
-  take_role<Rows>([&] { multiply_and_finish<Rows, Mul1>(layer, ring, memory); },
-                  [&] {
-                    ptx::Stage batch;
-                    memory.control().queue.write(layer, layer.fc1, batch);
-                    memory.control().queue.write(layer, layer.fc2, batch);
-                  },
-                  [&] {
-                    Loader<Rows> loader(memory, ring);
-                    loader.load_weights();
-                    loader.load_weights();
-                  },
-                  [&] {
-                    Loader<Rows> loader(memory, ring);
-                    ptx::order_with_copies();
-                    loader.load_rows(layer.fc1);
-                    PhaseEnd(layer, kActivationPhase).wait();
-                    ptx::order_with_copies();
-                    loader.load_rows(layer.fc2);
-                  });
+  take_role<kShortRows>(
+      [&]() __attribute__((always_inline)) { multiply_and_finish<Mul1>(layer, ring, memory); },
+      [&] {
+        ptx::Stage batch;
+        memory.control().queue.write(layer, layer.fc1, batch);
+        memory.control().queue.write(layer, layer.fc2, batch);
+      },
+      [&] {
+        Loader<kShortRows> loader(memory, ring);
+        loader.load_weights();
+        loader.load_weights();
+      },
+      [&] {
+        Loader<kShortRows> loader(memory, ring);
+        ptx::order_with_copies();
+        loader.load_rows(layer.fc1);
+        PhaseEnd(layer, kActivationPhase).wait();
+        ptx::order_with_copies();
+        loader.load_rows(layer.fc2);
+      });
 }
 
 }  // namespace
 
-template <int Rows>
 void launch_grid(const Layer& layer, const Launch& launch) {
   if (layer.call.routes() > moe::FewRoutes::kMax)
     moe::launch_packing(layer.call, layer.packing, launch.stream);
-  const Ring ring = ProductMemory<Rows>::ring_for(layer.experts);
+  const Ring ring = ProductMemory<kShortRows>::ring_for(layer.experts);
   const Grid grid{.blocks = static_cast<unsigned>(usable_sms(launch)),
                   .threads = kProductThreads,
                   .shared_bytes = ring.shared_bytes(),
                   .cooperative = true};
-  if (layer.experts.codebook.mul1)
-    return launch_kernel<grid_kernel<Rows, true>>(grid, launch.stream, layer, ring);
-  launch_kernel<grid_kernel<Rows, false>>(grid, launch.stream, layer, ring);
+  if (layer.experts.codebook.mul1) return launch_kernel<grid_kernel<true>>(grid, launch.stream, layer, ring);
+  launch_kernel<grid_kernel<false>>(grid, launch.stream, layer, ring);
 }
-
-template void launch_grid<16>(const Layer&, const Launch&);
-template void launch_grid<64>(const Layer&, const Launch&);
 
 }  // namespace samebits::exl3_moe

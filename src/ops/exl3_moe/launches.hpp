@@ -17,8 +17,8 @@ using ProductLauncher = std::function<void(const Layer&, const Product&, const L
 // A dependent launch for each phase.
 void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch);
 
-// All phases in one cooperative grid. With many routes, their packing comes before it.
-template <int Rows>
+// All phases in one cooperative grid, with blocks of kShortRows. With many routes, their packing comes before
+// it.
 void launch_grid(const Layer& layer, const Launch& launch);
 
 // Calls launch_layer(layer) for each part of the call.

@@ -1,6 +1,7 @@
 #include "ops/exl3_moe/layer.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ops/exl3_moe/twin.hpp"
 
@@ -20,8 +21,10 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
   const std::int64_t sum_rows =
       std::max(rows, exl3::kMaxSegments * std::min<std::int64_t>(rows, kMaxSplitRoutes));
 
-  // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
-  const moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
+  moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
+  packing.tallest_first =
+      true;  // Tasks are dealt out in turns, and a lower one takes less time.
+             // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
   auto* input = workspace.take<std::byte>(rows * std::max(2 * hidden, intermediate) * 2);
   auto* sums = workspace.take<float>(sum_rows * std::max(2 * intermediate, hidden));
   const auto product = [&](bool is_fc1, bool split, int outputs) {
@@ -35,6 +38,12 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
                    .sums = sums,
                    .columns = columns,
                    .segment_size = rows * columns};
+  };
+  // A call that fills tall tiles has threads to spare, which then set up once for several blocks.
+  const auto runs = [&](int columns) {
+    const int blocks = columns / exl3::kHadamardSize;
+    const int length = tiling.rows == kTallRows ? std::gcd(blocks, 4) : 1;
+    return Runs{length, Divisor::of(blocks / length)};
   };
   return {.call = part,
           .packing = packing,
@@ -50,7 +59,9 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
           .fc1 = product(true, tiling.split != Split::none, intermediate),
           .fc2 = product(false, tiling.split == Split::both, hidden),
           .hidden_blocks = Divisor::of(hidden / exl3::kHadamardSize),
-          .intermediate_blocks = Divisor::of(intermediate / exl3::kHadamardSize),
+          .input_runs = runs(hidden),
+          .activation_runs = runs(intermediate),
+          .max_blocks = moe::Packing::max_blocks(part, tiling.rows),
           .x_in_octets = part.x.rows_aligned(16) && part.x.columns % 8 == 0,
           .finished_blocks = workspace.take<unsigned>(kCountedPhases)};
 }

@@ -10,6 +10,8 @@
 
 namespace samebits::exl3_moe {
 
+inline constexpr int kShortRows = 32;
+inline constexpr int kTallRows = 128;
 inline constexpr int kTaskColumns = 256;
 inline constexpr int kSlabRowBytes = exl3::kSlabSize * 2;
 
@@ -52,6 +54,12 @@ inline constexpr int kActivationPhase = 1;
 inline constexpr int kFc2Phase = 2;
 inline constexpr int kCountedPhases = 3;
 
+// A phase's rows, cut into runs of `blocks` blocks of 128 columns.
+struct Runs {
+  int blocks;
+  Divisor per_row;
+};
+
 struct Layer {
   moe::Call call;
   moe::Packing packing;
@@ -59,7 +67,9 @@ struct Layer {
   Product fc1;
   Product fc2;
   Divisor hidden_blocks;
-  Divisor intermediate_blocks;
+  Runs input_runs;
+  Runs activation_runs;
+  int max_blocks;
   bool x_in_octets;
   unsigned* finished_blocks;  // By phase.
 };

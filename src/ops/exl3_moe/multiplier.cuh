@@ -1,9 +1,8 @@
-// A math warp's part in a product. It decodes 16 weight columns into wgmma's register operand, and each
-// decoded fragment serves all Rows rows. A row's sums never meet another row's, so the height changes no bit.
+// A math warp's part in a product: for each task, it picks a tile and a decoder, adds the segments and
+// stores.
 #pragma once
 
-#include "ops/exl3_moe/product_memory.cuh"
-#include "ptx/wgmma_from_registers.cuh"
+#include "ops/exl3_moe/slab_products.cuh"
 
 namespace samebits::exl3_moe {
 
@@ -12,106 +11,94 @@ class Multiplier {
  public:
   __device__ __forceinline__ Multiplier(ProductMemory<Rows> memory, const Ring& ring,
                                         const exl3::Codebook& codebook)
-      : memory_(memory), ring_(ring), codebook_(codebook) {}
+      : memory_(memory), reader_(memory, ring, codebook) {}
 
-  __device__ __forceinline__ void multiply(const Product& product) {
+  __device__ __forceinline__ void multiply() {
     memory_.control().queue.read(
         batch_, [](const Task& task) { return uniform(task.slabs); },
-        [&](const Task& task, int slabs) {
-          Sums sums;
-          sum_segments(task, slabs, sums);
-          store(task, product.columns, sums);
+        [&](const Task& task, int slabs) __attribute__((always_inline)) {
+          const int half_bits = uniform(task.half_bits);
+          const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
+          in_tile_for<kHeightStep>(rows, {task, slabs, half_bits, own_run(half_bits)});
         });
   }
 
  private:
-  using Sums = ptx::Fragment<Rows>;
-  // Registers limit the steps in one wgmma group, and whether a group may run while the next is decoded.
-  // Where it may not, the scheduler's other three warps fill the gap.
-  static constexpr int kAtOnce = Rows < 64 ? 2 : 1;
-  static constexpr bool kOverlaps = Rows < 128;
+  // At widths 3 and 4, a block takes the lowest tile that holds it. The others have only the tallest.
+  static constexpr int kHeightStep = Rows <= kMaxWarpHeight ? 8 : 16;
+
+  struct Job {
+    const Task& task;
+    int slabs;
+    int half_bits;
+    unsigned run;
+  };
 
   // Tells the compiler that all lanes hold the same value.
   static __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 
-  __device__ __forceinline__ void sum_segments(const Task& task, int slabs, Sums& sums) {
-    const int half_bits = uniform(task.half_bits);
-    const int segment_slabs = uniform(task.segment_slabs);
-    Sums totals;
+  template <int Height>
+  __device__ __forceinline__ void in_tile_for(int rows, const Job& job) {
+    if constexpr (Height < Rows) {
+      if (rows > Height) return in_tile_for<Height + kHeightStep>(rows, job);
+    }
+    const int segment_slabs = uniform(job.task.segment_slabs);
+    // Unless they are set, every height's registers count as in use from one task to the next.
+    ptx::Fragment<Height> sums{};
+    ptx::Fragment<Height> totals{};
+    sums.pin();
 #pragma unroll 1
     for (int first = 0;;) {
-      const int count = min(segment_slabs, slabs - first);
-      if (half_bits == 6) {
-        sum_segment(FixedWidth<6, Mul1>{}, count, sums);
-      } else if (half_bits == 8) {
-        sum_segment(FixedWidth<8, Mul1>{}, count, sums);
+      const int count = min(segment_slabs, job.slabs - first);
+      if constexpr (Height < Rows) {
+        sum_segment<6, 8>(job, count, sums);
+      } else if constexpr (Mul1) {
+        sum_segment<6, 8, 4, 10, 12, 5, 7, 3, 2, 14, 16>(job, count, sums);
       } else {
-        sum_segment(AnyWidth<Mul1>(half_bits), count, sums);
+        sum_segment<6, 8, 4, 10, 12, 2, 14, 16>(job, count, sums);
       }
       if (first > 0) add_totals(totals, sums);
       first += count;
-      if (first == slabs) return;
+      if (first == job.slabs) break;
       keep_totals(sums, totals);
     }
+    store(job.task, sums);
   }
 
-  template <class Reader>
-  __device__ __forceinline__ void sum_segment(const Reader& reader, int slabs, Sums& sums) {
-    ptx::StageBarriers* barriers = memory_.control().stages;
-    const auto release = [&](int stage) {
-      if (threadIdx.x % 32 == 0) barriers[stage].empty.arrive();
-    };
-    int held = 0;
-    int slab = 0;
-    // A loop that could be skipped would need sums to start from, and the compiler would set them amid
-    // wgmmas.
-#pragma unroll 1
-    do {
-      barriers[stage_.index].full.wait(stage_.lap);
-      const auto stream = reader.open(memory_.start, ring_.weights(stage_.index));
-      const auto inputs = ptx::SwizzledRows::at(memory_.input(0)).skip_rows(stage_.index * Rows);
-#pragma unroll
-      for (int step = 0; step < 4; step += kAtOnce) {
-        ptx::Matrices weights[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) weights[i] = reader.fragment(stream, step + i, codebook_);
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          ptx::wgmma_step(sums, weights[i], inputs + (step + i) * ptx::kWgmmaStepBytes,
-                          slab > 0 || step + i > 0);
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<kOverlaps ? 1 : 0>();
-        if (kOverlaps && step == 0 && slab > 0) release(held);
-      }
-      held = stage_.index;
-      if (!kOverlaps) release(held);
-      stage_.advance(ring_.stages);
-    } while (++slab < slabs);
-    ptx::wgmma_wait<0>();
-    sums.pin();
-    if (kOverlaps) release(held);
+  template <int HalfBits, int... Others, int Height>
+  __device__ __forceinline__ void sum_segment(const Job& job, int slabs, ptx::Fragment<Height>& sums) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (job.half_bits != HalfBits) return sum_segment<Others...>(job, slabs, sums);
+    }
+    reader_.template sum<HalfBits, Mul1>(job.run, slabs, sums);
   }
+
+  static constexpr int kMaxHeightInRegisters = 48;
+  static_assert(Rows <= kMaxHeightInRegisters || ProductMemory<Rows>::kHasTotals);
 
   [[nodiscard]] __device__ __forceinline__ float4& shared_totals(int first) const {
     return memory_.totals()[first / 4 * kMathThreads + threadIdx.x];
   }
 
-  __device__ __forceinline__ void keep_totals(const Sums& sums, Sums& totals) const {
-    if constexpr (ProductMemory<Rows>::kHasTotals) {
+  template <int Height>
+  __device__ __forceinline__ void keep_totals(const ptx::Fragment<Height>& sums,
+                                              ptx::Fragment<Height>& totals) const {
+    if constexpr (Height > kMaxHeightInRegisters) {
 #pragma unroll
-      for (int i = 0; i < Sums::kSize; i += 4)
+      for (int i = 0; i < Height / 2; i += 4)
         shared_totals(i) = {sums.values[i], sums.values[i + 1], sums.values[i + 2], sums.values[i + 3]};
     } else {
       totals = sums;
     }
   }
 
-  __device__ __forceinline__ void add_totals(const Sums& totals, Sums& sums) const {
+  template <int Height>
+  __device__ __forceinline__ void add_totals(const ptx::Fragment<Height>& totals,
+                                             ptx::Fragment<Height>& sums) const {
 #pragma unroll
-    for (int i = 0; i < Sums::kSize; i += 4) {
+    for (int i = 0; i < Height / 2; i += 4) {
       float4 four;
-      if constexpr (ProductMemory<Rows>::kHasTotals) {
+      if constexpr (Height > kMaxHeightInRegisters) {
         four = shared_totals(i);
       } else {
         four = {totals.values[i], totals.values[i + 1], totals.values[i + 2], totals.values[i + 3]};
@@ -123,24 +110,24 @@ class Multiplier {
     }
   }
 
-  static __device__ __forceinline__ void store(const Task& task, int stride, const Sums& sums) {
+  template <int Height>
+  static __device__ __forceinline__ void store(const Task& task, const ptx::Fragment<Height>& sums) {
     const unsigned thread = ptx::computed_once(threadIdx.x);
     const auto column = static_cast<int>(thread / 32 * exl3::kTileSize + thread % 32 / 4);
     const auto first_row = static_cast<int>(thread % 4 * 2);
     const int rows = column < task.columns ? task.rows - first_row : 0;
+    const int stride = task.sums_stride;
     float* target = task.sums + (first_row * stride + column);
 #pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) {
+    for (int i = 0; i < Height / 2; ++i) {
       const int row = i / 4 * 8 + i % 2;
       if (row < rows) __stcg(target + row * stride + i / 2 % 2 * 8, sums.values[i]);
     }
   }
 
   ProductMemory<Rows> memory_;
-  const Ring& ring_;
-  const exl3::Codebook& codebook_;
+  RingReader<Rows> reader_;
   ptx::Stage batch_;
-  ptx::Stage stage_;
 };
 
 }  // namespace samebits::exl3_moe

@@ -15,7 +15,7 @@ namespace samebits::exl3_moe {
 template <int Rows, class Multiply, class Plan, class LoadWeights, class LoadRows>
 __device__ __forceinline__ void take_role(const Multiply& multiply, const Plan& plan,
                                           const LoadWeights& load_weights, const LoadRows& load_rows) {
-  constexpr bool kMovesRegisters = Rows > 32;
+  constexpr bool kMovesRegisters = Rows == kTallRows;
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
   if (warp < kMathWarps) {
     if constexpr (kMovesRegisters) ptx::grow_registers<112>();
@@ -28,27 +28,32 @@ __device__ __forceinline__ void take_role(const Multiply& multiply, const Plan& 
   if (warp == kMathWarps + 2) load_rows();
 }
 
+// Short tiles leave registers for the row phases' blocks to wait beside them.
 template <int Rows, bool Mul1>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
     product_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Product product,
                    const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   const ProductMemory<Rows> memory{ptx::computed_once(shared_memory)};
   if (threadIdx.x == 0) memory.control().init();
   __syncthreads();
-  ptx::allow_next_kernel();
-  take_role<Rows>([&] { Multiplier<Rows, Mul1>(memory, ring, layer.experts.codebook).multiply(product); },
-                  [&] {
-                    // The activation lets FC2 start only once the packing is long finished.
-                    if (product.is_fc1) ptx::wait_for_prior_kernels();
-                    ptx::Stage batch;
-                    memory.control().queue.write(layer, product, batch);
-                  },
-                  [&] { Loader<Rows>(memory, ring).load_weights(); },
-                  [&] {
-                    ptx::wait_for_prior_kernels();
-                    Loader<Rows>(memory, ring).load_rows(product);
-                  });
+
+  take_role<Rows>(
+      [&]() __attribute__((always_inline)) {
+        Multiplier<Rows, Mul1>(memory, ring, layer.experts.codebook).multiply();
+      },
+      [&] {
+        // Only FC1 can start before the packing is finished.
+        if (product.is_fc1) ptx::wait_for_prior_kernels();
+        ptx::Stage batch;
+        memory.control().queue.write(layer, product, batch);
+      },
+      [&] { Loader<Rows>(memory, ring).load_weights(); },
+      [&] {
+        ptx::wait_for_prior_kernels();
+        ptx::allow_next_kernel();
+        Loader<Rows>(memory, ring).load_rows(product);
+      });
 }
 
 template <int Rows>

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "core/gpu.hpp"
-#include "ops/exl3_moe/slab_readers.cuh"
 #include "ops/exl3_moe/tasks.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -15,6 +14,9 @@ inline constexpr int kMathWarps = kTaskColumns / exl3::kTileSize;
 inline constexpr int kMathThreads = kMathWarps * 32;
 inline constexpr int kProductThreads = kMathThreads + ptx::kWarpgroupThreads;
 inline constexpr int kMaxStages = 16;
+
+// A slab of weights lies as four rows of 16 tiles. The padding puts their runs in different banks.
+__host__ __device__ constexpr int tile_row_pitch(int half_bits) { return kTaskColumns * half_bits + 32; }
 
 // The widest expert decides how many stages fit.
 struct Ring {
@@ -46,7 +48,7 @@ struct alignas(1024) ProductControl {
 
 template <int Rows>
 struct ProductMemory {
-  static constexpr bool kHasTotals = Rows > 64;  // Or else they fit in registers.
+  static constexpr bool kHasTotals = Rows == kTallRows;
   static constexpr unsigned kTotals = sizeof(ProductControl);
   static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
   static constexpr unsigned kInputBytes = Rows * kSlabRowBytes;

@@ -2,7 +2,6 @@
 
 namespace samebits::exl3_moe {
 
-template void launch_product<16>(const Layer&, const Product&, const Launch&);
-template void launch_product<32>(const Layer&, const Product&, const Launch&);
+template void launch_product<kShortRows>(const Layer&, const Product&, const Launch&);
 
 }  // namespace samebits::exl3_moe

@@ -2,8 +2,6 @@
 
 namespace samebits::exl3_moe {
 
-template void launch_product<64>(const Layer&, const Product&, const Launch&);
-template void launch_product<96>(const Layer&, const Product&, const Launch&);
-template void launch_product<128>(const Layer&, const Product&, const Launch&);
+template void launch_product<kTallRows>(const Layer&, const Product&, const Launch&);
 
 }  // namespace samebits::exl3_moe

@@ -18,8 +18,9 @@ struct Task {
   int slabs;  // Zero if a narrow piece lacks these columns or this segment. kEnd after the last task.
   int segment_slabs;
   int half_bits;
-  int rows;
-  int columns;
+  int sums_stride;  // Here, so that the compiler cannot keep each row's offset in a register.
+  std::int16_t rows;
+  std::int16_t columns;
 };
 
 // Tasks count through the segments, the column groups, gate and up, and the blocks. Those that run side by
@@ -31,10 +32,13 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
   const int first_column = (index - rest * product.column_groups.value) * kTaskColumns;
   const int projection = product.is_fc1 ? rest % 2 : kDown;
   const int block_index = product.is_fc1 ? rest / 2 : rest;
+  // Read in any case, so that it does not wait for the count.
+  const int4 words =
+      __ldcg(reinterpret_cast<const int4*>(layer.packing.blocks + min(block_index, layer.max_blocks - 1)));
   if (block_index >= blocks) return {.slabs = Task::kEnd};
 
   const Experts& experts = layer.experts;
-  const moe::RowBlock block = layer.packing.blocks[block_index];
+  const moe::RowBlock block{words.x, words.y, words.z};
   const TableEntry entry = experts.table[block.expert * kProjections + projection];
   const int outputs = product.is_fc1 ? entry.intermediate : experts.hidden;
   const int all_slabs = (product.is_fc1 ? experts.hidden : entry.intermediate) / exl3::kSlabSize;
@@ -54,8 +58,9 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
           .slabs = first_column < outputs ? slabs : 0,
           .segment_slabs = segment_slabs,
           .half_bits = entry.half_bits,
-          .rows = block.rows,
-          .columns = min(kTaskColumns, outputs - first_column)};
+          .sums_stride = product.columns,
+          .rows = static_cast<std::int16_t>(block.rows),
+          .columns = static_cast<std::int16_t>(min(kTaskColumns, outputs - first_column))};
 }
 
 // In shared memory. The writer and each reader keep a place of their own in it, from product to product.
@@ -71,7 +76,7 @@ class TaskQueue {
   // For a whole warp. The grid's blocks take turns at the tasks.
   __device__ __forceinline__ void write(const Layer& layer, const Product& product, ptx::Stage& place) {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const int blocks = *layer.packing.block_count;
+    const int blocks = __ldcg(layer.packing.block_count);
     bool ended = false;
 #pragma unroll 1
     for (int turn = lane % kBatch; !ended; turn += kBatch, place.advance(kBatches)) {

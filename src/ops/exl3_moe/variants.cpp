@@ -27,30 +27,18 @@ constexpr Variant<Exl3Moe> variant(std::string_view name) {
       Splits == Split::none ? nullptr : may_split, workspace_bytes};
 }
 
-template <int Rows, Split Splits = Split::none>
-constexpr Variant<Exl3Moe> chain(std::string_view name) {
-  return variant<Rows, Splits, launch_chain_of<Rows>>(name);
-}
-
-template <int Rows, Split Splits = Split::none>
-constexpr Variant<Exl3Moe> grid(std::string_view name) {
-  return variant<Rows, Splits, launch_grid<Rows>>(name);
-}
-
 }  // namespace
 
 std::span<const Variant<Exl3Moe>> kernel_variants() {
-  static constexpr std::array kVariants{chain<64>("chain_64"),
-                                        chain<96>("chain_96"),
-                                        chain<128>("chain_128"),
-                                        chain<32>("chain_32"),
-                                        chain<16>("chain_16"),
-                                        chain<16, Split::fc1>("chain_16_split_fc1"),
-                                        chain<16, Split::both>("chain_16_split"),
-                                        grid<64>("grid_64"),
-                                        grid<16>("grid_16"),
-                                        grid<16, Split::fc1>("grid_16_split_fc1"),
-                                        grid<16, Split::both>("grid_16_split")};
+  using enum Split;
+  constexpr auto kShortChain = launch_chain_of<kShortRows>;
+  static constexpr std::array kVariants{variant<kTallRows, none, launch_chain_of<kTallRows>>("chain_128"),
+                                        variant<kShortRows, none, kShortChain>("chain_32"),
+                                        variant<kShortRows, fc1, kShortChain>("chain_32_split_fc1"),
+                                        variant<kShortRows, both, kShortChain>("chain_32_split"),
+                                        variant<kShortRows, none, launch_grid>("grid_32"),
+                                        variant<kShortRows, fc1, launch_grid>("grid_32_split_fc1"),
+                                        variant<kShortRows, both, launch_grid>("grid_32_split")};
   return kVariants;
 }
 

@@ -2,8 +2,6 @@
 // expert, so any number of teams can each work it out and agree, which saves a launch.
 #pragma once
 
-#include <climits>
-
 #include "ops/moe/packing.hpp"
 #include "ops/moe/team.cuh"
 
@@ -13,7 +11,7 @@ struct FewRoutes {
   static constexpr int kMax = Team::kThreads;
 
   RoutePlace places[kMax];
-  alignas(16) unsigned experts[kMax];  // Skipped routes sort last.
+  alignas(16) int keys[kMax];          // By expert, then by route. Skipped routes sort last.
   alignas(16) int block_starts[kMax];  // A route's row, if that is the first of a block.
 
   // Fills `places`. One team of the grid also publishes the packing.
@@ -21,37 +19,43 @@ struct FewRoutes {
                                        bool publishes) {
     const int routes = call.routes();
     const int expert = team.thread < routes ? call.expert_of(team.thread) : -1;
-    const auto key = static_cast<unsigned>(expert);
-    experts[team.thread] = key;
+    const int first_key = (expert >= 0 ? expert : call.experts()) * kMax;
+    keys[team.thread] = first_key + team.thread;
     team.sync();
-    int lower = 0;
-    int rank = 0;
-    int later = 0;
+    int first_row = 0;
+    int row = 0;
     for_each_route(routes, [&](int other) {
-      lower += experts[other] < key ? 1 : 0;
-      rank += experts[other] == key && other < team.thread ? 1 : 0;
-      later += experts[other] == key && other >= team.thread ? 1 : 0;
+      first_row += is_below(keys[other], first_key);
+      row += is_below(keys[other], first_key + team.thread);
     });
-    const RoutePlace place{expert, lower + rank, rank};
+    const int rank = row - first_row;
+    const RoutePlace place{expert, row, rank};
     const int height = packing.block_rows.value;
     const bool starts_block = expert >= 0 && packing.block_rows.divide(rank) * height == rank;
     places[team.thread] = place;
-    block_starts[team.thread] = starts_block ? place.row : INT_MAX;
+    block_starts[team.thread] = starts_block ? row : kMax;
     team.sync();
     if (!publishes || team.thread >= routes) return;
 
     int block = 0;
     int blocks = 0;
+    int end_row = 0;
     for_each_route(routes, [&](int other) {
-      block += block_starts[other] < place.row ? 1 : 0;
-      blocks += block_starts[other] < INT_MAX ? 1 : 0;
+      block += is_below(block_starts[other], row);
+      blocks += is_below(block_starts[other], kMax);
+      end_row += is_below(keys[other], first_key + kMax);
     });
     packing.places[team.thread] = place;
-    if (starts_block) packing.blocks[block] = {expert, place.row, min(later, height)};
+    if (starts_block) packing.blocks[block] = {expert, place.row, min(end_row - row, height)};
     if (team.thread == 0) *packing.block_count = blocks;
   }
 
  private:
+  // 1 or 0. Added to a count, it takes two instructions where a comparison takes three.
+  static __device__ __forceinline__ int is_below(int a, int b) {
+    return static_cast<int>(static_cast<unsigned>(a - b) >> 31);
+  }
+
   // It may visit a few entries past the last route, which look like skipped ones.
   template <class Visit>
   static __device__ __forceinline__ void for_each_route(int routes, const Visit& visit) {

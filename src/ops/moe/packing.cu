@@ -9,6 +9,7 @@ namespace samebits::moe {
 namespace {
 
 constexpr int kThreads = kMaxExperts;
+constexpr int kHeightClasses = 8;
 
 __global__ void __launch_bounds__(Team::kThreads)
     pack_few_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing) {
@@ -41,15 +42,16 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Scan::TempStorage scans[2];
   __shared__ int counts[kMaxExperts];
   __shared__ int first_rows[kMaxExperts];
-  __shared__ int first_blocks[kMaxExperts];
+  __shared__ int height_counts[kHeightClasses];
   __shared__ int next_ranks[kMaxExperts * kMaxPieces];
 
   const int own = static_cast<int>(threadIdx.x);
   const int pieces = call.pieces.value;
   const int height = packing.block_rows.value;
-  const auto blocks_for = [&](int rows) { return packing.block_rows.divide(rows + height - 1); };
+
   const auto expert_of = [&](int route) { return call.expert_of(route); };
   for (int piece = 0; piece < pieces; ++piece) next_ranks[piece * kThreads + own] = 0;
+  if (own < kHeightClasses) height_counts[own] = 0;
   __syncthreads();
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
@@ -60,12 +62,29 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   const int count = next_ranks[own * pieces];  // The same for all of its pieces.
   for (int piece = 0; piece < pieces; ++piece) next_ranks[own * pieces + piece] = 0;
+  const int in_line = packing.block_rows.divide(packing.tallest_first ? count : count + height - 1);
+  const int left_over = max(count - in_line * height, 0);
+  const int height_class = left_over > 0 ? packing.block_rows.divide((left_over - 1) * kHeightClasses) : 0;
+  int last_block = left_over > 0 ? atomicAdd(&height_counts[height_class], pieces) : 0;
+  int first_row = 0;
+  int first_block = 0;
   int blocks = 0;
+  Scan(scans[0]).ExclusiveSum(count * pieces, first_row);
+  Scan(scans[1]).ExclusiveSum(in_line * pieces, first_block, blocks);
   counts[own] = count;
-  Scan(scans[0]).ExclusiveSum(count * pieces, first_rows[own]);
-  Scan(scans[1]).ExclusiveSum(blocks_for(count) * pieces, first_blocks[own], blocks);
-  if (own == 0) *packing.block_count = blocks;
+  first_rows[own] = first_row;
   __syncthreads();
+  for (int other = kHeightClasses - 1; other >= 0; --other) {
+    if (other == height_class) last_block += blocks;
+    blocks += height_counts[other];
+  }
+  if (own == 0) *packing.block_count = blocks;
+  for (int piece = 0; piece < pieces; ++piece, first_row += count) {
+    const int expert = own * pieces + piece;
+    for (int i = 0; i < in_line; ++i)
+      packing.blocks[first_block++] = {expert, first_row + i * height, min(count - i * height, height)};
+    if (left_over > 0) packing.blocks[last_block++] = {expert, first_row + in_line * height, left_over};
+  }
 
   for_own_routes(call.routes(), expert_of, [&](int route, int expert) {
     if (expert < 0) {
@@ -74,14 +93,8 @@ __global__ void __launch_bounds__(kThreads)
     }
     const int whole = call.pieces.divide(expert);
     const int piece = expert - whole * pieces;
-    const int rows = counts[whole];
     const int rank = atomicAdd(&next_ranks[expert], 1);
-    const int row = first_rows[whole] + piece * rows + rank;
-    packing.places[route] = {expert, row, rank};
-    const int block = packing.block_rows.divide(rank);
-    if (block * height == rank)
-      packing.blocks[first_blocks[whole] + piece * blocks_for(rows) + block] = {expert, row,
-                                                                                min(rows - rank, height)};
+    packing.places[route] = {expert, first_rows[whole] + piece * counts[whole] + rank, rank};
   });
 }
 

@@ -30,6 +30,8 @@ struct Packing {
   int* block_count;
   RowBlock* blocks;    // By ascending expert.
   RoutePlace* places;  // By route.
+  // Lets the blocks come roughly by falling height instead. An expert's full blocks stay together.
+  bool tallest_first = false;
 
   // Every block has a route, and only an expert's last is not full.
   static int max_blocks(const Call& call, int block_rows) {
