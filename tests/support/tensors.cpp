@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -31,6 +32,8 @@ double relative_error(const std::vector<double>& got, const std::vector<double>&
   }
   const Tensor left = Tensor::copy_of(got, Device::cpu());
   const Tensor right = Tensor::copy_of(expected, Device::cpu());
+  if (std::equal(left.as<char>(), left.as<char>() + left.view().span_bytes(), right.as<char>()))
+    return ::testing::AssertionSuccess();
   const auto element = [size = size_of(got.dtype)](const Tensor& tensor, std::int64_t index) {
     std::uint64_t bits = 0;
     std::memcpy(&bits, tensor.as<std::byte>() + index * size, size);
@@ -41,7 +44,7 @@ double relative_error(const std::vector<double>& got, const std::vector<double>&
   for (std::int64_t i = 0; i < got.elements(); ++i) {
     if (element(left, i) != element(right, i) && differing++ == 0) first = i;
   }
-  if (differing == 0) return ::testing::AssertionSuccess();
+
   return ::testing::AssertionFailure()
          << fmt::format("{} of {} differ; first at row {}, column {}: {:#x}, expected {:#x}", differing,
                         to_string(got.shape), first / got.shape[-1], first % got.shape[-1],

@@ -169,6 +169,37 @@ TEST(Exl3MoeGpu, EveryStageEqualsTheTwinAndTokenByTokenCallsAtRealSizes) {
   }
 }
 
+// A stage of the ring that is refilled too early spoils about one slab in a million, which no short call
+// shows.
+TEST(Exl3MoeGpu, LongCallsKeepTheirBits) {
+  SKIP_WITHOUT_GPU();
+  constexpr std::int64_t kTokens = 3072;
+  constexpr std::int64_t kHidden = 4096;
+  constexpr int kExperts = 7;
+  constexpr int kRepeats = 10;
+  Layers layers;
+  for (int expert = 0; expert < kExperts; ++expert)
+    layers.add_random(kHidden, 2048, {3, 4, 3.0 + expert % 2});
+  const Exl3Experts experts = layers.gather(Device::cuda());
+  const Tensor x = on_gpu(random_tensor(bf16, {kTokens, kHidden}, 1));
+  const Tensor ids = on_gpu(cycling_ids(kTokens, 8, kExperts));
+  const Tensor weights = on_gpu(random_tensor(f32, {kTokens, 8}, 2));
+  const Tensor out(f16, {kTokens, kHidden}, Device::cuda());
+  Exl3Moe op{{x, ids, weights, out}, experts.views()};
+  run_now(op);
+  const Tensor first = Tensor::copy_of(out, Device::cpu());
+  // Whole calls have full tiles, and short parts have the lowest ones.
+  for (const auto& [capacity, repeats] : {std::pair{3072, kRepeats}, {24, 1}, {6, 1}}) {
+    op.tokens.capacity = capacity;
+    for (const std::string_view variant : variants(op)) {
+      for (int repeat = 0; repeat < repeats; ++repeat) {
+        run_now(op, {.variant = variant});
+        EXPECT_TRUE(same_bits(out, first)) << variant << " in parts of " << capacity;
+      }
+    }
+  }
+}
+
 TEST(Exl3MoeGpu, TheWorkspaceForItsCapacityServesEveryCall) {
   SKIP_WITHOUT_GPU();
   constexpr std::int64_t kTokens = 700;
