@@ -73,6 +73,11 @@ std::vector<Shape> all_shapes() {
         .top = 2,
         .routes = Routes::skewed,
         .activation = gelu_tanh}},
+      // Blocks of about 90 and 110 rows, and segments of five slabs.
+      {mcg,
+       mixed,
+       {.tokens = 120, .hidden = 1280, .intermediate = 128, .experts = 4, .top = 3, .captures = false}},
+      {mul1, mixed, {145, 128, 256, 4, 3}},
       // More routes than K is split for, and the most experts and slots.
       {mcg,
        mixed,

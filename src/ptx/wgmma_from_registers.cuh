@@ -26,6 +26,7 @@ __device__ __forceinline__ void wgmma_step(Fragment<Columns>& sum, const Matrice
                  : "+l"(descriptor), "+r"(flag), "+r"(spare), SAMEBITS_BINDINGS_##columns                 \
                  : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]));                   \
   }
+SAMEBITS_WGMMA_STEP(16, "%11, %12, %13, %14")
 SAMEBITS_WGMMA_STEP(32, "%19, %20, %21, %22")
 SAMEBITS_WGMMA_STEP(48, "%27, %28, %29, %30")
 SAMEBITS_WGMMA_STEP(64, "%35, %36, %37, %38")

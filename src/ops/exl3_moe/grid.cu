@@ -133,6 +133,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 void launch_grid(const Layer& layer, const Launch& launch) {
   if (layer.call.routes() > moe::FewRoutes::kMax)
     moe::launch_packing(layer.call, layer.packing, launch.stream);
+
   const Ring ring = ProductMemory<kShortRows>::ring_for(layer.experts);
   const Grid grid{.blocks = static_cast<unsigned>(usable_sms(launch)),
                   .threads = kProductThreads,

@@ -14,14 +14,14 @@ class Loader {
 
   __device__ __forceinline__ void load_weights() {
     // An expert that fills tall tiles tends to have several, which find its weights in L2.
-    constexpr ptx::Eviction kEviction = Rows < 64 ? ptx::Eviction::first : ptx::Eviction::normal;
+    constexpr ptx::Eviction kEviction = Rows == kTallRows ? ptx::Eviction::normal : ptx::Eviction::first;
     for_each_task([&](const Task& task, int slabs) {
       const std::byte* source = task.weights;
       const std::uint32_t stride = task.tile_row_bytes;
       const std::uint32_t bytes = task.columns * task.half_bits;
       const int pitch = tile_row_pitch(task.half_bits);
-      for_each_slab(slabs, 4 * bytes, [&](ptx::Barrier& landed) {
-        std::byte* target = memory_.start + ring_.weights(stage_.index);
+      for_each_slab(task, slabs, 4 * bytes, [&](int place, ptx::Barrier& landed) {
+        std::byte* target = memory_.start + ring_.weights(stage_.index) + place * 4 * pitch;
 #pragma unroll
         for (int row = 0; row < 4; ++row, source += stride)
           ptx::load_bytes(target + row * pitch, source, bytes, landed, kEviction);
@@ -34,28 +34,38 @@ class Loader {
     for_each_task([&](const Task& task, int slabs) {
       const std::byte* source = task.input;
       const std::uint32_t bytes = task.rows * kSlabRowBytes;
-      for_each_slab(slabs, bytes, [&](ptx::Barrier& landed) {
-        ptx::load_bytes(memory_.input(stage_.index), source, bytes, landed);
+      for_each_slab(task, slabs, bytes, [&](int place, ptx::Barrier& landed) {
+        ptx::load_bytes(memory_.input(stage_.index * kSlabs + place), source, bytes, landed);
         source += product.slab_bytes;
       });
     });
   }
 
  private:
+  static constexpr int kSlabs = ProductMemory<Rows>::kStageSlabs;
+
   template <class Load>
   __device__ __forceinline__ void for_each_task(const Load& load) {
     memory_.control().queue.read(
         batch_, [](const Task& task) { return task.slabs; }, load);
   }
 
+  // Calls load(place in the stage, barrier). No stage holds slabs of two segments.
   template <class Load>
-  __device__ __forceinline__ void for_each_slab(int slabs, std::uint32_t bytes, const Load& load) {
+  __device__ __forceinline__ void for_each_slab(const Task& task, int slabs, std::uint32_t bytes,
+                                                const Load& load) {
+    const int segment_slabs = task.segment_slabs;
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab, stage_.advance(ring_.stages)) {
+    for (int in_segment = 0; slabs > 0; stage_.advance(ring_.stages)) {
+      if (in_segment == 0) in_segment = min(slabs, segment_slabs);
+      const int count = min(in_segment, kSlabs);
       ptx::StageBarriers& barriers = memory_.control().stages[stage_.index];
       barriers.empty.wait(stage_.lap ^ 1);
-      load(barriers.full);
-      barriers.full.arrive_expecting(bytes);
+#pragma unroll 1
+      for (int place = 0; place < count; ++place) load(place, barriers.full);
+      barriers.full.arrive_expecting(count * bytes);
+      in_segment -= count;
+      slabs -= count;
     }
   }
 

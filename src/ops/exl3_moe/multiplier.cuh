@@ -25,7 +25,7 @@ class Multiplier {
 
  private:
   // At widths 3 and 4, a block takes the lowest tile that holds it. The others have only the tallest.
-  static constexpr int kHeightStep = Rows <= kMaxWarpHeight ? 8 : 16;
+  static constexpr int kHeightStep = Rows <= kShortRows ? 8 : 16;
 
   struct Job {
     const Task& task;

@@ -1,8 +1,6 @@
 // A product as a launch of its own, and the roles that it shares with the persistent grid.
 #pragma once
 
-#include <algorithm>
-
 #include "core/launch.cuh"
 #include "ops/exl3_moe/launches.hpp"
 #include "ops/exl3_moe/loader.cuh"

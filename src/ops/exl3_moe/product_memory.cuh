@@ -1,5 +1,5 @@
 // The shared memory of a block that multiplies: barriers and tasks, the totals of a tall tile, and a ring of
-// stages, each with one slab of rows and of weights.
+// stages, each with slabs of rows and of weights.
 #pragma once
 
 #include <algorithm>
@@ -49,6 +49,9 @@ struct alignas(1024) ProductControl {
 template <int Rows>
 struct ProductMemory {
   static constexpr bool kHasTotals = Rows == kTallRows;
+  // Decoding is bound by its count of instructions, and a stage costs about 25. The totals leave a tall tile
+  // no room to spread those.
+  static constexpr int kStageSlabs = kHasTotals ? 1 : 4;
   static constexpr unsigned kTotals = sizeof(ProductControl);
   static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
   static constexpr unsigned kInputBytes = Rows * kSlabRowBytes;
@@ -56,9 +59,10 @@ struct ProductMemory {
   std::byte* start;
 
   static Ring ring_for(const Experts& experts) {
-    const unsigned weight_bytes = 4 * tile_row_pitch(experts.max_half_bits);
-    const int stages = std::min<int>(kMaxStages, (kMaxSharedBytes - kInputs) / (kInputBytes + weight_bytes));
-    return {stages, kInputs + stages * kInputBytes, weight_bytes};
+    const unsigned weight_bytes = kStageSlabs * 4 * tile_row_pitch(experts.max_half_bits);
+    const int stages = std::min<int>(
+        kMaxStages / kStageSlabs, (kMaxSharedBytes - kInputs) / (kStageSlabs * kInputBytes + weight_bytes));
+    return {stages, kInputs + stages * kStageSlabs * kInputBytes, weight_bytes};
   }
 
   [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
@@ -67,8 +71,8 @@ struct ProductMemory {
   [[nodiscard]] __device__ __forceinline__ float4* totals() const {
     return reinterpret_cast<float4*>(start + kTotals);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* input(int stage) const {
-    return start + (kInputs + stage * kInputBytes);
+  [[nodiscard]] __device__ __forceinline__ std::byte* input(int slab) const {
+    return start + (kInputs + slab * kInputBytes);
   }
 };
 

@@ -9,8 +9,46 @@
 
 namespace samebits::exl3_moe {
 
-// Up to here mma.sync is the faster: wgmma's waits cost some 50 cycles a slab.
-inline constexpr int kMaxWarpHeight = 32;
+// Adds a slab to the sums with mma.sync. decode(step) gives the weights.
+template <int Height, class Decode>
+__device__ __forceinline__ void add_by_warp(ptx::Fragment<Height>& sums, const std::byte* rows,
+                                            const Decode& decode) {
+  constexpr int kTiles = Height / 8;
+  auto& tiles = reinterpret_cast<float(&)[kTiles][4]>(sums.values);
+  const unsigned lane = threadIdx.x % 32;
+  const unsigned piece = lane % 8 * kSlabRowBytes + (lane / 8 ^ lane % 8) * 16;
+  ptx::Matrices two_steps[kTiles];
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const ptx::Matrices weights = decode(step);
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      if (step % 2 == 0)
+        two_steps[i] = ptx::load_matrices(rows + (piece ^ step * 32) + i * 8 * kSlabRowBytes);
+      ptx::mma_16x8x16<F16>(tiles[i], weights, two_steps[i].pairs[step % 2 * 2],
+                            two_steps[i].pairs[step % 2 * 2 + 1]);
+    }
+  }
+}
+
+// The same with wgmma. While it runs, the scheduler's other three warps decode.
+template <int Height, class Decode>
+__device__ __forceinline__ void add_by_warpgroup(ptx::Fragment<Height>& sums, ptx::SwizzledRows rows,
+                                                 bool keep, const Decode& decode) {
+  constexpr int kAtOnce = Height <= 80 ? 4 : Height <= 112 ? 2 : 1;  // As registers allow.
+#pragma unroll
+  for (int step = 0; step < 4; step += kAtOnce) {
+    ptx::Matrices weights[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) weights[i] = decode(step + i);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      ptx::wgmma_step(sums, weights[i], rows + (step + i) * ptx::kWgmmaStepBytes, keep || step + i > 0);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+  }
+}
 
 // Where this lane's run lies in a slab, as exl3::Trellis places it.
 __device__ __forceinline__ unsigned own_run(unsigned half_bits) {
@@ -29,79 +67,54 @@ class RingReader {
   // There is at least one slab.
   template <int HalfBits, bool Mul1, int Height>
   __device__ __forceinline__ void sum(unsigned run, int slabs, ptx::Fragment<Height>& sums) {
-    if constexpr (Height <= kMaxWarpHeight) {
-      sum_by_warp<exl3::Trellis<HalfBits, Mul1>>(run, slabs, sums);
-    } else {
-      sum_by_warpgroup<exl3::Trellis<HalfBits, Mul1>>(run, slabs, sums);
-    }
-  }
+    using Format = exl3::Trellis<HalfBits, Mul1>;
+    constexpr bool kByWarp = Rows != kTallRows;
+    constexpr int kSlabs = ProductMemory<Rows>::kStageSlabs;
 
- private:
-  template <class Format>
-  __device__ __forceinline__ typename Format::Stream await_weights(unsigned run) const {
-    memory_.control().stages[stage_.index].full.wait(stage_.lap);
-    return Format::open(Format::load(memory_.start + (ring_.weights(stage_.index) + run)));
-  }
+    if constexpr (kByWarp) sums = {};
 
-  __device__ __forceinline__ void release(int stage) const {
-    if (ptx::elect_one()) memory_.control().stages[stage].empty.arrive();
-  }
-
-  template <class Format, int Height>
-  __device__ __forceinline__ void sum_by_warp(unsigned run, int slabs, ptx::Fragment<Height>& sums) {
-    constexpr int kTiles = Height / 8;
-    const unsigned lane = threadIdx.x % 32;
-    const unsigned piece = lane % 8 * kSlabRowBytes + (lane / 8 ^ lane % 8) * 16;
-    auto& tiles = reinterpret_cast<float(&)[kTiles][4]>(sums.values);
-    sums = {};
-#pragma unroll 1
-    do {
-      const auto stream = await_weights<Format>(run);
-      ptx::Matrices two_steps[kTiles];
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        if (step % 2 == 0) {
-#pragma unroll
-          for (int i = 0; i < kTiles; ++i)
-            two_steps[i] =
-                ptx::load_matrices(memory_.input(stage_.index) + (piece ^ step * 32) + i * 8 * kSlabRowBytes);
-        }
-        const ptx::Matrices weights = Format::fragment(stream, step, codebook_);
-#pragma unroll
-        for (int i = 0; i < kTiles; ++i)
-          ptx::mma_16x8x16<F16>(tiles[i], weights, two_steps[i].pairs[step % 2 * 2],
-                                two_steps[i].pairs[step % 2 * 2 + 1]);
-      }
-      release(stage_.index);
-      stage_.advance(ring_.stages);
-    } while (--slabs > 0);
-  }
-
-  // There are no registers to decode a step while the one before runs. The scheduler's other three warps fill
-  // the gap.
-  template <class Format, int Height>
-  __device__ __forceinline__ void sum_by_warpgroup(unsigned run, int slabs, ptx::Fragment<Height>& sums) {
-    int slab = 0;
+    const bool releases = threadIdx.x % 32 == 0;
+    ptx::StageBarriers* held = nullptr;
+    int left = slabs;
     // A loop that could be skipped would need sums to start from, and the compiler would set them amid
     // wgmmas.
 #pragma unroll 1
     do {
-      const auto stream = await_weights<Format>(run);
-      const auto inputs = ptx::SwizzledRows::at(memory_.input(0)).skip_rows(stage_.index * Rows);
+      const int stage = stage_.index;
+      ptx::StageBarriers* barriers = memory_.control().stages + stage;
+      barriers->full.wait(stage_.lap);
+      const auto load = [&](int place) {
+        return Format::load(memory_.start + (ring_.weights(stage) + run) +
+                            place * 4 * tile_row_pitch(HalfBits));
+      };
+      auto words = load(0);
+      // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
+      // together, so a stage is kept until the next one's turn.
+      if (kByWarp && releases && left < slabs) held->empty.arrive();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const ptx::Matrices weights = Format::fragment(stream, step, codebook_);
-        ptx::wgmma_fence();
-        ptx::wgmma_step(sums, weights, inputs + step * ptx::kWgmmaStepBytes, slab > 0 || step > 0);
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<0>();
+      for (int i = 0; i < kSlabs; ++i) {
+        if (i > 0 && i >= left) break;
+        const auto stream = Format::open(words);
+        if (i + 1 < kSlabs) words = load(i + 1);
+        const auto decode = [&](int step) { return Format::fragment(stream, step, codebook_); };
+        if constexpr (kByWarp) {
+          add_by_warp(sums, memory_.input(stage * kSlabs + i), decode);
+        } else {
+          const auto rows = ptx::SwizzledRows::at(memory_.input(0)).skip_rows((stage * kSlabs + i) * Rows);
+          add_by_warpgroup(sums, rows, i > 0 || left < slabs, decode);
+        }
       }
-      release(stage_.index);
+      held = barriers;
+      if (!kByWarp && releases) held->empty.arrive();
       stage_.advance(ring_.stages);
-    } while (++slab < slabs);
-    sums.pin();
+      left -= kSlabs;
+    } while (left > 0);
+
+    if constexpr (!kByWarp) sums.pin();
+    if (kByWarp && releases) held->empty.arrive();
   }
 
+ private:
   ProductMemory<Rows> memory_;
   const Ring& ring_;
   const exl3::Codebook& codebook_;
