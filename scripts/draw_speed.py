@@ -112,6 +112,26 @@ def widths(results: list[dict[str, str]]) -> str:
     return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in table)
 
 
+def expert_variations(results: list[dict[str, str]]) -> str:
+    """A table of EXL3 experts under other conditions, each over its usual case's time. Empty without any."""
+    conditions = {
+        "exl3_moe_8_rows": "in 8-row tiles",
+        "exl3_moe_skewed": "half of the routes to one expert",
+        "exl3_moe_widths": "over width 4",
+    }
+    times = {row["case"]: float(row["us"]) for row in results}
+    lines = []
+    for family, condition in conditions.items():
+        for result in (row for row in results if row["family"] == family):
+            shape = result["case"].partition("/")[2]
+            usual_shape = re.sub(r"_b\d_", "_b4_", shape) if family == "exl3_moe_widths" else shape
+            if usual := times.get(f"exl3_moe/{usual_shape}"):
+                us = float(result["us"])
+                lines.append(f"| {condition} | `{shape}` | {us:.0f} | {us / usual:.2f} |\n")
+    head = "\n| EXL3 experts | case | us | times the usual time |\n|---|---|--:|--:|\n"
+    return head + "".join(lines) if lines else ""
+
+
 def text(x: float, y: float, words: str, style: str = "", anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{style}" text-anchor="{anchor}">{escape(words)}</text>'
 
@@ -169,7 +189,7 @@ def documents(root: Path) -> dict[Path, str]:
     card, *others = sorted({row["card"] for row in results})
     if others:
         raise SystemExit(f"{RESULTS} mixes results of an {card} and an {others[0]}")
-    tables = figures(families, card) + widths(results)
+    tables = figures(families, card) + widths(results) + expert_variations(results)
     return {PAGE: f"{before}{BEGIN}{tables}\n{END}{after}", CHART: chart(families, card)}
 
 
