@@ -7,27 +7,12 @@
 #include "numerics/elementary.hpp"
 #include "numerics/formats.hpp"
 #include "numerics/gates.hpp"
+#include "numerics/rank.hpp"
 #include "ops/router/call.hpp"
 
 namespace samebits::router {
 
-// Orders like the value that it stands for, with both zeros equal and NaN above infinity.
-using Rank = std::uint32_t;
-
 inline constexpr Rank kClosed = 0;  // Below minus infinity: an expert that cannot be chosen.
-inline constexpr std::uint32_t kSignBit = 0x80000000;
-
-SAMEBITS_HD Rank rank_of(float value) {
-  // Adding zero turns -0 into +0. On a GPU it also gives every NaN the one pattern.
-#ifdef __CUDA_ARCH__
-  const std::uint32_t bits = bits_of(__fadd_rn(value, 0.0F));
-#else
-  const std::uint32_t bits = bits_of(narrow<float>(value + 0.0F));
-#endif
-  return bits ^ (static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> 31) | kSignBit);
-}
-
-SAMEBITS_HD float value_of(Rank rank) { return float_from_bits(rank >= kSignBit ? rank - kSignBit : ~rank); }
 
 // From the value of the row's highest rank.
 SAMEBITS_HD bool is_valid_row(float largest) { return std::fabs(largest) <= 0x1.fffffep127F; }
