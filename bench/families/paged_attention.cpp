@@ -1,7 +1,11 @@
 // attention_decode and attention_prefill, with the heads of Qwen3-8B and Qwen3-30B-A3B.
 #include <fmt/core.h>
 
+#include <set>
+
 #include "bench/cases.hpp"
+#include "bench/samples.hpp"
+#include "core/portable.hpp"
 #include "samebits/attention.hpp"
 
 namespace samebits::bench {
@@ -24,13 +28,56 @@ std::vector<std::int32_t> multiples(std::int32_t count, std::int32_t step) {
   return values;
 }
 
-Problem make(Pools& pools, const Batch& batch) {
+// The twin decodes one row from its request's pages, which follow each other in the cache.
+bool row_matches_twin(const PagedAttention& op, const Batch& batch, std::int64_t row) {
+  const auto length =
+      static_cast<std::int32_t>(batch.context - (batch.rows_each - 1 - row % batch.rows_each));
+  const std::int32_t pages = ceil_div(length, kPageSize);
+  const std::int64_t first_page = row / batch.rows_each * (batch.context / kPageSize);
+  const auto on_cpu = [](const TensorView& view) { return Tensor::copy_of(view, Device::cpu()); };
+  const auto list = [&](const std::vector<std::int32_t>& values) {
+    return on_cpu(TensorView::packed(values.data(), DType::i32, {std::ssize(values)}));
+  };
+  const Tensor out(op.out.dtype, {kHeads, kHeadSize});
+  run(PagedAttention{.q = on_cpu(op.q.slice(0, row, 1)),
+                     .k_cache = on_cpu(op.k_cache.slice(0, first_page, pages)),
+                     .v_cache = on_cpu(op.v_cache.slice(0, first_page, pages)),
+                     .qo_indptr = list({0, 1}),
+                     .kv_indptr = list({0, pages}),
+                     .kv_indices = list(multiples(pages, 1)),
+                     .kv_last_page_len = list({length - (pages - 1) * kPageSize}),
+                     .out = out.view().reshape({1, kHeads, kHeadSize}),
+                     .max_kv_length = length});
+  return same_bytes(on_cpu(op.out.slice(0, row, 1).reshape({kHeads, kHeadSize})), out);
+}
+
+// As make_problem, without the variants that split keys: at 32K rows their workspace would be 33 GB.
+template <class OpOn>
+Problem make_walking_problem(Rotation rotation, Work work, OpOn op_on) {
+  const PagedAttention op = op_on(0);
+  std::vector<std::string_view> walking = variants(op);
+  std::erase_if(walking,
+                [&](std::string_view name) { return plan(op, {.variant = name}).workspace_bytes > 0; });
+  return {.key = tuning_key(op),
+          .variants = walking,
+          .default_variant = plan(op).variant,
+          .rotation = rotation,
+          .work = work,
+          .outputs = {{op.out}},
+          .launch = [=](int index, std::string_view variant, Stream stream) {
+            run(op_on(index % rotation.copies), {.stream = stream, .variant = variant});
+          }};
+}
+
+Problem make(Pools& pools, const Batch& batch, bool long_prompt) {
   const auto [kv_heads, context, requests, rows_each] = batch;
   const std::int32_t pages_each = context / kPageSize;
   const Dims cache{requests * pages_each, kPageSize, kv_heads, kHeadSize};
   const Dims queries{requests * rows_each, kHeads, kHeadSize};
   const std::int64_t cache_bytes = 4 * cache.product();
-  const Rotation rotation = Rotation::of_inputs(cache_bytes);
+  // A millisecond of long prompts would read too little of the cache.
+  const Rotation rotation =
+      long_prompt ? Rotation::of_weights(cache_bytes) : Rotation::of_inputs(cache_bytes);
   const Copies k = pools.random(DType::bf16, cache, rotation.copies);
   const Copies v = pools.random(DType::bf16, cache, rotation.copies);
   const PagedAttention first{.q = pools.random(DType::bf16, queries)[0],
@@ -41,23 +88,34 @@ Problem make(Pools& pools, const Batch& batch) {
                              .out = pools.scratch(DType::bf16, queries)[0],
                              .max_kv_length = context};
   const Work work{static_cast<double>(cache_bytes), 4.0 * queries.product() * (context - rows_each / 2.0)};
-  return make_problem(pools, rotation, work, {{first.out}}, [=](int copy) {
+  const auto op_on = [=](int copy) {
     PagedAttention op = first;
     op.k_cache = k[copy];
     op.v_cache = v[copy];
     return op;
-  });
+  };
+  Problem problem = long_prompt ? make_walking_problem(rotation, work, op_on)
+                                : make_problem(pools, rotation, work, {{first.out}}, op_on);
+  problem.matches_twin = [=] {
+    return std::ranges::all_of(sample_indices(queries[0], 4),
+                               [&](std::int64_t row) { return row_matches_twin(op_on(0), batch, row); });
+  };
+  return problem;
 }
 
 std::vector<Case> cases() {
   constexpr std::int32_t kMaxTokens = 1 << 19;  // 2 GiB of cache.
   constexpr std::int32_t kMaxScores = 1 << 24;  // For each head. Past this, every variant fills the GPU.
+  const std::set<std::string> benchmarked_decodes{"b1_ctx1024",  "b1_ctx8192",  "b1_ctx65536", "b16_ctx1024",
+                                                  "b16_ctx8192", "b64_ctx1024", "b64_ctx8192"};
   std::vector<Case> list;
   const auto add = [&](const char* family, const std::string& size, const Batch& batch) {
-    list.push_back(
-        {.family = family,
-         .name = fmt::format("{}/{}_ctx{}{}", family, size, batch.context, batch.kv_heads == 4 ? "_kv4" : ""),
-         .make = [=](Pools& pools) { return make(pools, batch); }});
+    const std::string shape =
+        fmt::format("{}_ctx{}{}", size, batch.context, batch.kv_heads == 4 ? "_kv4" : "");
+    list.push_back({.family = family,
+                    .name = fmt::format("{}/{}", family, shape),
+                    .benchmarked = benchmarked_decodes.contains(shape),
+                    .make = [=](Pools& pools) { return make(pools, batch, false); }});
   };
   for (const std::int32_t kv_heads : {8, 4}) {
     for (std::int32_t context = 256; context <= 65536; context *= 2) {
@@ -68,6 +126,14 @@ std::vector<Case> cases() {
           add("attention_prefill", fmt::format("q{}", rows), {kv_heads, context, 1, rows});
       }
     }
+  }
+  for (const std::int32_t context : {2048, 8192, 32768}) {
+    list.push_back({.family = "attention_prefill",
+                    .name = fmt::format("attention_prefill/b1_ctx{}", context),
+                    .benchmarked = true,
+                    .make = [=](Pools& pools) {
+                      return make(pools, {8, context, 1, context}, true);
+                    }});
   }
   return list;
 }

@@ -64,6 +64,18 @@ TEST(BenchCases, TheCheckSeesOneWrongBit) {
   }
 }
 
+TEST(BenchCases, AttentionsCheckSeesOneWrongBit) {
+  for (const char* name : {"attention_decode/b2_ctx256", "attention_prefill/q128_ctx256"}) {
+    bench::Pools pools = cpu_pools(1 << 20);
+    const bench::Problem problem = named(name).set_up(pools);
+    problem.launch(0, "", nullptr);
+    EXPECT_TRUE(problem.matches_twin()) << name;
+    const TensorView out = problem.outputs.written[0];
+    out.as<std::uint16_t>()[out.elements() - 1] ^= 1;
+    EXPECT_FALSE(problem.matches_twin()) << name;
+  }
+}
+
 TEST(BenchPools, LendDistinctMemoryUntilItIsReclaimed) {
   bench::Pools pools = cpu_pools();
   const bench::Copies first = pools.scratch(DType::f32, {129}, 2);
