@@ -147,17 +147,25 @@ Spec paged_attention_spec() {
   const std::vector<Shape> shapes{
       {"edges", bf16, 4, 1, 128, edges, Kind::small},
       {"chunk", f16, 6, 2, 64, {{30, 140}, {1, 20}}, Kind::small},
+      {"chunk", bf16, 8, 1, 128, {{17, 330}}, Kind::small, true},  // More tiles than stages.
       {"chunk", bf16, 4, 1, 256, {{20, 140}}, Kind::small, true},
       {"mixed", bf16, 9, 3, 64, mixed, Kind::plain, true},
       {"mixed", f16, 7, 1, 128, mixed, Kind::plain, false, 400},
       {"mixed", bf16, 12, 1, 256, mixed},
       {"mixed", f16, 2, 2, 256, mixed, Kind::plain, true, 48},
       {"non_finite", bf16, 4, 2, 64, {{16, 136}, {2, 131}}, Kind::non_finite},
+      {"non_finite", f16, 2, 2, 128, {{140, 400}, {2, 131}}, Kind::non_finite, true},
       {"long_sum", f16, 2, 1, 64, {{1, 17500}}, Kind::long_sum},
       {"many", bf16, 16, 1, 64,
        repeated(300,
                 [](int i) {
                   return Request{i % 3, i % 17 + 3};
+                })},
+      // More requests than the wgmma kernel has threads to search them with.
+      {"many", bf16, 3, 1, 128,
+       repeated(400,
+                [](int i) {
+                  return Request{i % 2, i % 5 + 1};
                 })},
       // Qwen3-8B's heads, and Qwen3.5's.
       {"decode", bf16, 32, 8, 128,

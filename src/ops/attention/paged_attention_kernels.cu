@@ -7,6 +7,7 @@
 #include "core/launch.cuh"
 #include "ops/attention/backends.hpp"
 #include "ops/attention/paged_kernel.cuh"
+#include "ops/attention/prefill.hpp"
 
 namespace samebits::attention {
 namespace {
@@ -77,11 +78,13 @@ std::size_t partials_bytes(const PagedAttention& op) { return Partials::bytes(Ca
 }  // namespace
 
 std::span<const Variant<PagedAttention>> paged_attention_kernels() {
-  static constexpr std::array<Variant<PagedAttention>, 4> kVariants{{
+  static constexpr std::array<Variant<PagedAttention>, 6> kVariants{{
       {"split", launch_variant<false, true>, fits_grid<false>, partials_bytes},
       {"walk", launch_variant<false, false>, fits_grid<false>},
       {"split_wide", launch_variant<true, true>, fits_grid<true>, partials_bytes},
       {"walk_wide", launch_variant<true, false>, fits_grid<true>},
+      {"walk_wgmma", prefill::launch_freely, prefill::supports},
+      {"walk_wgmma_turns", prefill::launch_in_turns, prefill::supports},
   }};
   return kVariants;
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "numerics/formats.hpp"
 #include "ops/attention/batch.hpp"
@@ -17,7 +18,9 @@ constexpr std::array kGeometries{Geometry{DType::bf16, 64, 3, 3},   Geometry{DTy
 
 void expect_twins_bits(const Batch& batch, DType out_dtype = DType::f32, int max_sms = 0) {
   const Tensor expected = batch.attend(Device::cpu(), {}, out_dtype);
-  for (const std::string_view variant : {"split", "walk", "split_wide", "walk_wide"}) {
+  std::vector<std::string_view> names{"split", "walk", "split_wide", "walk_wide"};
+  if (batch.geometry.head_size == 128) names.insert(names.end(), {"walk_wgmma", "walk_wgmma_turns"});
+  for (const std::string_view variant : names) {
     EXPECT_TRUE(same_bits(batch.attend(Device::cuda(), {.variant = variant, .max_sms = max_sms}, out_dtype),
                           expected))
         << variant << ", " << to_string(batch.geometry) << ", out " << to_string(out_dtype);
@@ -49,7 +52,8 @@ TEST(AttentionGpu, RaggedBatches) {
 // More segments than merge_partials takes at once, under a bound far above the length.
 TEST(AttentionGpu, LongContext) {
   SKIP_WITHOUT_GPU();
-  for (const Geometry& geometry : {Geometry{DType::f16, 64, 1, 2}, Geometry{DType::bf16, 256, 1, 2}}) {
+  for (const Geometry& geometry :
+       {Geometry{DType::f16, 64, 1, 2}, Geometry{DType::f16, 128, 1, 2}, Geometry{DType::bf16, 256, 1, 2}}) {
     const int length = geometry.head_size == 64 ? 17500 : 4400;
     const Sequence sequence(geometry, length, 4);
     Batch batch(geometry, {{&sequence, length - 2, length}}, {.page_size = 48});
@@ -72,10 +76,24 @@ TEST(AttentionGpu, NonFiniteTokens) {
   }
 }
 
-// Sums that are subnormal or signed zeros, in rows whose neighbours go on into another segment.
-TEST(AttentionGpu, TinyValuesAndHugeLogits) {
+// With a head to a row, a wide block's own rows reach into three tiles.
+TEST(AttentionGpu, NonFiniteValuesInSeveralTilesOfABlock) {
   SKIP_WITHOUT_GPU();
-  const Geometry geometry{DType::bf16, 64, 1, 2};
+  const Geometry geometry{DType::f16, 128, 2, 1};
+  const Sequence sequence(geometry, 500, 9);
+  for (const int token : {245, 300, 360, 499}) set_columns(sequence.v, token, token % 100, 20, INFINITY);
+  expect_twins_bits(Batch(geometry, {{&sequence, 240, 500}}));
+}
+
+// The wgmma kernel has a loader and a search for requests of its own.
+class AttentionGpuAtHeadSize : public ::testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, AttentionGpuAtHeadSize, ::testing::Values(64, 128),
+                         ::testing::PrintToStringParamName());
+
+// Sums that are subnormal or signed zeros, in rows whose neighbours go on into another segment.
+TEST_P(AttentionGpuAtHeadSize, TinyValuesAndHugeLogits) {
+  SKIP_WITHOUT_GPU();
+  const Geometry geometry{DType::bf16, GetParam(), 1, 2};
   for (const float sharpness : {2.0F, 60.0F, 2e6F}) {
     SCOPED_TRACE(sharpness);
     const Sequence sequence(geometry, 260, 7, sharpness);
@@ -89,10 +107,10 @@ TEST(AttentionGpu, TinyValuesAndHugeLogits) {
   }
 }
 
-TEST(AttentionGpu, BadIndices) {
+TEST_P(AttentionGpuAtHeadSize, BadIndices) {
   SKIP_WITHOUT_GPU();
   constexpr int kHuge = std::numeric_limits<int>::max();
-  const Geometry geometry{.kv_heads = 1};
+  const Geometry geometry{.head_size = GetParam(), .kv_heads = 1};
   const Sequence sequence(geometry, 150, 8);
   const auto spoiled = [&](const char* what, const std::function<void(Batch&)>& spoil) {
     SCOPED_TRACE(what);

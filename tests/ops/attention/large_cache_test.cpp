@@ -5,7 +5,7 @@
 namespace samebits::testing {
 namespace {
 
-constexpr Geometry kGeometry{.kv_heads = 2};
+constexpr Geometry kGeometry{.head_size = 128, .kv_heads = 1};
 constexpr int kTokens = 150;
 constexpr int kPageSize = 16;
 constexpr std::int64_t kPageElements = std::int64_t{kPageSize} * kGeometry.kv_heads * kGeometry.head_size;
@@ -51,7 +51,7 @@ TEST(AttentionTwin, ReachesPagesPastTwoToThe31Elements) {
 TEST(AttentionGpu, ReachesPagesPastTwoToThe31Elements) {
   SKIP_WITHOUT_GPU();
   check_far_pages(Tensor(kGeometry.dtype, kStorageShape, Device::cuda()),
-                  {"split", "walk", "split_wide", "walk_wide"});
+                  {"split", "walk", "split_wide", "walk_wide", "walk_wgmma", "walk_wgmma_turns"});
 }
 
 }  // namespace

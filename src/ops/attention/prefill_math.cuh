@@ -1,0 +1,290 @@
+// A multiplying warpgroup of the wgmma kernel. While the tensor cores add one tile's values to its sums, it
+// turns the next tile's scores into weights.
+//
+// A thread holds two queries, and element i of a fragment belongs to query i / 2 % 2.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/attention/prefill_block.cuh"
+#include "ptx/registers.cuh"
+#include "ptx/wgmma_halves.cuh"
+
+namespace samebits::attention::prefill {
+
+// The two warpgroups alternate, the first one first. Each waits at its own numbered barrier, where the other
+// arrives.
+struct Turns {
+  bool enabled;
+  int warpgroup;
+
+  __device__ __forceinline__ void open() const {
+    if (warpgroup == 1) pass();
+  }
+  __device__ __forceinline__ void take() const {
+    if (enabled) ptx::sync_numbered<kMathThreads>(1 + warpgroup);
+  }
+  __device__ __forceinline__ void pass() const {
+    if (enabled) ptx::arrive_numbered<kMathThreads>(2 - warpgroup);
+  }
+  // Nobody would take a turn after the second warpgroup's last.
+  __device__ __forceinline__ void pass_last() const {
+    if (warpgroup == 0) pass();
+  }
+};
+
+template <class Half>
+class Multiplier {
+ public:
+  __device__ Multiplier(const Params& p, Memory& memory, int warpgroup)
+      : p_(p), memory_(memory), turns_{p.in_turns, warpgroup} {}
+
+  __device__ __forceinline__ void run() {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Query query = locate(which);
+      lengths_[which] = query.live ? p_.call.length(memory_.share.request, query.row) : kPaddingRow;
+      fetch(query, which);
+    }
+    // The shuffle tells the compiler that this is the same in all lanes.
+    const int tiles = __shfl_sync(kAllLanes, ceil_div(memory_.share.keys, kTileKeys), 0);
+    if (tiles > 0) walk(tiles);
+    store(0);
+    store(1);
+  }
+
+ private:
+  using Values = ptx::Fragment<kHeadSize>;
+  using Scores = ptx::Fragment<kTileKeys>;
+  static constexpr int kHeadSteps = kHeadSize / kStep;
+  static constexpr int kKeySteps = kTileKeys / kStep;
+
+  struct Query {
+    int row;  // Counted from the request's first.
+    int head;
+    bool live;  // Places past the request's last query repeat it. Their results are dropped.
+  };
+
+  __device__ __forceinline__ void walk(int tiles) {
+    turns_.open();
+    memory_.k_ring.wait_until_full(0);
+    take_turn();
+    start_scores(0);
+    turns_.pass();
+    ptx::wgmma_wait<0>();
+    weigh(0, level_);
+    memory_.v_ring.wait_until_full(0);
+    narrow_weights();
+
+    int segment = 0;
+    int next_segment_tile = kShortestSegment / kTileKeys;
+    bool sums_started = false;
+#pragma unroll 1
+    for (int tile = 1; tile < tiles; ++tile) {
+      memory_.k_ring.wait_until_full(tile);
+      take_turn();
+      start_scores(tile);
+      start_sums(tile - 1, sums_started);
+      turns_.pass();
+
+      sums_started = tile != next_segment_tile;
+      float level[2] = {sums_started ? level_[0] : kEmptyLevel, sums_started ? level_[1] : kEmptyLevel};
+      ptx::wgmma_wait<1>();
+      weigh(tile, level);
+      // Not needed until the next turn. But without this loop between them, ptxas waits for the sums before
+      // it weighs.
+      memory_.v_ring.wait_until_full(tile);
+      finish_sums(tile - 1);
+      if (!sums_started) {
+        merge_segment();
+        next_segment_tile = segment_start(++segment + 1, kHeadSize) / kTileKeys;
+      } else if (__any_sync(kAllLanes, level[0] != level_[0] || level[1] != level_[1])) {
+        raise_sums(level);
+      }
+      level_[0] = level[0];
+      level_[1] = level[1];
+      narrow_weights();
+    }
+
+    take_turn();
+    start_sums(tiles - 1, sums_started);
+    turns_.pass_last();
+    finish_sums(tiles - 1);
+    merge_segment();
+  }
+
+  __device__ __forceinline__ void take_turn() {
+    ptx::pin(q_);
+    ptx::pin(weights_);
+    scores_.pin();
+    values_.pin();
+    weight_.pin();
+    turns_.take();
+    ptx::wgmma_fence();
+  }
+
+  __device__ __forceinline__ void start_scores(unsigned tile) {
+    const ptx::SwizzledRows k = ptx::SwizzledRows::at(memory_.k) + tile % kStages * kTileBytes;
+#pragma unroll
+    for (int step = 0; step < kHeadSteps; ++step) {
+      ptx::wgmma_half_step<Half>(scores_, q_[step],
+                                 k + (step / 4 * kPanelBytes + step % 4 * ptx::kWgmmaStepBytes), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void start_sums(unsigned tile, bool keep) {
+    const ptx::SwizzledRows v = ptx::SwizzledRows::at(memory_.v) + tile % kStages * kTileBytes;
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      ptx::wgmma_half_step<Half>(weight_, weights_[step], ptx::SwizzledRows::at(memory_.ones),
+                                 keep || step > 0);
+      ptx::wgmma_half_step<Half>(values_, weights_[step],
+                                 ptx::TransposedRows<kPanelBytes>{v.skip_rows(step * kStep)},
+                                 keep || step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void finish_sums(int tile) {
+    ptx::wgmma_wait<0>();
+    values_.pin();
+    weight_.pin();
+    ptx::pin(weights_);
+    memory_.v_ring.release(tile);
+  }
+
+  // Replaces finished scores with their f32 weights, and moves `level` past the tile.
+  __device__ __forceinline__ void weigh(int tile, float (&level)[2]) {
+    scores_.pin();
+    memory_.k_ring.release(tile);
+    float* scores = scores_.values;
+    if (__any_sync(kAllLanes, min(lengths_[0], lengths_[1]) < (tile + 1) * kTileKeys)) {
+      const int first_key = tile * kTileKeys + first_column();
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) {
+        if (i / 4 * 8 + i % 2 >= lengths_[i / 2 % 2] - first_key) scores[i] = -INFINITY;
+      }
+    }
+    const float to_logit = logit_scale(p_.call.scale);
+#pragma unroll
+    for (int which = 0; which < 2; ++which)
+      level[which] = next_level(level[which], top_score(which), to_logit);
+    const Weigher<Half> weighers[2] = {{level[0], to_logit}, {level[1], to_logit}};
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] = weighers[i / 2 % 2](scores[i]);
+    scores_.pin();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float top_score(int which) const {
+    const float* scores = scores_.values + 2 * which;
+    float even = scores[0];
+    float odd = scores[1];
+#pragma unroll
+    for (int i = 4; i < Scores::kSize; i += 4) {
+      even = max_or_nan(even, scores[i]);
+      odd = max_or_nan(odd, scores[i + 1]);
+    }
+    float top = max_or_nan(even, odd);
+    top = max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 1));
+    return max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 2));
+  }
+
+  // Sixteen columns of a fragment have the layout of one left operand.
+  __device__ __forceinline__ void narrow_weights() {
+#pragma unroll
+    for (int i = 0; i < Scores::kSize / 2; ++i)
+      weights_[i / 4].pairs[i % 4] = narrow_pair<Half>(scores_.values[2 * i], scores_.values[2 * i + 1]);
+  }
+
+  __device__ __forceinline__ void raise_sums(const float (&level)[2]) {
+    const float factor[2] = {level_factor(level_[0], level[0]), level_factor(level_[1], level[1])};
+#pragma unroll
+    for (int i = 0; i < Values::kSize; ++i) values_.values[i] *= factor[i / 2 % 2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) weight_.values[i] *= factor[i / 2];
+  }
+
+  __device__ __forceinline__ void merge_segment() {
+    float factor[2];
+    float part_factor[2];
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const float merged = fmaxf(total_level_[which], level_[which]);
+      factor[which] = level_factor(total_level_[which], merged);
+      part_factor[which] = level_factor(level_[which], merged);
+      total_level_[which] = merged;
+      total_weight_[which] =
+          merge(total_weight_[which], factor[which], weight_.values[2 * which], part_factor[which]);
+    }
+#pragma unroll
+    for (int i = 0; i < Values::kSize; ++i)
+      totals_[i] = merge(totals_[i], factor[i / 2 % 2], values_.values[i], part_factor[i / 2 % 2]);
+  }
+
+  // The first of the thread's two neighbouring columns in each eight.
+  [[nodiscard]] static __device__ int first_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
+
+  [[nodiscard]] __device__ __forceinline__ Query locate(int which) const {
+    // Otherwise the output's addresses would be worked out before the walk, and take registers from it.
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const Share& share = memory_.share;
+    const int place = share.first_query + thread / kWarpSize * 16 + thread % kWarpSize / 4 + 8 * which;
+    const int query = min(place, share.request.rows * p_.group.value - 1);
+    const int row = p_.group.divide(query);
+    return {row, (own_kv_head(p_.call) - row) * p_.group.value + query, place == query};
+  }
+
+  __device__ __forceinline__ void fetch(const Query& query, int which) {
+    const auto* pairs = reinterpret_cast<const std::uint32_t*>(
+        p_.call.q.at(memory_.share.request.first_row + query.row, query.head));
+#pragma unroll
+    for (int piece = 0; piece < 2 * kHeadSteps; ++piece)
+      q_[piece / 2].pairs[piece % 2 * 2 + which] = pairs[piece * 4 + first_column() / 2];
+  }
+
+  __device__ __forceinline__ void store(int which) const {
+    const Query query = locate(which);
+    if (!query.live) return;
+    const int length = lengths_[which];
+    // The sums of a row without keys are zero, so the filler can stand as its factor.
+    const float factor = length > 0 ? normaliser(total_level_[which], total_weight_[which]) : filler(length);
+    // Every loader's notes came before a tile that this thread has waited for.
+    const auto result = [&](float sum, int column) {
+      return memory_.first_non_finite[column] < length ? float_from_bits(kNanF32) : normalise(sum, factor);
+    };
+    std::byte* out = p_.call.out.at(memory_.share.request.first_row + query.row, query.head);
+#pragma unroll
+    for (int piece = 0; piece < kHeadSize / 8; ++piece) {
+      const int column = piece * 8 + first_column();
+      const float* sums = totals_ + 4 * piece + 2 * which;
+      const float2 pair{result(sums[0], column), result(sums[1], column + 1)};
+      if (p_.call.out_dtype == DType::f32) {
+        reinterpret_cast<float2*>(out)[column / 2] = pair;
+      } else {
+        reinterpret_cast<std::uint32_t*>(out)[column / 2] = narrow_pair<Half>(pair.x, pair.y);
+      }
+    }
+  }
+
+  const Params& p_;
+  Memory& memory_;
+  Turns turns_;
+  int lengths_[2] = {};
+  ptx::Matrices q_[kHeadSteps] = {};
+  Scores scores_ = {};
+  ptx::Matrices weights_[kKeySteps] = {};
+
+  // The segment so far.
+  float level_[2] = {kEmptyLevel, kEmptyLevel};
+  ptx::Fragment<8> weight_ = {};
+  Values values_ = {};
+
+  // The segments before it.
+  float total_level_[2] = {kEmptyLevel, kEmptyLevel};
+  float total_weight_[2] = {};
+  float totals_[Values::kSize] = {};
+};
+
+}  // namespace samebits::attention::prefill
