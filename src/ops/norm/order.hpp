@@ -16,6 +16,9 @@ inline constexpr int kNormChain = 8;
 // A kernel holds a row in one block's registers.
 inline constexpr int kMaxNormWidth = 16384;
 
+// On the CPU.
+float sum_of_squares(const void* x, DType dtype, int width);
+
 SAMEBITS_HD float inverse_rms(float sum_of_squares, int width, float epsilon) {
   return 1.0F / sqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
 }

@@ -12,7 +12,6 @@
 #include "ops/norm/order.hpp"
 
 namespace samebits {
-namespace {
 
 float sum_of_squares(const void* x, DType dtype, int width) {
   std::array<float, kMaxNormWidth / kNormChain> sums;
@@ -30,6 +29,8 @@ float sum_of_squares(const void* x, DType dtype, int width) {
   }
   return count > 0 ? sums[0] : 0;
 }
+
+namespace {
 
 SAMEBITS_CPU_CLONES void normalize_row(const NormOperands& op, std::int64_t token, std::int64_t head) {
   void* x = op.x.row(token, head);

@@ -1,0 +1,88 @@
+// A tile of 64 block keys against a group of query rows: its layout in shared memory, and its product.
+//
+// Keys are the 64-row operand, 16 to a warp. The other has a column for each head of each query row, in an
+// order that leaves all four heads of a row in one thread:
+//
+//   column within 16     0  1  2  3  4  5  6  7  8  9 10 11 12 13 14 15
+//   row within 4         0  0  1  1  2  2  3  3  0  0  1  1  2  2  3  3     = lane % 4
+//   head                 0  1  0  1  0  1  0  1  2  3  2  3  2  3  2  3
+#pragma once
+
+#include "ops/indexer/order.hpp"
+#include "ops/rows/octet.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace samebits::indexer {
+
+inline constexpr int kTileBlocks = ptx::kWgmmaRows;
+inline constexpr int kWarpBlocks = 16;
+inline constexpr int kSlabs = 2;
+inline constexpr int kSlabChunks = 8;
+inline constexpr int kQuadRows = 4;
+
+static_assert(kSlabs * kSlabChunks * kOctet == kIndexHeadSize, "a head is two slabs of 128 bytes");
+
+// Heads as wgmma reads them: each half in a slab of its own, under the 128-byte swizzle.
+template <int Count>
+struct alignas(1024) SwizzledHeads {
+  uint4 chunks[kSlabs][Count][kSlabChunks];
+
+  __device__ __forceinline__ uint4* at(int slab, unsigned head, unsigned chunk) {
+    return &chunks[slab][head][chunk ^ (head % kSlabChunks)];
+  }
+};
+
+using KeyTile = SwizzledHeads<kTileBlocks>;
+template <int Rows>
+using QueryTile = SwizzledHeads<Rows * kIndexHeads>;
+template <int Rows>
+using Dots = ptx::Fragment<Rows * kIndexHeads>;
+
+SAMEBITS_HD unsigned row_of_column(unsigned column) { return column / 16 * kQuadRows + column % 8 / 2; }
+SAMEBITS_HD unsigned head_of_column(unsigned column) { return column % 16 / 8 * 2 + column % 2; }
+
+// For row 4 * quad + lane % 4, and key 16 * warp + 8 * lower + lane / 4.
+template <int Columns>
+__device__ __forceinline__ float score_of(const ptx::Fragment<Columns>& dots, int quad, int lower) {
+  const int first = 8 * quad + 2 * lower;
+  return block_score(dots.values[first], dots.values[first + 1], dots.values[first + 4],
+                     dots.values[first + 5]);
+}
+
+// A warp reads only its own keys, so it need not wait for the other warps' copies.
+template <class Half>
+__device__ __forceinline__ Dots<kQuadRows> multiply_in_warp(KeyTile& keys, QueryTile<kQuadRows>& queries) {
+  const unsigned lane = threadIdx.x % kWarpLanes;
+  const unsigned key = threadIdx.x / kWarpLanes * kWarpBlocks + lane % 16;
+  float left[4] = {};
+  float right[4] = {};
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+    for (int chunk = 0; chunk < kSlabChunks; chunk += 2) {
+      const ptx::Matrices a = ptx::load_matrices(keys.at(slab, key, chunk + lane / 16));
+      const ptx::Matrices b = ptx::load_matrices(queries.at(slab, lane % 16, chunk + lane / 16));
+      ptx::mma_16x8x16<Half>(left, a, b.pairs[0], b.pairs[2]);
+      ptx::mma_16x8x16<Half>(right, a, b.pairs[1], b.pairs[3]);
+    }
+  }
+  return {{left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]}};
+}
+
+template <class Half, int Columns>
+__device__ __forceinline__ void multiply_in_warpgroup(ptx::Fragment<Columns>& dots, KeyTile& keys,
+                                                      SwizzledHeads<Columns>& queries) {
+  dots.pin();
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    ptx::wgmma_slab<Half>(dots, ptx::SwizzledRows::at(keys.chunks[slab]),
+                          ptx::SwizzledRows::at(queries.chunks[slab]), slab > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  dots.pin();
+}
+
+}  // namespace samebits::indexer
