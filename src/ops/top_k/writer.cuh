@@ -19,8 +19,8 @@ __device__ __forceinline__ std::uint32_t sum_through_lane(std::uint32_t value) {
 
 // Scores that are surely chosen, and scores that are chosen by their place: as counts, or as masks.
 struct AboveAndTied {
-  std::uint32_t above = 0;
-  std::uint32_t tied = 0;
+  std::uint32_t above;
+  std::uint32_t tied;
 };
 
 // A block takes consecutive tiles of a row, each dealt to its threads in consecutive runs.
