@@ -21,6 +21,7 @@ Spec fp8_quantize_weight_spec();
 Spec rms_norm_spec();
 Spec swiglu_spec();
 Spec route_spec();
+Spec top_k_spec();
 Spec rope_spec();
 Spec embedding_spec();
 Spec greedy_choice_spec();
@@ -39,6 +40,7 @@ inline std::vector<Spec> all_specs() {
           rms_norm_spec(),
           swiglu_spec(),
           route_spec(),
+          top_k_spec(),
           rope_spec(),
           embedding_spec(),
           greedy_choice_spec(),

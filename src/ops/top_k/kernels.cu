@@ -20,8 +20,8 @@ constexpr Variant<TopK> tiled(std::string_view name) {
   static_assert(Blocks <= kMaxClusterBlocks && Threads >= kWarpLanes && Threads <= kMaxTileThreads);
   const auto launch_tiles = [](const TopK& op, const Launch& launch) {
     launch_kernel<choose_in_tiles<Scores>>(
-        {.blocks = dim3(op.scores.shape[0] * Blocks), .threads = dim3(Threads), .cluster = Blocks}, launch.stream,
-        call_of(op), Team{std::countr_zero(Blocks), std::countr_zero(Threads * Scores)});
+        {.blocks = dim3(op.scores.shape[0] * Blocks), .threads = dim3(Threads), .cluster = Blocks},
+        launch.stream, call_of(op), Team{std::countr_zero(Blocks), std::countr_zero(Threads * Scores)});
   };
   // In a cluster, more than half of the blocks must have a tile of the widest row.
   const auto supports = [](const TopK& op) {

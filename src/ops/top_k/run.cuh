@@ -10,7 +10,8 @@ namespace samebits::top_k {
 template <int Scores>
 class Run {
  public:
-  static_assert(Scores % kOctet == 0 && Scores <= 32, "a run is whole octets, and has a bit in a word for each score");
+  static_assert(Scores % kOctet == 0 && Scores <= 32,
+                "a run is whole octets, and has a bit in a word for each score");
 
   // Starts the loads from index `first` on. They stay inside the row's width, but may pass its length.
   __device__ __forceinline__ void fetch(const Call& call, unsigned row, int first) {

@@ -107,7 +107,8 @@ class Search {
     ptx::Barrier landed;
 
     // Every block waits for all that is sent to it, so none ends while it is still a target.
-    __device__ __forceinline__ LaneBins sum_over_blocks(const LaneBins& mine, int parity, int block, int blocks) {
+    __device__ __forceinline__ LaneBins sum_over_blocks(const LaneBins& mine, int parity, int block,
+                                                        int blocks) {
       const unsigned lane = threadIdx.x;
       if (lane == 0) landed.arrive_expecting(blocks * sizeof(quads[0]));
 #pragma unroll 1
@@ -125,7 +126,8 @@ class Search {
       for (int source = 0; source < kMaxClusterBlocks; ++source) {
 #pragma unroll
         for (int quad = 0; quad < kLaneQuads; ++quad) {
-          const uint4 sent = source < blocks ? *reinterpret_cast<const uint4*>(quads[source][quad][lane]) : uint4{};
+          const uint4 sent =
+              source < blocks ? *reinterpret_cast<const uint4*>(quads[source][quad][lane]) : uint4{};
           sums.of[4 * quad] += sent.x;
           sums.of[4 * quad + 1] += sent.y;
           sums.of[4 * quad + 2] += sent.z;
@@ -146,7 +148,9 @@ class Search {
     }
   };
 
-  __device__ __forceinline__ LaneBins& lane_counts() { return reinterpret_cast<LaneBins*>(counts_)[threadIdx.x]; }
+  __device__ __forceinline__ LaneBins& lane_counts() {
+    return reinterpret_cast<LaneBins*>(counts_)[threadIdx.x];
+  }
   __device__ __forceinline__ void clear_counts() { lane_counts() = {}; }
 
   // For each bin, how many of the block's scores are in it or a higher one.
@@ -155,7 +159,8 @@ class Search {
     clear_counts();
 #pragma unroll
     for (int i = kLaneBins - 2; i >= 0; --i) bins.of[i] += bins.of[i + 1];
-    const std::uint32_t in_higher_lanes = __reduce_add_sync(kAllLanes, bins.of[0]) - sum_through_lane(bins.of[0]);
+    const std::uint32_t in_higher_lanes =
+        __reduce_add_sync(kAllLanes, bins.of[0]) - sum_through_lane(bins.of[0]);
 #pragma unroll
     for (std::uint32_t& sum : bins.of) sum += in_higher_lanes;
     return bins;

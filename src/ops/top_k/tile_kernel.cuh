@@ -68,8 +68,9 @@ __global__ void __launch_bounds__(kMaxTileThreads) choose_in_tiles(Call call, Te
   }
 
   Writer writer(call.indices.row<std::int32_t>(row), interval.places, interval.before, of_warps);
-  for_each_tile(
-      [&](int first, bool is_live) { writer.write_tile(first, is_live ? run.masks(interval) : AboveAndTied{}); });
+  for_each_tile([&](int first, bool is_live) {
+    writer.write_tile(first, is_live ? run.masks(interval) : AboveAndTied{});
+  });
 }
 
 }  // namespace samebits::top_k
