@@ -27,6 +27,11 @@ Spec embedding_spec();
 Spec greedy_choice_spec();
 Spec cache_write_spec();
 Spec paged_attention_spec();
+Spec expand_blocks_spec();
+Spec resolve_slots_spec();
+Spec sparse_attention_spec();
+Spec sparse_partials_spec();
+Spec merge_partials_spec();
 
 inline std::vector<Spec> all_specs() {
   return {fp8_gemm_spec(),
@@ -46,6 +51,11 @@ inline std::vector<Spec> all_specs() {
           greedy_choice_spec(),
           cache_write_spec(),
           paged_attention_spec(),
+          expand_blocks_spec(),
+          resolve_slots_spec(),
+          sparse_attention_spec(),
+          sparse_partials_spec(),
+          merge_partials_spec(),
           exl3_moe_spec(),
           exl3_decode_spec(),
           exl3_linear_spec()};

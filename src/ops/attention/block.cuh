@@ -38,6 +38,17 @@ struct BlockShape {
   static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
 };
 
+// Calls body(Shape{}) with the block shape for these queries.
+template <bool Wide, class Body>
+auto with_shape(const TensorView& q, const Body& body) {
+  const auto with_head_size = [&]<class Half>(Half) {
+    if (q.shape[2] == 64) return body(BlockShape<Half, 64, Wide>{});
+    if (q.shape[2] == 128) return body(BlockShape<Half, 128, Wide>{});
+    return body(BlockShape<Half, 256, Wide>{});
+  };
+  return q.dtype == DType::bf16 ? with_head_size(Bf16{}) : with_head_size(F16{});
+}
+
 // A thread's place in its block.
 template <class Shape>
 struct Seat {

@@ -93,12 +93,6 @@ struct Call {
   int max_kv_length;
   float scale;
   DType out_dtype;
-
- private:
-  // Written out, so that the host's rounding mode plays no part.
-  static float default_scale(int head_size) {
-    return head_size == 128 ? 0x1.6a09e6p-4F : (head_size == 64 ? 0.125F : 0.0625F);
-  }
 };
 
 }  // namespace samebits::attention

@@ -47,4 +47,16 @@ void check_cache(Checker& check, const TensorView& k_cache, const TensorView& v_
                 "k_cache's head size must be 64, 128 or 256, not {}", shape[3]);
 }
 
+void check_queries(Checker& check, const TensorView& q, const TensorView& k_cache,
+                   std::optional<float> scale) {
+  check_heads(check, "q", q, 3).dtype(k_cache.dtype).shape(with_last(q.shape, k_cache.shape[3]));
+  const std::int64_t heads = q.shape[1];
+  check.require(heads > 0 && heads % k_cache.shape[2] == 0,
+                "q's {} heads must be a positive multiple of k_cache's {}", heads, k_cache.shape[2]);
+  check.require(std::max<std::int64_t>(q.shape[0], 1) <= kMaxExtent / heads,
+                "q has shape {}, past the limit of 2^30 rows x heads", to_string(q.shape));
+  const float factor = scale.value_or(1.0F);
+  check.require(factor >= 0x1p-64F && factor <= 0x1p64F, "scale must be from 2^-64 to 2^64, not {}", factor);
+}
+
 }  // namespace samebits::attention

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "core/portable.hpp"
@@ -17,6 +18,13 @@ namespace samebits::attention {
 
 // Kernels move heads in pieces of this size.
 inline constexpr int kChunkBytes = 16;
+
+inline constexpr std::int64_t kMaxKeys = std::int64_t{1} << 24;  // For one row.
+
+// 1 / sqrt(head_size), written out, so that the host's rounding mode plays no part.
+inline float default_scale(int head_size) {
+  return head_size == 128 ? 0x1.6a09e6p-4F : (head_size == 64 ? 0.125F : 0.0625F);
+}
 
 // [rows, heads, head_size].
 struct Heads {
@@ -78,5 +86,8 @@ Argument check_heads(Checker& check, std::string_view name, const TensorView& vi
 void check_distinct_heads(const Checker& check, std::string_view name, const TensorView& view);
 // Checks everything that Cache relies on.
 void check_cache(Checker& check, const TensorView& k_cache, const TensorView& v_cache);
+// After check_cache().
+void check_queries(Checker& check, const TensorView& q, const TensorView& k_cache,
+                   std::optional<float> scale);
 
 }  // namespace samebits::attention

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -13,18 +12,10 @@ namespace samebits {
 template <>
 struct OpTraits<PagedAttention> {
   static Device check(const PagedAttention& op) {
-    constexpr std::int64_t kMaxKvLength = std::int64_t{1} << 24;
     Checker check(PagedAttention::kName);
     attention::check_cache(check, op.k_cache, op.v_cache);
 
-    attention::check_heads(check, "q", op.q, 3)
-        .dtype(op.k_cache.dtype)
-        .shape(with_last(op.q.shape, op.k_cache.shape[3]));
-    const std::int64_t heads = op.q.shape[1];
-    check.require(heads > 0 && heads % op.k_cache.shape[2] == 0,
-                  "q's {} heads must be a positive multiple of k_cache's {}", heads, op.k_cache.shape[2]);
-    check.require(std::max<std::int64_t>(op.q.shape[0], 1) <= kMaxExtent / heads,
-                  "q has shape {}, past the limit of 2^30 rows x heads", to_string(op.q.shape));
+    attention::check_queries(check, op.q, op.k_cache, op.scale);
     attention::check_heads(check, "out", op.out, 3)
         .dtype(std::array{DType::f32, op.q.dtype})
         .shape(op.q.shape)
@@ -41,10 +32,8 @@ struct OpTraits<PagedAttention> {
     indices("kv_indptr", op.kv_indptr).shape(op.qo_indptr.shape);
     indices("kv_indices", op.kv_indices);
 
-    check.require(op.max_kv_length >= 1 && op.max_kv_length <= kMaxKvLength,
-                  "max_kv_length must be from 1 to {}, not {}", kMaxKvLength, op.max_kv_length);
-    const float scale = op.scale.value_or(1.0F);
-    check.require(scale >= 0x1p-64F && scale <= 0x1p64F, "scale must be from 2^-64 to 2^64, not {}", scale);
+    check.require(op.max_kv_length >= 1 && op.max_kv_length <= attention::kMaxKeys,
+                  "max_kv_length must be from 1 to {}, not {}", attention::kMaxKeys, op.max_kv_length);
     return check.device();
   }
 

@@ -12,17 +12,6 @@
 namespace samebits::attention {
 namespace {
 
-// Calls body(Shape{}) with the block shape for this call.
-template <bool Wide, class Body>
-auto with_shape(const PagedAttention& op, const Body& body) {
-  const auto with_head_size = [&]<class Half>(Half) {
-    if (op.q.shape[2] == 64) return body(BlockShape<Half, 64, Wide>{});
-    if (op.q.shape[2] == 128) return body(BlockShape<Half, 128, Wide>{});
-    return body(BlockShape<Half, 256, Wide>{});
-  };
-  return op.q.dtype == DType::bf16 ? with_head_size(Bf16{}) : with_head_size(F16{});
-}
-
 struct Bundling {
   int slack;
   std::int64_t bundles;
@@ -33,7 +22,7 @@ struct Bundling {
 template <bool Wide>
 Bundling bundling(const PagedAttention& op) {
   const Call call(op);
-  return with_shape<Wide>(op, [&]<class Shape>(Shape) {
+  return with_shape<Wide>(op.q, [&]<class Shape>(Shape) {
     const int slack = Shape::kQueries - std::gcd(call.group, Shape::kQueries);
     const std::int64_t places = std::int64_t{call.rows} * call.group + std::int64_t{call.requests} * slack;
     const std::int64_t bundles = std::max<std::int64_t>(places / Shape::kQueries, 1);
@@ -58,7 +47,7 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
     pieces = std::max<std::int64_t>(usable_sms(launch) * work.blocks_per_sm / work.blocks, 2);
     pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
   }
-  with_shape<Wide>(op, [&]<class Shape>(Shape) {
+  with_shape<Wide>(op.q, [&]<class Shape>(Shape) {
     constexpr std::size_t kReservedBytes = 1024;  // By the driver, for each block.
     static_assert(Shape::kBlocksPerSm * (sizeof(PagedMemory<Shape>) + kReservedBytes) <=
                       kMaxSharedBytes + kReservedBytes,

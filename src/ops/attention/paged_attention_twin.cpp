@@ -1,12 +1,11 @@
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "core/parallel.hpp"
-#include "numerics/tensor_core.hpp"
 #include "ops/attention/backends.hpp"
 #include "ops/attention/call.hpp"
 #include "ops/attention/order.hpp"
+#include "ops/attention/tile_twin.hpp"
 
 namespace samebits::attention {
 namespace {
@@ -19,30 +18,6 @@ struct Run {
   int first;  // Counted from the request's first row.
   int rows;
 };
-
-// The softmax of some queries over some keys, not yet normalised.
-struct Sums {
-  void clear(std::size_t queries, std::size_t head_size) {
-    level.assign(queries, kEmptyLevel);
-    weight.assign(queries, 0.0F);
-    value.assign(queries * head_size, 0.0F);
-  }
-
-  std::vector<float> level;
-  std::vector<float> weight;
-  std::vector<float> value;  // [queries, head_size]
-};
-
-template <class Half>
-SAMEBITS_CPU_CLONES void weigh(const float* scores, int keys, float level, float to_logit, Half* weights) {
-  const Weigher<Half> weigher(level, to_logit);
-  for (int key = 0; key < keys; ++key) weights[key] = narrow<Half>(weigher(scores[key]));
-}
-
-SAMEBITS_CPU_CLONES void merge_sums(float* total, float total_factor, const float* part, float part_factor,
-                                    std::int64_t count) {
-  for (std::int64_t i = 0; i < count; ++i) total[i] = merge(total[i], total_factor, part[i], part_factor);
-}
 
 SAMEBITS_CPU_CLONES void normalise_sums(float* sums, float factor, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) sums[i] = normalise(sums[i], factor);
@@ -59,14 +34,9 @@ class RunTwin {
         kv_head_(kv_head),
         size_(call.cache.head_size),
         queries_(std::int64_t{run.rows} * call.group),
-        to_logit_(logit_scale(call.scale)),
-        q_(queries_ * size_),
-        k_(kTileKeys * size_),
-        v_transposed_(size_ * kTileKeys),
-        ones_(kTileKeys, narrow<Half>(1.0F)),
-        weights_(queries_ * kTileKeys) {
+        tile_(queries_, size_, call.scale) {
     for (std::int64_t query = 0; query < queries_; ++query) {
-      std::memcpy(&q_[query * size_], head_of(call.q, query), size_ * sizeof(Half));
+      tile_.set_query(query, head_of(call.q, query));
       lengths_.push_back(call.length(run.request, run.first + static_cast<int>(query / call.group)));
     }
   }
@@ -102,61 +72,30 @@ class RunTwin {
         return;
       }
       const int offset = position % cache.page_size;
-      std::memcpy(&k_[key * size_], cache.k.at(page, offset, kv_head_), size_ * sizeof(Half));
-      const auto* value = reinterpret_cast<const Half*>(cache.v.at(page, offset, kv_head_));
-      Half* column = &v_transposed_[key];
-      for (std::int64_t i = 0; i < size_; ++i) column[i * kTileKeys] = value[i];
+      tile_.set_key(key, cache.k.at(page, offset, kv_head_), cache.v.at(page, offset, kv_head_));
     }
   }
 
   void add_tile(int start, int keys) {
     gather(start, keys);
-    scores_.assign(queries_ * kTileKeys, 0.0F);
-    tensor_core::chains<Half>({q_.data(), queries_, size_}, {k_.data(), keys, size_}, size_, scores_.data(),
-                              kTileKeys);
+    tile_.score(keys);
     const auto seen = [&](std::int64_t query) { return std::clamp(lengths_[query] - start, 0, keys); };
     for (std::int64_t first = 0, end = 0; first < queries_; first = end) {
       while (end < queries_ && seen(end) == seen(first)) ++end;
-      if (seen(first) > 0) add_keys(first, end - first, seen(first));
+      if (seen(first) > 0) tile_.add_keys(first, end - first, seen(first), part_);
     }
-  }
-
-  // For neighbouring queries that all see the first `keys` of the tile.
-  void add_keys(std::int64_t first, std::int64_t count, int keys) {
-    for (std::int64_t query = first; query < first + count; ++query) {
-      const float* scores = &scores_[query * kTileKeys];
-      float top = -INFINITY;
-      for (int key = 0; key < keys; ++key) top = max_or_nan(top, scores[key]);
-      const float level = next_level(part_.level[query], top, to_logit_);
-      if (level != part_.level[query]) {
-        const float factor = level_factor(part_.level[query], level);
-        part_.level[query] = level;
-        part_.weight[query] *= factor;
-        for (std::int64_t i = 0; i < size_; ++i) part_.value[query * size_ + i] *= factor;
-      }
-      weigh(scores, keys, level, to_logit_, &weights_[query * kTileKeys]);
-    }
-    const tensor_core::Rows<Half> weights{&weights_[first * kTileKeys], count, kTileKeys};
-    tensor_core::chains<Half>(weights, {v_transposed_.data(), size_, kTileKeys}, keys,
-                              &part_.value[first * size_], size_);
-    tensor_core::chains<Half>({ones_.data(), 1, kTileKeys}, weights, keys, &part_.weight[first], count);
   }
 
   void merge_segment(int start) {
     for (std::int64_t query = 0; query < queries_; ++query) {
-      if (lengths_[query] <= start) continue;
-      const float level = std::max(total_.level[query], part_.level[query]);
-      const float total_factor = level_factor(total_.level[query], level);
-      const float part_factor = level_factor(part_.level[query], level);
-      total_.level[query] = level;
-      merge_sums(&total_.weight[query], total_factor, &part_.weight[query], part_factor, 1);
-      merge_sums(&total_.value[query * size_], total_factor, &part_.value[query * size_], part_factor, size_);
+      if (lengths_[query] > start)
+        total_.merge_in(query, part_.level[query], part_.weight[query], part_.values_of(query));
     }
   }
 
   void store() {
     for (std::int64_t query = 0; query < queries_; ++query) {
-      float* values = &total_.value[query * size_];
+      float* values = total_.values_of(query);
       normalise_sums(values, normaliser(total_.level[query], total_.weight[query]), size_);
       if (lengths_[query] <= 0) std::fill_n(values, size_, filler(lengths_[query]));
       std::byte* out = head_of(call_.out, query);
@@ -169,16 +108,10 @@ class RunTwin {
   int kv_head_;
   std::int64_t size_;
   std::int64_t queries_;
-  float to_logit_;
+  TileTwin<Half> tile_;
   std::vector<int> lengths_;
-  std::vector<Half> q_;
-  std::vector<Half> k_;
-  std::vector<Half> v_transposed_;
-  std::vector<Half> ones_;
-  std::vector<Half> weights_;
-  std::vector<float> scores_;
-  Sums part_;
-  Sums total_;
+  QuerySums part_;
+  QuerySums total_;
 };
 
 void fill_rows(const Call& call, int first, int end, int length) {

@@ -6,7 +6,7 @@
 
 #include "ops/attention/block.cuh"
 #include "ops/attention/call.hpp"
-#include "ops/attention/order.hpp"
+#include "ops/attention/merge.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::attention {
@@ -40,8 +40,7 @@ struct Partials {
   }
 };
 
-// One block for each query, and a thread for each column. A warp takes 32 segments at a time: each lane works
-// out the two factors of one, which leaves a multiply and an fma for each in the ordered chain.
+// One block for each query, and a thread for each column.
 static __global__ void __launch_bounds__(256) merge_partials(const Call call, const Partials partials) {
   ptx::allow_next_kernel();
   const int head_size = call.cache.head_size;
@@ -50,36 +49,12 @@ static __global__ void __launch_bounds__(256) merge_partials(const Call call, co
   ptx::wait_for_prior_kernels();
   const int length = partials.lengths[row];
   const int segments = segment_count(max(length, 0), head_size);
-
-  float level = kEmptyLevel;
-  float weight = 0.0F;
-  float value = 0.0F;
-  for (int first = 0; first < segments; first += kWarpSize) {
-    const std::int64_t index = partials.index(blockIdx.x, first);
-    const float2 part =
-        first + lane < segments ? partials.levels_and_weights[index + lane] : float2{kEmptyLevel, 0.0F};
-    const float* column = partials.values + index * head_size + threadIdx.x;
-    float values[kWarpSize];
-#pragma unroll
-    for (int i = 0; i < kWarpSize; ++i) values[i] = first + i < segments ? column[i * head_size] : 0.0F;
-
-    float after = fmaxf(level, part.x);
-#pragma unroll
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2)
-      after = fmaxf(after, __shfl_up_sync(kAllLanes, after, lanes));
-    const float previous = __shfl_up_sync(kAllLanes, after, 1);
-    const float lane_factor = level_factor(lane == 0 ? level : previous, after);
-    const float lane_part_factor = level_factor(part.x, after);
-    level = __shfl_sync(kAllLanes, after, kWarpSize - 1);
-#pragma unroll
-    for (int i = 0; i < kWarpSize; ++i) {
-      if (i % 8 == 0 && first + i >= segments) break;
-      const float factor = __shfl_sync(kAllLanes, lane_factor, i);
-      const float part_factor = __shfl_sync(kAllLanes, lane_part_factor, i);
-      weight = merge(weight, factor, __shfl_sync(kAllLanes, part.y, i), part_factor);
-      value = merge(value, factor, values[i], part_factor);
-    }
-  }
+  const auto locate = [&](int segment) {
+    const std::int64_t index = partials.index(blockIdx.x, segment);
+    return SegmentAt<int>{partials.levels_and_weights + index, 1,
+                          partials.values + index * head_size + threadIdx.x, head_size};
+  };
+  const auto [level, weight, value] = merge_column(segments, lane, locate, [](float) {});
   store_float(call.out.at(row, blockIdx.x % call.heads), call.out_dtype, threadIdx.x,
               length > 0 ? normalise(value, normaliser(level, weight)) : filler(length));
 }

@@ -70,19 +70,20 @@ class TileMath {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
     if (__any_sync(kAllLanes, min(seen[0], seen[1]) < kTileKeys)) mask(seen, scores);
+    add_scored(stage, scores, starts_segment, sums);
+  }
 
-    const float2 top = top_scores(scores);
-    const float level[2] = {next_level(sums.level[0], top.x, to_logit_),
-                            next_level(sums.level[1], top.y, to_logit_)};
-    if (!starts_segment && __any_sync(kAllLanes, level[0] != sums.level[0] || level[1] != sums.level[1])) {
-      sums.raise_to(level);
+  // For queries that share a list. `keys` has a bit for each of the warp's keys that is no hole.
+  __device__ __forceinline__ void add_listed(Stage<Shape>& stage, unsigned keys, bool starts_segment,
+                                             Sums<Shape>& sums) const {
+    float scores[kScorePieces][4] = {};
+    score(stage, scores);
+    const unsigned own = keys >> seat_.lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kScorePieces * 4; ++i) {
+      if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i / 4][i % 4] = -INFINITY;
     }
-    sums.level[0] = level[0];
-    sums.level[1] = level[1];
-
-    ptx::Matrices weights[kKeySteps];
-    weigh(scores, level, weights);
-    accumulate(stage, weights, sums);
+    add_scored(stage, scores, starts_segment, sums);
   }
 
   // The slow path before add(), for a V tile with non-finite values that some queries must not see: 0 x inf
@@ -117,6 +118,22 @@ class TileMath {
   static constexpr int kScorePieces = Shape::kSliceKeys / 8;
   static constexpr int kKeySteps = kTileKeys / kStep;
   static constexpr int kSliceKeySteps = Shape::kSliceKeys / kStep;
+
+  __device__ __forceinline__ void add_scored(Stage<Shape>& stage, const float (&scores)[kScorePieces][4],
+                                             bool starts_segment, Sums<Shape>& sums) const {
+    const float2 top = top_scores(scores);
+    const float level[2] = {next_level(sums.level[0], top.x, to_logit_),
+                            next_level(sums.level[1], top.y, to_logit_)};
+    if (!starts_segment && __any_sync(kAllLanes, level[0] != sums.level[0] || level[1] != sums.level[1])) {
+      sums.raise_to(level);
+    }
+    sums.level[0] = level[0];
+    sums.level[1] = level[1];
+
+    ptx::Matrices weights[kKeySteps];
+    weigh(scores, level, weights);
+    accumulate(stage, weights, sums);
+  }
 
   __device__ __forceinline__ void score(Stage<Shape>& stage, float (&scores)[kScorePieces][4]) const {
     const int lane = seat_.lane;

@@ -1,0 +1,34 @@
+#include "families/sparse_lookup.hpp"
+#include "ops/sparse/lists.hpp"
+#include "ops/sparse/schedules.cuh"
+
+namespace samebits::contract {
+namespace {
+
+class LookedUpList {
+ public:
+  using Table = sparse::PageLookup;
+
+  __device__ LookedUpList(const sparse::Queries& queries, const Table& table, int row)
+      : table_(table), pages_(table.pages_of(row)), tokens_(queries.slots.row<const int>(row)) {}
+
+  [[nodiscard]] __device__ int slot_at(int place) const { return table_.slot_of(pages_, tokens_[place]); }
+
+ private:
+  const Table& table_;
+  Table::Pages pages_;
+  const int* tokens_;
+};
+
+}  // namespace
+
+void attend_looking_up(const SparseAttention& op, const PageTable& table, const Launch& launch) {
+  const auto launch_job = [&](const sparse::Job& job) {
+    sparse::launch_lists<attention::BlockShape<Bf16, 256, false>, LookedUpList>(
+        job, sparse::PageLookup::of(table), launch);
+  };
+  launch.variant == "walk" ? launch_job(sparse::walking_job(op))
+                           : sparse::launch_split(op, launch, launch_job);
+}
+
+}  // namespace samebits::contract

@@ -1,0 +1,48 @@
+#include <array>
+
+#include "ops/sparse/schedules.cuh"
+
+namespace samebits::sparse {
+namespace {
+
+void launch_job(const Job& job, const TensorView& q, const Launch& launch) {
+  attention::with_shape<false>(
+      q, [&]<class Shape>(Shape) { launch_lists<Shape, ResolvedList>(job, {}, launch); });
+}
+
+void walk(const SparseAttention& op, const Launch& launch) {
+  launch_job(walking_job(op), op.queries.q, launch);
+}
+
+void split(const SparseAttention& op, const Launch& launch) {
+  launch_split(op, launch, [&](const Job& job) { launch_job(job, op.queries.q, launch); });
+}
+
+void launch_partials(const SparsePartials& op, const Launch& launch) {
+  const Output unused(op.queries.q, std::nullopt);
+  launch_job({Queries(op.queries), unused, Partials(op.sums, op.first_segment), false}, op.queries.q, launch);
+}
+
+}  // namespace
+
+std::span<const Variant<SparseAttention>> attention_variants() {
+  static constexpr std::array<Variant<SparseAttention>, 2> kVariants{
+      {{"walk", walk}, {"split", split, nullptr, split_workspace_bytes}}};
+  return kVariants;
+}
+
+std::span<const Variant<SparsePartials>> partials_variants() {
+  static constexpr Variant<SparsePartials> kVariant{"split", launch_partials};
+  return {&kVariant, 1};
+}
+
+// It splits only where that gives each list a second block, which also bounds the workspace.
+std::string_view choose_attention(const SparseAttention& op) {
+  const Job job = walking_job(op);
+  const int blocks_per_sm =
+      attention::with_shape<false>(op.queries.q, []<class Shape>(Shape) { return Shape::kBlocksPerSm; });
+  const bool has_room = 2 * job.blocks() <= gpu_info(op.out.device.index).sm_count * blocks_per_sm;
+  return has_room && job.partials.segments > 1 ? "split" : "walk";
+}
+
+}  // namespace samebits::sparse

@@ -1,0 +1,231 @@
+// The kernel of sparse attention. A block takes up to 16 of one row's queries of one KV head, through a run
+// of whole segments. It either walks them all and writes the output, or leaves each segment's sums.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/launch.cuh"
+#include "ops/attention/tile.cuh"
+#include "ops/sparse/list_loader.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::sparse {
+
+// The grid is [rows x kv_heads x bundles, pieces].
+struct Job {
+  Queries queries;
+  Output output;      // Used if it walks.
+  Partials partials;  // Its range of segments always counts; the sums only if it does not walk.
+  bool walks;
+  Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kTeamQueries));
+  Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
+
+  [[nodiscard]] std::int64_t blocks() const {
+    return std::int64_t{queries.rows()} * kv_heads.value * bundles.value;
+  }
+};
+
+template <class Shape, class List>
+class ListBlock {
+ public:
+  __device__ ListBlock(const Job& job, attention::BlockMemory<Shape>& memory) : job_(job), memory_(memory) {
+    const auto index = static_cast<int>(blockIdx.x);
+    const int list = job.bundles.divide(index);
+    row_ = job.kv_heads.divide(list);
+    kv_head_ = list - row_ * job.kv_heads.value;
+    first_query_ = (index - list * job.bundles.value) * Shape::kQueries;
+  }
+
+  __device__ __forceinline__ void run(const typename List::Table& table) {
+    fetch_queries();
+    const int end = job_.queries.end_of(row_);
+    const int first = job_.partials.first_segment;
+    const int last = first + job_.partials.segments;
+    // The pieces share out the segments that the count reaches, and then those that it leaves empty.
+    const int reached = min(max(attention::segment_count(end, kHeadSize), first), last);
+    const auto first_of = [&](unsigned piece) {
+      return first + static_cast<int>(piece * (reached - first) / gridDim.y);
+    };
+    Sums total;
+    const bool has_keys =
+        walk(List(job_.queries, table, row_), first_of(blockIdx.y),
+             min(end, attention::segment_start(first_of(blockIdx.y + 1), kHeadSize)), total);
+    ptx::wait_for_all_copies();  // The queries, if there was no tile to wait for.
+    if (job_.walks) return store_output(total, has_keys);
+#pragma unroll 1
+    for (auto segment = static_cast<int>(reached + blockIdx.y); segment < last;
+         segment += static_cast<int>(gridDim.y))
+      store_partial(Sums{}, segment, false);
+  }
+
+ private:
+  using Sums = attention::Sums<Shape>;
+  using Loader = ListLoader<Shape, List>;
+  static constexpr int kHeadSize = Shape::kHeadSize;
+  static constexpr int kTileKeys = attention::kTileKeys;
+  static constexpr int kTilesAhead = Shape::kStages - 1;
+  static_assert(Shape::kStages * Loader::kWarpKeys <= 64, "one word holds the holes of every stage");
+
+  // Returns whether it met a key.
+  __device__ __forceinline__ bool walk(const List& list, int segment, int end, Sums& total) {
+    const int start = attention::segment_start(segment, kHeadSize);
+    if (start >= end) return false;
+    const Loader loader(job_.queries, list, kv_head_, end);
+    const attention::TileMath<Shape> math(memory_, job_.queries.scale);
+    int slots[Shape::kStages];
+#pragma unroll
+    for (int i = 0; i < Shape::kStages; ++i) slots[i] = loader.locate(start + i * kTileKeys);
+    std::uint64_t keys_ahead = 0;  // The warp's bits for each tile in flight, the next one lowest.
+#pragma unroll
+    for (int i = 0; i < kTilesAhead; ++i) {
+      keys_ahead |= std::uint64_t{loader.fetch(start + i * kTileKeys, slots[i], memory_.stages[i])}
+                    << i * Loader::kWarpKeys;
+      ptx::commit_copies();
+    }
+
+    int next_slot = slots[kTilesAhead];
+    int stage = 0;
+    bool met_keys = false;
+    for (int tile = start; tile < end; ++segment) {
+      const int segment_end = min(end, attention::segment_start(segment + 1, kHeadSize));
+      Sums part;
+      bool has_keys = false;
+      for (; tile < segment_end; tile += kTileKeys, stage = stage == kTilesAhead ? 0 : stage + 1) {
+        const auto keys = static_cast<unsigned>(keys_ahead & 0xFFFF);
+        ptx::wait_for_copy_groups<kTilesAhead - 1>();
+        // This barrier also says that the tile has landed, and that the stage before it is free.
+        const bool tile_has_keys = __syncthreads_or(keys != 0) != 0;
+        const std::uint64_t fetched = loader.fetch(tile + kTilesAhead * kTileKeys, next_slot,
+                                                   memory_.stages[stage == 0 ? kTilesAhead : stage - 1]);
+        ptx::commit_copies();
+        keys_ahead = (keys_ahead | fetched << kTilesAhead * Loader::kWarpKeys) >> Loader::kWarpKeys;
+        next_slot = loader.locate(tile + Shape::kStages * kTileKeys);
+        if (!tile_has_keys) continue;
+        math.add_listed(memory_.stages[stage], keys, !has_keys, part);
+        has_keys = true;
+      }
+      met_keys |= has_keys;
+      if (job_.walks) {
+        total.merge_in(part);
+      } else {
+        store_partial(part, segment, has_keys);
+      }
+    }
+    return met_keys;
+  }
+
+  // Places past the group's last query repeat it. Their results are dropped.
+  __device__ __forceinline__ void fetch_queries() const {
+    const Queries& queries = job_.queries;
+    const int chunk = static_cast<int>(threadIdx.x) % Shape::kHeadChunks;
+#pragma unroll
+    for (int first = 0; first < Shape::kQueries; first += Shape::kThreads / Shape::kHeadChunks) {
+      const int i = first + static_cast<int>(threadIdx.x) / Shape::kHeadChunks;
+      const std::byte* head =
+          queries.q.at(row_, kv_head_ * queries.group + min(first_query_ + i, queries.group - 1));
+      ptx::copy_16_async(memory_.q.at(0, i, chunk), head + chunk * attention::kChunkBytes,
+                         attention::kChunkBytes);
+    }
+  }
+
+  // Calls visit(which, head) for those of the thread's two queries that exist.
+  template <class Visit>
+  __device__ __forceinline__ void for_own_queries(const Visit& visit) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int query = first_query_ + seat_.query(which);
+      if (query < job_.queries.group) visit(which, kv_head_ * job_.queries.group + query);
+    }
+  }
+
+  __device__ __forceinline__ void store_partial(const Sums& part, int segment, bool has_keys) const {
+    const Partials& partials = job_.partials;
+    for_own_queries([&](int which, int head) {
+      const float level = has_keys ? part.level[which] : kNoKeys;
+      if (seat_.column(0) == 0) {
+        *reinterpret_cast<float2*>(partials.weights.at(row_, head, segment - partials.first_segment)) = {
+            level, stored_sum(part.weight[2 * which], level)};
+      }
+      float* values = partials.values.at(row_, head, segment - partials.first_segment);
+#pragma unroll
+      for (int piece = 0; piece < Sums::kPieces; ++piece) {
+        const float* sums = &part.value[piece][2 * which];
+        *reinterpret_cast<float2*>(values + seat_.column(piece)) = {stored_sum(sums[0], level),
+                                                                    stored_sum(sums[1], level)};
+      }
+    });
+  }
+
+  // Through shared memory, so that one short loop holds the gate and the output's dtypes.
+  __device__ __forceinline__ void store_output(const Sums& total, bool has_keys) const {
+    struct Totals {
+      float values[Shape::kQueries][kHeadSize];
+      float factors[Shape::kQueries];
+    };
+    static_assert(sizeof(Totals) <= sizeof(memory_.stages));
+    auto& totals = reinterpret_cast<Totals&>(memory_.stages);
+    __syncthreads();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int query = seat_.query(which);
+      if (seat_.column(0) == 0)
+        totals.factors[query] = attention::normaliser(total.level[which], total.weight[2 * which]);
+#pragma unroll
+      for (int i = 0; i < 2 * Sums::kPieces; ++i)
+        totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
+    }
+    __syncthreads();
+    const Output& output = job_.output;
+    const int count = min(Shape::kQueries, job_.queries.group - first_query_) * kHeadSize;
+    constexpr int kAtOnce = 8;  // The gates' loads, which come before any store that they might alias.
+#pragma unroll 1
+    for (auto first = static_cast<int>(threadIdx.x); first < count; first += kAtOnce * Shape::kThreads) {
+      const int first_head = kv_head_ * job_.queries.group + first_query_;
+      float gates[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const unsigned at = min(first + i * Shape::kThreads, count - 1);
+        gates[i] = output.load_gate(row_, first_head + at / kHeadSize, at % kHeadSize);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const unsigned at = first + i * Shape::kThreads;
+        if (at >= count) break;
+        const unsigned query = at / kHeadSize;
+        output.store(row_, first_head + query, at % kHeadSize,
+                     {has_keys, totals.values[query][at % kHeadSize], totals.factors[query], gates[i]});
+      }
+    }
+  }
+
+  const Job& job_;
+  attention::BlockMemory<Shape>& memory_;
+  attention::Seat<Shape> seat_;
+  int row_;
+  int kv_head_;
+  int first_query_;  // Within the KV head's group.
+};
+
+template <class Shape, class List>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+    attend_to_lists(const __grid_constant__ Job job, const __grid_constant__ typename List::Table table) {
+  extern __shared__ __align__(128) std::byte attention_memory[];
+  ptx::allow_next_kernel();
+  ListBlock<Shape, List> block(job, *reinterpret_cast<attention::BlockMemory<Shape>*>(attention_memory));
+  ptx::wait_for_prior_kernels();
+  block.run(table);
+}
+
+// Unless it walks, the segments are shared among as many blocks as are resident at once.
+template <class Shape, class List>
+void launch_lists(const Job& job, const typename List::Table& table, const Launch& launch) {
+  const std::int64_t room = usable_sms(launch) * Shape::kBlocksPerSm / job.blocks();
+  const std::int64_t pieces = job.walks ? 1 : std::clamp<std::int64_t>(room, 1, job.partials.segments);
+  launch_kernel<attend_to_lists<Shape, List>>(
+      {dim3(job.blocks(), pieces), dim3(Shape::kThreads), sizeof(attention::BlockMemory<Shape>)},
+      launch.stream, job, table);
+}
+
+}  // namespace samebits::sparse
