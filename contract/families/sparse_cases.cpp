@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -277,8 +278,8 @@ std::vector<Case> sparse_attention_cases() {
       // Qwen3.8-Flash-Next's heads and lists, on both sides of where the segments are no longer shared out.
       {"real", bf16, 36, 24, 2, 256, 2051, Kind::without_reference, by_token, bf16, true, true, 784, 3},
   };
-  std::vector<Case> cases;
-  for (const Shape& shape : shapes) cases.push_back(attention_case(shape));
+  std::vector<Case> cases(shapes.size());
+  std::ranges::transform(shapes, cases.begin(), attention_case);
   return cases;
 }
 

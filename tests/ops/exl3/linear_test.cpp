@@ -7,6 +7,7 @@
 #include "ops/exl3/layer.hpp"
 #include "ops/exl3/order.hpp"
 #include "reference/exl3.hpp"
+#include "support/on_device.hpp"
 #include "support/row_ops.hpp"
 
 namespace samebits::testing {
@@ -15,14 +16,8 @@ namespace {
 constexpr double kTolerance = 1e-3;
 
 // Each test runs on the twin, and again on every GPU variant.
-class Exl3Layers : public ::testing::TestWithParam<bool> {
+class Exl3Layers : public OnDevice {
  protected:
-  void SetUp() override {
-    if (GetParam()) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
   static double error(const Exl3Layer& layer, const TensorView& x, std::int64_t outputs) {
     return relative_error(values_of(layer.apply(device(), x, outputs)), layer.exact(x, outputs));
   }

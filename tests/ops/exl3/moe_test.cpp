@@ -8,6 +8,7 @@
 
 #include "ops/activation/order.hpp"
 #include "ops/exl3/layer.hpp"
+#include "support/on_device.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -81,16 +82,7 @@ Tensor cycling_ids(std::int64_t tokens, std::int64_t top, int experts) {
   return ids;
 }
 
-class Exl3MoeOn : public ::testing::TestWithParam<bool> {
- protected:
-  void SetUp() override {
-    if (GetParam()) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
-};
-
+class Exl3MoeOn : public OnDevice {};
 INSTANTIATE_TEST_SUITE_P(Exl3MoeTwin, Exl3MoeOn, ::testing::Values(false));
 INSTANTIATE_TEST_SUITE_P(Exl3MoeGpu, Exl3MoeOn, ::testing::Values(true));
 
