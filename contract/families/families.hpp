@@ -32,6 +32,9 @@ Spec resolve_slots_spec();
 Spec sparse_attention_spec();
 Spec sparse_partials_spec();
 Spec merge_partials_spec();
+Spec index_prepare_spec();
+Spec index_scores_spec();
+Spec index_select_spec();
 
 inline std::vector<Spec> all_specs() {
   return {fp8_gemm_spec(),
@@ -56,6 +59,9 @@ inline std::vector<Spec> all_specs() {
           sparse_attention_spec(),
           sparse_partials_spec(),
           merge_partials_spec(),
+          index_prepare_spec(),
+          index_scores_spec(),
+          index_select_spec(),
           exl3_moe_spec(),
           exl3_decode_spec(),
           exl3_linear_spec()};

@@ -26,9 +26,9 @@ struct FoundRows {
   [[nodiscard]] __device__ bool owns(int row) const { return row >= first_owned && row < end_owned; }
 };
 
-// A whole warp looks for group number `group`, a request to a lane. Every lane gets the answer.
+// Counts the groups of every request, a request to a lane.
 template <int GroupRows>
-__device__ __forceinline__ FoundRows find_rows(const Batch& batch, int group) {
+__device__ __forceinline__ FoundRows search_requests(const Batch& batch, int group) {
   // The loads of this many requests to a lane are in flight together.
   constexpr int kDepth = 2;
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
@@ -74,6 +74,29 @@ __device__ __forceinline__ FoundRows find_rows(const Batch& batch, int group) {
           first_owned,
           end_owned,
           kPaddingRow};
+}
+
+// A whole warp looks for group number `group`. Every lane gets the answer.
+template <int GroupRows>
+__device__ __forceinline__ FoundRows find_rows(const Batch& batch, int group) {
+  // In plain decoding request i owns row i, which spares the search and its long chain of shuffles.
+  if (batch.requests == batch.rows) {
+    const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
+    const auto misplaced_from = [&](int first) {
+      const int low = min(first + lane, batch.requests);
+      const int high = min(low + kWarpLanes, batch.requests);
+      return (batch.qo_indptr[low] ^ low) | (batch.qo_indptr[high] ^ high);
+    };
+    // Outside the loop, these loads travel with those of the guess.
+    int misplaced = batch.qo_indptr[0] | misplaced_from(1);
+    const Run guess = batch.entry(batch.window_first + group).run;
+#pragma unroll 1
+    for (int first = 1 + 2 * kWarpLanes; first <= batch.requests; first += 2 * kWarpLanes) {
+      misplaced |= misplaced_from(first);
+    }
+    if (__all_sync(kAllLanes, misplaced == 0)) return {guess, 0, 0, batch.rows, kPaddingRow};
+  }
+  return search_requests<GroupRows>(batch, group);
 }
 
 }  // namespace samebits::indexer

@@ -19,7 +19,14 @@ SAMEBITS_HD float scaled_by_norm(float x, float inverse, float weight) {
 }
 
 // Unlike fmaxf, it keeps a NaN.
-SAMEBITS_HD float rectified(float dot) { return dot < 0.0F ? 0.0F : dot; }
+SAMEBITS_HD float rectified(float dot) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(dot));
+  return dot;
+#else
+  return dot <= 0.0F ? 0.0F : dot;
+#endif
+}
 
 SAMEBITS_HD float block_score(float head0, float head1, float head2, float head3) {
   constexpr float kInverseRootOfHeadSize = 0x1.6a09e6p-4F;

@@ -55,17 +55,23 @@ template <class Half>
 __device__ __forceinline__ Dots<kQuadRows> multiply_in_warp(KeyTile& keys, QueryTile<kQuadRows>& queries) {
   const unsigned lane = threadIdx.x % kWarpLanes;
   const unsigned key = threadIdx.x / kWarpLanes * kWarpBlocks + lane % 16;
+  const unsigned column = lane / 16 * 8 + lane % 8;
+  // All loads come first, so that the chain of products never waits for one.
+  constexpr int kSlabSteps = kSlabChunks / 2;
+  ptx::Matrices a[kSlabs * kSlabSteps];
+  ptx::Matrices b[kSlabs * kSlabSteps];
+#pragma unroll
+  for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
+    const int chunk = step % kSlabSteps * 2;
+    a[step] = ptx::load_matrices(keys.at(step / kSlabSteps, key, chunk + lane / 16));
+    b[step] = ptx::load_matrices(queries.at(step / kSlabSteps, column, chunk + lane / 8 % 2));
+  }
   float left[4] = {};
   float right[4] = {};
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-#pragma unroll
-    for (int chunk = 0; chunk < kSlabChunks; chunk += 2) {
-      const ptx::Matrices a = ptx::load_matrices(keys.at(slab, key, chunk + lane / 16));
-      const ptx::Matrices b = ptx::load_matrices(queries.at(slab, lane % 16, chunk + lane / 16));
-      ptx::mma_16x8x16<Half>(left, a, b.pairs[0], b.pairs[2]);
-      ptx::mma_16x8x16<Half>(right, a, b.pairs[1], b.pairs[3]);
-    }
+  for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
+    ptx::mma_16x8x16<Half>(left, a[step], b[step].pairs[0], b[step].pairs[1]);
+    ptx::mma_16x8x16<Half>(right, a[step], b[step].pairs[2], b[step].pairs[3]);
   }
   return {{left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]}};
 }

@@ -127,7 +127,8 @@ __device__ __forceinline__ void store_lengths(const ScoreCall& call, const Found
 }
 
 template <class Half, int Rows>
-__global__ void __launch_bounds__(kThreads) score_blocks(const __grid_constant__ ScoreCall call) {
+__global__ void __launch_bounds__(kThreads, Rows == 64 ? 2 : 4)
+    score_blocks(const __grid_constant__ ScoreCall call) {
   constexpr int kStages = Memory<Rows>::kStages;
   constexpr bool kUsesWgmma = Rows > kQuadRows;
   extern __shared__ __align__(1024) std::byte shared_memory[];
