@@ -177,11 +177,15 @@ Spec index_scores_spec() {
   const std::vector<Request> edges{{1, 3}, {1, 4}, {1, 67}, {1, 68}, {1, 259}, {1, 260}, {1, 1028}};
   std::vector<Request> many(150);
   for (int i = 0; i < std::ssize(many); ++i) many[i] = {i % 7, 6 + i * 29 % 300};
+  // Parts of it are plain decoding. With its two padding rows the whole has as many rows as requests too.
+  std::vector<Request> decoding(70);
+  for (int i = 0; i < std::ssize(decoding); ++i) decoding[i] = {i < 2 ? 0 : 1, 1 + i * 53 % 700};
   const char* chunk = "chunk_p48_f16";
   return {IndexScores::kName,
           {scores_case({"edges", bf16, 16, edges, true}),
            scores_case({"chunk", f16, 48, {{30, 280}, {1, 21}}, true}),
            scores_case({"mixed", bf16, 400, mixed()}), scores_case({"many", f16, 16, many}),
+           scores_case({"batch", bf16, 80, decoding}),
            // Qwen3.8-Flash-Next's contexts, up to its last position.
            scores_case({"decode", bf16, 1568, {{1, 8192}, {1, 262144}, {2, 32769}}}),
            scores_case({"prefill", bf16, 784, {{130, 4200}}})},

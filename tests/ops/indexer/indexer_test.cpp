@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "checkpoint/safetensors.hpp"
+#include "core/dry_run.hpp"
 #include "numerics/tensor_core.hpp"
 #include "ops/indexer/layer.hpp"
 #include "samebits/norm.hpp"
@@ -260,6 +261,47 @@ TEST_P(Indexer, ScoresMarkRowsAndPagesThatAreOutOfRange) {
   }
 }
 
+TEST_P(Indexer, PlainDecodingHasTheBitsOfAPaddedBatchAndChecksEveryOffset) {
+  constexpr int kRequests = 100;
+  IndexLayer layer(device(), {});
+  layer.set_keys(0, random_tensor(bf16, {128, kIndexHeadSize}, 11));
+  std::vector<IndexChunk> chunks(kRequests);
+  for (int i = 0; i < kRequests; ++i) chunks[i] = {0, 5 * i, 5 * i + 1};
+  IndexTables tables = layer.tables(chunks);
+  const Tensor q = random_queries(bf16, kRequests + 1);
+  IndexSelect plain = layer.select(tables, rows_of(q, 0, kRequests), 8);
+  plain.max_kv_length = 1 << 21;  // Pieces of 32 rows.
+  const IndexSelect padded = layer.select(tables, q, 8);
+  run_now(plain);
+  run_now(padded);
+  EXPECT_TRUE(same_bits(plain.blocks, rows_of(padded.blocks, 0, kRequests)));
+
+  tables.qo_indptr[90] = 0;
+  const IndexScores disordered = layer.scores(tables, rows_of(q, 0, kRequests));
+  run_now(disordered);
+  EXPECT_EQ(values_of(disordered.lengths), Values(kRequests, -1));
+}
+
+TEST(IndexSelectWorkspace, IsBoundedForAWholePromptOf256K) {
+  if (!kHasCuda) GTEST_SKIP() << "only the kernels take a workspace";
+  constexpr std::int64_t kTokens = 262144;
+  const DryRun dry_run;
+  std::uintptr_t address = 0;
+  const auto made_up = [&](DType dtype, const Dims& shape) {
+    address += std::uintptr_t{1} << 32;
+    return TensorView::packed(std::bit_cast<void*>(address), dtype, shape, Device::cuda());
+  };
+  const IndexSelect op{made_up(bf16, {kTokens, kIndexHeads, kIndexHeadSize}),
+                       made_up(bf16, {168, 392, kIndexHeadSize}),
+                       made_up(i32, {2}),
+                       made_up(i32, {2}),
+                       made_up(i32, {168}),
+                       made_up(i32, {1}),
+                       made_up(i32, {kTokens, 512}),
+                       kTokens};
+  EXPECT_LT(plan(op).workspace_bytes, std::size_t{65} << 20);
+}
+
 TEST_P(Indexer, SelectIsTopKOfScoresInPiecesOfAnySize) {
   constexpr int kRows = 75;
   IndexLayer layer(device(), {.requests = 3});
@@ -276,7 +318,7 @@ TEST_P(Indexer, SelectIsTopKOfScoresInPiecesOfAnySize) {
   for (const int limit : {515, 1 << 20, 1 << 22}) {
     IndexSelect op = layer.select(tables, q, 8);
     op.max_kv_length = limit;
-    EXPECT_LT(run_now(op).workspace_bytes, std::size_t{80} << 20);
+    run_now(op);
     EXPECT_TRUE(same_bits(op.blocks, expected)) << limit;
   }
 }
