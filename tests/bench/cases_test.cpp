@@ -49,9 +49,9 @@ TEST(BenchCases, TheLimitIsOfMemoryOrOfArithmetic) {
 }
 
 TEST(BenchCases, TheCheckSeesOneWrongBit) {
-  for (const char* name :
-       {"fp8_gemm/m4_n576_k7168", "bf16_gemm/m4_n576_k7168", "fp8_quantize/m128_k7168",
-        "router/t16_e256_top8", "topk/rows1_n2048_k512", "exl3_linear/mcg_b3_m4_n4096_k4096"}) {
+  for (const char* name : {"fp8_gemm/m4_n576_k7168", "bf16_gemm/m4_n576_k7168", "fp8_quantize/m128_k7168",
+                           "router/t16_e256_top8", "topk/rows1_n2048_k512", "index_scores/b16_ctx8192",
+                           "exl3_linear/mcg_b3_m4_n4096_k4096"}) {
     bench::Pools pools = cpu_pools(576 * 7168);
     const bench::Problem problem = named(name).set_up(pools);
     problem.launch(0, "", nullptr);

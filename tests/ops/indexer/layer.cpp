@@ -100,6 +100,6 @@ IndexSelect IndexLayer::select(const IndexTables& tables, const TensorView& q, s
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Indexer, ::testing::Bool(),
-                         [](const auto& on_gpu) { return on_gpu.param ? "Gpu" : "Twin"; });
+                         [](const auto& on_gpu) { return on_gpu.param ? "Gpu" : "Cpu"; });
 
 }  // namespace samebits::testing

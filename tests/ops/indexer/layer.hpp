@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "samebits/indexer.hpp"
+#include "support/on_device.hpp"
 #include "support/row_ops.hpp"
 
 namespace samebits::testing {
@@ -62,15 +63,6 @@ struct IndexLayer {
   TensorView rope_table;
 };
 
-// Each test runs on the twins, and again on a GPU.
-class Indexer : public ::testing::TestWithParam<bool> {
- protected:
-  void SetUp() override {
-    if (GetParam()) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
-};
+class Indexer : public OnDevice {};
 
 }  // namespace samebits::testing
