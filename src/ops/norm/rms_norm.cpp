@@ -1,6 +1,4 @@
 // Checks and twin of RMSNorm.
-#include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "core/check.hpp"
@@ -12,24 +10,6 @@
 #include "ops/norm/order.hpp"
 
 namespace samebits {
-
-float sum_of_squares(const void* x, DType dtype, int width) {
-  std::array<float, kMaxNormWidth / kNormChain> sums;
-  int count = 0;
-  for (int first = 0; first < width; first += kNormChain) {
-    float sum = 0;
-    for (int i = first; i < std::min(first + kNormChain, width); ++i) {
-      const float value = load_float(x, dtype, i);
-      sum = std::fma(value, value, sum);
-    }
-    sums[count++] = sum;
-  }
-  for (int step = 1; step < count; step *= 2) {
-    for (int i = 0; i + step < count; i += 2 * step) sums[i] += sums[i + step];
-  }
-  return count > 0 ? sums[0] : 0;
-}
-
 namespace {
 
 SAMEBITS_CPU_CLONES void normalize_row(const NormOperands& op, std::int64_t token, std::int64_t head) {
