@@ -7,6 +7,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "numerics/gates.hpp"
 #include "samebits/router.hpp"
+#include "support/on_device.hpp"
 #include "support/row_ops.hpp"
 
 namespace samebits::testing {
@@ -44,14 +45,8 @@ struct Results {
 };
 
 // Each test runs on the twin, and again on a GPU, where every variant must also give the twin's bits.
-class Router : public ::testing::TestWithParam<bool> {
+class Router : public OnDevice {
  protected:
-  void SetUp() override {
-    if (GetParam()) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
-
   static Results route(const Route& inputs, std::int64_t chosen) {
     const Routed twin(inputs, chosen, Device::cpu());
     run(twin.op);

@@ -7,6 +7,7 @@
 #include "families/top_k_scores.hpp"
 #include "harness/graph.hpp"
 #include "samebits/top_k.hpp"
+#include "support/on_device.hpp"
 #include "support/row_ops.hpp"
 
 namespace samebits::testing {
@@ -19,14 +20,8 @@ using Values = std::vector<double>;
 void make_stale(const TensorView& indices, Stream stream = nullptr) { fill_bytes(indices, 0x55, stream); }
 
 // Each test runs on the twin, and again on a GPU, where every variant must also give the twin's indices.
-class TopKs : public ::testing::TestWithParam<bool> {
+class TopKs : public OnDevice {
  protected:
-  void SetUp() override {
-    if (GetParam()) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
-
   static Values choose(const TensorView& scores, std::int64_t k, const std::vector<std::int32_t>& lengths) {
     const Tensor counts = from_integers(lengths);
     const Tensor indices(i32, {scores.shape[0], k});
