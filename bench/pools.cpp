@@ -34,6 +34,10 @@ Copies Pools::scratch(DType dtype, const Dims& shape, int copies) {
               [&](std::int64_t bytes) { return Tensor(DType::u8, {bytes}, device_); });
 }
 
+std::span<std::byte> Pools::workspace(std::size_t bytes) {
+  return {scratch(DType::u8, {static_cast<std::int64_t>(bytes)})[0].as<std::byte>(), bytes};
+}
+
 TensorView Pools::indices(const std::vector<std::int32_t>& values) {
   const TensorView view = scratch(DType::i32, {std::ssize(values)})[0];
   copy(TensorView::packed(values.data(), DType::i32, view.shape), view);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <span>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -46,6 +47,7 @@ class Pools {
   Copies random(DType dtype, const Dims& shape, int copies = 1, Gaussian values = {});
   // With any content.
   Copies scratch(DType dtype, const Dims& shape, int copies = 1);
+  std::span<std::byte> workspace(std::size_t bytes);
   TensorView indices(const std::vector<std::int32_t>& values);
 
   // Takes back all that was lent.

@@ -73,8 +73,7 @@ Problem make_problem(Pools& pools, Rotation rotation, Work work, const Outputs& 
   std::size_t bytes = 0;
   for (const std::string_view variant : problem.variants)
     bytes = std::max(bytes, plan(op, {.variant = variant}).workspace_bytes);
-  const std::span workspace(pools.scratch(DType::u8, {static_cast<std::int64_t>(bytes)})[0].as<std::byte>(),
-                            bytes);
+  const std::span workspace = pools.workspace(bytes);
   problem.launch = [=](int index, std::string_view variant, Stream stream) {
     run(op_on(index % rotation.copies), {.stream = stream, .workspace = workspace, .variant = variant});
   };

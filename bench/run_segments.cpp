@@ -46,8 +46,7 @@ Problem exl3_problem(Pools& pools, std::int64_t m, Size size, int segments) {
     problem.variants.push_back(schedule.name);
     bytes = std::max(bytes, exl3::workspace_bytes(cut(0), schedule.route));
   }
-  const std::span workspace(pools.scratch(DType::u8, {static_cast<std::int64_t>(bytes)})[0].as<std::byte>(),
-                            bytes);
+  const std::span workspace = pools.workspace(bytes);
   problem.launch = [=](int index, std::string_view variant, Stream stream) {
     const auto schedule = std::ranges::find(exl3::linear_schedules(), variant, &exl3::Schedule::name);
     exl3::launch_route(cut(index), schedule->route, schedule->product,

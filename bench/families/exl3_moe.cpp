@@ -161,9 +161,7 @@ Problem problem_of(const Shape& shape, Pools& pools) {
   problem.matches_twin = [=] { return matches_twin(op_on(0), table); };
   if constexpr (kHasCuda) {
     if (shape.kind != Kind::in_8_row_tiles) return problem;
-    const std::size_t size = plan(op_on(0)).workspace_bytes;
-    const std::span workspace(pools.scratch(DType::u8, {static_cast<std::int64_t>(size)})[0].as<std::byte>(),
-                              size);
+    const std::span workspace = pools.workspace(plan(op_on(0)).workspace_bytes);
     problem.default_variant = "baseline";
     problem.variants = {problem.default_variant};
     problem.launch = [=](int index, std::string_view /*variant*/, Stream stream) {

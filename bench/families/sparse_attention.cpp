@@ -126,9 +126,7 @@ Problem make(Pools& pools, std::int32_t rows, std::int32_t context, Start start)
   if constexpr (kHasCuda) {
     if (start != Start::tokens_in_loop) return problem;
     const Plan planned = plan(op_on(0));
-    const std::span workspace(
-        pools.scratch(DType::u8, {static_cast<std::int64_t>(planned.workspace_bytes)})[0].as<std::byte>(),
-        planned.workspace_bytes);
+    const std::span workspace = pools.workspace(planned.workspace_bytes);
     problem.variants = {planned.variant};
     problem.launch = [=](int index, std::string_view /*variant*/, Stream stream) {
       SparseAttention op = op_on(index % rotation.copies);

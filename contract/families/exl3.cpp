@@ -36,10 +36,9 @@ void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& ses
   if constexpr (kHasCuda) {
     constexpr exl3::Route kRoute{exl3::InputLayout::fragments, kPlainWarpRows, false, true};
     const exl3::Problem problem = exl3::problem_of(op);
-    const std::size_t bytes = exl3::workspace_bytes(problem, kRoute);
-    const TensorView workspace = session.scratch(DType::u8, {static_cast<std::int64_t>(bytes)});
+    const std::span workspace = session.workspace(exl3::workspace_bytes(problem, kRoute));
     exl3::launch_route(problem, kRoute, std::bind_front(launch_plain_warps, Order),
-                       {.stream = session.stream(), .workspace = {workspace.as<std::byte>(), bytes}});
+                       {.stream = session.stream(), .workspace = workspace});
   }
 }
 

@@ -199,9 +199,7 @@ Case case_of(const Shape& shape) {
 template <void (*Launcher)(const Exl3Moe&, const Launch&)>
 void by_launcher([[maybe_unused]] Exl3Moe op, [[maybe_unused]] Session& session) {
   if constexpr (kHasCuda) {
-    const std::size_t bytes = plan(op).workspace_bytes;
-    const TensorView workspace = session.scratch(u8, {static_cast<std::int64_t>(bytes)});
-    Launcher(op, {.stream = session.stream(), .workspace = {workspace.as<std::byte>(), bytes}});
+    Launcher(op, {.stream = session.stream(), .workspace = session.workspace(plan(op).workspace_bytes)});
   }
 }
 

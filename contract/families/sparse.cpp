@@ -72,9 +72,8 @@ void look_pages_up([[maybe_unused]] SparseAttention op, [[maybe_unused]] Session
     const PageTable table{counting(op.out.shape[0], 0, 0), counting(2, 0, pages),
                           counting(pages, pages - 1, -1), page_size, pages};
     const Plan planned = plan(op);
-    const TensorView workspace = session.scratch(u8, {static_cast<std::int64_t>(planned.workspace_bytes)});
-    attend_looking_up(
-        op, table, {session.stream(), {workspace.as<std::byte>(), planned.workspace_bytes}, planned.variant});
+    attend_looking_up(op, table,
+                      {session.stream(), session.workspace(planned.workspace_bytes), planned.variant});
   }
 }
 

@@ -15,9 +15,8 @@ Session::Session(Device device) : device_(device), current_(device) {
 
 void Session::run(const Call& call, std::string_view variant) {
   Launch launch{.stream = stream(), .variant = variant, .max_sms = max_sms_};
-  if (const std::size_t bytes = call.plan(launch).workspace_bytes; bytes > 0) {
-    launch.workspace = {scratch(DType::u8, {static_cast<std::int64_t>(bytes)}).as<std::byte>(), bytes};
-  }
+  if (const std::size_t bytes = call.plan(launch).workspace_bytes; bytes > 0)
+    launch.workspace = workspace(bytes);
   call.run(launch);
 }
 
@@ -26,6 +25,10 @@ void Session::copy(const TensorView& source, const TensorView& target) const {
 }
 
 TensorView Session::scratch(DType dtype, const Dims& shape) { return borrow(dtype, shape, false); }
+
+std::span<std::byte> Session::workspace(std::size_t bytes) {
+  return {scratch(DType::u8, {static_cast<std::int64_t>(bytes)}).as<std::byte>(), bytes};
+}
 
 TensorView Session::snapshot(const TensorView& view) {
   const TensorView kept = borrow(view.dtype, view.shape, true);

@@ -26,8 +26,9 @@ class Session {
   // Queues a call, with a workspace of just the size that it asks for.
   void run(const Call& call, std::string_view variant = {});
   void copy(const TensorView& source, const TensorView& target) const;
-  // Lasts until the next trial.
+  // These last until the next trial.
   TensorView scratch(DType dtype, const Dims& shape);
+  std::span<std::byte> workspace(std::size_t bytes);
   // A copy that a graph does not refresh, like a value that the host read while capturing.
   TensorView snapshot(const TensorView& view);
 

@@ -2,13 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <cstdlib>
-
 #include "checkpoint/safetensors.hpp"
 #include "numerics/gates.hpp"
 #include "samebits/router.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
+#include "support/vectors.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -205,8 +204,7 @@ TEST_P(Router, ScoresEveryBf16Logit) {
 }
 
 TEST_P(Router, MatchesTransformers) {
-  const char* root = std::getenv("SAMEBITS_VECTORS");  // NOLINT(concurrency-mt-unsafe)
-  if (root == nullptr || *root == '\0') GTEST_SKIP() << "needs router/ under SAMEBITS_VECTORS";
+  SKIP_WITHOUT_FURTHER_VECTORS();
   const std::vector<std::pair<std::string, Route>> kinds{
       {"softmax_renorm_e512_k10", {}},
       {"softmax_renorm_e256_k8", {}},
@@ -220,7 +218,7 @@ TEST_P(Router, MatchesTransformers) {
       {"topk_sigmoid_e16_k1", {.scoring = sigmoid, .renormalize = false}}};
   for (auto [name, op] : kinds) {
     SCOPED_TRACE(name);
-    const SafetensorsFile file(std::filesystem::path(root) / "router" / (name + ".safetensors"));
+    const SafetensorsFile file(further_vectors() / "router" / (name + ".safetensors"));
     op.logits = file.at("logits");
     if (file.contains("bias")) op.bias = file.at("bias");
     if (file.contains("tid2eid")) op.hash = {file.at("tid2eid"), file.at("token_ids")};

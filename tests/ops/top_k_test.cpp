@@ -1,7 +1,5 @@
 #include "reference/top_k.hpp"
 
-#include <cstdlib>
-
 #include "checkpoint/safetensors.hpp"
 #include "core/portable.hpp"
 #include "families/top_k_scores.hpp"
@@ -9,6 +7,7 @@
 #include "samebits/top_k.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
+#include "support/vectors.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -79,9 +78,8 @@ TEST_P(TopKs, MatchesTheReferenceOnHardRowsOfEachType) {
 }
 
 TEST_P(TopKs, SelectsTheBlocksOfAQsaLayer) {
-  const char* root = std::getenv("SAMEBITS_VECTORS");  // NOLINT(concurrency-mt-unsafe)
-  if (root == nullptr || *root == '\0') GTEST_SKIP() << "needs qsa/ under SAMEBITS_VECTORS";
-  const SafetensorsFile file(std::filesystem::path(root) / "qsa" / "qsa.safetensors");
+  SKIP_WITHOUT_FURTHER_VECTORS();
+  const SafetensorsFile file(further_vectors() / "qsa" / "qsa.safetensors");
   std::vector<std::int32_t> visible_blocks;
   for (const double position : values_of(file.at("pos")))
     visible_blocks.push_back((static_cast<std::int32_t>(position) + 1) / 4);

@@ -7,6 +7,11 @@
 
 namespace samebits::testing {
 
+std::filesystem::path further_vectors() {
+  const char* root = std::getenv("SAMEBITS_VECTORS");  // NOLINT(concurrency-mt-unsafe)
+  return root == nullptr ? "" : root;
+}
+
 std::vector<std::filesystem::path> vector_files(const std::string& folder, const std::string& prefix) {
   namespace fs = std::filesystem;
   std::vector<fs::path> files;
@@ -17,8 +22,7 @@ std::vector<std::filesystem::path> vector_files(const std::string& folder, const
     }
   };
   add_from(data_path(folder), false);
-  const char* root = std::getenv("SAMEBITS_VECTORS");  // NOLINT(concurrency-mt-unsafe)
-  if (root != nullptr && *root != '\0') add_from(fs::path(root) / folder, true);
+  if (!further_vectors().empty()) add_from(further_vectors() / folder, true);
   if (files.empty()) throw std::runtime_error("no vectors match " + folder + "/" + prefix + "*");
   return files;
 }

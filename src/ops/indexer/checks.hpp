@@ -2,25 +2,16 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
-#include "core/check.hpp"
+#include "core/overlap_checker.hpp"
 #include "samebits/indexer.hpp"
 
 namespace samebits::indexer {
 
-struct NamedView {
-  std::string_view name;
-  const TensorView* view;
-};
-
-// Checks the tensors of a call, and that none overlaps one that is written.
-class CallChecker : public Checker {
+class CallChecker : public OverlapChecker {
  public:
-  using Checker::Checker;
+  using OverlapChecker::OverlapChecker;
 
-  Argument read(std::string_view name, const TensorView& view);
-  Argument written(std::string_view name, const TensorView& view);
   // [outer, inner, 128] floats in aligned rows that do not overlap.
   void heads(std::string_view name, const TensorView& view);
 
@@ -35,14 +26,8 @@ class CallChecker : public Checker {
   }
   Argument indices(std::string_view name, const TensorView& view);
 
-  // Checks for overlaps, and says where the tensors live.
-  Device finish();
-
  private:
   void queries_and_cache(const TensorView& q, const TensorView& index_cache);
-
-  std::vector<NamedView> read_;
-  std::vector<NamedView> written_;
 };
 
 // The inputs of IndexScores or IndexSelect.

@@ -2,51 +2,30 @@
 #include "ops/sparse/lists.hpp"
 
 #include <limits>
-#include <utility>
-#include <vector>
 
-#include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "core/overlap_checker.hpp"
 #include "core/parallel.hpp"
 #include "ops/rows/rows.hpp"
 
 namespace samebits {
 namespace {
 
-// Checks i32 inputs, and that they lie apart from what the call writes.
-class Inputs {
- public:
-  explicit Inputs(Checker& check) : check_(check) {}
+Argument indices(const Argument& argument, int rank) {
+  return argument.dtype(DType::i32).rank(rank).matrix();
+}
 
-  Argument written(std::string_view name, const TensorView& view, int rank) {
-    const Argument argument = read(name, view, rank);
-    written_.emplace_back(name, view);
-    return argument;
-  }
-
-  Argument read(std::string_view name, const TensorView& view, int rank) {
-    const Argument argument = check_.tensor(name, view).dtype(DType::i32).rank(rank).matrix();
-    for (const auto& [other_name, other] : written_) argument.apart_from(other_name, other);
-    return argument;
-  }
-
-  void table(const PageTable& table, std::int64_t rows) {
-    read("requests", table.requests, 1).shape({rows});
-    read("kv_indptr", table.kv_indptr, 1);
-    read("kv_indices", table.kv_indices, 1);
-    check_.require(table.kv_indptr.shape[0] >= 1,
-                   "kv_indptr must have an entry more than there are requests");
-    check_.require(table.page_size >= 1 && table.page_size <= kMaxExtent,
-                   "page_size must be from 1 to 2^30, not {}", table.page_size);
-    check_.require(table.pages >= 0 && table.pages <= std::numeric_limits<int>::max() / table.page_size,
-                   "the cache must have fewer than 2^31 slots, not {} pages of {}", table.pages,
-                   table.page_size);
-  }
-
- private:
-  Checker& check_;
-  std::vector<std::pair<std::string_view, TensorView>> written_;
-};
+void check_table(OverlapChecker& check, const PageTable& table, std::int64_t rows) {
+  indices(check.read("requests", table.requests), 1).shape({rows});
+  indices(check.read("kv_indptr", table.kv_indptr), 1);
+  indices(check.read("kv_indices", table.kv_indices), 1);
+  check.require(table.kv_indptr.shape[0] >= 1, "kv_indptr must have an entry more than there are requests");
+  check.require(table.page_size >= 1 && table.page_size <= kMaxExtent,
+                "page_size must be from 1 to 2^30, not {}", table.page_size);
+  check.require(table.pages >= 0 && table.pages <= std::numeric_limits<int>::max() / table.page_size,
+                "the cache must have fewer than 2^31 slots, not {} pages of {}", table.pages,
+                table.page_size);
+}
 
 template <class Rule>
 void write_lists(const Rule& rule) {
@@ -63,19 +42,18 @@ template <>
 struct OpTraits<ExpandBlocks> {
   static Device check(const ExpandBlocks& op) {
     constexpr std::int64_t kMaxRatio = 1024;
-    Checker check(ExpandBlocks::kName);
+    OverlapChecker check(ExpandBlocks::kName);
     check.require(op.ratio >= 1 && op.ratio <= kMaxRatio, "ratio must be from 1 to {}, not {}", kMaxRatio,
                   op.ratio);
-    Inputs inputs(check);
-    const Argument list = inputs.written("list", op.list, 2);
+    const Argument list = indices(check.written("list", op.list), 2);
     const std::int64_t rows = op.list.shape[0];
-    if (op.counts) inputs.written("counts", *op.counts, 1).shape({rows});
-    inputs.read("blocks", op.blocks, 2);
+    if (op.counts) indices(check.written("counts", *op.counts), 1).shape({rows});
+    indices(check.read("blocks", op.blocks), 2);
     check.require(op.blocks.shape[1] >= 1, "blocks must have a column");
     list.shape({op.blocks.shape[0], (op.blocks.shape[1] + 1) * op.ratio - 1});
-    inputs.read("positions", op.positions, 1).shape({rows});
-    if (op.table) inputs.table(*op.table, rows);
-    return check.device();
+    indices(check.read("positions", op.positions), 1).shape({rows});
+    if (op.table) check_table(check, *op.table, rows);
+    return check.finish();
   }
   static bool is_empty(const ExpandBlocks& op) { return op.list.elements() == 0; }
   static void twin(const ExpandBlocks& op) { write_lists(sparse::Expansion::of(op)); }
@@ -85,13 +63,12 @@ struct OpTraits<ExpandBlocks> {
 template <>
 struct OpTraits<ResolveSlots> {
   static Device check(const ResolveSlots& op) {
-    Checker check(ResolveSlots::kName);
-    Inputs inputs(check);
-    const Argument slots = inputs.written("slots", op.slots, 2);
-    inputs.read("tokens", op.tokens, 2);
+    OverlapChecker check(ResolveSlots::kName);
+    const Argument slots = indices(check.written("slots", op.slots), 2);
+    indices(check.read("tokens", op.tokens), 2);
     slots.shape(op.tokens.shape);
-    inputs.table(op.table, op.slots.shape[0]);
-    return check.device();
+    check_table(check, op.table, op.slots.shape[0]);
+    return check.finish();
   }
   static bool is_empty(const ResolveSlots& op) { return op.slots.elements() == 0; }
   static void twin(const ResolveSlots& op) { write_lists(sparse::Resolution::of(op)); }

@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <cstdlib>
 #include <filesystem>
 
 #include "ops/activation/order.hpp"
 #include "ops/exl3/layer.hpp"
 #include "support/on_device.hpp"
+#include "support/vectors.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -87,9 +87,8 @@ INSTANTIATE_TEST_SUITE_P(Exl3MoeTwin, Exl3MoeOn, ::testing::Values(false));
 INSTANTIATE_TEST_SUITE_P(Exl3MoeGpu, Exl3MoeOn, ::testing::Values(true));
 
 TEST_P(Exl3MoeOn, IsCloseToExllamav3) {
-  const char* vectors = std::getenv("SAMEBITS_VECTORS");
-  if (vectors == nullptr) GTEST_SKIP() << "SAMEBITS_VECTORS is not set";
-  const SafetensorsFile file(std::filesystem::path(vectors) / "exl3/moe.safetensors");
+  SKIP_WITHOUT_FURTHER_VECTORS();
+  const SafetensorsFile file(further_vectors() / "exl3/moe.safetensors");
   Layers layers;
   for (int expert = 0; expert < 8; ++expert) {
     for (const char* projection : {"gate", "up", "down"})

@@ -1,7 +1,5 @@
 #include <sys/mman.h>
 
-#include <cstdlib>
-
 #include "checkpoint/safetensors.hpp"
 #include "core/dry_run.hpp"
 #include "numerics/tensor_core.hpp"
@@ -9,6 +7,7 @@
 #include "samebits/norm.hpp"
 #include "samebits/rope.hpp"
 #include "samebits/top_k.hpp"
+#include "support/vectors.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -41,9 +40,8 @@ void expect_within_bf16_rounding(const TensorView& got_view, const TensorView& s
 }
 
 TEST_P(Indexer, EachStageMatchesTransformers) {
-  const char* root = std::getenv("SAMEBITS_VECTORS");  // NOLINT(concurrency-mt-unsafe)
-  if (root == nullptr || *root == '\0') GTEST_SKIP() << "SAMEBITS_VECTORS is not set";
-  const SafetensorsFile file(std::filesystem::path(root) / "qsa/qsa.safetensors");
+  SKIP_WITHOUT_FURTHER_VECTORS();
+  const SafetensorsFile file(further_vectors() / "qsa/qsa.safetensors");
   IndexLayer layer(device(), {});
   layer.q_weight = layer.hold(file.at("q_layernorm.weight"));
   layer.k_weight = layer.hold(file.at("k_layernorm.weight"));

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
-#include <filesystem>
 #include <numeric>
 
 #include "checkpoint/safetensors.hpp"
@@ -8,6 +6,7 @@
 #include "samebits/sparse_attention.hpp"
 #include "samebits/token_lists.hpp"
 #include "support/on_device.hpp"
+#include "support/vectors.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -126,9 +125,8 @@ class SparseVectors : public Sparse {
  protected:
   void SetUp() override {
     Sparse::SetUp();
-    const char* folder = std::getenv("SAMEBITS_VECTORS");
-    if (folder == nullptr) GTEST_SKIP() << "SAMEBITS_VECTORS is not set";
-    file_ = std::make_unique<SafetensorsFile>(std::filesystem::path(folder) / "qsa/qsa.safetensors");
+    SKIP_WITHOUT_FURTHER_VECTORS();
+    file_ = std::make_unique<SafetensorsFile>(further_vectors() / "qsa/qsa.safetensors");
   }
   [[nodiscard]] Tensor stored(const std::string& name) const { return there(file_->at(name)); }
 
