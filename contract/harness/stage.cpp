@@ -176,7 +176,9 @@ Finding Stage::describe(const Check& check, const Difference& difference) const 
   };
   const std::uint64_t got = element(bad.data + row * bad.pitch);
   const std::uint64_t wanted = element(bad.wanted + row * bad.wanted_pitch);
-  const bool is_poison = got == ~std::uint64_t{0} >> (64 - 8 * size);
+  // Among indices, -1 is an ordinary result.
+  const bool is_poison =
+      live(check.operand).dtype != DType::i32 && got == ~std::uint64_t{0} >> (64 - 8 * size);
   return {!is_poison, fmt::format("{} of {} bytes of {} differ, the first at [{}][{}]: {:#x}{} for {:#x}",
                                   difference.bytes, bad.rows * bad.width, operand.name, row, column, got,
                                   is_poison ? " (unwritten)" : "", wanted)};

@@ -60,7 +60,20 @@ __device__ __forceinline__ void sync_numbered(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-// The same for the whole block, whose warps may get there at different places in the code.
+// The same, and returns whether any of them voted yes.
+template <int Threads>
+__device__ __forceinline__ bool any_numbered(int barrier, bool vote) {
+  int any;
+  asm volatile(
+      "{ .reg .pred vote; setp.ne.s32 vote, %3, 0; bar.red.or.pred vote, %1, %2, vote; selp.s32 %0, 1, 0, "
+      "vote; }"
+      : "=r"(any)
+      : "r"(barrier), "n"(Threads), "r"(static_cast<int>(vote))
+      : "memory");
+  return any != 0;
+}
+
+// A numbered barrier for the whole block, whose warps may get there at different places in the code.
 __device__ __forceinline__ void sync_block_numbered(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(blockDim.x) : "memory");
 }

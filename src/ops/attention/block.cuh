@@ -11,6 +11,7 @@
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
 #include "ptx/mma.cuh"
+#include "ptx/stage_ring.cuh"
 
 namespace samebits::attention {
 
@@ -19,23 +20,31 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kTeamQueries = 16;
 inline constexpr int kStep = 16;  // The depth of one tensor-core instruction.
 
-// Narrow blocks put four warps on 16 queries, for decoding. Wide ones use each tile for as many queries as
-// their registers can hold sums for.
+// Narrow blocks put four warps on 16 queries, for decoding, and four more load for them: a lone warp on each
+// scheduler takes as long to issue a tile's copies as to multiply it. Wide ones use each tile for as many
+// queries as their registers can hold sums for, which leaves none for loaders.
 template <class HalfType, int HeadSize, bool Wide>
 struct BlockShape {
   using Half = HalfType;
   static constexpr int kHeadSize = HeadSize;
   static constexpr int kWarps = Wide ? 8 : 4;
+  static constexpr bool kHasLoaders = !Wide;
   static constexpr int kSlices = Wide ? (HeadSize == 256 ? 2 : 1) : 4;
   static constexpr int kStages = HeadSize == 64 ? 4 : (Wide && HeadSize == 256 ? 2 : 3);
-  static constexpr int kBlocksPerSm = Wide || HeadSize == 256 ? 1 : (HeadSize == 128 ? 2 : 3);
+  static constexpr int kBlocksPerSm = Wide || HeadSize == 256 ? 1 : 2;
 
-  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kThreads = kWarps * kWarpSize;  // That multiply, and that load.
+  static constexpr int kBlockThreads = kHasLoaders ? 2 * kThreads : kThreads;
   static constexpr int kTeams = kWarps / kSlices;
   static constexpr int kQueries = kTeams * kTeamQueries;
   static constexpr int kSliceKeys = kTileKeys / kSlices;
   static constexpr int kSliceColumns = HeadSize / kSlices;
   static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
+
+  [[nodiscard]] __device__ static bool only_loads() { return kHasLoaders && threadIdx.x >= kThreads; }
+  // Barriers for the threads that multiply.
+  __device__ static void sync() { ptx::sync_numbered<kThreads>(1); }
+  [[nodiscard]] __device__ static bool any(bool vote) { return ptx::any_numbered<kThreads>(1, vote); }
 };
 
 // Calls body(Shape{}) with the block shape for these queries.
@@ -49,9 +58,10 @@ auto with_shape(const TensorView& q, const Body& body) {
   return q.dtype == DType::bf16 ? with_head_size(Bf16{}) : with_head_size(F16{});
 }
 
-// A thread's place in its block.
+// A thread's place among those that multiply, or among the loaders.
 template <class Shape>
 struct Seat {
+  int thread = static_cast<int>(threadIdx.x) % Shape::kThreads;
   int lane = static_cast<int>(threadIdx.x) % kWarpSize;
   int warp = static_cast<int>(threadIdx.x) / kWarpSize % Shape::kWarps;
   int team = warp / Shape::kSlices;
@@ -85,6 +95,7 @@ template <class Shape>
 struct Stage {
   SwizzledHeads<kTileKeys, Shape::kHeadChunks> k;
   SwizzledHeads<kTileKeys, Shape::kHeadChunks> v;
+  std::uint64_t listed_keys;  // In sparse attention, a bit for each key that is no hole.
 };
 
 template <class Shape>
@@ -93,6 +104,7 @@ struct BlockMemory {
 
   Stage<Shape> stages[Shape::kStages];
   SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
+  ptx::StageBarriers barriers[Shape::kStages];
   // What the slices of a team tell each other.
   uint4 weights[kExchangingTeams][kTileKeys / kStep][kWarpSize];
   float2 top_scores[kExchangingTeams][Shape::kSlices][8];

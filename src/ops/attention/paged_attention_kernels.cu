@@ -53,8 +53,8 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
                       kMaxSharedBytes + kReservedBytes,
                   "the blocks of an SM must fit its shared memory");
     launch_kernel<attend_to_pages<Shape>>(
-        {dim3(work.blocks, pieces), dim3(Shape::kThreads), sizeof(PagedMemory<Shape>)}, launch.stream, call,
-        schedule);
+        {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads), sizeof(PagedMemory<Shape>)}, launch.stream,
+        call, schedule);
   });
   if (Split) {
     launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size)}, launch.stream,

@@ -11,6 +11,7 @@
 #include "ops/attention/paged_loader.cuh"
 #include "ops/attention/partials.cuh"
 #include "ops/attention/tile.cuh"
+#include "ops/attention/tile_ring.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -66,6 +67,7 @@ class PagedBlock {
     Sums<Shape> total;
     walk(first_segment_of(blockIdx.y),
          min(keys, segment_start(first_segment_of(blockIdx.y + 1), Shape::kHeadSize)), total);
+    if (Shape::only_loads()) return;
     if (schedule_.split) {
       record_lengths();
     } else {
@@ -76,7 +78,6 @@ class PagedBlock {
  private:
   using Half = typename Shape::Half;
   using Loader = PagedLoader<Shape>;
-  static constexpr int kTilesAhead = Shape::kStages - 1;
 
   // All threads search the requests at once, so that this costs one trip to memory.
   __device__ __forceinline__ bool find_bundle() {
@@ -85,7 +86,7 @@ class PagedBlock {
     bool disordered = false;
     bool found = false;
 #pragma unroll 1
-    for (int index = threadIdx.x; index < call_.requests; index += Shape::kThreads) {
+    for (int index = threadIdx.x; index < call_.requests; index += Shape::kBlockThreads) {
       const Request request = call_.request(index);
       disordered |= !call_.rows_in_order(index);
       const std::int64_t start =
@@ -119,7 +120,7 @@ class PagedBlock {
 #pragma unroll 1
       for (int head = kv_head_ * call_.group; head < (kv_head_ + 1) * call_.group; ++head) {
 #pragma unroll 1
-        for (int column = threadIdx.x; column < Shape::kHeadSize; column += Shape::kThreads) {
+        for (int column = threadIdx.x; column < Shape::kHeadSize; column += Shape::kBlockThreads) {
           store_float(call_.out.at(row, head), call_.out_dtype, column, filler(length));
         }
       }
@@ -129,41 +130,31 @@ class PagedBlock {
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
     if (start >= end) return;
-    auto& stages = memory_.block.stages;
-    const Loader loader(call_, bundle_.request, kv_head_, end);
-    const TileMath<Shape> math(memory_.block, call_.scale);
-    const int keys_seen_by_all = call_.keys_up_to(bundle_.request, bundle_.first_query / call_.group);
-
-    typename Loader::Place places[Shape::kStages];
-#pragma unroll
-    for (int i = 0; i < Shape::kStages; ++i) places[i] = loader.locate(start + i * kTileKeys);
-    fetch_queries();  // While the page numbers are on their way.
-#pragma unroll
-    for (int i = 0; i < kTilesAhead; ++i) {
-      loader.fetch(start + i * kTileKeys, places[i], stages[i]);
-      ptx::commit_copies();
+    TileFeed<Shape, Loader> feed(memory_.block, Loader(call_, bundle_.request, kv_head_, end), start, end);
+    if constexpr (!Shape::kHasLoaders) {
+      fetch_queries();  // While the page numbers are on their way.
+#pragma unroll 1
+      for (int i = 1; i < Shape::kStages; ++i) feed.fill_next();
+    } else if (Shape::only_loads()) {
+      fetch_queries();
+      return feed.fill_all();
     }
 
-    auto next_place = places[kTilesAhead];
-    int stage = 0;
+    TileQueue<Shape> tiles(memory_.block);
+    const TileMath<Shape> math(memory_.block, call_.scale);
+    const int keys_seen_by_all = call_.keys_up_to(bundle_.request, bundle_.first_query / call_.group);
     for (int tile = start; tile < end; ++segment) {
       const int segment_first = tile;
       const int segment_end = min(end, segment_start(segment + 1, Shape::kHeadSize));
       Sums<Shape> part;
       for (; tile < segment_end; tile += kTileKeys) {
-        ptx::wait_for_copy_groups<kTilesAhead - 1>();
-        const bool some_keys_hidden = min(end, tile + kTileKeys) > keys_seen_by_all;
-        // This barrier also says that the tile has landed, and that the stage before it is free.
-        const bool needs_care = __syncthreads_or(some_keys_hidden && loader.copied_non_finite(stages[stage]));
-        loader.fetch(tile + kTilesAhead * kTileKeys, next_place,
-                     stages[stage == 0 ? kTilesAhead : stage - 1]);
-        ptx::commit_copies();
-        next_place = loader.locate(tile + Shape::kStages * kTileKeys);
-
+        if constexpr (!Shape::kHasLoaders) feed.fill_next();
+        Stage<Shape>& stage = tiles.front();
         const int seen[2] = {lengths_[0] - tile, lengths_[1] - tile};
-        if (needs_care) math.remove_non_finite(stages[stage], seen, part);
-        math.add(stages[stage], seen, tile == segment_first, part);
-        stage = stage == kTilesAhead ? 0 : stage + 1;
+        const bool some_keys_hidden = min(end, tile + kTileKeys) > keys_seen_by_all;
+        if (some_keys_hidden && math.has_non_finite_values(stage)) math.remove_non_finite(stage, seen, part);
+        math.add(stage, seen, tile == segment_first, part);
+        tiles.pop();
       }
       if (schedule_.split) {
         store_partial(part, segment, segment_first);
@@ -174,9 +165,9 @@ class PagedBlock {
   }
 
   __device__ __forceinline__ void fetch_queries() const {
-    const int chunk = threadIdx.x % Shape::kHeadChunks;
+    const int chunk = seat_.thread % Shape::kHeadChunks;
 #pragma unroll 2
-    for (int i = threadIdx.x / Shape::kHeadChunks; i < Shape::kQueries;
+    for (int i = seat_.thread / Shape::kHeadChunks; i < Shape::kQueries;
          i += Shape::kThreads / Shape::kHeadChunks) {
       // Places past the request's last query repeat it. Their results are dropped.
       const unsigned query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
@@ -262,11 +253,13 @@ class PagedBlock {
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+__global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
     attend_to_pages(const __grid_constant__ Call call, const __grid_constant__ Schedule schedule) {
   extern __shared__ __align__(128) std::byte attention_memory[];
   ptx::allow_next_kernel();
-  PagedBlock<Shape> block(call, schedule, *reinterpret_cast<PagedMemory<Shape>*>(attention_memory));
+  auto& memory = *reinterpret_cast<PagedMemory<Shape>*>(attention_memory);
+  init_ring(memory.block);  // The search for the bundle has the barrier.
+  PagedBlock<Shape> block(call, schedule, memory);
   ptx::wait_for_prior_kernels();
   block.run();
 }

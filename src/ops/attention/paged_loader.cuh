@@ -6,7 +6,6 @@
 
 #include "ops/attention/block.cuh"
 #include "ops/attention/call.hpp"
-#include "ops/attention/tile.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::attention {
@@ -24,7 +23,6 @@ class PagedLoader {
   __device__ PagedLoader(const Call& call, const Request& request, int kv_head, int end)
       : cache_(call.cache), pages_(call.kv_indices + request.first_page), kv_head_(kv_head), end_(end) {}
 
-  // Apart from fetch(), so that the page table can be read a tile ahead.
   [[nodiscard]] __device__ __forceinline__ Place locate(int tile_start) const {
     const unsigned position = tile_start + seat_.warp * kWarpKeys;
     const unsigned page_size = cache_.page_size;
@@ -33,7 +31,6 @@ class PagedLoader {
   }
 
   __device__ __forceinline__ void fetch(int tile_start, Place place, Stage<Shape>& stage) const {
-    if (tile_start >= end_) return;
     if (!cache_.has_page(place.page)) {
       // NaN keys break exactly the rows that attend to this page.
 #pragma unroll 1
@@ -54,19 +51,6 @@ class PagedLoader {
       k += kKeysInCopy * cache_.k.token_bytes;
       v += kKeysInCopy * cache_.v.token_bytes;
     }
-  }
-
-  // Among the values that this thread copied, which it may read without a barrier.
-  [[nodiscard]] __device__ __forceinline__ bool copied_non_finite(Stage<Shape>& stage) const {
-    using Half = typename Shape::Half;
-    bool found = false;
-#pragma unroll 2
-    for (int copy = 0; copy < kCopies; ++copy) {
-      const uint4 pairs = *target(stage.v, copy);
-      found |= has_non_finite<Half>(pairs.x) || has_non_finite<Half>(pairs.y) ||
-               has_non_finite<Half>(pairs.z) || has_non_finite<Half>(pairs.w);
-    }
-    return found;
   }
 
  private:

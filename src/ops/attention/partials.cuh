@@ -41,7 +41,7 @@ struct Partials {
 };
 
 // One block for each query, and a thread for each column.
-static __global__ void __launch_bounds__(256) merge_partials(const Call call, const Partials partials) {
+static __global__ void __launch_bounds__(256, 3) merge_partials(const Call call, const Partials partials) {
   ptx::allow_next_kernel();
   const int head_size = call.cache.head_size;
   const int row = static_cast<int>(blockIdx.x) / call.heads;

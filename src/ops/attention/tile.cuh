@@ -57,7 +57,7 @@ __device__ __forceinline__ bool has_non_finite(std::uint32_t pair) {
   return (((pair & kExponents) + (kCarries - kExponents)) & kCarries) != 0;
 }
 
-// Every thread of the block calls each public member together. seen[which] is how many of the tile's keys a
+// Every multiplying thread calls each public member together. seen[which] is how many of the tile's keys a
 // query attends to; it may be negative, or more than a tile.
 template <class Shape>
 class TileMath {
@@ -86,6 +86,17 @@ class TileMath {
     add_scored(stage, scores, starts_segment, sums);
   }
 
+  [[nodiscard]] __device__ __forceinline__ bool has_non_finite_values(const Stage<Shape>& stage) const {
+    bool found = false;
+#pragma unroll 2
+    for (int i = seat_.thread; i < kTileKeys * Shape::kHeadChunks; i += Shape::kThreads) {
+      const uint4 pairs = stage.v.chunks[i / Shape::kHeadChunks][i % Shape::kHeadChunks];
+      found |= has_non_finite<Half>(pairs.x) || has_non_finite<Half>(pairs.y) ||
+               has_non_finite<Half>(pairs.z) || has_non_finite<Half>(pairs.w);
+    }
+    return Shape::any(found);
+  }
+
   // The slow path before add(), for a V tile with non-finite values that some queries must not see: 0 x inf
   // would be NaN. They become zero, and the sums that they should reach become NaN.
   __device__ __forceinline__ void remove_non_finite(Stage<Shape>& stage, const int (&seen)[2],
@@ -102,7 +113,7 @@ class TileMath {
       }
       memory_.first_non_finite_key[column] = static_cast<std::uint8_t>(first);
     }
-    __syncthreads();
+    Shape::sync();
 #pragma unroll
     for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
 #pragma unroll
@@ -177,7 +188,7 @@ class TileMath {
     if constexpr (Shape::kSlices > 1) {
       auto& tops = memory_.top_scores[seat_.team];
       if (seat_.lane % 4 == 0) tops[seat_.slice][seat_.lane / 4] = top;
-      __syncthreads();
+      Shape::sync();
 #pragma unroll
       for (int slice = 0; slice < Shape::kSlices; ++slice) top = larger(top, tops[slice][seat_.lane / 4]);
     }
@@ -203,7 +214,7 @@ class TileMath {
         const auto& pairs = weights[keys].pairs;
         shared[seat_.slice * kSliceKeySteps + keys][seat_.lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
-      __syncthreads();
+      Shape::sync();
 #pragma unroll
       for (int keys = 0; keys < kKeySteps; ++keys) {
         const uint4 pairs = shared[keys][seat_.lane];

@@ -8,6 +8,7 @@
 
 #include "core/launch.cuh"
 #include "ops/attention/tile.cuh"
+#include "ops/attention/tile_ring.cuh"
 #include "ops/sparse/list_loader.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -39,7 +40,6 @@ class ListBlock {
   }
 
   __device__ __forceinline__ void run(const typename List::Table& table) {
-    fetch_queries();
     const int end = job_.queries.end_of(row_);
     const int first = job_.partials.first_segment;
     const int last = first + job_.partials.segments;
@@ -52,7 +52,7 @@ class ListBlock {
     const bool has_keys =
         walk(List(job_.queries, table, row_), first_of(blockIdx.y),
              min(end, attention::segment_start(first_of(blockIdx.y + 1), kHeadSize)), total);
-    ptx::wait_for_all_copies();  // The queries, if there was no tile to wait for.
+    if (Shape::only_loads()) return;
     if (job_.walks) return store_output(total, has_keys);
 #pragma unroll 1
     for (auto segment = static_cast<int>(reached + blockIdx.y); segment < last;
@@ -65,46 +65,34 @@ class ListBlock {
   using Loader = ListLoader<Shape, List>;
   static constexpr int kHeadSize = Shape::kHeadSize;
   static constexpr int kTileKeys = attention::kTileKeys;
-  static constexpr int kTilesAhead = Shape::kStages - 1;
-  static_assert(Shape::kStages * Loader::kWarpKeys <= 64, "one word holds the holes of every stage");
+  static_assert(Shape::kHasLoaders);
 
   // Returns whether it met a key.
   __device__ __forceinline__ bool walk(const List& list, int segment, int end, Sums& total) {
     const int start = attention::segment_start(segment, kHeadSize);
     if (start >= end) return false;
-    const Loader loader(job_.queries, list, kv_head_, end);
-    const attention::TileMath<Shape> math(memory_, job_.queries.scale);
-    int slots[Shape::kStages];
-#pragma unroll
-    for (int i = 0; i < Shape::kStages; ++i) slots[i] = loader.locate(start + i * kTileKeys);
-    std::uint64_t keys_ahead = 0;  // The warp's bits for each tile in flight, the next one lowest.
-#pragma unroll
-    for (int i = 0; i < kTilesAhead; ++i) {
-      keys_ahead |= std::uint64_t{loader.fetch(start + i * kTileKeys, slots[i], memory_.stages[i])}
-                    << i * Loader::kWarpKeys;
-      ptx::commit_copies();
+    if (Shape::only_loads()) {
+      attention::TileFeed<Shape, Loader> feed(memory_, Loader(job_.queries, list, kv_head_, end), start, end);
+      fetch_queries();  // While the slots are on their way.
+      feed.fill_all();
+      return false;
     }
 
-    int next_slot = slots[kTilesAhead];
-    int stage = 0;
+    attention::TileQueue<Shape> tiles(memory_);
+    const attention::TileMath<Shape> math(memory_, job_.queries.scale);
     bool met_keys = false;
     for (int tile = start; tile < end; ++segment) {
       const int segment_end = min(end, attention::segment_start(segment + 1, kHeadSize));
       Sums part;
       bool has_keys = false;
-      for (; tile < segment_end; tile += kTileKeys, stage = stage == kTilesAhead ? 0 : stage + 1) {
-        const auto keys = static_cast<unsigned>(keys_ahead & 0xFFFF);
-        ptx::wait_for_copy_groups<kTilesAhead - 1>();
-        // This barrier also says that the tile has landed, and that the stage before it is free.
-        const bool tile_has_keys = __syncthreads_or(keys != 0) != 0;
-        const std::uint64_t fetched = loader.fetch(tile + kTilesAhead * kTileKeys, next_slot,
-                                                   memory_.stages[stage == 0 ? kTilesAhead : stage - 1]);
-        ptx::commit_copies();
-        keys_ahead = (keys_ahead | fetched << kTilesAhead * Loader::kWarpKeys) >> Loader::kWarpKeys;
-        next_slot = loader.locate(tile + Shape::kStages * kTileKeys);
-        if (!tile_has_keys) continue;
-        math.add_listed(memory_.stages[stage], keys, !has_keys, part);
-        has_keys = true;
+      for (; tile < segment_end; tile += kTileKeys) {
+        attention::Stage<Shape>& stage = tiles.front();
+        if (const std::uint64_t keys = stage.listed_keys; keys != 0) {
+          math.add_listed(stage, static_cast<unsigned>(keys >> seat_.warp * Loader::kWarpKeys), !has_keys,
+                          part);
+          has_keys = true;
+        }
+        tiles.pop();
       }
       met_keys |= has_keys;
       if (job_.walks) {
@@ -119,10 +107,10 @@ class ListBlock {
   // Places past the group's last query repeat it. Their results are dropped.
   __device__ __forceinline__ void fetch_queries() const {
     const Queries& queries = job_.queries;
-    const int chunk = static_cast<int>(threadIdx.x) % Shape::kHeadChunks;
+    const int chunk = seat_.thread % Shape::kHeadChunks;
 #pragma unroll
     for (int first = 0; first < Shape::kQueries; first += Shape::kThreads / Shape::kHeadChunks) {
-      const int i = first + static_cast<int>(threadIdx.x) / Shape::kHeadChunks;
+      const int i = first + seat_.thread / Shape::kHeadChunks;
       const std::byte* head =
           queries.q.at(row_, kv_head_ * queries.group + min(first_query_ + i, queries.group - 1));
       ptx::copy_16_async(memory_.q.at(0, i, chunk), head + chunk * attention::kChunkBytes,
@@ -166,7 +154,6 @@ class ListBlock {
     };
     static_assert(sizeof(Totals) <= sizeof(memory_.stages));
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
-    __syncthreads();
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int query = seat_.query(which);
@@ -176,7 +163,7 @@ class ListBlock {
       for (int i = 0; i < 2 * Sums::kPieces; ++i)
         totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
     }
-    __syncthreads();
+    Shape::sync();
     const Output& output = job_.output;
     const int count = min(Shape::kQueries, job_.queries.group - first_query_) * kHeadSize;
     constexpr int kAtOnce = 8;  // The gates' loads, which come before any store that they might alias.
@@ -209,11 +196,14 @@ class ListBlock {
 };
 
 template <class Shape, class List>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+__global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
     attend_to_lists(const __grid_constant__ Job job, const __grid_constant__ typename List::Table table) {
   extern __shared__ __align__(128) std::byte attention_memory[];
   ptx::allow_next_kernel();
-  ListBlock<Shape, List> block(job, *reinterpret_cast<attention::BlockMemory<Shape>*>(attention_memory));
+  auto& memory = *reinterpret_cast<attention::BlockMemory<Shape>*>(attention_memory);
+  attention::init_ring(memory);
+  __syncthreads();
+  ListBlock<Shape, List> block(job, memory);
   ptx::wait_for_prior_kernels();
   block.run(table);
 }
@@ -224,7 +214,7 @@ void launch_lists(const Job& job, const typename List::Table& table, const Launc
   const std::int64_t room = usable_sms(launch) * Shape::kBlocksPerSm / job.blocks();
   const std::int64_t pieces = job.walks ? 1 : std::clamp<std::int64_t>(room, 1, job.partials.segments);
   launch_kernel<attend_to_lists<Shape, List>>(
-      {dim3(job.blocks(), pieces), dim3(Shape::kThreads), sizeof(attention::BlockMemory<Shape>)},
+      {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), sizeof(attention::BlockMemory<Shape>)},
       launch.stream, job, table);
 }
 

@@ -25,10 +25,11 @@ class ResolvedList {
   const int* slots_;
 };
 
-// Each warp copies the 16 keys that it scores, so only it needs to know their holes.
+// Each warp copies 16 keys, and notes which of them are holes.
 template <class Shape, class List>
 class ListLoader {
  public:
+  using Place = int;  // The slot of this lane's key.
   static constexpr int kWarpKeys = Shape::kSliceKeys;
   static_assert(kWarpKeys == 16 && Shape::kTeams == 1);
 
@@ -36,15 +37,14 @@ class ListLoader {
   __device__ ListLoader(const Queries& queries, const List& list, int kv_head, int end)
       : queries_(queries), list_(list), kv_head_(kv_head), end_(end) {}
 
-  // The slot of this lane's key. Apart from fetch(), so that the list can be read a tile ahead.
-  [[nodiscard]] __device__ __forceinline__ int locate(int tile_start) const {
+  [[nodiscard]] __device__ __forceinline__ Place locate(int tile_start) const {
     const int place = tile_start + seat_.warp * kWarpKeys + seat_.lane % kWarpKeys;
     return place < end_ ? list_.slot_at(place) : -1;
   }
 
-  // Returns a bit for each of the warp's keys that is no hole. Holes become zeros.
-  __device__ __forceinline__ unsigned fetch(int tile_start, int slot, attention::Stage<Shape>& stage) const {
-    if (tile_start >= end_) return 0;
+  // Holes become zeros.
+  __device__ __forceinline__ void fetch(int /*tile_start*/, Place slot,
+                                        attention::Stage<Shape>& stage) const {
     const attention::Cache& cache = queries_.cache;
     const bool present = cache.has_slot(slot);
     const unsigned keys = __ballot_sync(attention::kAllLanes, present) & 0xFFFF;
@@ -65,7 +65,7 @@ class ListLoader {
       copy(stage.k, key);
       copy(stage.v, kWarpKeys + key);
     }
-    return keys;
+    if (seat_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[seat_.warp] = keys;
   }
 
  private:

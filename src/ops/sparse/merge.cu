@@ -8,7 +8,7 @@ namespace samebits::sparse {
 namespace {
 
 // One block for each query, and a thread for each column.
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, 3)
     merge_lists(const __grid_constant__ Partials partials, const __grid_constant__ Output output) {
   ptx::allow_next_kernel();
   const int row = static_cast<int>(blockIdx.x) / output.heads;
