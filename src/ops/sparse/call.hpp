@@ -112,10 +112,14 @@ struct Output {
     float gate;
   };
 
-  SAMEBITS_HD void store(int row, int head, int column, const Column& total) const {
+  [[nodiscard]] SAMEBITS_HD float result(const Column& total) const {
     float value = attention::normalise(total.sum, total.normaliser);
     if (is_gated) value *= elementary::sigmoid(total.gate);
-    store_float(out.at(row, head), out_dtype, column, total.has_keys ? value : 0.0F);
+    return total.has_keys ? value : 0.0F;
+  }
+
+  SAMEBITS_HD void store(int row, int head, int column, const Column& total) const {
+    store_float(out.at(row, head), out_dtype, column, result(total));
   }
 
   attention::Heads out;

@@ -9,6 +9,7 @@
 #include "core/launch.cuh"
 #include "ops/attention/tile.cuh"
 #include "ops/attention/tile_ring.cuh"
+#include "ops/rows/octet.cuh"
 #include "ops/sparse/list_loader.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -52,8 +53,8 @@ class ListBlock {
     const bool has_keys =
         walk(List(job_.queries, table, row_), first_of(blockIdx.y),
              min(end, attention::segment_start(first_of(blockIdx.y + 1), kHeadSize)), total);
-    if (Shape::only_loads()) return;
     if (job_.walks) return store_output(total, has_keys);
+    if (Shape::only_loads()) return;
 #pragma unroll 1
     for (auto segment = static_cast<int>(reached + blockIdx.y); segment < last;
          segment += static_cast<int>(gridDim.y))
@@ -146,44 +147,52 @@ class ListBlock {
     });
   }
 
-  // Through shared memory, so that one short loop holds the gate and the output's dtypes.
+  // Through shared memory, so that the loaders share the gate's arithmetic, and each thread has whole octets.
   __device__ __forceinline__ void store_output(const Sums& total, bool has_keys) const {
     struct Totals {
-      float values[Shape::kQueries][kHeadSize];
+      alignas(16) float values[Shape::kQueries][kHeadSize];
       float factors[Shape::kQueries];
     };
     static_assert(sizeof(Totals) <= sizeof(memory_.stages));
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int query = seat_.query(which);
-      if (seat_.column(0) == 0)
-        totals.factors[query] = attention::normaliser(total.level[which], total.weight[2 * which]);
-#pragma unroll
-      for (int i = 0; i < 2 * Sums::kPieces; ++i)
-        totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
-    }
-    Shape::sync();
     const Output& output = job_.output;
-    const int count = min(Shape::kQueries, job_.queries.group - first_query_) * kHeadSize;
-    constexpr int kAtOnce = 8;  // The gates' loads, which come before any store that they might alias.
-#pragma unroll 1
-    for (auto first = static_cast<int>(threadIdx.x); first < count; first += kAtOnce * Shape::kThreads) {
-      const int first_head = kv_head_ * job_.queries.group + first_query_;
-      float gates[kAtOnce];
+    constexpr int kHeadOctets = kHeadSize / kOctet;
+    constexpr int kQueriesAtOnce = Shape::kBlockThreads / kHeadOctets;
+    constexpr int kTurns = ceil_div(Shape::kQueries, kQueriesAtOnce);
+    const int queries = min(Shape::kQueries, job_.queries.group - first_query_);
+    const int first_head = kv_head_ * job_.queries.group + first_query_;
+    const int column = static_cast<int>(threadIdx.x) % kHeadOctets * kOctet;
+    // The loaders end first, so they take the turn that only some threads have.
+    const int first = static_cast<int>(threadIdx.x ^ Shape::kThreads) / kHeadOctets;
+    RawOctet gates[kTurns];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const unsigned at = min(first + i * Shape::kThreads, count - 1);
-        gates[i] = output.load_gate(row_, first_head + at / kHeadSize, at % kHeadSize);
-      }
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int query = first + turn * kQueriesAtOnce;
+      gates[turn] = load_raw<true>(output.gate.at(row_, first_head + query), output.gate_dtype, column,
+                                   output.is_gated && query < queries ? kHeadSize : 0);
+    }
+    if (!Shape::only_loads()) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const unsigned at = first + i * Shape::kThreads;
-        if (at >= count) break;
-        const unsigned query = at / kHeadSize;
-        output.store(row_, first_head + query, at % kHeadSize,
-                     {has_keys, totals.values[query][at % kHeadSize], totals.factors[query], gates[i]});
+      for (int which = 0; which < 2; ++which) {
+        const int query = seat_.query(which);
+        if (seat_.column(0) == 0)
+          totals.factors[query] = attention::normaliser(total.level[which], total.weight[2 * which]);
+#pragma unroll
+        for (int i = 0; i < 2 * Sums::kPieces; ++i)
+          totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
       }
+    }
+    has_keys = __syncthreads_or(has_keys) != 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int query = first + turn * kQueriesAtOnce;
+      if (query >= queries) break;
+      Octet values = widen(load_raw<true>(totals.values[query], DType::f32, column, kHeadSize), DType::f32);
+      const Octet gate = widen(gates[turn], output.gate_dtype);
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i)
+        values[i] = output.result({has_keys, values[i], totals.factors[query], gate[i]});
+      store_octet<true>(output.out.at(row_, first_head + query), output.out_dtype, column, kHeadSize, values);
     }
   }
 
