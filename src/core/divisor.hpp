@@ -22,6 +22,9 @@ struct Divisor {
   [[nodiscard]] SAMEBITS_HD constexpr int divide(int dividend) const {
     return static_cast<int>(std::uint64_t{static_cast<std::uint32_t>(dividend)} * multiplier >> shift);
   }
+  [[nodiscard]] SAMEBITS_HD constexpr int remainder(int dividend) const {
+    return dividend - divide(dividend) * value;
+  }
 };
 
 }  // namespace samebits

@@ -39,13 +39,16 @@ template <bool Wide, bool Split>
 void launch_variant(const PagedAttention& op, const Launch& launch) {
   const Call call(op);
   const Bundling work = bundling<Wide>(op);
-  Schedule schedule{static_cast<int>(work.bundles), work.slack, Split, {}};
+  Schedule schedule{static_cast<int>(work.bundles),   work.slack,
+                    Divisor::of(call.group),          Divisor::of(call.cache.page_size),
+                    Divisor::of(call.cache.kv_heads), Split};
   std::int64_t pieces = 1;
   if (Split) {
     // As many as are resident at once. Their shares follow the live length, not max_kv_length.
     schedule.partials = Partials(call, launch.workspace.data());
     pieces = std::max<std::int64_t>(usable_sms(launch) * work.blocks_per_sm / work.blocks, 2);
     pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
+    schedule.pieces = Divisor::of(static_cast<int>(pieces));
   }
   with_shape<Wide>(op.q, [&]<class Shape>(Shape) {
     constexpr std::size_t kReservedBytes = 1024;  // By the driver, for each block.
@@ -57,8 +60,8 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
         call, schedule);
   });
   if (Split) {
-    launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size)}, launch.stream,
-                                  call, schedule.partials);
+    launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size / kMergedColumns)},
+                                  launch.stream, call, schedule.partials, Divisor::of(call.heads));
   }
 }
 

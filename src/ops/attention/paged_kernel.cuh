@@ -23,7 +23,11 @@ namespace samebits::attention {
 struct Schedule {
   int bundles;
   int slack;
+  Divisor group;
+  Divisor page_size;
+  Divisor kv_heads;
   bool split;
+  Divisor pieces;
   Partials partials;
 };
 
@@ -45,14 +49,15 @@ class PagedBlock {
       : call_(call),
         schedule_(schedule),
         memory_(memory),
-        kv_head_(blockIdx.x % call.cache.kv_heads),
+        kv_head_(schedule.kv_heads.remainder(static_cast<int>(blockIdx.x))),
         // Later rows take longer, so they start first.
-        bundle_index_(schedule.bundles - 1 - blockIdx.x / call.cache.kv_heads) {}
+        bundle_index_(schedule.bundles - 1 - schedule.kv_heads.divide(static_cast<int>(blockIdx.x))) {}
 
   __device__ __forceinline__ void run() {
     if (!find_bundle()) return;
     const Request& request = bundle_.request;
-    const int last_row = min((bundle_.first_query + Shape::kQueries - 1) / call_.group, request.rows - 1);
+    const int last_row =
+        min(schedule_.group.divide(bundle_.first_query + Shape::kQueries - 1), request.rows - 1);
     const int keys = call_.keys_up_to(request, last_row);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
@@ -60,7 +65,7 @@ class PagedBlock {
     }
 
     // A piece takes the segments that start in its even share of the keys.
-    const unsigned share = ceil_div(static_cast<unsigned>(keys), gridDim.y);
+    const unsigned share = schedule_.pieces.divide(keys + schedule_.pieces.value - 1);
     const auto first_segment_of = [&](unsigned piece) {
       return segment_count(min(static_cast<int>(piece * share), keys), Shape::kHeadSize);
     };
@@ -130,7 +135,8 @@ class PagedBlock {
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
     if (start >= end) return;
-    TileFeed<Shape, Loader> feed(memory_.block, Loader(call_, bundle_.request, kv_head_, end), start, end);
+    TileFeed<Shape, Loader> feed(
+        memory_.block, Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end), start, end);
     if constexpr (!Shape::kHasLoaders) {
       fetch_queries();  // While the page numbers are on their way.
 #pragma unroll 1
@@ -142,7 +148,8 @@ class PagedBlock {
 
     TileQueue<Shape> tiles(memory_.block);
     const TileMath<Shape> math(memory_.block, call_.scale);
-    const int keys_seen_by_all = call_.keys_up_to(bundle_.request, bundle_.first_query / call_.group);
+    const int keys_seen_by_all =
+        call_.keys_up_to(bundle_.request, schedule_.group.divide(bundle_.first_query));
     for (int tile = start; tile < end; ++segment) {
       const int segment_first = tile;
       const int segment_end = min(end, segment_start(segment + 1, Shape::kHeadSize));
@@ -170,18 +177,18 @@ class PagedBlock {
     for (int i = seat_.thread / Shape::kHeadChunks; i < Shape::kQueries;
          i += Shape::kThreads / Shape::kHeadChunks) {
       // Places past the request's last query repeat it. Their results are dropped.
-      const unsigned query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
-      const std::byte* head = call_.q.at(bundle_.request.first_row + query / call_.group,
-                                         kv_head_ * call_.group + query % call_.group);
+      const int query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
+      const std::byte* head = call_.q.at(bundle_.request.first_row + schedule_.group.divide(query),
+                                         kv_head_ * call_.group + schedule_.group.remainder(query));
       ptx::copy_16_async(memory_.block.q.at(0, i, chunk), head + chunk * kChunkBytes, kChunkBytes);
     }
   }
 
   // The thread's two queries.
-  [[nodiscard]] __device__ unsigned query(int which) const {
-    return bundle_.first_query + seat_.query(which);
+  [[nodiscard]] __device__ int query(int which) const { return bundle_.first_query + seat_.query(which); }
+  [[nodiscard]] __device__ int row_in_request(int which) const {
+    return schedule_.group.divide(query(which));
   }
-  [[nodiscard]] __device__ int row_in_request(int which) const { return query(which) / call_.group; }
   [[nodiscard]] __device__ bool is_live(int which) const {
     return row_in_request(which) < bundle_.request.rows;
   }
@@ -189,7 +196,7 @@ class PagedBlock {
     return bundle_.request.first_row + row_in_request(which);
   }
   [[nodiscard]] __device__ int head(int which) const {
-    return kv_head_ * call_.group + query(which) % call_.group;
+    return kv_head_ * call_.group + schedule_.group.remainder(query(which));
   }
 
   __device__ __forceinline__ void record_lengths() const {

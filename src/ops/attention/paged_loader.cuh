@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.hpp"
 #include "ops/attention/block.cuh"
 #include "ops/attention/call.hpp"
 #include "ptx/async_copy.cuh"
@@ -14,24 +15,26 @@ namespace samebits::attention {
 template <class Shape>
 class PagedLoader {
  public:
-  struct Place {
-    int page;
-    int offset;
-  };
+  static constexpr int kTiles = kWarpSize;  // Each lane finds the page of one.
 
   // Positions from `end` on are never read.
-  __device__ PagedLoader(const Call& call, const Request& request, int kv_head, int end)
-      : cache_(call.cache), pages_(call.kv_indices + request.first_page), kv_head_(kv_head), end_(end) {}
+  __device__ PagedLoader(const Call& call, Divisor page_size, const Request& request, int kv_head, int end)
+      : cache_(call.cache),
+        page_size_(page_size),
+        pages_(call.kv_indices + request.first_page),
+        kv_head_(kv_head),
+        end_(end) {}
 
-  [[nodiscard]] __device__ __forceinline__ Place locate(int tile_start) const {
-    const unsigned position = tile_start + seat_.warp * kWarpKeys;
-    const unsigned page_size = cache_.page_size;
-    return {static_cast<int>(position) < end_ ? pages_[position / page_size] : 0,
-            static_cast<int>(position % page_size)};
+  __device__ __forceinline__ void look_up(int tile_start) {
+    const int position = tile_start + seat_.lane * kTileKeys + seat_.warp * kWarpKeys;
+    page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
   }
 
-  __device__ __forceinline__ void fetch(int tile_start, Place place, Stage<Shape>& stage) const {
-    if (!cache_.has_page(place.page)) {
+  __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage) const {
+    const int position = tile_start + seat_.warp * kWarpKeys;
+    const int offset = page_size_.remainder(position);
+    const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
+    if (!cache_.has_page(page)) {
       // NaN keys break exactly the rows that attend to this page.
 #pragma unroll 1
       for (int copy = 0; copy < kCopies; ++copy) {
@@ -40,9 +43,9 @@ class PagedLoader {
       }
       return;
     }
-    const int live_keys = end_ - tile_start - seat_.warp * kWarpKeys;
-    const std::byte* k = cache_.k.at(place.page, place.offset + key(0), kv_head_) + chunk() * kChunkBytes;
-    const std::byte* v = cache_.v.at(place.page, place.offset + key(0), kv_head_) + chunk() * kChunkBytes;
+    const int live_keys = end_ - position;
+    const std::byte* k = cache_.k.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
+    const std::byte* v = cache_.v.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const int bytes = key(copy) < live_keys ? kChunkBytes : 0;
@@ -68,9 +71,11 @@ class PagedLoader {
   }
 
   const Cache& cache_;
+  Divisor page_size_;
   const int* pages_;
   int kv_head_;
   int end_;
+  int page_ = 0;
   Seat<Shape> seat_;
 };
 

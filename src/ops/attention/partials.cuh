@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.hpp"
 #include "ops/attention/block.cuh"
 #include "ops/attention/call.hpp"
 #include "ops/attention/merge.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::attention {
 
@@ -40,23 +42,24 @@ struct Partials {
   }
 };
 
-// One block for each query, and a thread for each column.
-static __global__ void __launch_bounds__(256, 3) merge_partials(const Call call, const Partials partials) {
+// One block for each query.
+static __global__ void __launch_bounds__(kMaxMergeThreads, 4)
+    merge_partials(const Call call, const Partials partials, const Divisor heads) {
   ptx::allow_next_kernel();
   const int head_size = call.cache.head_size;
-  const int row = static_cast<int>(blockIdx.x) / call.heads;
-  const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
+  const auto query = static_cast<int>(blockIdx.x);
+  const std::int64_t first = partials.index(query, 0);
+  const auto* columns = ptx::computed_once_global(
+      reinterpret_cast<const float2*>(partials.values + first * head_size) + threadIdx.x);
   ptx::wait_for_prior_kernels();
-  const int length = partials.lengths[row];
-  const int segments = segment_count(max(length, 0), head_size);
-  const auto locate = [&](int segment) {
-    const std::int64_t index = partials.index(blockIdx.x, segment);
-    return SegmentAt<int>{partials.levels_and_weights + index, 1,
-                          partials.values + index * head_size + threadIdx.x, head_size};
-  };
-  const auto [level, weight, value] = merge_column(segments, lane, locate, [](float) {});
-  store_float(call.out.at(row, blockIdx.x % call.heads), call.out_dtype, threadIdx.x,
-              length > 0 ? normalise(value, normaliser(level, weight)) : filler(length));
+  const int length = partials.lengths[heads.divide(query)];
+  const MergedSums total =
+      merge_segments({partials.levels_and_weights + first, 1, columns, head_size / kMergedColumns},
+                     segment_count(max(length, 0), head_size));
+  // The sums of a row without keys are zero, so the filler can stand as its factor.
+  const float factor = length > 0 ? normaliser(total.level, total.weight) : filler(length);
+  store_merged(call.out.at(heads.divide(query), heads.remainder(query)), call.out_dtype,
+               {normalise(total.values.x, factor), normalise(total.values.y, factor)});
 }
 
 }  // namespace samebits::attention

@@ -16,32 +16,30 @@ __device__ __forceinline__ void init_ring(BlockMemory<Shape>& memory) {
   memory.barriers[threadIdx.x].empty.init(1);
 }
 
-// The filling side, for the tiles from `start` to `end`. A Source has locate(tile_start), which starts the
-// loads that say where a tile lies, and fetch(tile_start, place, stage).
+// The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
+// look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage) copies
+// one.
 template <class Shape, class Source>
 class TileFeed {
  public:
   __device__ TileFeed(BlockMemory<Shape>& memory, const Source& source, int start, int end)
-      : memory_(memory),
-        source_(source),
-        tile_(start),
-        end_(end),
-        place_(source.locate(start)),
-        next_place_(source.locate(start + kTileKeys)) {}
+      : memory_(memory), source_(source), tile_(start), end_(end) {
+    source_.look_up(start);
+  }
 
   // Copies that the thread has started before this call land with the tile.
   __device__ __forceinline__ void fill_next() {
     if (tile_ >= end_) return;
     ptx::StageBarriers& barriers = memory_.barriers[at_.index];
     barriers.empty.wait(at_.lap ^ 1);
-    source_.fetch(tile_, place_, memory_.stages[at_.index]);
+    source_.fetch(tile_, which_, memory_.stages[at_.index]);
     barriers.full.arrive_after_copies();
     __syncwarp();
     if (threadIdx.x % kWarpSize == 0) barriers.full.arrive();
     at_.advance(Shape::kStages);
     tile_ += kTileKeys;
-    place_ = next_place_;
-    next_place_ = source_.locate(tile_ + kTileKeys);
+    which_ = (which_ + 1) % Source::kTiles;
+    if (which_ == 0) source_.look_up(tile_);
   }
 
   __device__ __forceinline__ void fill_all() {
@@ -55,8 +53,7 @@ class TileFeed {
   ptx::Stage at_;
   int tile_;
   int end_;
-  typename Source::Place place_;
-  typename Source::Place next_place_;
+  unsigned which_ = 0;
 };
 
 // The emptying side. All multiplying threads call each member together.

@@ -135,8 +135,8 @@ void merge_twin(const MergePartials& op) {
   parallel_for(op.out.shape[0], 1, [&](std::int64_t first, std::int64_t end) {
     QuerySums total;
     for (auto row = static_cast<int>(first); row < end; ++row) {
-      total.clear(output.heads, op.out.shape[2]);
-      for (int head = 0; head < output.heads; ++head) {
+      total.clear(static_cast<int>(op.out.shape[1]), op.out.shape[2]);
+      for (int head = 0; head < op.out.shape[1]; ++head) {
         bool has_keys = false;
         for (int segment = 0; segment < partials.segments; ++segment) {
           const float* pair = partials.weights.at(row, head, segment);

@@ -98,8 +98,7 @@ struct Output {
         gate(gate_view.value_or(out_view)),
         out_dtype(out_view.dtype),
         gate_dtype(gate_view.value_or(out_view).dtype),
-        is_gated(gate_view.has_value()),
-        heads(static_cast<int>(out_view.shape[1])) {}
+        is_gated(gate_view.has_value()) {}
 
   [[nodiscard]] SAMEBITS_HD float load_gate(int row, int head, int column) const {
     return is_gated ? load_float(gate.at(row, head), gate_dtype, column) : 0.0F;
@@ -127,7 +126,6 @@ struct Output {
   DType out_dtype;
   DType gate_dtype;
   bool is_gated;
-  int heads;
 };
 
 }  // namespace samebits::sparse

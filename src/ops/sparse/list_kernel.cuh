@@ -23,6 +23,7 @@ struct Job {
   bool walks;
   Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kTeamQueries));
   Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
+  Divisor pieces;
 
   [[nodiscard]] std::int64_t blocks() const {
     return std::int64_t{queries.rows()} * kv_heads.value * bundles.value;
@@ -47,7 +48,7 @@ class ListBlock {
     // The pieces share out the segments that the count reaches, and then those that it leaves empty.
     const int reached = min(max(attention::segment_count(end, kHeadSize), first), last);
     const auto first_of = [&](unsigned piece) {
-      return first + static_cast<int>(piece * (reached - first) / gridDim.y);
+      return first + job_.pieces.divide(static_cast<int>(piece) * (reached - first));
     };
     Sums total;
     const bool has_keys =
@@ -219,9 +220,10 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
 
 // Unless it walks, the segments are shared among as many blocks as are resident at once.
 template <class Shape, class List>
-void launch_lists(const Job& job, const typename List::Table& table, const Launch& launch) {
+void launch_lists(Job job, const typename List::Table& table, const Launch& launch) {
   const std::int64_t room = usable_sms(launch) * Shape::kBlocksPerSm / job.blocks();
   const std::int64_t pieces = job.walks ? 1 : std::clamp<std::int64_t>(room, 1, job.partials.segments);
+  job.pieces = Divisor::of(static_cast<int>(pieces));
   launch_kernel<attend_to_lists<Shape, List>>(
       {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), sizeof(attention::BlockMemory<Shape>)},
       launch.stream, job, table);

@@ -29,7 +29,7 @@ class ResolvedList {
 template <class Shape, class List>
 class ListLoader {
  public:
-  using Place = int;  // The slot of this lane's key.
+  static constexpr int kTiles = 8;
   static constexpr int kWarpKeys = Shape::kSliceKeys;
   static_assert(kWarpKeys == 16 && Shape::kTeams == 1);
 
@@ -37,14 +37,17 @@ class ListLoader {
   __device__ ListLoader(const Queries& queries, const List& list, int kv_head, int end)
       : queries_(queries), list_(list), kv_head_(kv_head), end_(end) {}
 
-  [[nodiscard]] __device__ __forceinline__ Place locate(int tile_start) const {
-    const int place = tile_start + seat_.warp * kWarpKeys + seat_.lane % kWarpKeys;
-    return place < end_ ? list_.slot_at(place) : -1;
+  __device__ __forceinline__ void look_up(int tile_start) {
+    const int first = tile_start + seat_.lane / kTileLanes * attention::kTileKeys + seat_.warp * kWarpKeys +
+                      seat_.lane % kTileLanes * kLaneKeys;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < end_ ? list_.slot_at(first + i) : -1;
   }
 
   // Holes become zeros.
-  __device__ __forceinline__ void fetch(int /*tile_start*/, Place slot,
+  __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which,
                                         attention::Stage<Shape>& stage) const {
+    const int slot = slot_of(which, seat_.lane % kWarpKeys);
     const attention::Cache& cache = queries_.cache;
     const bool present = cache.has_slot(slot);
     const unsigned keys = __ballot_sync(attention::kAllLanes, present) & 0xFFFF;
@@ -69,10 +72,25 @@ class ListLoader {
   }
 
  private:
+  static constexpr int kTileLanes = attention::kWarpSize / kTiles;  // That hold the slots of one tile.
+  static constexpr int kLaneKeys = kWarpKeys / kTileLanes;
+
+  [[nodiscard]] __device__ __forceinline__ int slot_of(unsigned which, int key) const {
+    int slot = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int held = __shfl_sync(attention::kAllLanes, slots_[i],
+                                   static_cast<int>(which) * kTileLanes + key / kLaneKeys);
+      if (key % kLaneKeys == i) slot = held;
+    }
+    return slot;
+  }
+
   const Queries& queries_;
   List list_;
   int kv_head_;
   int end_;
+  int slots_[kLaneKeys] = {};
   attention::Seat<Shape> seat_;
 };
 

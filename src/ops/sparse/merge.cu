@@ -1,42 +1,52 @@
 #include "core/launch.cuh"
 #include "ops/attention/merge.cuh"
+#include "ops/rows/octet.cuh"
 #include "ops/sparse/backends.hpp"
 #include "ops/sparse/call.hpp"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/prefetch.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::sparse {
 namespace {
 
-// One block for each query, and a thread for each column.
-__global__ void __launch_bounds__(256, 3)
-    merge_lists(const __grid_constant__ Partials partials, const __grid_constant__ Output output) {
+// One block for each query.
+__global__ void __launch_bounds__(attention::kMaxMergeThreads, 4)
+    merge_lists(const __grid_constant__ Partials partials, const __grid_constant__ Output output,
+                const Divisor heads) {
   ptx::allow_next_kernel();
-  const int row = static_cast<int>(blockIdx.x) / output.heads;
-  const int head = static_cast<int>(blockIdx.x) % output.heads;
-  const auto column = static_cast<int>(threadIdx.x);
+  const int row = heads.divide(static_cast<int>(blockIdx.x));
+  const int head = heads.remainder(static_cast<int>(blockIdx.x));
+  const int column = static_cast<int>(threadIdx.x) * attention::kMergedColumns;
+  const auto* gate_words = reinterpret_cast<const std::uint32_t*>(
+      address_of(output.gate.at(row, head), output.gate_dtype, column));
+  if (output.is_gated) ptx::prefetch_to_l2(gate_words);
+  const attention::Segments segments{
+      ptx::computed_once_global(reinterpret_cast<const float2*>(partials.weights.at(row, head, 0))),
+      partials.weights.segment_stride / 2,
+      ptx::computed_once_global(reinterpret_cast<const float2*>(partials.values.at(row, head, 0) + column)),
+      partials.values.segment_stride / 2};
   ptx::wait_for_prior_kernels();
-  const float gate = output.load_gate(row, head, column);
-  bool saw_keys = false;
-  const auto locate = [&](int segment) {
-    return attention::SegmentAt<std::int64_t>{
-        reinterpret_cast<const float2*>(partials.weights.at(row, head, segment)),
-        partials.weights.segment_stride / 2, partials.values.at(row, head, segment) + column,
-        partials.values.segment_stride};
-  };
-  const attention::ColumnSums total =
-      attention::merge_column(partials.segments, column % attention::kWarpSize, locate,
-                              [&](float level) { saw_keys |= level != kNoKeys; });
-  const bool has_keys = __any_sync(attention::kAllLanes, saw_keys) != 0;
-  output.store(row, head, column,
-               {has_keys, total.value, attention::normaliser(total.level, total.weight), gate});
+  // As it lies in memory: widening it here would wait for the load.
+  RawOctet raw_gate{};
+  if (output.is_gated) raw_gate.words[0] = gate_words[0];
+  if (output.is_gated && output.gate_dtype == DType::f32) raw_gate.words[1] = gate_words[1];
+  const attention::MergedSums total = attention::merge_segments(segments, partials.segments);
+  const bool has_keys = __any_sync(kAllLanes, total.saw_keys) != 0;
+  const float factor = attention::normaliser(total.level, total.weight);
+  const Octet gate = widen(raw_gate, output.gate_dtype);
+  attention::store_merged(output.out.at(row, head), output.out_dtype,
+                          {output.result({has_keys, total.values.x, factor, gate[0]}),
+                           output.result({has_keys, total.values.y, factor, gate[1]})});
 }
 
 }  // namespace
 
 void launch_merge(const MergePartials& op, const Launch& launch) {
   const Dims& shape = op.out.shape;
-  launch_kernel<merge_lists>({dim3(shape[0] * shape[1]), dim3(shape[2])}, launch.stream, Partials(op.sums),
-                             Output(op.out, op.gate));
+  launch_kernel<merge_lists>({dim3(shape[0] * shape[1]), dim3(shape[2] / attention::kMergedColumns)},
+                             launch.stream, Partials(op.sums), Output(op.out, op.gate),
+                             Divisor::of(static_cast<int>(shape[1])));
 }
 
 std::span<const Variant<MergePartials>> merge_variants() {
