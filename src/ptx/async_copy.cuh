@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ptx/eviction.cuh"
+
 namespace samebits::ptx {
 
 __device__ __forceinline__ void copy_word_async(void* target, const void* source) {
@@ -17,6 +19,14 @@ __device__ __forceinline__ void copy_16_async(void* target, const void* source, 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
                "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_16_async(void* target, const void* source, int bytes,
+                                              Eviction eviction) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                   static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(bytes), "l"(static_cast<std::uint64_t>(eviction))
                : "memory");
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "ptx/barrier.cuh"
+#include "ptx/eviction.cuh"
 
 namespace samebits::ptx {
 
@@ -22,9 +23,6 @@ __device__ __forceinline__ bool elect_one() {
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
-
-// What L2 should do with the lines that a copy brings in; the values are those that createpolicy gives.
-enum class Eviction : std::uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
 
 // cuda::ptx has no overload of these two that takes the hint.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, const BoxCorner& corner,

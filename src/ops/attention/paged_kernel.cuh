@@ -27,6 +27,7 @@ struct Schedule {
   Divisor page_size;
   Divisor kv_heads;
   bool split;
+  ptx::Eviction eviction = eviction_of_keys(split);
   Divisor pieces;
   Partials partials;
 };
@@ -135,8 +136,9 @@ class PagedBlock {
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
     if (start >= end) return;
-    TileFeed<Shape, Loader> feed(
-        memory_.block, Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end), start, end);
+    TileFeed<Shape, Loader> feed(memory_.block,
+                                 Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end), start,
+                                 end, schedule_.eviction);
     if constexpr (!Shape::kHasLoaders) {
       fetch_queries();  // While the page numbers are on their way.
 #pragma unroll 1

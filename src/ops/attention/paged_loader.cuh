@@ -30,7 +30,8 @@ class PagedLoader {
     page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
   }
 
-  __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage) const {
+  __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage,
+                                        ptx::Eviction eviction) const {
     const int position = tile_start + seat_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
@@ -49,8 +50,8 @@ class PagedLoader {
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       const int bytes = key(copy) < live_keys ? kChunkBytes : 0;
-      ptx::copy_16_async(target(stage.k, copy), k, bytes);
-      ptx::copy_16_async(target(stage.v, copy), v, bytes);
+      ptx::copy_16_async(target(stage.k, copy), k, bytes, eviction);
+      ptx::copy_16_async(target(stage.v, copy), v, bytes, eviction);
       k += kKeysInCopy * cache_.k.token_bytes;
       v += kKeysInCopy * cache_.v.token_bytes;
     }

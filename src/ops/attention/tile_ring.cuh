@@ -16,14 +16,20 @@ __device__ __forceinline__ void init_ring(BlockMemory<Shape>& memory) {
   memory.barriers[threadIdx.x].empty.init(1);
 }
 
+// Where keys are split, they would push the segments' sums out of L2 before those are merged.
+constexpr ptx::Eviction eviction_of_keys(bool split) {
+  return split ? ptx::Eviction::first : ptx::Eviction::normal;
+}
+
 // The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
-// look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage) copies
-// one.
+// look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction)
+// copies one.
 template <class Shape, class Source>
 class TileFeed {
  public:
-  __device__ TileFeed(BlockMemory<Shape>& memory, const Source& source, int start, int end)
-      : memory_(memory), source_(source), tile_(start), end_(end) {
+  __device__ TileFeed(BlockMemory<Shape>& memory, const Source& source, int start, int end,
+                      ptx::Eviction eviction)
+      : memory_(memory), source_(source), eviction_(eviction), tile_(start), end_(end) {
     source_.look_up(start);
   }
 
@@ -32,7 +38,7 @@ class TileFeed {
     if (tile_ >= end_) return;
     ptx::StageBarriers& barriers = memory_.barriers[at_.index];
     barriers.empty.wait(at_.lap ^ 1);
-    source_.fetch(tile_, which_, memory_.stages[at_.index]);
+    source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_);
     barriers.full.arrive_after_copies();
     __syncwarp();
     if (threadIdx.x % kWarpSize == 0) barriers.full.arrive();
@@ -50,6 +56,7 @@ class TileFeed {
  private:
   BlockMemory<Shape>& memory_;
   Source source_;
+  ptx::Eviction eviction_;
   ptx::Stage at_;
   int tile_;
   int end_;

@@ -23,6 +23,7 @@ struct Job {
   bool walks;
   Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kTeamQueries));
   Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
+  ptx::Eviction eviction = attention::eviction_of_keys(!walks);
   Divisor pieces;
 
   [[nodiscard]] std::int64_t blocks() const {
@@ -74,7 +75,8 @@ class ListBlock {
     const int start = attention::segment_start(segment, kHeadSize);
     if (start >= end) return false;
     if (Shape::only_loads()) {
-      attention::TileFeed<Shape, Loader> feed(memory_, Loader(job_.queries, list, kv_head_, end), start, end);
+      attention::TileFeed<Shape, Loader> feed(memory_, Loader(job_.queries, list, kv_head_, end), start, end,
+                                              job_.eviction);
       fetch_queries();  // While the slots are on their way.
       feed.fill_all();
       return false;

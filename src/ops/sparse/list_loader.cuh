@@ -45,8 +45,8 @@ class ListLoader {
   }
 
   // Holes become zeros.
-  __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which,
-                                        attention::Stage<Shape>& stage) const {
+  __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which, attention::Stage<Shape>& stage,
+                                        ptx::Eviction eviction) const {
     const int slot = slot_of(which, seat_.lane % kWarpKeys);
     const attention::Cache& cache = queries_.cache;
     const bool present = cache.has_slot(slot);
@@ -63,7 +63,8 @@ class ListLoader {
       const auto copy = [&](auto& tile, int lane) {
         const auto head = __shfl_sync(attention::kAllLanes, reinterpret_cast<std::uintptr_t>(own), lane);
         ptx::copy_16_async(tile.at(seat_.warp * kWarpKeys, key, chunk),
-                           std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes, bytes);
+                           std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes, bytes,
+                           eviction);
       };
       copy(stage.k, key);
       copy(stage.v, kWarpKeys + key);
