@@ -24,12 +24,21 @@ enum class Quant : std::uint8_t {
   fp8,  // The 16-bit matrices of the layers become block FP8. Embeddings, routers and the head stay.
 };
 
+// Wrong arithmetic on purpose, to show that a check can fail.
+enum class PlantedFault : std::uint8_t {
+  none,
+  // In a pass of several rows, layer `layers / 2` rounds its feed-forward output to 16 bits.
+  batch_rounding,
+  route_order,  // A token's routes are added in reverse. It needs a model with experts.
+};
+
 struct LoadOptions {
   Device device;
   Quant quant = Quant::as_stored;
   // On the CPU, copy the weights as for a GPU, rather than read them from the mapped files for as long as the
   // model lives.
   bool copy_weights = false;
+  PlantedFault fault = PlantedFault::none;
   std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
 };
 
@@ -41,6 +50,9 @@ struct ModelInfo {
   bool exl3 = false;          // The checkpoint is EXL3.
   std::int64_t vocabulary = 0;
   std::int64_t context_limit = 0;
+  std::int64_t layers = 0;
+  std::int64_t sparse_layers = 0;  // Those with experts.
+  std::int64_t experts_per_token = 0;
 };
 
 struct RunOptions {
@@ -63,7 +75,13 @@ struct GenerateOptions {
   std::function<void(Token)> on_token;
 };
 
-enum class Finish : std::uint8_t { stop_token, max_tokens, context_limit };
+enum class Finish : std::uint8_t {
+  stop_token,
+  max_tokens,
+  context_limit,
+  invalid_logits,  // The next token's logits hold NaN or +infinity, or nothing but -infinity.
+  cancelled,
+};
 
 struct Generation {
   std::vector<Token> tokens;  // The stop token included.
@@ -95,6 +113,8 @@ class Model {
                                     const RunOptions& options = {}) const;
 
  private:
+  friend class Engine;
+
   std::shared_ptr<const Decoder> decoder_;
 };
 

@@ -16,4 +16,27 @@ struct GreedyChoice {
   TensorView ids;     // [rows] i32, contiguous, written
 };
 
+// Draws a token for each row of logits, by the Gumbel-max rule with counter-based noise: a token's noise
+// depends on the row's seed and position and on the token's id, and on nothing else.
+//
+// The settings are arrays, so they may change between replays of a graph. All but `logits` are contiguous.
+// A row that holds NaN or +infinity, or nothing but -infinity, gets GreedyChoice's id and NaN
+// log-probabilities.
+struct Sample {
+  static constexpr std::string_view kName = "sample";
+
+  TensorView logits;        // [rows, vocabulary] f32
+  TensorView temperatures;  // [rows] f32. Unless it is positive, the row takes GreedyChoice's id.
+  TensorView top_k;         // [rows] i32. Unless it is positive, it keeps all.
+  TensorView top_p;         // [rows] f32, applied after temperature and top-k. 1 keeps all.
+  TensorView seeds;         // [rows] i64
+  TensorView positions;     // [rows] i32
+  // [rows] i32: the token whose log-probabilities to give. Where it is negative, the drawn one.
+  TensorView scored;
+  TensorView ids;  // [rows] i32, written
+  // [rows, 2] f32, written: before temperature, top-k and top-p, and after them. For a greedy row the second
+  // is 0 at its id, and -infinity elsewhere.
+  TensorView logprobs;
+};
+
 }  // namespace samebits

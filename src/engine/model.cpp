@@ -57,7 +57,10 @@ ModelInfo Model::info() const {
           .fp8 = decoder_->has_fp8_weights(),
           .exl3 = config.quantization.exl3,
           .vocabulary = config.vocabulary,
-          .context_limit = config.rope.positions};
+          .context_limit = config.rope.positions,
+          .layers = config.layers,
+          .sparse_layers = config.sparse_layers(),
+          .experts_per_token = config.mixture.experts_per_token};
 }
 
 RunReport Model::logits(std::span<const Token> tokens, const std::function<void(const TensorView&)>& on_rows,

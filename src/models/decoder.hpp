@@ -50,6 +50,9 @@ class Decoder {
   [[nodiscard]] DType dtype() const { return embedding_.dtype; }
   [[nodiscard]] bool has_fp8_weights() const;
 
+  // Changes whenever the weights do, which outdates all that was cached.
+  [[nodiscard]] std::uint64_t weights_version() const { return weights_version_; }
+
   Activations make_activations(Storage& storage, std::int64_t rows) const;
   // Adds the batch to the cache, and returns its rows after the final norm, which lie in `room`.
   TensorView forward(Executor& execute, const Batch& batch, const AttentionState& state,
@@ -76,10 +79,12 @@ class Decoder {
   DecoderConfig config_;
   Checkpoint checkpoint_;
   Storage weights_;
+  PlantedFault fault_;
   TensorView embedding_;
   std::vector<Layer> layers_;
   TensorView final_norm_;
   Linear head_;
+  std::uint64_t weights_version_ = 0;
 };
 
 }  // namespace samebits

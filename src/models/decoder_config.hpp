@@ -44,6 +44,12 @@ struct DecoderConfig {
   bool attention_out_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;  // Each query and key head is normed before RoPE.
+
+  [[nodiscard]] std::int64_t sparse_layers() const {
+    std::int64_t count = 0;
+    for (std::int64_t layer = 0; layer < layers; ++layer) count += mixture.is_sparse(layer) ? 1 : 0;
+    return count;
+  }
 };
 
 // Reads the folder's config.json, and refuses by name whatever is not supported.

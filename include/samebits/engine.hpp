@@ -1,0 +1,143 @@
+// Many generations at once. A request's tokens, log-probabilities and logits depend on the model and on the
+// request alone: not on its batch-mates, on any EngineOptions, or on the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "samebits/model.hpp"
+
+namespace samebits {
+
+// See Sample in sampling.hpp. A token's noise is keyed by the seed and by its position in the sequence.
+struct Sampling {
+  float temperature = 0;   // Zero is greedy.
+  std::int32_t top_k = 0;  // Zero keeps all.
+  float top_p = 1;
+  std::uint64_t seed = 0;
+};
+
+struct Request {
+  std::vector<Token> prompt;
+  // Taken as the first tokens of the completion, whatever the model would choose, and run as prefill. With
+  // max_tokens equal to their count, the request only scores them.
+  std::vector<Token> forced;
+  std::int64_t max_tokens = 64;    // The forced ones included.
+  std::vector<Token> stop_tokens;  // A forced token never stops a request.
+  Sampling sampling;
+  bool hash_logits = true;  // It brings each row of logits to the host.
+  // It keeps the request from reusing a prefix, whose experts are not known.
+  bool record_experts = false;
+  // Gets the row that each token is chosen from, in order and a few at a time, as packed f32
+  // [rows, vocabulary] on the CPU that are valid during the call. It must not call the engine.
+  std::function<void(const TensorView&)> on_logits;
+};
+
+struct Completion {
+  std::vector<Token> tokens;  // The forced ones and the stop token included.
+  Finish finish = Finish::max_tokens;
+  std::vector<float> logprobs;          // Of each token, before temperature, top-k and top-p.
+  std::vector<float> sampled_logprobs;  // After them.
+  std::vector<Token> choices;           // For each forced token, the one that would have been chosen.
+  // With hash_logits, the SHA-256 of the rows of logits as little-endian f32: all of them, and for each token
+  // those up to its own.
+  std::string logits_sha256;
+  std::vector<std::string> running_hashes;
+  // These two cover the prompt and all of the tokens but the last.
+  std::vector<std::int32_t> experts;  // With record_experts: [positions, sparse layers, experts per token].
+  // With trace_layers: [positions, layers] hashes of the residual after each layer, or 0 in a reused prefix.
+  std::vector<std::uint64_t> layer_hashes;
+
+  // Unlike the above, these depend on the engine and on the other requests.
+  std::int64_t reused_tokens = 0;  // Of the prompt, found in the cache.
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
+  double prompt_seconds = 0;  // From submission until the first token.
+  double decode_seconds = 0;  // From then until the last.
+};
+
+// None of these changes a bit.
+struct EngineOptions {
+  std::int64_t max_streams = 64;  // The most requests in a step, up to 512.
+  // The most tokens in a step, which bounds the memory for activations. Zero means 2,048 on a GPU and 512 on
+  // the CPU.
+  std::int64_t chunk = 0;
+  // Room in the cache, rounded up to whole pages. With zero it grows to what the requests need, within 80% of
+  // a GPU's free memory or half of the host's.
+  std::int64_t cache_tokens = 0;
+  std::int64_t page_size = 64;  // A multiple of 16, up to 4,096. Prefixes are reused in whole pages.
+  bool reuse_prefixes = true;
+  // Pads decoding steps to a few shapes, and on a GPU replays a graph for each. By default, on a GPU only.
+  std::optional<bool> graphs;
+  // How many tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the
+  // same device, or else by looking up the request's own n-grams.
+  std::int64_t draft_tokens = 0;
+  std::optional<Model> draft_model;
+  // These two are for checking the promise.
+  std::optional<std::uint64_t> shuffle_pages;  // The seed of the order in which pages are handed out.
+  bool trace_layers = false;
+  // Called before each op, so that a long step can be abandoned.
+  std::function<void()> poll;
+};
+
+struct EngineStats {
+  std::int64_t steps = 0;
+  std::int64_t most_streams = 0;  // In one step.
+  std::int64_t graph_captures = 0;
+  std::int64_t graph_replays = 0;
+  std::int64_t preemptions = 0;  // How often a request gave up its pages, to be recomputed later.
+  std::int64_t cache_tokens = 0;
+  std::size_t cache_bytes = 0;
+  std::size_t working_bytes = 0;  // On the device, beyond the weights and the cache.
+  std::map<std::string, std::vector<std::string>> variants;  // For each op, those that ran.
+};
+
+using RequestId = std::int64_t;
+
+// What one step did for a request.
+struct Progress {
+  RequestId id;
+  std::vector<Token> tokens;             // The new ones.
+  std::optional<Completion> completion;  // If it has ended.
+};
+
+// For one thread at a time. Several engines may share a model, and each has a stream of its own.
+class Engine {
+ public:
+  explicit Engine(const Model& model, EngineOptions options = {});
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  // Throws InvalidArgument if submit() would: for bad settings or tokens, or for a request that is too long
+  // for the context or the cache.
+  void check(const Request& request) const;
+  RequestId submit(Request request);
+  // What the request had reached; nothing if it has ended.
+  std::optional<Completion> cancel(RequestId id);
+  [[nodiscard]] bool idle() const;
+
+  // Finishes one step. On a GPU it has started the next before it returns, so the caller's own work overlaps
+  // with that. If `poll` throws, the requests stay and a later call goes on with the same bits. If on_logits
+  // throws, its request is dropped.
+  std::vector<Progress> step();
+
+  // Submits all of the requests or none, and steps until they have ended. The engine must be idle, and is
+  // idle again if this throws.
+  std::vector<Completion> complete(std::vector<Request> requests);
+
+  [[nodiscard]] EngineStats stats() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace samebits
