@@ -3,15 +3,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "harness/graph.hpp"
+#include "core/stream.hpp"
 
 namespace samebits::contract {
 
-Session::Session(Device device) : device_(device), current_(device) {
-  if constexpr (kHasCuda) {
-    if (device.is_cuda()) stream_ = make_stream();
-  }
-}
+Session::Session(Device device) : device_(device), current_(device) { stream_ = make_stream(device); }
 
 void Session::run(const Call& call, std::string_view variant) {
   Launch launch{.stream = stream(), .variant = variant, .max_sms = max_sms_};
@@ -78,9 +74,7 @@ std::function<void()> Session::record(const std::function<void()>& body) {
     body();
     capturing_ = false;
   };
-  if constexpr (kHasCuda) {
-    if (device_.is_cuda()) launch = capture_graph(stream(), launch);
-  }
+  launch = capture_graph(device_, stream(), launch);
   return [this, loans, launch] {
     loans_ = loans;
     for (const Loan& loan : loans) {

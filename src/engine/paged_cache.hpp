@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "models/decoder.hpp"
@@ -10,16 +11,14 @@ namespace samebits {
 // Keys and values for every layer, in pages. One page number serves all layers.
 class PagedCache {
  public:
-  static constexpr std::int64_t kPageSize = 64;
+  PagedCache(const Decoder& decoder, std::int64_t pages, std::int64_t page_size);
 
-  // Room for `tokens` tokens.
-  PagedCache(const Decoder& decoder, std::int64_t tokens);
+  static std::size_t bytes_per_token(const Decoder& decoder);
 
-  [[nodiscard]] std::int64_t pages() const { return pages_; }
   [[nodiscard]] const AttentionState& state() const { return state_; }
+  [[nodiscard]] std::size_t bytes() const { return storage_.bytes(); }
 
  private:
-  std::int64_t pages_;
   Storage storage_;
   AttentionState state_;
 };

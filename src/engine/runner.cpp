@@ -23,17 +23,17 @@ TensorView view_of(std::span<const std::int32_t> values) {
 
 Runner::Runner(const Decoder& decoder, const Capacity& capacity, const std::function<void()>& poll)
     : decoder_(decoder),
-      execute_(decoder.device(), poll),
-      cache_(decoder, capacity.tokens),
+      execute_(decoder.device(), nullptr, poll),
+      cache_(decoder, ceil_div(capacity.tokens, 64), 64),
       storage_(decoder.device()),
       activations_(decoder.make_activations(storage_, capacity.chunk)),
-      page_table_(storage_.packed(DType::i32, {cache_.pages()})),
+      page_table_(storage_.packed(DType::i32, {ceil_div(capacity.tokens, 64)})),
       indices_(storage_.packed(DType::i32, {kArraysPerToken * capacity.chunk + kEntriesPerRequest})),
       logits_(storage_.aligned_rows(DType::f32, capacity.logit_rows, decoder.config().vocabulary)),
       choice_(storage_.packed(DType::i32, {1})),
       host_logits_(DType::f32, logits_.shape) {
   // The sequence has the cache to itself and takes the pages in order, so a token's slot is its position.
-  std::vector<std::int32_t> pages(cache_.pages());
+  std::vector<std::int32_t> pages(ceil_div(capacity.tokens, 64));
   std::iota(pages.begin(), pages.end(), 0);
   copy(view_of(pages), page_table_);
 }
@@ -43,8 +43,8 @@ Batch Runner::upload(std::span<const Token> tokens) {
   std::vector<std::int32_t> positions(rows);
   std::iota(positions.begin(), positions.end(), static_cast<std::int32_t>(length_));
   length_ += rows;
-  const auto pages = static_cast<std::int32_t>(ceil_div(length_, PagedCache::kPageSize));
-  const auto last_page_length = static_cast<std::int32_t>(length_ - (pages - 1) * PagedCache::kPageSize);
+  const auto pages = static_cast<std::int32_t>(ceil_div(length_, std::int64_t{64}));
+  const auto last_page_length = static_cast<std::int32_t>(length_ - (pages - 1) * std::int64_t{64});
 
   // One copy carries all the arrays.
   std::vector<std::int32_t> staged;

@@ -25,6 +25,12 @@ void Sha256::add(std::span<const std::byte> bytes) {
   check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()));
 }
 
+std::string Sha256::so_far() const {
+  Sha256 copy;
+  check(EVP_MD_CTX_copy_ex(copy.context_.get(), context_.get()));
+  return copy.finish();
+}
+
 std::string Sha256::finish() {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   check(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));

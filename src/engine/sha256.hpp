@@ -16,6 +16,8 @@ class Sha256 {
   void add(std::span<const std::byte> bytes);
   // Lowercase hexadecimal. Nothing can be added afterwards.
   std::string finish();
+  // What finish() would give now.
+  [[nodiscard]] std::string so_far() const;
 
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;

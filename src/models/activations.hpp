@@ -16,16 +16,18 @@ struct Activations {
   TensorView attended;
   TensorView gate_up;        // As wide as the widest MLP needs.
   TensorView router_logits;  // f32: one for each expert, then the shared expert's gate.
-  TensorView expert_ids;
+  TensorView expert_ids;     // Those of every sparse layer, side by side.
   TensorView expert_weights;
-  TensorView shared;  // f32: the shared expert's output.
+  TensorView shared;           // f32: the shared expert's output.
+  TensorView reversed_routes;  // Ids and weights, for PlantedFault::route_order.
+  TensorView trace;            // f32: if it has columns, the residual after every layer, side by side.
   Fp8Scratch fp8;
 
   [[nodiscard]] Activations first(std::int64_t rows) const {
     Activations part = *this;
-    for (TensorView* buffer :
-         {&part.residual, &part.delta, &part.normed, &part.qkv, &part.attended, &part.gate_up,
-          &part.router_logits, &part.expert_ids, &part.expert_weights, &part.shared}) {
+    for (TensorView* buffer : {&part.residual, &part.delta, &part.normed, &part.qkv, &part.attended,
+                               &part.gate_up, &part.router_logits, &part.expert_ids, &part.expert_weights,
+                               &part.shared, &part.reversed_routes, &part.trace}) {
       *buffer = buffer->slice(0, 0, rows);
     }
     return part;

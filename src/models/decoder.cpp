@@ -21,38 +21,56 @@ Activations Decoder::make_activations(Storage& storage, std::int64_t rows) const
   const bool shares = mixture.shared_intermediate > 0;
   std::int64_t mlp_width = 0;
   for (const Layer& layer : layers_) mlp_width = std::max(mlp_width, layer.feed_forward.mlp_width());
-  return {.residual = storage.aligned_rows(DType::f32, rows, config_.hidden),
-          .delta = storage.aligned_rows(DType::f32, rows, config_.hidden),
-          .normed = storage.aligned_rows(dtype(), rows, config_.hidden),
-          .qkv = storage.packed(dtype(), {rows, config_.heads + 2 * config_.kv_heads, config_.head_size}),
-          .attended = storage.packed(dtype(), {rows, config_.heads, config_.head_size}),
-          .gate_up = storage.aligned_rows(dtype(), rows, 2 * mlp_width),
-          .router_logits = storage.aligned_rows(DType::f32, rows, mixture.experts + (shares ? 1 : 0)),
-          .expert_ids = storage.packed(DType::i32, {rows, mixture.experts_per_token}),
-          .expert_weights = storage.packed(DType::f32, {rows, mixture.experts_per_token}),
-          .shared = storage.aligned_rows(DType::f32, rows, shares ? config_.hidden : 0),
-          .fp8 = Fp8Scratch(storage, rows, std::max({config_.hidden, q_size, mlp_width}))};
+  return {
+      .residual = storage.aligned_rows(DType::f32, rows, config_.hidden),
+      .delta = storage.aligned_rows(DType::f32, rows, config_.hidden),
+      .normed = storage.aligned_rows(dtype(), rows, config_.hidden),
+      .qkv = storage.packed(dtype(), {rows, config_.heads + 2 * config_.kv_heads, config_.head_size}),
+      .attended = storage.packed(dtype(), {rows, config_.heads, config_.head_size}),
+      .gate_up = storage.aligned_rows(dtype(), rows, 2 * mlp_width),
+      .router_logits = storage.aligned_rows(DType::f32, rows, mixture.experts + (shares ? 1 : 0)),
+      .expert_ids = storage.packed(DType::i32, {rows, config_.sparse_layers() * mixture.experts_per_token}),
+      .expert_weights = storage.packed(DType::f32, {rows, mixture.experts_per_token}),
+      .shared = storage.aligned_rows(DType::f32, rows, shares ? config_.hidden : 0),
+      .reversed_routes = storage.packed(
+          DType::i32, {rows, fault_ == PlantedFault::route_order ? 2 * mixture.experts_per_token : 0}),
+      .trace = storage.packed(DType::f32, {rows, 0}),
+      .fp8 = Fp8Scratch(storage, rows, std::max({config_.hidden, q_size, mlp_width}))};
 }
 
 TensorView Decoder::forward(Executor& execute, const Batch& batch, const AttentionState& state,
                             const Activations& room) const {
-  const Activations x = room.first(batch.ids.shape[0]);
+  const Activations all = room.first(batch.ids.shape[0]);
+  const std::int64_t routes = config_.mixture.experts_per_token;
   std::optional<TensorView> delta;
   const auto add_and_norm = [&](const TensorView& weight) {
-    execute(RmsNorm{
-        .x = x.residual, .weight = weight, .out = x.normed, .delta = delta, .epsilon = config_.norm_epsilon});
-    delta = x.delta;
+    execute(RmsNorm{.x = all.residual,
+                    .weight = weight,
+                    .out = all.normed,
+                    .delta = delta,
+                    .epsilon = config_.norm_epsilon});
   };
 
-  execute(Embedding{.ids = batch.ids, .table = embedding_, .out = x.residual});
-  for (std::size_t index = 0; index < layers_.size(); ++index) {
-    add_and_norm(layers_[index].attention_norm);
+  execute(Embedding{.ids = batch.ids, .table = embedding_, .out = all.residual});
+  add_and_norm(layers_.front().attention_norm);
+  std::int64_t sparse_layer = 0;
+  for (std::int64_t index = 0; index < config_.layers; ++index) {
+    Activations x = all;
     attend(execute, index, batch, state, x);
+    delta = x.delta;
     add_and_norm(layers_[index].mlp_norm);
+
+    if (config_.mixture.is_sparse(index))
+      x.expert_ids = all.expert_ids.slice(1, routes * sparse_layer++, routes);
+    if (fault_ == PlantedFault::batch_rounding && index == config_.layers / 2 && x.delta.shape[0] > 1)
+      x.delta.dtype = dtype();
     layers_[index].feed_forward.apply(execute, x);
+    delta = x.delta;
+    add_and_norm(index + 1 < config_.layers ? layers_[index + 1].attention_norm : final_norm_);
+    if (x.trace.elements() > 0)
+      execute.copy(x.residual, x.trace.slice(1, index * config_.hidden, config_.hidden));
   }
-  add_and_norm(final_norm_);
-  return x.normed;
+  return all.normed;
 }
 
 void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, const AttentionState& state,

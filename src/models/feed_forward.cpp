@@ -1,5 +1,6 @@
 #include "models/feed_forward.hpp"
 
+#include <utility>
 #include <vector>
 
 #include "models/weight_loader.hpp"
@@ -7,6 +8,22 @@
 #include "samebits/router.hpp"
 
 namespace samebits {
+namespace {
+
+// PlantedFault::route_order.
+void reverse_routes(const Executor& execute, const TensorView& room, MoeTokens& tokens) {
+  const std::int64_t routes = tokens.ids.shape[1];
+  std::int64_t first = 0;
+  for (TensorView* view : {&tokens.ids, &tokens.weights}) {
+    TensorView reversed = room.slice(1, std::exchange(first, routes), routes);
+    reversed.dtype = view->dtype;
+    for (std::int64_t slot = 0; slot < routes; ++slot)
+      execute.copy(view->slice(1, slot, 1), reversed.slice(1, routes - 1 - slot, 1));
+    *view = reversed;
+  }
+}
+
+}  // namespace
 
 FeedForward::Mlp FeedForward::Mlp::load(WeightLoader& loader, const std::string& module,
                                         const DecoderConfig& config, std::int64_t intermediate) {
@@ -62,6 +79,7 @@ void FeedForward::mix(Executor& execute, const Mixture& mixture, const Activatio
                 .ids = x.expert_ids,
                 .renormalize = mixture.renormalize});
   MoeTokens tokens{.x = x.normed, .ids = x.expert_ids, .weights = x.expert_weights, .out = x.delta};
+  if (x.reversed_routes.elements() > 0) reverse_routes(execute, x.reversed_routes, tokens);
   if (mlp_) {
     tokens.shared = x.shared;
     tokens.shared_gate = x.router_logits.slice(1, mixture.count, 1);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -21,6 +22,11 @@ class Storage {
   }
 
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] std::size_t bytes() const {
+    std::size_t total = 0;
+    for (const Tensor& tensor : tensors_) total += tensor.view().span_bytes();
+    return total;
+  }
   TensorView packed(DType dtype, const Dims& shape) { return tensors_.emplace_back(dtype, shape, device_); }
   TensorView aligned_rows(DType dtype, std::int64_t rows, std::int64_t columns) {
     return packed(dtype, {rows, aligned_columns(dtype, columns)}).slice(1, 0, columns);

@@ -2,8 +2,8 @@
 
 #include "checkpoint/safetensors.hpp"
 #include "core/portable.hpp"
+#include "core/stream.hpp"
 #include "families/top_k_scores.hpp"
-#include "harness/graph.hpp"
 #include "samebits/top_k.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
@@ -96,11 +96,11 @@ TEST(TopKGpu, OneGraphServesEveryLength) {
   const Tensor gpu_indices = on_gpu(expected);
   const Tensor gpu_lengths = poisoned(i32, {contract::kScoreKinds}, Device::cuda());
   const TopK op{gpu_scores, gpu_indices, gpu_lengths};
-  const auto stream = contract::make_stream();
+  const auto stream = make_stream(Device::cuda());
   std::vector<std::pair<std::string_view, std::function<void()>>> graphs;
   for (const std::string_view variant : variants(op)) {
     run_now(op, {.variant = variant});
-    graphs.emplace_back(variant, contract::capture_graph(stream.get(), [&] {
+    graphs.emplace_back(variant, capture_graph(Device::cuda(), stream.get(), [&] {
                           run(op, {.stream = stream.get(), .variant = variant});
                         }));
   }

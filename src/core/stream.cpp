@@ -1,17 +1,25 @@
-#include "harness/graph.hpp"
+#include "core/stream.hpp"
+
+#include "core/gpu.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "core/cuda_check.hpp"
+#endif
 
-namespace samebits::contract {
+namespace samebits {
 
-std::shared_ptr<CUstream_st> make_stream() {
+#if SAMEBITS_HAS_CUDA
+std::shared_ptr<CUstream_st> make_stream(Device device) {
+  if (!device.is_cuda()) return nullptr;
+  const CurrentDevice current(device);
   cudaStream_t stream = nullptr;
   cuda_check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   return {stream, cudaStreamDestroy};
 }
 
-std::function<void()> capture_graph(Stream stream, const std::function<void()>& body) {
+std::function<void()> capture_graph(Device device, Stream stream, const std::function<void()>& body) {
+  if (!device.is_cuda()) return body;
+  const CurrentDevice current(device);
   // This mode also refuses allocation and synchronisation, which no op may do.
   cuda_check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
   cudaGraph_t graph = nullptr;
@@ -28,8 +36,21 @@ std::function<void()> capture_graph(Stream stream, const std::function<void()>& 
   cudaGraphDestroy(graph);
   cuda_check(status, "instantiating a graph");
   const std::shared_ptr<CUgraphExec_st> owner(executable, cudaGraphExecDestroy);
-  return [owner, stream] { cuda_check(cudaGraphLaunch(owner.get(), stream), "replaying a graph"); };
+  return [owner, device, stream] {
+    const CurrentDevice again(device);
+    cuda_check(cudaGraphLaunch(owner.get(), stream), "replaying a graph");
+  };
+}
+#else
+std::shared_ptr<CUstream_st> make_stream(Device device) {
+  require_usable(device);
+  return nullptr;
 }
 
-}  // namespace samebits::contract
+std::function<void()> capture_graph(Device device, Stream /*stream*/, const std::function<void()>& body) {
+  require_usable(device);
+  return body;
+}
 #endif
+
+}  // namespace samebits

@@ -1,0 +1,268 @@
+#include "samebits/engine.hpp"
+
+#include <algorithm>
+#include <exception>
+#include <list>
+#include <utility>
+
+#include "core/parallel.hpp"
+#include "core/refuse.hpp"
+#include "engine/cache_size.hpp"
+#include "engine/checks.hpp"
+#include "engine/drafts.hpp"
+#include "engine/pass_runner.hpp"
+#include "engine/scheduler.hpp"
+
+namespace samebits {
+namespace {
+
+// Logits are far wider than activations, so a step has room for fewer rows of them.
+constexpr std::int64_t kMaxOutputs = 512;
+
+PassShape capacity_of(const EngineOptions& options, const DecoderConfig& config) {
+  const std::int64_t rows = std::min(options.chunk, options.max_streams * config.rope.positions);
+  return {.rows = rows, .pieces = options.max_streams, .outputs = std::min(rows, kMaxOutputs)};
+}
+
+}  // namespace
+
+class Engine::State {
+ public:
+  State(std::shared_ptr<const Decoder> decoder, std::shared_ptr<const Decoder> drafter, EngineOptions options)
+      : decoder_(std::move(decoder)),
+        drafter_(std::move(drafter)),
+        options_(checked_options(std::move(options), decoder_->device())),
+        capacity_(capacity_of(options_, decoder_->config())),
+        cache_size_(
+            options_, decoder_->device(),
+            PagedCache::bytes_per_token(*decoder_) + (drafter_ ? PagedCache::bytes_per_token(*drafter_) : 0)),
+        scheduler_(options_, capacity_),
+        runner_(*decoder_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
+    // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
+    const PassShape drafting{
+        .rows = capacity_.rows + capacity_.pieces, .pieces = capacity_.pieces, .outputs = capacity_.pieces};
+    if (drafter_) draft_runner_.emplace(*drafter_, runner_settings(drafting, 2, false));
+    resize_cache();
+  }
+
+  void check(const Request& request) const {
+    check_request(request, decoder_->config());
+    cache_size_.check_fits(Sequence::longest(request, decoder_->config().rope.positions), scheduler_.pages());
+  }
+
+  RequestId submit(Request request) {
+    check(request);
+    scheduler_.add({next_id_, std::move(request), decoder_->config().rope.positions});
+    demand_has_changed_ = true;
+    return next_id_++;
+  }
+
+  std::optional<Completion> cancel(RequestId id) {
+    std::optional<Completion> reached;
+    if (const auto unreported = std::ranges::find(progress_, id, &Progress::id);
+        unreported != progress_.end()) {
+      reached = std::move(unreported->completion);
+      progress_.erase(unreported);
+    }
+    const Sequence* sequence = scheduler_.find(id);
+    if (sequence == nullptr) return reached;
+    for (Turn& turn : turns_) {
+      if (turn.sequence == sequence) turn.sequence = nullptr;
+    }
+    std::list<Sequence> removed;
+    remove(*sequence, removed);
+    return removed.front().take_completion();
+  }
+
+  [[nodiscard]] bool idle() const { return scheduler_.empty() && progress_.empty(); }
+
+  std::vector<Progress> step() {
+    if (progress_.empty() && !scheduler_.empty()) {
+      if (options_.poll) options_.poll();
+      if (weights_version_ != decoder_->weights_version()) restart();
+      if (turns_.empty()) launch();
+      finish();
+    }
+    return std::exchange(progress_, {});
+  }
+
+  [[nodiscard]] EngineStats stats() const {
+    EngineStats stats{.steps = steps_,
+                      .most_streams = most_streams_,
+                      .preemptions = scheduler_.preemptions(),
+                      .cache_tokens = scheduler_.pages() * options_.page_size};
+    runner_.add_to(stats);
+    if (draft_runner_) draft_runner_->add_to(stats);
+    return stats;
+  }
+
+ private:
+  // A sequence that has new tokens, and the rows that they came from.
+  struct Advance {
+    Sequence* sequence;
+    std::vector<Token> tokens;
+    TensorView logits;
+  };
+
+  PassRunner::Settings runner_settings(const PassShape& capacity, std::int64_t longest_decoding_piece,
+                                       bool trace) {
+    return {capacity, options_.page_size, options_.graphs == true ? longest_decoding_piece : 0, trace,
+            [this] {
+              if (options_.poll && !is_ahead_) options_.poll();
+            }};
+  }
+
+  void remove(const Sequence& sequence, std::list<Sequence>& out) {
+    scheduler_.remove(sequence, out);
+    demand_has_changed_ = true;
+  }
+
+  // Drops the step in flight and all that is cached.
+  void restart() {
+    turns_.clear();
+    scheduler_.restart(scheduler_.pages());
+    weights_version_ = decoder_->weights_version();
+    runner_.wait();
+    if (draft_runner_) draft_runner_->wait();
+  }
+
+  void resize_cache() {
+    const std::int64_t pages = cache_size_.wanted(scheduler_.demand(), scheduler_.pages());
+    if (pages != scheduler_.pages()) {
+      // The old caches go first, since both may not fit.
+      for (const std::int64_t size : {std::int64_t{0}, pages}) {
+        runner_.replace_cache(size);
+        if (draft_runner_) draft_runner_->replace_cache(size);
+        scheduler_.restart(size);
+      }
+    }
+    demand_has_changed_ = false;
+  }
+
+  void launch() try {
+    if (demand_has_changed_) resize_cache();
+    turns_ = scheduler_.next_step();
+    if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_->config().vocabulary);
+    pass_ = {};
+    for (Turn& turn : turns_) {
+      const Sequence& sequence = *turn.sequence;
+      if (!draft_runner_) turn.drafts = look_up_drafts(sequence.tokens(), turn.draft_room);
+      pass_.pieces.push_back(sequence.piece(turn.count, turn.drafts));
+      pass_.wants_logits |= sequence.wants_logits();
+      pass_.wants_experts |= sequence.request().record_experts;
+    }
+    runner_.launch(pass_);
+  } catch (...) {
+    restart();
+    throw;
+  }
+
+  // The GPU then works while the host hashes, and while the caller does whatever it does.
+  void launch_ahead() {
+    if (!decoder_->device().is_cuda() || scheduler_.empty()) return;
+    is_ahead_ = true;
+    try {
+      launch();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next step meets the same error.
+    }
+    is_ahead_ = false;
+  }
+
+  void finish() {
+    const PassResults results = runner_.wait();
+    ++steps_;
+    most_streams_ = std::max(most_streams_, std::ssize(turns_));
+    std::vector<Advance> advances;
+    std::list<Sequence> ended;
+    std::int64_t row = 0;
+    std::int64_t output = 0;
+    auto piece = pass_.pieces.begin();
+    for (const Turn& turn : std::exchange(turns_, {})) {
+      const PassResults own =
+          results.part(row, std::ssize(piece->tokens), output, std::ssize(piece->outputs));
+      if (turn.sequence != nullptr) {
+        const std::vector<Token> tokens = turn.sequence->accept(*piece, own, decoder_->config().layers);
+        if (!piece->outputs.empty())
+          advances.push_back({turn.sequence, tokens, own.logits.slice(0, 0, std::ssize(tokens))});
+        if (turn.sequence->has_ended()) remove(*turn.sequence, ended);
+      }
+      row += std::ssize(piece->tokens);
+      output += std::ssize((piece++)->outputs);
+    }
+    launch_ahead();
+    report(advances, results.logits.elements() > 0);
+  }
+
+  void report(std::vector<Advance>& advances, bool has_logits) {
+    parallel_for(has_logits ? std::ssize(advances) : 0, 1, [&](std::int64_t first, std::int64_t end) {
+      for (std::int64_t i = first; i < end; ++i) advances[i].sequence->hash(advances[i].logits);
+    });
+    std::exception_ptr failure;
+    for (auto& [sequence, tokens, logits] : advances) {
+      try {
+        if (sequence->request().on_logits && !tokens.empty()) sequence->request().on_logits(logits);
+      } catch (...) {
+        if (!failure) failure = std::current_exception();
+        cancel(sequence->id());
+        continue;
+      }
+      progress_.push_back({sequence->id(), std::move(tokens)});
+      if (sequence->has_ended()) progress_.back().completion = sequence->take_completion();
+    }
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  std::shared_ptr<const Decoder> decoder_;
+  std::shared_ptr<const Decoder> drafter_;
+  EngineOptions options_;
+  PassShape capacity_;
+  CacheSize cache_size_;
+  Scheduler scheduler_;
+  PassRunner runner_;
+  std::optional<PassRunner> draft_runner_;
+
+  std::vector<Turn> turns_;  // Of the step in flight. A cancelled one has no sequence.
+  Pass pass_;
+  std::vector<Progress> progress_;  // Not yet reported.
+  std::uint64_t weights_version_ = decoder_->weights_version();
+  bool demand_has_changed_ = false;
+  bool is_ahead_ = false;
+  RequestId next_id_ = 0;
+  std::int64_t steps_ = 0;
+  std::int64_t most_streams_ = 0;
+};
+
+Engine::Engine(const Model& model, EngineOptions options) {
+  std::shared_ptr<const Decoder> drafter = options.draft_model ? options.draft_model->decoder_ : nullptr;
+  state_ = std::make_unique<State>(model.decoder_, std::move(drafter), std::move(options));
+}
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+void Engine::check(const Request& request) const { state_->check(request); }
+RequestId Engine::submit(Request request) { return state_->submit(std::move(request)); }
+std::optional<Completion> Engine::cancel(RequestId id) { return state_->cancel(id); }
+bool Engine::idle() const { return state_->idle(); }
+std::vector<Progress> Engine::step() { return state_->step(); }
+EngineStats Engine::stats() const { return state_->stats(); }
+
+std::vector<Completion> Engine::complete(std::vector<Request> requests) {
+  if (!idle()) refuse("complete() needs an idle engine");
+  std::vector<RequestId> ids;
+  std::vector<Completion> completions(requests.size());
+  try {
+    for (Request& request : requests) ids.push_back(submit(std::move(request)));
+    while (!idle()) {
+      for (Progress& progress : step()) {
+        if (progress.completion) completions[progress.id - ids.front()] = std::move(*progress.completion);
+      }
+    }
+  } catch (...) {
+    for (const RequestId id : ids) cancel(id);
+    throw;
+  }
+  return completions;
+}
+
+}  // namespace samebits

@@ -1,0 +1,55 @@
+#include "engine/graph_cache.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/portable.hpp"
+#include "core/stream.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr std::size_t kMaxGraphs = 64;  // Each takes a few megabytes of the GPU.
+constexpr std::int64_t kShortestContext = 256;
+
+std::int64_t power_of_two(std::int64_t count) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+}
+
+// 1, 2, 4, 8, and from there four steps to each doubling, of at least 8.
+std::int64_t padded_rows(std::int64_t rows) {
+  return rows <= 8 ? power_of_two(rows) : round_up(rows, std::max<std::int64_t>(8, power_of_two(rows) / 8));
+}
+
+}  // namespace
+
+PassShape GraphCache::padded(PassShape shape, const PassShape& capacity) {
+  shape.outputs = std::min(padded_rows(shape.outputs), capacity.outputs);
+  shape.rows = shape.gathers ? std::min(padded_rows(shape.rows), capacity.rows) : shape.outputs;
+  shape.pieces = std::min(padded_rows(shape.pieces), capacity.pieces);
+  shape.context = power_of_two(std::max(shape.context, kShortestContext));
+  return shape;
+}
+
+void GraphCache::run(const PassShape& shape, const std::function<void()>& body) {
+  if (!device_.is_cuda()) return body();
+  const auto found = graphs_.find(shape);
+  if (found == graphs_.end()) {
+    body();
+    if (graphs_.size() == kMaxGraphs)
+      graphs_.erase(
+          std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
+    graphs_[shape].last_use = ++uses_;
+    return;
+  }
+  Graph& graph = found->second;
+  graph.last_use = ++uses_;
+  if (!graph.replay) {
+    graph.replay = capture_graph(device_, stream_, body);
+    ++captures_;
+  }
+  graph.replay();
+  ++replays_;
+}
+
+}  // namespace samebits

@@ -1,0 +1,49 @@
+// Which pages of the cache are in use, and which hold a prefix that another request could reuse.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace samebits {
+
+using Page = std::int32_t;
+
+class PagePool {
+ public:
+  // Names a page's content: a digest of its tokens and of all before them.
+  using Key = std::string;
+
+  explicit PagePool(std::int64_t pages = 0, std::optional<std::uint64_t> shuffle_seed = {});
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(entries_); }
+  // Pages that nobody holds. Those with a key are taken last, the longest idle first.
+  [[nodiscard]] std::int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
+  [[nodiscard]] bool is_held(Page page) const { return entries_[page].holders > 0; }
+  [[nodiscard]] std::optional<Page> find(const Key& key) const;
+
+  // One must be available.
+  Page take();
+  // For a page from find().
+  void share(Page page);
+  void release(Page page);
+  // Lets others find a full page, unless one with the same key came first.
+  void publish(Page page, const Key& key);
+
+ private:
+  struct Entry {
+    int holders = 0;
+    Key key;                               // Empty unless it is published.
+    std::list<Page>::iterator idle_place;  // While it has a key and no holder.
+  };
+
+  std::vector<Entry> entries_;
+  std::vector<Page> blank_;
+  std::list<Page> idle_;
+  std::unordered_map<Key, Page> published_;
+};
+
+}  // namespace samebits

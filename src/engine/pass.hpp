@@ -1,0 +1,49 @@
+// One run of a decoder over parts of several sequences, as the host describes it and gets it back.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/page_pool.hpp"
+#include "samebits/engine.hpp"
+
+namespace samebits {
+
+// The new tokens of one sequence.
+struct Piece {
+  std::vector<Token> tokens;
+  std::int64_t position = 0;    // Of the first.
+  std::span<const Page> pages;  // The sequence's, which reach at least to the last.
+  // An output is a row that gets logits and a draw. These are the last rows, and each has the token that must
+  // follow it, or -1.
+  std::vector<Token> outputs;
+  Sampling sampling;
+
+  [[nodiscard]] std::int64_t end() const { return position + std::ssize(tokens); }
+};
+
+struct Pass {
+  std::vector<Piece> pieces;
+  bool wants_logits = false;
+  bool wants_experts = false;
+};
+
+// On the host, in the order of the pieces. What was not wanted has no columns.
+struct PassResults {
+  TensorView ids;       // [outputs] i32
+  TensorView logprobs;  // [outputs, 2] f32
+  TensorView logits;    // [outputs, vocabulary] f32
+  TensorView experts;   // [rows, sparse layers * experts per token] i32
+  TensorView trace;     // [rows, layers * hidden] f32
+
+  // Those of one piece.
+  [[nodiscard]] PassResults part(std::int64_t first_row, std::int64_t rows, std::int64_t first_output,
+                                 std::int64_t outputs) const {
+    return {ids.slice(0, first_output, outputs), logprobs.slice(0, first_output, outputs),
+            logits.slice(0, first_output, outputs), experts.slice(0, first_row, rows),
+            trace.slice(0, first_row, rows)};
+  }
+};
+
+}  // namespace samebits

@@ -1,0 +1,42 @@
+// The arrays that describe a pass to the ops. They lie in one block, which one copy brings to the device, at
+// places that depend on the pass's shape alone: a graph for that shape finds them again.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+#include "engine/pass.hpp"
+#include "models/decoder.hpp"
+#include "samebits/sampling.hpp"
+
+namespace samebits {
+
+// At least what the pass needs. The rest is padding.
+struct PassShape {
+  std::int64_t rows = 0;
+  std::int64_t pieces = 0;
+  std::int64_t outputs = 0;
+  std::int64_t context = 0;
+  bool gathers = false;  // Not every row is an output.
+
+  static PassShape of(const Pass& pass);
+  friend auto operator<=>(const PassShape&, const PassShape&) = default;
+};
+
+struct PassArrays {
+  // `block` is i32. The page lists take all that the other arrays leave.
+  PassArrays(const TensorView& block, const PassShape& shape);
+
+  static std::int64_t words_before_pages(const PassShape& shape) {
+    return 3 * shape.rows + 3 * shape.pieces + 2 + 8 * shape.outputs;
+  }
+
+  // For a block on the host. Returns how many of its words now count.
+  [[nodiscard]] std::int64_t write(const Pass& pass, std::int64_t page_size) const;
+
+  Batch batch;
+  TensorView output_rows;
+  Sample sample;  // Its settings.
+};
+
+}  // namespace samebits

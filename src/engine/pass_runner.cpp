@@ -1,0 +1,141 @@
+#include "engine/pass_runner.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/portable.hpp"
+#include "core/stream.hpp"
+#include "samebits/embedding.hpp"
+#include "samebits/error.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr std::int64_t kDrawWords = 3;
+
+}  // namespace
+
+PassRunner::PassRunner(const Decoder& decoder, const Settings& settings)
+    : decoder_(decoder),
+      settings_(settings),
+      stream_(make_stream(decoder.device())),
+      execute_(decoder.device(), stream_.get(), settings.poll),
+      graphs_(decoder.device(), stream_.get()),
+      storage_(decoder.device()),
+      activations_(decoder.make_activations(storage_, settings.capacity.rows)),
+      gathered_(storage_.aligned_rows(decoder.dtype(), settings.capacity.outputs, decoder.config().hidden)),
+      logits_(storage_.aligned_rows(DType::f32, settings.capacity.outputs, decoder.config().vocabulary)),
+      draws_(storage_.packed(DType::i32, {kDrawWords * settings.capacity.outputs})),
+      host_arrays_(decoder.device()),
+      host_draws_(decoder.device()),
+      host_experts_(decoder.device()),
+      host_trace_(decoder.device()),
+      host_logits_{HostBuffer(decoder.device()), HostBuffer(decoder.device())} {
+  const DecoderConfig& config = decoder.config();
+  if (settings.trace)
+    activations_.trace = storage_.packed(DType::f32, {settings.capacity.rows, config.layers * config.hidden});
+}
+
+PassRunner::~PassRunner() {
+  try {
+    wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost GPU uses no memory either.
+  }
+}
+
+void PassRunner::replace_cache(std::int64_t pages) {
+  wait();
+  graphs_.clear();
+  cache_.reset();
+  if (pages == 0) return;
+  // Requests that share a prefix each list its pages.
+  const std::int64_t listed =
+      settings_.capacity.pieces *
+      std::min(pages, ceil_div(decoder_.config().rope.positions, settings_.page_size));
+  arrays_ =
+      Tensor(DType::i32, {PassArrays::words_before_pages(settings_.capacity) + listed}, decoder_.device());
+  cache_.emplace(decoder_, pages, settings_.page_size);
+}
+
+bool PassRunner::takes_graph(const Pass& pass) const {
+  return std::ranges::all_of(pass.pieces, [this](const Piece& piece) {
+    return !piece.outputs.empty() && std::ssize(piece.tokens) <= settings_.longest_graphed_piece;
+  });
+}
+
+void PassRunner::launch(const Pass& pass) {
+  const PassShape used = PassShape::of(pass);
+  const bool graphed = takes_graph(pass);
+  const PassShape shape = graphed ? GraphCache::padded(used, settings_.capacity) : used;
+  const TensorView staged = host_arrays_.view(DType::i32, arrays_.view().shape);
+  const std::int64_t words = PassArrays(staged, shape).write(pass, settings_.page_size);
+  queue_copy(staged.slice(0, 0, words), arrays_.view().slice(0, 0, words), stream_.get());
+
+  if (std::exchange(graphed_workspace_bytes_, execute_.workspace_bytes()) != execute_.workspace_bytes())
+    graphs_.clear();
+  if (graphed) {
+    graphs_.run(shape, [&] { compute(shape); });
+  } else {
+    compute(shape);
+  }
+  download(pass, used, shape);
+}
+
+Sample PassRunner::with_draws(Sample sample, const TensorView& block, std::int64_t outputs) {
+  sample.logprobs = TensorView::packed(block.data, DType::f32, {outputs, 2}, block.device);
+  sample.ids = block.slice(0, 2 * outputs, outputs);
+  return sample;
+}
+
+void PassRunner::compute(const PassShape& shape) {
+  const PassArrays arrays(arrays_, shape);
+  TensorView hidden = decoder_.forward(execute_, arrays.batch, cache_.value().state(), activations_);
+  if (shape.outputs == 0) return;
+  if (shape.gathers) {
+    const TensorView all = std::exchange(hidden, gathered_.slice(0, 0, shape.outputs));
+    execute_(Embedding{.ids = arrays.output_rows, .table = all, .out = hidden});
+  }
+  Sample sample = with_draws(arrays.sample, draws_, shape.outputs);
+  sample.logits = logits_.slice(0, 0, shape.outputs);
+  decoder_.logits(execute_, hidden, sample.logits, activations_);
+  execute_(sample);
+}
+
+void PassRunner::download(const Pass& pass, const PassShape& used, const PassShape& padded) {
+  const auto fetch = [this](const TensorView& source, HostBuffer& buffer) {
+    const TensorView target = buffer.view(source.dtype, source.shape);
+    queue_copy(source, target, stream_.get());
+    return target;
+  };
+  const auto if_wanted = [](bool wanted, const TensorView& all, std::int64_t rows) {
+    return all.slice(0, 0, rows).slice(1, 0, wanted ? all.shape[1] : 0);
+  };
+  const Sample drawn =
+      with_draws({}, fetch(draws_.slice(0, 0, kDrawWords * padded.outputs), host_draws_), padded.outputs);
+  std::swap(host_logits_[0], host_logits_[1]);
+  results_ = {
+      .ids = drawn.ids,
+      .logprobs = drawn.logprobs,
+      .logits = fetch(if_wanted(pass.wants_logits, logits_, used.outputs), host_logits_[0]),
+      .experts = fetch(if_wanted(pass.wants_experts, activations_.expert_ids, used.rows), host_experts_),
+      .trace = fetch(activations_.trace.slice(0, 0, used.rows), host_trace_)};
+}
+
+PassResults PassRunner::wait() {
+  synchronize(decoder_.device(), stream_.get());
+  return results_;
+}
+
+void PassRunner::add_to(EngineStats& stats) const {
+  stats.graph_captures += graphs_.captures();
+  stats.graph_replays += graphs_.replays();
+  stats.cache_bytes += cache_ ? cache_->bytes() : 0;
+  stats.working_bytes +=
+      storage_.bytes() + execute_.workspace_bytes() + (cache_ ? arrays_.view().span_bytes() : 0);
+  for (const auto& [op, variant] : execute_.variants()) {
+    std::vector<std::string>& listed = stats.variants[std::string(op)];
+    if (std::ranges::find(listed, variant) == listed.end()) listed.emplace_back(variant);
+  }
+}
+
+}  // namespace samebits
