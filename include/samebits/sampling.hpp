@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include "samebits/op.hpp"
@@ -21,17 +22,21 @@ struct GreedyChoice {
 //
 // The settings are arrays, so they may change between replays of a graph. All but `logits` are contiguous.
 // A row that holds NaN or +infinity, or nothing but -infinity, gets GreedyChoice's id and NaN
-// log-probabilities.
+// log-probabilities. docs/orders/sampling.md defines the noise, and the result of every setting.
 struct Sample {
   static constexpr std::string_view kName = "sample";
+  static constexpr std::int64_t kMaxVocabulary = std::int64_t{1} << 20;
 
   TensorView logits;        // [rows, vocabulary] f32
   TensorView temperatures;  // [rows] f32. Unless it is positive, the row takes GreedyChoice's id.
   TensorView top_k;         // [rows] i32. Unless it is positive, it keeps all.
-  TensorView top_p;         // [rows] f32, applied after temperature and top-k. 1 keeps all.
-  TensorView seeds;         // [rows] i64
-  TensorView positions;     // [rows] i32
-  // [rows] i32: the token whose log-probabilities to give. Where it is negative, the drawn one.
+  // [rows] f32, applied after temperature and top-k: the fewest of the best tokens whose probability reaches
+  // it, and at least one. Unless it is below 1, it keeps all.
+  TensorView top_p;
+  TensorView seeds;      // [rows] i64
+  TensorView positions;  // [rows] i32
+  // [rows] i32: the token whose log-probabilities to give. Where it is negative, the drawn one. Past the
+  // vocabulary, they are NaN. It has no effect on the draw.
   TensorView scored;
   TensorView ids;  // [rows] i32, written
   // [rows, 2] f32, written: before temperature, top-k and top-p, and after them. For a greedy row the second
