@@ -10,6 +10,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "samebits/device.hpp"
@@ -92,17 +93,39 @@ struct Generation {
 };
 
 class Decoder;
+class WeightsHash;
 
-// Calls share nothing but the weights, so several threads may use one model.
+// Calls share nothing but the weights, so several threads may use one model. Copies share them too.
 class Model {
  public:
+  using Weights = std::map<std::string, TensorView, std::less<>>;  // By their names in a checkpoint.
+
   // Throws InvalidArgument, naming whatever is damaged or not supported.
   explicit Model(const std::filesystem::path& folder, const LoadOptions& options = {});
+  // For the project's own programs.
+  explicit Model(std::shared_ptr<Decoder> decoder);
 
   // Refuses an unsupported config.json, before any weights are at hand.
   static void check_config(const std::filesystem::path& folder);
 
   [[nodiscard]] ModelInfo info() const;
+
+  // Identifies the checkpoint's tensors, however they are sharded: see docs/models.md. The first call reads
+  // all of them. Throws InvalidArgument if the hash is unknown: after any update but one from a folder with
+  // the loaded checkpoint's names, dtypes and shapes, or if the files were overwritten before that call.
+  [[nodiscard]] std::string weights_sha256() const;
+
+  // Overwrites weights in place, to the bits of a model loaded from a checkpoint that holds them. Tensors are
+  // on the CPU or the model's GPU. F32, bf16 and f16 are rounded to the dtype that the model has, and then
+  // quantized if the weight is FP8; e4m3 comes with its scales. It first waits for all work on the GPU, and
+  // is complete on return. If it throws InvalidArgument, nothing was written. Meanwhile no other thread may
+  // use the model, or step an engine on its GPU.
+  void update_weights(const Weights& tensors);
+  void update_weights(std::string_view name, const TensorView& tensor);
+  // With all the tensors in a folder's safetensors files, which may be any of the model's.
+  void update_weights(const std::filesystem::path& folder);
+  // Throws if update_weights() would, and writes nothing.
+  void check_weights(const Weights& tensors) const;
 
   // Teacher-forced: row t follows tokens 0 to t. `on_rows` gets the rows in order, a few at a time, as packed
   // f32 [rows, vocabulary] on the CPU that are valid during the call.
@@ -115,7 +138,8 @@ class Model {
  private:
   friend class Engine;
 
-  std::shared_ptr<const Decoder> decoder_;
+  std::shared_ptr<Decoder> decoder_;
+  std::shared_ptr<WeightsHash> hash_;
 };
 
 }  // namespace samebits

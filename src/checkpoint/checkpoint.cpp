@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "checkpoint/json.hpp"
 #include "core/refuse.hpp"
@@ -38,6 +39,11 @@ Checkpoint::Checkpoint(const fs::path& folder) {
         "{} has neither model.safetensors nor model.safetensors.index.json; other formats are not supported",
         folder.string());
   }
+  tensors_ = untaken_;
+}
+
+Checkpoint::Checkpoint(NamedTensors tensors) : tensors_(std::move(tensors)), untaken_(tensors_) {
+  for (const auto& [name, view] : tensors_) total_bytes_ += view.span_bytes();
 }
 
 void Checkpoint::open_shards(const fs::path& index) {
@@ -91,7 +97,7 @@ TensorView Checkpoint::aligned(const TensorView& view) {
 
 std::optional<TensorView> Checkpoint::take_if_present(std::string_view name) {
   if (!holds(name)) return std::nullopt;
-  return aligned(remove(name));
+  return remove(name);
 }
 
 TensorView Checkpoint::take(std::string_view name, const Dims& shape, std::span<const DType> dtypes) {
@@ -123,6 +129,14 @@ void Checkpoint::refuse_untaken() const {
 
 void Checkpoint::evict(const TensorView& tensor) const {
   for (const SafetensorsFile& file : files_) file.evict(tensor);
+}
+
+void Checkpoint::evict_all() const {
+  for (const SafetensorsFile& file : files_) file.evict_all();
+}
+
+void Checkpoint::refuse_changed_files() const {
+  for (const SafetensorsFile& file : files_) file.refuse_changed();
 }
 
 }  // namespace samebits

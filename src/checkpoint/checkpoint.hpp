@@ -17,8 +17,13 @@ namespace samebits {
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder);
+  // Packed tensors on the CPU, which must outlive a model that does not copy them.
+  explicit Checkpoint(NamedTensors tensors);
 
-  // Nothing if the tensor is absent or already taken.
+  // Taken or not, each at whatever address the file has it.
+  [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
+
+  // Nothing if the tensor is absent or already taken. It may be at any address.
   std::optional<TensorView> take_if_present(std::string_view name);
   // Refuses a missing tensor, and another shape or dtype.
   TensorView take(std::string_view name, const Dims& shape, std::span<const DType> dtypes);
@@ -33,6 +38,9 @@ class Checkpoint {
   [[nodiscard]] std::size_t taken_bytes() const { return taken_bytes_; }
   // As in SafetensorsFile.
   void evict(const TensorView& tensor) const;
+  // Reading a page maps its neighbours too, so evicting tensors one by one leaves some behind.
+  void evict_all() const;
+  void refuse_changed_files() const;
 
  private:
   void open_shards(const std::filesystem::path& index);
@@ -42,6 +50,7 @@ class Checkpoint {
   TensorView aligned(const TensorView& view);
 
   std::vector<SafetensorsFile> files_;
+  NamedTensors tensors_;
   NamedTensors untaken_;
   std::vector<Tensor> realigned_;
   std::size_t total_bytes_ = 0;

@@ -1,6 +1,8 @@
 #include "checkpoint/fp8_layout.hpp"
 
+#include <algorithm>
 #include <array>
+#include <string_view>
 
 #include "checkpoint/config.hpp"
 #include "core/refuse.hpp"
@@ -28,13 +30,7 @@ Config take_e4m3_arguments(Config& group, const std::string& key, const char* st
 
 Tensor take_scales(Checkpoint& checkpoint, const std::string& name, const TensorView& weight) {
   if (weight.dtype != DType::e4m3) refuse("tensor {} is a scale, but the weight beside it is not e4m3", name);
-  const TensorView stored = checkpoint.take(name, fp8_scale_shape(weight.shape), kScaleTypes);
-  Tensor scales(DType::f32, stored.shape);
-  for (std::int64_t i = 0; i < stored.elements(); ++i) {
-    scales.as<float>()[i] =
-        stored.dtype == DType::e8m0 ? widen(stored.as<E8m0>()[i]) : load_float(stored.data, stored.dtype, i);
-  }
-  return scales;
+  return widen_fp8_scales(name, checkpoint.take_unaligned(name, fp8_scale_shape(weight.shape), kScaleTypes));
 }
 
 }  // namespace
@@ -76,10 +72,31 @@ Dims fp8_scale_shape(Dims weight_shape) {
   return weight_shape;
 }
 
+std::vector<std::string> fp8_scale_names(const std::string& weight) {
+  constexpr std::string_view kWeight = ".weight";
+  if (!weight.ends_with(kWeight)) return {weight + "_scale_inv"};
+  std::vector<std::string> names(kScaleSuffixes.size(), weight.substr(0, weight.size() - kWeight.size()));
+  for (std::size_t i = 0; i < names.size(); ++i) names[i] += kScaleSuffixes[i];
+  return names;
+}
+
+Tensor widen_fp8_scales(const std::string& name, const TensorView& stored) {
+  if (std::ranges::find(kScaleTypes, stored.dtype) == kScaleTypes.end()) {
+    refuse("tensor {} is {}, but must be f32 or bf16 or f16 or e8m0", name, to_string(stored.dtype));
+  }
+  const Tensor aligned = Tensor::copy_of(stored, Device::cpu());
+  Tensor scales(DType::f32, stored.shape);
+  for (std::int64_t i = 0; i < stored.elements(); ++i) {
+    scales.as<float>()[i] = stored.dtype == DType::e8m0 ? widen(aligned.as<E8m0>()[i])
+                                                        : load_float(aligned.view().data, stored.dtype, i);
+  }
+  return scales;
+}
+
 std::optional<Tensor> take_fp8_scales(Checkpoint& checkpoint, const std::string& module,
                                       const TensorView& weight) {
-  for (const char* suffix : kScaleSuffixes) {
-    if (checkpoint.holds(module + suffix)) return take_scales(checkpoint, module + suffix, weight);
+  for (const std::string& name : fp8_scale_names(module + ".weight")) {
+    if (checkpoint.holds(name)) return take_scales(checkpoint, name, weight);
   }
   if (weight.dtype != DType::e4m3) return std::nullopt;
   refuse("tensor {}.weight is e4m3, but has no weight_scale_inv, scale or weight_scale beside it", module);
@@ -87,7 +104,7 @@ std::optional<Tensor> take_fp8_scales(Checkpoint& checkpoint, const std::string&
 
 std::optional<Tensor> take_fused_fp8_scales(Checkpoint& checkpoint, const std::string& name,
                                             const TensorView& weight) {
-  const std::string scales = name + "_scale_inv";
+  const std::string scales = fp8_scale_names(name).front();
   if (checkpoint.holds(scales)) return take_scales(checkpoint, scales, weight);
   if (weight.dtype != DType::e4m3) return std::nullopt;
   refuse("tensor {} is e4m3, but has no {} beside it", name, scales);

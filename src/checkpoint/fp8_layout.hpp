@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/checkpoint.hpp"
 #include "samebits/tensor.hpp"
@@ -22,6 +23,12 @@ void take_compressed_tensors_scheme(Config& scheme);
 
 // [..., ceil(N / 128), ceil(K / 128)] for a weight of [..., N, K].
 Dims fp8_scale_shape(Dims weight_shape);
+
+// What the scales of the tensor `weight` may be called, the usual name first.
+std::vector<std::string> fp8_scale_names(const std::string& weight);
+
+// Scales at any address on any device, as packed f32 on the CPU. Refuses a dtype that scales cannot have.
+Tensor widen_fp8_scales(const std::string& name, const TensorView& stored);
 
 // The scales of the weight of `module`, under any of their names, widened to f32. A weight has scales exactly
 // when it is e4m3; anything else is refused.

@@ -19,6 +19,10 @@ namespace {
   refuse("cannot read {}: {}", path.string(), cause.message());
 }
 
+std::int64_t written_ns(const struct stat& status) {
+  return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
@@ -31,6 +35,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   struct stat status {};
   if (fstat(descriptor, &status) != 0) refuse_unreadable(path);
   if (!S_ISREG(status.st_mode)) refuse("cannot read {}: it is not a regular file", path.string());
+  path_ = std::filesystem::absolute(path);
+  stamp_ = {status.st_dev, status.st_ino, written_ns(status)};
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size == 0) return;
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
@@ -48,6 +54,14 @@ void MappedFile::evict(std::span<const std::byte> part) const {
   const std::size_t offset = part.data() - whole.data();
   const std::size_t lead = offset % sysconf(_SC_PAGESIZE);
   madvise(data_.get() + offset - lead, lead + part.size(), MADV_DONTNEED);
+}
+
+bool MappedFile::has_changed() const {
+  struct stat status {};
+  if (stat(path_.c_str(), &status) != 0) return false;
+  return status.st_dev == stamp_.device && status.st_ino == stamp_.inode &&
+         (written_ns(status) != stamp_.written_ns ||
+          static_cast<std::size_t>(status.st_size) != bytes().size());
 }
 
 void MappedFile::Unmap::operator()(std::byte* data) const { munmap(data, size); }

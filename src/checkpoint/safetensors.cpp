@@ -95,6 +95,10 @@ void refuse_overlaps(const NamedTensors& tensors, const std::string& path) {
 
 }  // namespace
 
+std::string_view safetensors_name(DType dtype) {
+  return std::ranges::find(kStoredTypes, dtype, &StoredType::second)->first;
+}
+
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, Misaligned misaligned)
     : path_(path), file_(path) {
   const auto header = header_of(file_.bytes(), path.string());
@@ -121,6 +125,10 @@ const TensorView& SafetensorsFile::at(std::string_view name) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) refuse("{} has no tensor {}", path_.string(), brief(name));
   return found->second;
+}
+
+void SafetensorsFile::refuse_changed() const {
+  if (file_.has_changed()) refuse("{} was overwritten after the model read it", path_.string());
 }
 
 void SafetensorsFile::evict(const TensorView& tensor) const {

@@ -20,6 +20,9 @@ inline bool is_aligned(const TensorView& view) {
   return reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) == 0;
 }
 
+// As a header spells it: "BF16".
+std::string_view safetensors_name(DType dtype);
+
 // One mapped safetensors file. Its views are read-only, on the CPU, and valid for as long as it lives.
 class SafetensorsFile {
  public:
@@ -38,6 +41,9 @@ class SafetensorsFile {
 
   // Gives back the memory behind a tensor that has been copied elsewhere. The view stays valid.
   void evict(const TensorView& tensor) const;
+  void evict_all() const { file_.evict(file_.bytes()); }
+  // Refuses a file that was written to since it was opened.
+  void refuse_changed() const;
 
  private:
   std::filesystem::path path_;

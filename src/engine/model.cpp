@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "core/gpu.hpp"
 #include "core/refuse.hpp"
 #include "engine/runner.hpp"
+#include "engine/weights_hash.hpp"
 #include "models/decoder.hpp"
 
 namespace samebits {
@@ -40,12 +42,18 @@ void in_pieces(std::int64_t total, std::int64_t piece, const Body& body) {
   for (std::int64_t first = 0; first < total; first += piece) body(first, std::min(piece, total - first));
 }
 
+std::shared_ptr<Decoder> load(const std::filesystem::path& folder, const LoadOptions& options) {
+  require_usable(options.device);
+  return std::make_shared<Decoder>(folder, options);
+}
+
 }  // namespace
 
-Model::Model(const std::filesystem::path& folder, const LoadOptions& options) {
-  require_usable(options.device);
-  decoder_ = std::make_shared<const Decoder>(folder, options);
-}
+Model::Model(const std::filesystem::path& folder, const LoadOptions& options)
+    : Model(load(folder, options)) {}
+
+Model::Model(std::shared_ptr<Decoder> decoder)
+    : decoder_(std::move(decoder)), hash_(std::make_shared<WeightsHash>()) {}
 
 void Model::check_config(const std::filesystem::path& folder) { read_decoder_config(folder); }
 
@@ -62,6 +70,23 @@ ModelInfo Model::info() const {
           .sparse_layers = config.sparse_layers(),
           .experts_per_token = config.mixture.experts_per_token};
 }
+
+std::string Model::weights_sha256() const { return hash_->of(*decoder_); }
+
+void Model::update_weights(const Weights& tensors) { decoder_->update(tensors); }
+
+void Model::update_weights(std::string_view name, const TensorView& tensor) {
+  decoder_->update({{std::string(name), tensor}});
+}
+
+void Model::update_weights(const std::filesystem::path& folder) {
+  Checkpoint checkpoint(folder);
+  decoder_->update(checkpoint.tensors(), [&](const TensorView& part) { checkpoint.evict(part); });
+  checkpoint.evict_all();
+  hash_->follow(*decoder_, std::move(checkpoint));
+}
+
+void Model::check_weights(const Weights& tensors) const { decoder_->plan_update(tensors); }
 
 RunReport Model::logits(std::span<const Token> tokens, const std::function<void(const TensorView&)>& on_rows,
                         const RunOptions& options) const {

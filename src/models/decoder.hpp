@@ -13,6 +13,7 @@
 #include "models/feed_forward.hpp"
 #include "models/linear.hpp"
 #include "models/storage.hpp"
+#include "models/weight_slots.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits {
@@ -43,6 +44,7 @@ struct AttentionState {
 class Decoder {
  public:
   Decoder(const std::filesystem::path& folder, const LoadOptions& options);
+  Decoder(DecoderConfig config, Checkpoint checkpoint, const LoadOptions& options);
 
   [[nodiscard]] const DecoderConfig& config() const { return config_; }
   [[nodiscard]] Device device() const { return weights_.device(); }
@@ -52,6 +54,11 @@ class Decoder {
 
   // Changes whenever the weights do, which outdates all that was cached.
   [[nodiscard]] std::uint64_t weights_version() const { return weights_version_; }
+  // The one that was loaded, whatever has been updated since.
+  [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
+  // See Model::update_weights. Planning writes nothing.
+  WeightUpdate plan_update(const NamedTensors& tensors, const OnRead& on_read = {}) const;
+  void update(const NamedTensors& tensors, const OnRead& on_read = {});
 
   Activations make_activations(Storage& storage, std::int64_t rows) const;
   // Adds the batch to the cache, and returns its rows after the final norm, which lie in `room`.
@@ -79,6 +86,7 @@ class Decoder {
   DecoderConfig config_;
   Checkpoint checkpoint_;
   Storage weights_;
+  WeightSlots slots_;
   PlantedFault fault_;
   TensorView embedding_;
   std::vector<Layer> layers_;

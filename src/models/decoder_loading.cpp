@@ -1,6 +1,8 @@
 // How a decoder gets its weights.
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "core/refuse.hpp"
 #include "models/decoder.hpp"
 #include "models/weight_loader.hpp"
@@ -8,8 +10,11 @@
 namespace samebits {
 
 Decoder::Decoder(const std::filesystem::path& folder, const LoadOptions& options)
-    : config_(read_decoder_config(folder)),
-      checkpoint_(folder),
+    : Decoder{read_decoder_config(folder), Checkpoint(folder), options} {}  // Braces: the config first.
+
+Decoder::Decoder(DecoderConfig config, Checkpoint checkpoint, const LoadOptions& options)
+    : config_(std::move(config)),
+      checkpoint_(std::move(checkpoint)),
       weights_(options.device),
       fault_(options.fault) {
   if (fault_ == PlantedFault::route_order && config_.sparse_layers() == 0)
@@ -21,7 +26,7 @@ void Decoder::load(const LoadOptions& options) {
   const std::int64_t hidden = config_.hidden;
   const std::int64_t q_size = config_.heads * config_.head_size;
   const std::int64_t kv_size = config_.kv_heads * config_.head_size;
-  WeightLoader loader(checkpoint_, weights_, options, config_.quantization);
+  WeightLoader loader(checkpoint_, weights_, slots_, options, config_.quantization);
 
   embedding_ = loader.embedding("model.embed_tokens", config_.vocabulary, hidden);
   for (std::int64_t index = 0; index < config_.layers; ++index) {
@@ -40,7 +45,8 @@ void Decoder::load(const LoadOptions& options) {
     layer.mlp_norm = loader.norm(prefix + "post_attention_layernorm", hidden);
     layer.feed_forward = FeedForward(loader, prefix + "mlp", config_, index);
     // Old checkpoints store these, though they follow from the config.
-    checkpoint_.take_if_present(attention + "rotary_emb.inv_freq");
+    loader.ignore(attention + "rotary_emb.inv_freq");
+    checkpoint_.evict_all();
   }
   final_norm_ = loader.norm("model.norm", hidden);
   head_ = loader.head("lm_head", config_.tied_head);

@@ -7,16 +7,6 @@
 namespace samebits {
 namespace {
 
-TensorView matrix_at(const TensorView& stack, std::int64_t index) {
-  return stack.slice(0, index, 1).reshape({stack.shape[1], stack.shape[2]});
-}
-
-ScaledWeight expert_of(const ScaledWeight& stack, std::int64_t expert) {
-  ScaledWeight one{.weight = matrix_at(stack.weight, expert)};
-  if (stack.scale) one.scale = matrix_at(*stack.scale, expert);
-  return one;
-}
-
 StackedWeights operand_of(const ScaledWeight& stack) {
   return {.weight = stack.weight, .scale = stack.scale};
 }
@@ -26,12 +16,28 @@ StackedWeights operand_of(const ScaledWeight& stack) {
 Experts ExpertLoader::load() {
   const ExpertLayout layout = expert_layout(checkpoint_, matrices_, module_);
   if (layout == ExpertLayout::exl3) return Experts(load_exl3());
-  const auto [gate, up, down] = layout == ExpertLayout::fused ? load_fused() : load_separate();
+  const Stacks stacks = layout == ExpertLayout::fused ? load_fused() : load_separate();
+  note(stacks);
+  const auto& [gate, up, down] = stacks;
   if (!gate.scale) {
     return Experts(DenseMoe{.gate = operand_of(gate), .up = operand_of(up), .down = operand_of(down)});
   }
   return Experts(Fp8Moe{
       .gate = operand_of(gate), .up = operand_of(up), .down = operand_of(down), .ue8m0 = placer_.ue8m0()});
+}
+
+// Under both kinds of name: a trainer's experts are often fused though its checkpoint's are not.
+void ExpertLoader::note(const Stacks& stacks) {
+  const auto& [gate, up, down] = stacks;
+  WeightSlots& slots = placer_.slots();
+  slots.add(module_ + ".gate_up_proj", {{gate, up}, mapped_});
+  slots.add(module_ + ".down_proj", {{down}, mapped_});
+  for (std::int64_t expert = 0; expert < sizes_.experts; ++expert) {
+    const auto names = expert_modules(module_, expert);
+    for (std::size_t i = 0; i < stacks.size(); ++i) {
+      slots.add(names[i] + ".weight", {{stacks[i].at(expert)}, mapped_});
+    }
+  }
 }
 
 DType ExpertLoader::dtype_following(const StoredMatrix& first) const {
@@ -56,7 +62,7 @@ ExpertLoader::Stacks ExpertLoader::load_separate() {
       const Dims& shape = stored[i].weight.shape;
       require_format(names[i] + ".weight", stored[i], dtype);
       if (expert == 0) stacks[i] = placer_.allocate(dtype, {sizes_.experts, shape[0], shape[1]});
-      placer_.write(ScaledWeight::of(stored[i]), expert_of(stacks[i], expert));
+      placer_.write(ScaledWeight::of(stored[i]), stacks[i].at(expert));
     }
     placer_.report_progress();
   }
@@ -78,32 +84,31 @@ ExpertLoader::Stacks ExpertLoader::load_fused() {
 
 ScaledWeight ExpertLoader::place_fused(const ScaledWeight& stored, DType dtype) {
   if (placer_.stays_mapped(stored.weight, dtype)) {
+    mapped_ = true;
     ScaledWeight mapped{.weight = stored.weight};
     if (stored.scale) {
-      const TensorView scale = placer_.allocate_packed(DType::f32, stored.scale->shape);
+      const ScaledWeight from{.weight = *stored.scale};
+      const ScaledWeight to{.weight = placer_.allocate_packed(DType::f32, stored.scale->shape)};
       for (std::int64_t expert = 0; expert < sizes_.experts; ++expert) {
-        copy(matrix_at(*stored.scale, expert), matrix_at(scale, expert));
+        copy(from.at(expert).weight, to.at(expert).weight);
       }
-      mapped.scale = scale;
+      mapped.scale = to.weight;
     }
     return mapped;
   }
   const ScaledWeight stack = placer_.allocate(dtype, stored.weight.shape);
   for (std::int64_t expert = 0; expert < sizes_.experts; ++expert) {
-    placer_.write(expert_of(stored, expert), expert_of(stack, expert));
+    placer_.write(stored.at(expert), stack.at(expert));
   }
   return stack;
 }
 
 Exl3Experts ExpertLoader::load_exl3() {
   const StoredExl3Experts stored = take_exl3_experts(checkpoint_, module_, sizes_);
-  std::vector<Tensor> realigned;  // The converter may leave a whole file at odd addresses.
-  const auto layer_of = [&](const StoredExl3& layer) {
-    const TensorView trellis =
-        is_aligned(layer.trellis)
-            ? layer.trellis
-            : realigned.emplace_back(Tensor::copy_of(layer.trellis, Device::cpu())).view();
-    return Exl3Layer{.trellis = trellis, .suh = layer.suh, .svh = layer.svh, .codebook = layer.codebook};
+  placer_.slots().add_exl3(module_);
+  const auto layer_of = [](const StoredExl3& layer) {
+    return Exl3Layer{
+        .trellis = layer.trellis, .suh = layer.suh, .svh = layer.svh, .codebook = layer.codebook};
   };
   std::vector<Exl3Expert> pieces;
   pieces.reserve(stored.pieces.size());
@@ -116,9 +121,6 @@ Exl3Experts ExpertLoader::load_exl3() {
       refuse("{}: {}", module_, problem.what());
     }
   }();
-  for (const auto& piece : stored.pieces) {
-    for (const StoredExl3& projection : piece) checkpoint_.evict(projection.trellis);
-  }
   placer_.report_progress();
   return experts;
 }

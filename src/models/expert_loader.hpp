@@ -30,6 +30,7 @@ class ExpertLoader {
   Stacks load_fused();
   Exl3Experts load_exl3();
   ScaledWeight place_fused(const ScaledWeight& stored, DType dtype);
+  void note(const Stacks& stacks);
   // A layer's experts share a format, so the first matrix decides it.
   [[nodiscard]] DType dtype_following(const StoredMatrix& first) const;
   void require_format(const std::string& name, const StoredMatrix& stored, DType dtype) const;
@@ -39,6 +40,7 @@ class ExpertLoader {
   MatrixLayout matrices_;
   std::string module_;
   ExpertSizes sizes_;
+  bool mapped_ = false;  // Some of the experts stay in the file.
 };
 
 }  // namespace samebits

@@ -1,7 +1,5 @@
 #include "models/weight_loader.hpp"
 
-#include <cstring>
-
 #include "checkpoint/exl3_layout.hpp"
 #include "core/check.hpp"
 #include "core/refuse.hpp"
@@ -9,19 +7,11 @@
 #include "samebits/fp8.hpp"
 
 namespace samebits {
-namespace {
 
-bool same_content(const TensorView& one, const TensorView& other) {
-  return one.dtype == other.dtype && one.shape == other.shape &&
-         std::memcmp(one.data, other.data, one.span_bytes()) == 0;
-}
-
-}  // namespace
-
-WeightLoader::WeightLoader(Checkpoint& checkpoint, Storage& storage, const LoadOptions& options,
-                           Quantization scheme)
+WeightLoader::WeightLoader(Checkpoint& checkpoint, Storage& storage, WeightSlots& slots,
+                           const LoadOptions& options, Quantization scheme)
     : checkpoint_(checkpoint),
-      placer_(checkpoint, storage, options, scheme.fp8.ue8m0),
+      placer_(checkpoint, storage, slots, options, scheme.fp8.ue8m0),
       matrices_{.exl3 = scheme.exl3} {
   if (scheme.exl3 && placer_.quantizes()) {
     refuse("an EXL3 checkpoint is already quantized, and cannot be quantized to fp8 on load");
@@ -29,15 +19,19 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, Storage& storage, const LoadO
 }
 
 TensorView WeightLoader::embedding(const std::string& module, std::int64_t vocabulary, std::int64_t hidden) {
-  stored_embedding_ = checkpoint_.take_unaligned(module + ".weight", {vocabulary, hidden}, kHalfTypes);
+  embedding_name_ = module + ".weight";
+  stored_embedding_ = checkpoint_.take_unaligned(embedding_name_, {vocabulary, hidden}, kHalfTypes);
   matrices_.dtype = stored_embedding_.dtype;
-  const Pending table{{.weight = stored_embedding_}, matrices_.dtype};
+  const Pending table{module, {.weight = stored_embedding_}, matrices_.dtype};
   embedding_ = place({&table, 1}).weight;
   return embedding_;
 }
 
 TensorView WeightLoader::norm(const std::string& module, std::int64_t size) {
-  return placer_.place(checkpoint_.take_unaligned(module + ".weight", {size}, kFloatTypes));
+  const TensorView stored = checkpoint_.take_unaligned(module + ".weight", {size}, kFloatTypes);
+  const TensorView placed = placer_.place(stored);
+  placer_.slots().add(module + ".weight", {{{.weight = placed}}, placer_.stays_mapped(stored, stored.dtype)});
+  return placed;
 }
 
 Linear WeightLoader::load_linear(const std::vector<Module>& modules, std::int64_t inputs, bool has_bias,
@@ -54,7 +48,7 @@ Linear WeightLoader::load_linear(const std::vector<Module>& modules, std::int64_
       layer.projections.emplace_back(load_exl3(module, inputs, has_bias));
       continue;
     }
-    Pending next{matrices_.take(checkpoint_, module.name, {module.outputs, inputs}, has_bias),
+    Pending next{module.name, matrices_.take(checkpoint_, module.name, {module.outputs, inputs}, has_bias),
                  matrices_.dtype};
     if (quantize || next.stored.scale) next.dtype = DType::e4m3;
     if (!stack.empty() &&
@@ -73,13 +67,12 @@ Linear WeightLoader::head(const std::string& module, bool tied) {
     return linear_as_stored({{module, embedding_.shape[0]}}, embedding_.shape[1]);
   }
   if (const std::optional<TensorView> duplicate = checkpoint_.take_if_present(module + ".weight")) {
-    if (!same_content(*duplicate, stored_embedding_)) {
+    if (!same_content(*duplicate, stored_embedding_, placer_.evicting())) {
       refuse("config.json sets tie_word_embeddings, but tensor {}.weight differs from the embeddings",
              module);
     }
-    checkpoint_.evict(*duplicate);
-    checkpoint_.evict(stored_embedding_);
   }
+  placer_.slots().add_alias(module + ".weight", embedding_name_);
   return {.projections = {Projection{.weight = embedding_}}};
 }
 
@@ -87,8 +80,14 @@ Experts WeightLoader::experts(const std::string& module, const ExpertSizes& size
   return ExpertLoader(checkpoint_, placer_, matrices_, module, sizes).load();
 }
 
+void WeightLoader::ignore(const std::string& name) {
+  checkpoint_.take_if_present(name);
+  placer_.slots().add(name, {});
+}
+
 void WeightLoader::finish() {
   checkpoint_.refuse_untaken();
+  checkpoint_.evict_all();
   synchronize(placer_.device());
   placer_.report_progress();
 }
@@ -101,6 +100,7 @@ Exl3Projection WeightLoader::load_exl3(const Module& module, std::int64_t inputs
                 .codebook = stored.codebook,
                 .input_exponent = exl3_input_exponent(stored.suh)};
   if (stored.bias) op.bias = placer_.copy_of(*stored.bias);
+  placer_.slots().add_exl3(module.name);
   placer_.report_progress();
   return {op, module.outputs};
 }
@@ -117,8 +117,16 @@ Projection WeightLoader::place(std::span<const Pending> stack) {
   const bool mapped = stays_mapped(stack.front());
   Projection placed = mapped ? Projection{.weight = first.weight, .bias = first.bias} : copy_stacked(stack);
   if (mapped && first.scale) placed.scale = placer_.copy_of(*first.scale);
+  if (mapped) note(stack.front(), {placed.weight, placed.scale}, placed.bias);
   placer_.report_progress();
   return placed;
+}
+
+void WeightLoader::note(const Pending& pending, const ScaledWeight& weight,
+                        const std::optional<TensorView>& bias) {
+  const bool mapped = stays_mapped(pending);
+  placer_.slots().add(pending.module + ".weight", {{weight}, mapped});
+  if (bias) placer_.slots().add(pending.module + ".bias", {{{.weight = *bias}}, mapped});
 }
 
 Projection WeightLoader::copy_stacked(std::span<const Pending> stack) {
@@ -134,7 +142,12 @@ Projection WeightLoader::copy_stacked(std::span<const Pending> stack) {
     const StoredMatrix& stored = pending.stored;
     const std::int64_t rows = stored.weight.shape[0];
     placer_.write(ScaledWeight::of(stored), room.rows(row, rows));
-    if (stored.bias && whole.bias) copy(*stored.bias, whole.bias->slice(0, row, rows));
+    std::optional<TensorView> bias;
+    if (stored.bias && whole.bias) {
+      bias = whole.bias->slice(0, row, rows);
+      copy(*stored.bias, *bias);
+    }
+    note(pending, room.rows(row, rows), bias);
     row += rows;
   }
   return whole;

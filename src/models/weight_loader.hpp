@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,7 +19,7 @@
 namespace samebits {
 
 // Takes a model's modules from a checkpoint, in whichever format each is stored. The views that it returns
-// point into the checkpoint or the storage.
+// point into the checkpoint or the storage, and it notes them in `slots`.
 class WeightLoader {
  public:
   struct Module {
@@ -26,7 +27,8 @@ class WeightLoader {
     std::int64_t outputs;
   };
 
-  WeightLoader(Checkpoint& checkpoint, Storage& storage, const LoadOptions& options, Quantization scheme);
+  WeightLoader(Checkpoint& checkpoint, Storage& storage, WeightSlots& slots, const LoadOptions& options,
+               Quantization scheme);
 
   // Comes first: its dtype is that of all activations and unquantized matrices.
   TensorView embedding(const std::string& module, std::int64_t vocabulary, std::int64_t hidden);
@@ -42,11 +44,14 @@ class WeightLoader {
   // Never quantized on load. An EXL3 checkpoint may have its own though it is tied.
   Linear head(const std::string& module, bool tied);
   Experts experts(const std::string& module, const ExpertSizes& sizes);
+  // A tensor that checkpoints may hold, though nothing needs it.
+  void ignore(const std::string& name);
   // Refuses tensors that nothing took, and waits until the weights are in place.
   void finish();
 
  private:
   struct Pending {
+    std::string module;
     StoredMatrix stored;
     DType dtype;  // That of the placed weight.
 
@@ -59,11 +64,13 @@ class WeightLoader {
     return placer_.stays_mapped(pending.stored.weight, pending.dtype);
   }
   Projection place(std::span<const Pending> stack);
+  void note(const Pending& pending, const ScaledWeight& weight, const std::optional<TensorView>& bias);
   Projection copy_stacked(std::span<const Pending> stack);
 
   Checkpoint& checkpoint_;
   WeightPlacer placer_;
   MatrixLayout matrices_;
+  std::string embedding_name_;
   TensorView stored_embedding_;
   TensorView embedding_;
 };

@@ -1,31 +1,21 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-
 #include "checkpoint/checkpoint.hpp"
-#include "checkpoint/matrix_layout.hpp"
 #include "models/storage.hpp"
+#include "models/weight_slots.hpp"
+#include "models/weight_writer.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits {
 
-// A matrix, or a stack of them, with the scales that it has if it is e4m3.
-struct ScaledWeight {
-  TensorView weight;
-  std::optional<TensorView> scale;
-
-  static ScaledWeight of(const StoredMatrix& stored);
-  // Of each matrix. With scales, `first` must start a block.
-  [[nodiscard]] ScaledWeight rows(std::int64_t first, std::int64_t count) const;
-};
-
 // Brings a checkpoint's tensors to the model's device, in the dtype that the ops want.
 class WeightPlacer {
  public:
-  WeightPlacer(const Checkpoint& checkpoint, Storage& storage, const LoadOptions& options, bool ue8m0)
-      : checkpoint_(checkpoint), storage_(storage), options_(options), ue8m0_(ue8m0) {}
+  WeightPlacer(const Checkpoint& checkpoint, Storage& storage, WeightSlots& slots, const LoadOptions& options,
+               bool ue8m0)
+      : checkpoint_(checkpoint), storage_(storage), slots_(slots), options_(options), ue8m0_(ue8m0) {}
 
+  [[nodiscard]] WeightSlots& slots() { return slots_; }
   [[nodiscard]] Device device() const { return storage_.device(); }
   [[nodiscard]] bool ue8m0() const { return ue8m0_; }
   [[nodiscard]] bool quantizes() const { return options_.quant == Quant::fp8; }
@@ -40,17 +30,17 @@ class WeightPlacer {
   ScaledWeight allocate(DType dtype, const Dims& shape);
   // Copies one matrix of the checkpoint. Where the target has another dtype, it quantizes or rounds.
   void write(const ScaledWeight& stored, const ScaledWeight& target);
+  // Gives back the memory behind each part of the checkpoint that it is told of.
+  [[nodiscard]] OnRead evicting() const;
   void report_progress() const;
 
  private:
-  void quantize(const TensorView& weight, const TensorView& q, const TensorView& scale);
-  TensorView stage(const TensorView& weight);
-
   const Checkpoint& checkpoint_;
   Storage& storage_;
+  WeightSlots& slots_;
   const LoadOptions& options_;
   bool ue8m0_;
-  Tensor staging_;  // Serves every matrix in turn: a model may have tens of thousands.
+  WeightWriter writer_{device(), ue8m0_, evicting()};
 };
 
 }  // namespace samebits

@@ -23,7 +23,10 @@ const Exl3Layer& layer_of(const Exl3Expert& expert, int projection) {
 
 exl3::Sizes check_layer(Checker& check, const Exl3Layer& layer) {
   check.require(!layer.trellis.device.is_cuda(), "its tensors must be on the CPU");
-  const exl3::Sizes sizes = exl3::check_trellis(check, layer.trellis, layer.codebook);
+  // It is only copied, so it may be at an odd address, where the converter leaves whole files.
+  TensorView trellis = layer.trellis;
+  trellis.data = trellis.as<std::byte>() - reinterpret_cast<std::uintptr_t>(trellis.data) % 2;
+  const exl3::Sizes sizes = exl3::check_trellis(check, trellis, layer.codebook);
   exl3::check_scales(check, "suh", layer.suh, sizes.k);
   exl3::check_scales(check, "svh", layer.svh, sizes.n);
   if (layer.bias) check.tensor("bias", *layer.bias).dtype(kFloatTypes).shape({sizes.n}).packed();
