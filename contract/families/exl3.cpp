@@ -31,6 +31,16 @@ void drop_exponent_for_few_rows(Exl3Linear op, Session& session) {
   op.x.shape[0] <= 16 ? drop_exponent(op, session) : session.run(op);
 }
 
+void share_input_scales(Exl3Linears op, Session& session) {
+  op.layers.back().suh = op.layers.front().suh;
+  session.run(op);
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a Routine's op is its own.
+void one_by_one(Exl3Linears op, Session& session) {
+  for (const Exl3Linear& layer : op.layers) session.run(layer);
+}
+
 template <SlabOrder Order>
 void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& session) {
   if constexpr (kHasCuda) {
@@ -63,6 +73,14 @@ Spec exl3_linear_spec() {
            {"the last tile decodes the previous tile's words", Gate::bits, kTwoSlabs,
             by_plain_loop<SlabOrder::stale_last>, true}},
           {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<SlabOrder::right>, true}}};
+}
+
+Spec exl3_linears_spec() {
+  return {Exl3Linears::kName,
+          exl3_linears_cases(),
+          {{"one transformed input for all layers", Gate::accuracy, "m35_k256_mul1_b4_n128_mul1_b4_n1152",
+            share_input_scales}},
+          {{"separate calls", "", one_by_one}}};
 }
 
 }  // namespace samebits::contract

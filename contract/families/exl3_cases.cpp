@@ -8,6 +8,7 @@
 #include "ops/exl3/order.hpp"
 #include "ops/exl3/trellis.hpp"
 #include "reference/exl3.hpp"
+#include "samebits/exl3_linears.hpp"
 
 namespace samebits::contract {
 namespace {
@@ -167,13 +168,20 @@ std::vector<Sample> samples_of(const Case& whole, const Shape& shape) {
   return samples;
 }
 
+Exl3Linear linear_of(const Shape& shape, const Views& v, const std::string& suffix) {
+  return {v["x"],
+          v["trellis" + suffix],
+          v["suh" + suffix],
+          v["svh" + suffix],
+          shape.format.codebook,
+          shape.input_exponent(),
+          v["out" + suffix],
+          v.find("bias" + suffix)};
+}
+
 Case linear_case(const Shape& shape) {
   constexpr std::array kSuffixes{"", "", "_views", "_unaligned", "_non_finite", "_tiny", "_long_sum", ""};
-  const auto bind = [shape](const Views& v) {
-    return Exl3Linear{v["x"],   v["trellis"],          v["suh"],
-                      v["svh"], shape.format.codebook, shape.input_exponent(),
-                      v["out"], v.find("bias")};
-  };
+  const auto bind = [shape](const Views& v) { return linear_of(shape, v, ""); };
   Case result{.name = fmt::format("{}_m{}_n{}_k{}{}", shape.format.name(), shape.m, shape.n, shape.k,
                                   kSuffixes.at(static_cast<int>(shape.kind))),
               .operands = operands_of(shape),
@@ -186,6 +194,39 @@ Case linear_case(const Shape& shape) {
       return std::vector{exl3_expectation(bind(v), long_sum)};
     };
   }
+  return result;
+}
+
+// The layers read one x. Their other operands' names end in their index.
+Case linears_case(std::int64_t m, std::int64_t k,
+                  const std::vector<std::pair<Format, std::int64_t>>& layers) {
+  Case result{.name = fmt::format("m{}_k{}", m, k), .small = m * k < 4096};
+  std::vector<Shape> shapes;
+  for (const auto& [format, n] : layers) {
+    const std::size_t index = shapes.size();
+    shapes.push_back({format, m, n, k, bf16, index == 2 ? bf16 : f32,
+                      index == 1 ? std::optional(f32) : kNoBias, index == 1 ? Kind::tiny : Kind::plain});
+    result.name += fmt::format("_{}_n{}", format.name(), n);
+    for (Operand operand : operands_of(shapes.back())) {
+      if (operand.name != "x") operand.name += std::to_string(index);
+      if (operand.name != "x" || index == 0) result.operands.push_back(operand);
+    }
+  }
+  const auto bind = [shapes](const Views& v) {
+    Exl3Linears op;
+    for (const Shape& shape : shapes)
+      op.layers.push_back(linear_of(shape, v, std::to_string(op.layers.size())));
+    return op;
+  };
+  result.bind = bind;
+  result.reference = [bind](const Views& v) {
+    std::vector<Expectation> expected;
+    for (const Exl3Linear& layer : bind(v).layers) {
+      expected.push_back(exl3_expectation(layer, false));
+      expected.back().operand += std::to_string(expected.size() - 1);
+    }
+    return expected;
+  };
   return result;
 }
 
@@ -222,6 +263,13 @@ std::vector<Case> exl3_linear_cases() {
   std::vector<Case> cases;
   for (const Shape& shape : all_shapes()) cases.push_back(linear_case(shape));
   return cases;
+}
+
+std::vector<Case> exl3_linears_cases() {
+  return {linears_case(5, 384, {{{mul1, 4}, 384}, {{mcg, 3}, 128}, {{mul1, 4}, 100}}),
+          linears_case(35, 256, {{{mul1, 4}, 128}, {{mul1, 4}, 1152}}),
+          // Widths that need kernels of their own, and more rows than are taken together.
+          linears_case(130, 200, {{{mcg, 5}, 256}, {{mul1, 6}, 128}, {{mul1, 2}, 256}})};
 }
 
 }  // namespace samebits::contract

@@ -25,12 +25,11 @@ struct LoadThenUse {
 
 }  // namespace
 
-void launch_plain_warps(SlabOrder order, const exl3::Problem& problem, const exl3::Buffers& buffers,
-                        const Launch& launch) {
+void launch_plain_warps(SlabOrder order, exl3::Jobs jobs, const Launch& launch) {
   cuda_check(
       cudaMemcpyToSymbolAsync(slab_order, &order, sizeof order, 0, cudaMemcpyHostToDevice, launch.stream),
       "setting the order of slabs");
-  exl3::launch_warps<LoadThenUse, exl3::AllWidths, kPlainWarpRows / 8>(problem, buffers, launch);
+  exl3::launch_warps<LoadThenUse, exl3::AllWidths, kPlainWarpRows / 8>(jobs, launch);
 }
 
 }  // namespace samebits::contract

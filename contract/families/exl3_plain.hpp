@@ -16,7 +16,6 @@ enum class SlabOrder : std::uint8_t {
 inline constexpr int kPlainWarpRows = 8;
 
 // The warp product with a loop that loads a slab and then uses it. Only a build with CUDA defines it.
-void launch_plain_warps(SlabOrder order, const exl3::Problem& problem, const exl3::Buffers& buffers,
-                        const Launch& launch);
+void launch_plain_warps(SlabOrder order, exl3::Jobs jobs, const Launch& launch);
 
 }  // namespace samebits::contract

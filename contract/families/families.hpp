@@ -15,6 +15,7 @@ Spec fp8_moe_spec();
 Spec dense_moe_spec();
 Spec exl3_decode_spec();
 Spec exl3_linear_spec();
+Spec exl3_linears_spec();
 Spec exl3_moe_spec();
 Spec fp8_quantize_spec();
 Spec fp8_quantize_weight_spec();
@@ -63,6 +64,7 @@ inline std::vector<Spec> all_specs() {
           index_scores_spec(),
           index_select_spec(),
           exl3_moe_spec(),
+          exl3_linears_spec(),
           exl3_decode_spec(),
           exl3_linear_spec()};
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "samebits/dense.hpp"
+#include "samebits/exl3_linears.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {
@@ -37,12 +38,12 @@ void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out
   const auto next_columns = [&](std::int64_t count) {
     return out.slice(1, std::exchange(column, column + count), count);
   };
+  Exl3Linears together;
   for (const auto& projection : projections) {
     if (const auto* exl3 = std::get_if<Exl3Projection>(&projection)) {
-      Exl3Linear op = exl3->op;
+      Exl3Linear& op = together.layers.emplace_back(exl3->op);
       op.x = x;
       op.out = next_columns(exl3->outputs);
-      execute(op);
       continue;
     }
     const auto& [weight, scale, bias] = std::get<Projection>(projection);
@@ -59,6 +60,8 @@ void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out
       execute(DenseGemm{.a = x, .b = weight, .out = part, .bias = bias, .constant_weights = true});
     }
   }
+  if (together.layers.size() == 1) execute(together.layers.front());
+  if (together.layers.size() > 1) execute(together);
 }
 
 }  // namespace samebits

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "ops/exl3/kernels.hpp"
 
@@ -14,9 +16,7 @@ template <int Rows>
 constexpr Schedule on_warps(std::string_view name, bool transforms_input) {
   return {name,
           {InputLayout::fragments, Rows, transforms_input, true},
-          [](const Problem& part, const Buffers& buffers, const Launch& launch) {
-            launch_warp_product(part, buffers, launch, Rows);
-          },
+          [](Jobs jobs, const Launch& launch) { launch_warp_product(jobs, launch, Rows); },
           [](const Problem& problem) {
             return problem.rows() <= kMaxWarpRows && warp_product_fits(problem, Rows);
           }};
@@ -52,12 +52,57 @@ constexpr auto variants_at(std::index_sequence<Index...> /*indices*/) {
   return std::array{variant_at<Index>()...};
 }
 
+// With more, one layer fills the GPU.
+constexpr int kMaxRowsTogether = 128;
+
+std::vector<Problem> problems_of(const Exl3Linears& op) {
+  std::vector<Problem> problems(op.layers.size());
+  std::ranges::transform(op.layers, problems.begin(), problem_of);
+  return problems;
+}
+
+template <std::size_t Index>
+constexpr Variant<Exl3Linears> together_at() {
+  return {kSchedules[Index].name,
+          [](const Exl3Linears& op, const Launch& launch) {
+            launch_together(problems_of(op), kSchedules[Index].route, kSchedules[Index].product, launch);
+          },
+          [](const Exl3Linears& op) {
+            const Problem first = problem_of(op.layers.front());
+            return first.rows() <= kMaxRowsTogether && kSchedules[Index].takes(first);
+          },
+          [](const Exl3Linears& op) {
+            return workspace_bytes_together(problems_of(op), kSchedules[Index].route);
+          }};
+}
+
+constexpr Variant<Exl3Linears> kInTurn{
+    "in_turn",
+    [](const Exl3Linears& op, const Launch& launch) {
+      for (const Exl3Linear& layer : op.layers)
+        run(layer, {.stream = launch.stream, .workspace = launch.workspace, .max_sms = launch.max_sms});
+    },
+    nullptr,
+    [](const Exl3Linears& op) {
+      std::size_t bytes = 0;
+      for (const Exl3Linear& layer : op.layers) bytes = std::max(bytes, plan(layer).workspace_bytes);
+      return bytes;
+    }};
+
 }  // namespace
 
 std::span<const Schedule> linear_schedules() { return kSchedules; }
 
 std::span<const Variant<Exl3Linear>> linear_variants() {
   static constexpr std::array kVariants = variants_at(std::make_index_sequence<kSchedules.size()>());
+  return kVariants;
+}
+
+std::span<const Variant<Exl3Linears>> linears_variants() {
+  // The schedules on warps, and on tiles of up to 64 rows.
+  static constexpr std::array kVariants{kInTurn,          together_at<0>(),  together_at<1>(),
+                                        together_at<2>(), together_at<3>(),  together_at<8>(),
+                                        together_at<9>(), together_at<10>(), together_at<11>()};
   return kVariants;
 }
 

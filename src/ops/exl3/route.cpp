@@ -1,6 +1,7 @@
 #include "ops/exl3/route.hpp"
 
 #include <algorithm>
+#include <vector>
 
 #if SAMEBITS_HAS_CUDA
 namespace samebits::exl3 {
@@ -24,6 +25,17 @@ std::int64_t rows_in_part(const Problem& problem, const Route& route) {
                                 most < route.tile_rows ? most : most / route.tile_rows * route.tile_rows);
 }
 
+Buffers buffers_at(std::byte* workspace, const Problem& problem, const Route& route, std::int64_t rows) {
+  return {route.transforms_input ? nullptr : reinterpret_cast<F16*>(workspace),
+          route.splits ? reinterpret_cast<float*>(workspace + input_bytes(problem, route, rows)) : nullptr};
+}
+
+void launch_stages(Jobs jobs, const Route& route, const Product& product, const Launch& launch) {
+  if (!route.transforms_input) launch_input_transform(jobs, route.layout, route.tile_rows, launch.stream);
+  product(jobs, launch);
+  if (route.splits) launch_output_transform(jobs, launch.stream);
+}
+
 }  // namespace
 
 std::size_t workspace_bytes(const Problem& problem, const Route& route) {
@@ -32,17 +44,27 @@ std::size_t workspace_bytes(const Problem& problem, const Route& route) {
 
 void launch_route(const Problem& problem, const Route& route, const Product& product, const Launch& launch) {
   const std::int64_t rows = rows_in_part(problem, route);
-  std::byte* workspace = launch.workspace.data();
-  const Buffers buffers{
-      route.transforms_input ? nullptr : reinterpret_cast<F16*>(workspace),
-      route.splits ? reinterpret_cast<float*>(workspace + input_bytes(problem, route, rows)) : nullptr};
+  const Buffers buffers = buffers_at(launch.workspace.data(), problem, route, rows);
   for (std::int64_t first = 0; first < problem.rows(); first += rows) {
-    const Problem part = problem.part(first, std::min(rows, problem.rows() - first));
-    if (!route.transforms_input)
-      launch_input_transform(part, route.layout, route.tile_rows, buffers, launch.stream);
-    product(part, buffers, launch);
-    if (route.splits) launch_output_transform(part, buffers, launch.stream);
+    const Job part{problem.part(first, std::min(rows, problem.rows() - first)), buffers};
+    launch_stages({&part, 1}, route, product, launch);
   }
+}
+
+std::size_t workspace_bytes_together(std::span<const Problem> problems, const Route& route) {
+  std::size_t bytes = 0;
+  for (const Problem& problem : problems) bytes += bytes_for(problem, route, problem.rows());
+  return bytes;
+}
+
+void launch_together(std::span<const Problem> problems, const Route& route, const Product& product,
+                     const Launch& launch) {
+  std::vector<Job> jobs;
+  for (const Problem& problem : problems) {
+    std::byte* own = launch.workspace.data() + workspace_bytes_together(problems.first(jobs.size()), route);
+    jobs.push_back({problem, buffers_at(own, problem, route, problem.rows())});
+  }
+  launch_stages(jobs, route, product, launch);
 }
 
 }  // namespace samebits::exl3

@@ -15,11 +15,16 @@ struct Route {
   bool splits;            // The product leaves partials for the output transform.
 };
 
-using Product = std::function<void(const Problem&, const Buffers&, const Launch&)>;
+using Product = std::function<void(Jobs, const Launch&)>;
 
 // At most the size of Q in f16: a call with more rows than that allows is run in parts.
 std::size_t workspace_bytes(const Problem& problem, const Route& route);
 
 void launch_route(const Problem& problem, const Route& route, const Product& product, const Launch& launch);
+
+// The same for layers that share their launches, and take all of their rows at once.
+std::size_t workspace_bytes_together(std::span<const Problem> problems, const Route& route);
+void launch_together(std::span<const Problem> problems, const Route& route, const Product& product,
+                     const Launch& launch);
 
 }  // namespace samebits::exl3

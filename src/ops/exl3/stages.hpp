@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "ops/exl3/problem.hpp"
+#include "samebits/exl3_linears.hpp"
 
 namespace samebits::exl3 {
 
@@ -21,21 +23,29 @@ struct Buffers {
   float* partials;  // [segment][rows][N] by partial_place(); null where one block walks all segments.
 };
 
-void launch_input_transform(const Problem& problem, InputLayout layout, int tile_rows, const Buffers& buffers,
-                            Stream stream);
+struct Job {
+  Problem problem;
+  Buffers buffers;
+};
+
+// Layers that share launches. They have the same rows, depth and segments.
+using Jobs = std::span<const Job>;
+inline constexpr int kMaxJobs = Exl3Linears::kMaxLayers;
+
+void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream stream);
 
 // Adds the segments' sums in order, transforms and stores them.
-void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream);
+void launch_output_transform(Jobs jobs, Stream stream);
 
 // On mma.sync, one warp for each tile column and segment, in blocks of `rows` rows (8 or 16). Writes
 // partials. Without an input buffer, it transforms the input itself.
-void launch_warp_product(const Problem& problem, const Buffers& buffers, const Launch& launch, int rows);
+void launch_warp_product(Jobs jobs, const Launch& launch, int rows);
 
 // Whether a segment of that many rows fits in shared memory.
 bool warp_product_fits(const Problem& problem, int rows);
 
 // On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
 template <int Rows>
-void launch_tile_product(const Problem& problem, const Buffers& buffers, const Launch& launch);
+void launch_tile_product(Jobs jobs, const Launch& launch);
 
 }  // namespace samebits::exl3

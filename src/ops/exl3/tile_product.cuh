@@ -11,6 +11,7 @@
 #include "core/tensor_map.cuh"
 #include "ops/exl3/hadamard.cuh"
 #include "ops/exl3/loading.cuh"
+#include "ops/exl3/shared_launch.cuh"
 #include "ops/exl3/stages.hpp"
 #include "ops/exl3/trellis.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -35,7 +36,15 @@ struct TileParams {
   Divisor column_blocks;
   int tasks;
   int prefetch_slabs;  // At the start of a task. More would delay its first loads.
+  int blocks;
+  int first_block = 0;
 };
+
+// Tall tiles have no registers to spare for choosing among layers.
+template <int Rows>
+inline constexpr int kTileJobs = Rows <= 64 ? kMaxJobs : 1;
+template <int Rows>
+using TileLaunch = SharedLaunch<TileParams, kTileJobs<Rows>>;
 
 template <int Rows>
 struct TileMemory {
@@ -231,13 +240,15 @@ class TileWorker {
 };
 
 template <int Rows, class Group>
-__global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_constant__ TileParams p) {
+__global__ void __launch_bounds__(kTileThreads, 1)
+    tile_product(const __grid_constant__ TileLaunch<Rows> all) {
+  const TileParams& p = all.own();
   using Memory = TileMemory<Rows>;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   Memory& memory = *reinterpret_cast<Memory*>(ptx::computed_once(shared_memory));
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
-  const int first_task = static_cast<int>(blockIdx.x);
-  const int stride = static_cast<int>(gridDim.x);
+  const int first_task = static_cast<int>(blockIdx.x) - (kTileJobs<Rows> > 1 ? p.first_block : 0);
+  const int stride = p.blocks;
 
   // The next kernel is never let in early: it would find room only on the few idle SMs.
   if (warp < Memory::kStages && ptx::elect_one()) {
@@ -284,25 +295,28 @@ __global__ void __launch_bounds__(kTileThreads, 1) tile_product(const __grid_con
 }
 
 template <int Rows>
-void launch_tile_product(const Problem& problem, const Buffers& buffers, const Launch& launch) {
-  const Weights& weights = problem.weights;
-  const int row_tiles = ceil_div(problem.rows(), Rows);
-  const int column_blocks = weights.columns() / kHadamardSize;
-  const Matrix input{reinterpret_cast<std::byte*>(buffers.input), problem.rows(), weights.depth(),
-                     std::int64_t{2} * weights.depth(), DType::f16};
-  const TileParams p{make_tensor_map(boxes_of(input, Rows, kSlabSize * 2)),
-                     weights,
-                     problem.segments,
-                     problem.out,
-                     buffers.partials,
-                     Divisor::of(row_tiles),
-                     Divisor::of(column_blocks),
-                     row_tiles * column_blocks * (buffers.partials != nullptr ? problem.segments.count : 1),
-                     Rows <= 64 || buffers.partials != nullptr ? 2 : 0};
-  const auto blocks = static_cast<unsigned>(ceil_div(p.tasks, ceil_div(p.tasks, usable_sms(launch))));
-  with_width_group(weights, [&]<class Group>(Group) {
-    launch_kernel<tile_product<Rows, Group>>({blocks, kTileThreads, sizeof(TileMemory<Rows>)}, launch.stream,
-                                             p);
+void launch_tile_product(Jobs jobs, const Launch& launch) {
+  const int row_tiles = ceil_div(jobs.front().problem.rows(), Rows);
+  const auto column_blocks_of = [](const Job& job) { return job.problem.weights.columns() / kHadamardSize; };
+  const auto tasks_of = [&](const Job& job) {
+    return row_tiles * column_blocks_of(job) *
+           (job.buffers.partials != nullptr ? job.problem.segments.count : 1);
+  };
+  for_each_width_group(jobs, kTileJobs<Rows>, [&]<class Group>(Group, Jobs some) {
+    const int rounds = items_in_block(some, usable_sms(launch), 1, tasks_of);
+    TileLaunch<Rows> all;
+    for (const Job& job : some) {
+      const auto& [problem, buffers] = job;
+      const Matrix input{reinterpret_cast<std::byte*>(buffers.input), problem.rows(), problem.weights.depth(),
+                         std::int64_t{2} * problem.weights.depth(), DType::f16};
+      const int blocks = ceil_div(tasks_of(job), rounds);
+      all.add({make_tensor_map(boxes_of(input, Rows, kSlabSize * 2)), problem.weights, problem.segments,
+               problem.out, buffers.partials, Divisor::of(row_tiles), Divisor::of(column_blocks_of(job)),
+               tasks_of(job), Rows <= 64 || buffers.partials != nullptr ? 2 : 0, blocks},
+              blocks);
+    }
+    launch_kernel<tile_product<Rows, Group>>({all.blocks(), kTileThreads, sizeof(TileMemory<Rows>)},
+                                             launch.stream, all);
   });
 }
 

@@ -2,7 +2,7 @@
 
 namespace samebits::exl3 {
 
-template void launch_tile_product<32>(const Problem&, const Buffers&, const Launch&);
-template void launch_tile_product<64>(const Problem&, const Buffers&, const Launch&);
+template void launch_tile_product<32>(Jobs, const Launch&);
+template void launch_tile_product<64>(Jobs, const Launch&);
 
 }  // namespace samebits::exl3

@@ -1,4 +1,6 @@
 // The kernels before and after the product.
+#include <algorithm>
+
 #include "core/launch.cuh"
 #include "ops/exl3/hadamard.cuh"
 #include "ops/exl3/stages.hpp"
@@ -12,6 +14,17 @@ constexpr int kThreads = 128;
 // Few enough for a block to wait on an SM beside 24 warps of the product for few rows.
 constexpr int kRegisters = 64;
 constexpr int kFewRows = 4;
+
+// One for each index of the grid's z axis.
+struct Layer {
+  Side side;
+  int width;
+  Buffers buffers;
+};
+
+struct Layers {
+  Layer of[kMaxJobs];
+};
 
 // Threads past K stay, for their warp's shuffles, and repeat the last block.
 __device__ __forceinline__ int own_column(int width) {
@@ -33,8 +46,10 @@ __device__ __forceinline__ void await_rows(const Side& side, int column) {
 }
 
 template <InputLayout Layout, int Rows>
-__global__ void __maxnreg__(kRegisters)
-    transform_inputs(const __grid_constant__ Side in, int depth, F16* target) {
+__global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__ Layers layers) {
+  const Side& in = layers.of[blockIdx.z].side;
+  const int depth = layers.of[blockIdx.z].width;
+  F16* target = layers.of[blockIdx.z].buffers.input;
   const int column = own_column(depth);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * Rows;
   await_rows(in, column);
@@ -52,7 +67,11 @@ __global__ void __maxnreg__(kRegisters)
 }
 
 __global__ void __maxnreg__(kRegisters)
-    transform_outputs(const __grid_constant__ Side out, int columns, int segments, const float* partials) {
+    transform_outputs(const __grid_constant__ Layers layers, int segments) {
+  const Side& out = layers.of[blockIdx.z].side;
+  const int columns = layers.of[blockIdx.z].width;
+  const float* partials = layers.of[blockIdx.z].buffers.partials;
+  if (static_cast<int>(blockIdx.y) * kThreads * kOctet >= columns) return;  // Another layer is wider.
   const int column = own_column(columns);
   const std::int64_t segment_size = out.rows.rows * columns;
   const float* source = partials + std::int64_t{blockIdx.x} * columns + partial_place(column);
@@ -88,30 +107,39 @@ __global__ void __maxnreg__(kRegisters)
   own.finish(out, is_repeat(columns) ? out.rows.rows : blockIdx.x, totals);
 }
 
-Grid grid_over(int rows, int width) { return {dim3(rows, ceil_div(width, kThreads * kOctet)), kThreads}; }
+Grid grid_over(int rows, int width, Jobs jobs) {
+  return {dim3(rows, ceil_div(width, kThreads * kOctet), jobs.size()), kThreads};
+}
 
 }  // namespace
 
-void launch_input_transform(const Problem& problem, InputLayout layout, int tile_rows, const Buffers& buffers,
-                            Stream stream) {
-  const int depth = problem.weights.depth();
-  if (layout == InputLayout::fragments) {
-    return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(
-        grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
-  }
-  if (tile_rows <= 64) {
-    return launch_kernel<transform_inputs<InputLayout::sorted_rows, 1>>(
-        grid_over(problem.rows(), depth), stream, problem.in, depth, buffers.input);
-  }
+void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream stream) {
+  const int rows = jobs.front().problem.rows();
+  const int depth = jobs.front().problem.weights.depth();
+  Layers layers{};
+  std::ranges::transform(jobs, layers.of, [&](const Job& job) {
+    return Layer{job.problem.in, depth, job.buffers};
+  });
+  if (layout == InputLayout::fragments)
+    return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(grid_over(rows, depth, jobs), stream,
+                                                                      layers);
+  if (tile_rows <= 64)
+    return launch_kernel<transform_inputs<InputLayout::sorted_rows, 1>>(grid_over(rows, depth, jobs), stream,
+                                                                        layers);
   constexpr int kRows = 2;  // For each thread, to keep enough loads in flight.
   launch_kernel<transform_inputs<InputLayout::sorted_rows, kRows>>(
-      grid_over(ceil_div(problem.rows(), kRows), depth), stream, problem.in, depth, buffers.input);
+      grid_over(ceil_div(rows, kRows), depth, jobs), stream, layers);
 }
 
-void launch_output_transform(const Problem& problem, const Buffers& buffers, Stream stream) {
-  const int columns = problem.weights.columns();
-  launch_kernel<transform_outputs>(grid_over(problem.rows(), columns), stream, problem.out, columns,
-                                   problem.segments.count, buffers.partials);
+void launch_output_transform(Jobs jobs, Stream stream) {
+  const Problem& first = jobs.front().problem;
+  Layers layers{};
+  std::ranges::transform(jobs, layers.of, [](const Job& job) {
+    return Layer{job.problem.out, job.problem.weights.columns(), job.buffers};
+  });
+  const int widest = std::ranges::max(layers.of, {}, &Layer::width).width;
+  launch_kernel<transform_outputs>(grid_over(first.rows(), widest, jobs), stream, layers,
+                                   first.segments.count);
 }
 
 }  // namespace samebits::exl3

@@ -8,6 +8,7 @@
 #include "core/launch.cuh"
 #include "ops/exl3/hadamard.cuh"
 #include "ops/exl3/loading.cuh"
+#include "ops/exl3/shared_launch.cuh"
 #include "ops/exl3/trellis.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
@@ -28,7 +29,10 @@ struct WarpParams {
   Divisor block_pairs;  // Pairs of transform blocks that cover any one segment.
   int tiles_in_block;
   int first_staging_warp;
+  int first_block = 0;
 };
+
+using WarpLaunch = SharedLaunch<WarpParams, kMaxJobs>;
 
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
 // `thread` counts through the `warps` that do this, a multiple of four.
@@ -110,14 +114,16 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
 template <class Loading, class Group, int RowTiles, bool FewWarps>
-__global__ void __maxnreg__(72) warp_product(const __grid_constant__ WarpParams p) {
+__global__ void __maxnreg__(72) warp_product(const __grid_constant__ WarpLaunch all) {
+  const WarpParams& p = all.own();
+  const int block = static_cast<int>(blockIdx.x) - p.first_block;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
   const int warps = static_cast<int>(blockDim.x / 32);
-  const int first_tile = static_cast<int>(blockIdx.x) * p.tiles_in_block + warp;
-  const int end_tile = min(p.weights.column_tiles, static_cast<int>(blockIdx.x + 1) * p.tiles_in_block);
+  const int first_tile = block * p.tiles_in_block + warp;
+  const int end_tile = min(p.weights.column_tiles, (block + 1) * p.tiles_in_block);
   const int first_slab = static_cast<int>(blockIdx.y) * p.segments.slabs;
   const int slabs = min(p.segments.slabs, p.weights.slabs - first_slab);
   const int first_row = static_cast<int>(blockIdx.z) * RowTiles * 8;
@@ -169,31 +175,36 @@ inline std::int64_t staged_bytes(const Problem& problem, int rows) {
 }
 
 template <class Loading, class Group, int RowTiles>
-void launch_warps(const Problem& problem, const Buffers& buffers, const Launch& launch) {
+void launch_warps(Jobs jobs, const Launch& launch) {
   // An SM has registers for 28 warps. Asking for over half of the shared memory
   // spreads the blocks one to an SM.
   constexpr int kMinWarps = 16;
   constexpr int kFusedWarps = 24;  // The idle ones transform the activations.
   constexpr int kMaxWarps = 28;
-  const Segments& segments = problem.segments;
-  const int tiles = problem.weights.column_tiles;
-  const int row_blocks = ceil_div(problem.rows(), RowTiles * 8);
-  WarpParams p{problem.in, problem.weights, segments, buffers,
-               Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4))};
+  const Problem& first = jobs.front().problem;
+  const Segments& segments = first.segments;
+  const int row_blocks = ceil_div(first.rows(), RowTiles * 8);
+  const auto tiles_of = [](const Job& job) { return job.problem.weights.column_tiles; };
   // In fours, one for each of an SM's schedulers, and in even rounds.
-  p.tiles_in_block =
-      round_up(ceil_div(tiles, std::max(1, usable_sms(launch) / (row_blocks * segments.count))), 4);
-  const int busy_warps = round_up(ceil_div(p.tiles_in_block, ceil_div(p.tiles_in_block, kMaxWarps)), 4);
-  const int warps =
-      busy_warps <= 8 && buffers.input == nullptr ? kFusedWarps : std::max(busy_warps, kMinWarps);
-  p.first_staging_warp = warps - busy_warps >= 8 ? busy_warps : 0;
+  const int tiles_in_block =
+      items_in_block(jobs, usable_sms(launch) / (row_blocks * segments.count), 4, tiles_of);
+  const int busy_warps = round_up(ceil_div(tiles_in_block, ceil_div(tiles_in_block, kMaxWarps)), 4);
+  const int warps = busy_warps <= 8 && jobs.front().buffers.input == nullptr
+                        ? kFusedWarps
+                        : std::max(busy_warps, kMinWarps);
+  WarpLaunch all;
+  for (const Job& job : jobs) {
+    all.add({job.problem.in, job.problem.weights, segments, job.buffers,
+             Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4)), tiles_in_block,
+             warps - busy_warps >= 8 ? busy_warps : 0},
+            ceil_div(tiles_of(job), tiles_in_block));
+  }
   const auto shared_bytes =
-      std::max<std::size_t>(staged_bytes(problem, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
-  const Grid grid{dim3(ceil_div(tiles, p.tiles_in_block), segments.count, row_blocks), 32U * warps,
-                  shared_bytes};
+      std::max<std::size_t>(staged_bytes(first, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
+  const Grid grid{dim3(all.blocks(), segments.count, row_blocks), 32U * warps, shared_bytes};
   if (busy_warps <= kMinWarps)
-    return launch_kernel<warp_product<Loading, Group, RowTiles, true>>(grid, launch.stream, p);
-  launch_kernel<warp_product<Loading, Group, RowTiles, false>>(grid, launch.stream, p);
+    return launch_kernel<warp_product<Loading, Group, RowTiles, true>>(grid, launch.stream, all);
+  launch_kernel<warp_product<Loading, Group, RowTiles, false>>(grid, launch.stream, all);
 }
 
 }  // namespace samebits::exl3

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "samebits/exl3.hpp"
+
+namespace samebits {
+
+// One to three Exl3Linear calls whose inputs have one shape, such as query, key and value, with the bits of
+// those calls. With few rows they share their launches, which is most of their time. No output may overlap
+// another, or anything that a layer reads.
+struct Exl3Linears {
+  static constexpr std::string_view kName = "exl3_linears";
+  static constexpr std::size_t kMaxLayers = 3;
+
+  std::vector<Exl3Linear> layers;
+};
+
+}  // namespace samebits
