@@ -3,18 +3,32 @@
 # Loads Python's own libcrypto before the extension can load the system's, which conda's ssl module rejects.
 import hashlib  # noqa: F401
 
-from samebits._native import NUMERICS_VERSION, VERSION, ModelInfo, RunReport
+from samebits._native import NUMERICS_VERSION, VERSION, EngineStats, ModelInfo
 from samebits.errors import DeviceError, Error, InvalidArgument
-from samebits.llm import LLM, Generation
+from samebits.llm import LLM
+from samebits.receipt import Receipt
+from samebits.replaying import Difference, Replay, replay
+from samebits.request import Request, Settings
+from samebits.results import Generation, Interrupted, InvalidLogits, RunReport, Score
 
 __version__ = VERSION
 __all__ = [
     "LLM",
     "NUMERICS_VERSION",
     "DeviceError",
+    "Difference",
+    "EngineStats",
     "Error",
     "Generation",
+    "Interrupted",
     "InvalidArgument",
+    "InvalidLogits",
     "ModelInfo",
+    "Receipt",
+    "Replay",
+    "Request",
     "RunReport",
+    "Score",
+    "Settings",
+    "replay",
 ]

@@ -1,10 +1,12 @@
+"""The classes mirror include/samebits/model.hpp and engine.hpp, which document them."""
+
 import enum
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 VERSION: str
 NUMERICS_VERSION: int
-DEFAULT_CHUNK: int
 
 class ModelInfo:
     architecture: str
@@ -14,41 +16,124 @@ class ModelInfo:
     exl3: bool
     vocabulary: int
     context_limit: int
+    layers: int
+    sparse_layers: int
+    experts_per_token: int
 
-class RunReport:
-    logits_sha256: str
-    variants: dict[str, list[str]]
+class PlantedFault(enum.Enum):
+    none = 0
+    batch_rounding = 1
+    route_order = 2
+
+class Model:
+    @property
+    def info(self) -> ModelInfo: ...
+    def weights_sha256(self) -> str: ...
+    def update_tensors(self, tensors: dict[str, object]) -> None:
+        """Each is a DLPack capsule, or has `__dlpack__`."""
+
+    def update_from_folder(self, folder: Path) -> None: ...
+
+def load(
+    folder: Path,
+    gpu: int,
+    fp8: bool,
+    copy_weights: bool,
+    on_progress: Callable[[int, int], object] | None,
+    fault: PlantedFault = ...,
+) -> Model:
+    """A negative `gpu` means the CPU."""
+
+class Sampling:
+    def __init__(
+        self, *, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int = 0
+    ) -> None: ...
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        *,
+        forced: Sequence[int] = (),
+        max_tokens: int = 64,
+        stop_tokens: Sequence[int] = (),
+        sampling: Sampling = ...,
+        hash_logits: bool = True,
+        record_experts: bool = False,
+        on_logits: Callable[[bytes], object] | None = None,
+    ) -> None: ...
 
 class Finish(enum.Enum):
     stop_token = 0
     max_tokens = 1
     context_limit = 2
+    invalid_logits = 3
+    cancelled = 4
 
-class Generation:
+class Completion:
+    """Each reading of a list makes a new copy."""
+
     tokens: list[int]
     finish: Finish
+    logprobs: list[float]
+    sampled_logprobs: list[float]
+    choices: list[int]
+    logits_sha256: str
+    running_hashes: list[str]
+    experts: list[int]
+    layer_hashes: list[int]
+    reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     prompt_seconds: float
     decode_seconds: float
-    report: RunReport
 
-class Model:
-    @property
-    def info(self) -> ModelInfo: ...
-    def logits(
-        self, tokens: Sequence[int], chunk: int, on_rows: Callable[[bytes], object] | None
-    ) -> RunReport: ...
-    def generate(
+class Progress:
+    id: int
+    tokens: list[int]
+    completion: Completion | None
+
+class EngineOptions:
+    def __init__(
         self,
-        prompt: Sequence[int],
-        max_tokens: int,
-        stop_tokens: Sequence[int],
-        on_token: Callable[[int], object],
-    ) -> Generation: ...
+        *,
+        max_streams: int = 64,
+        chunk: int = 0,
+        cache_tokens: int = 0,
+        page_size: int = 64,
+        reuse_prefixes: bool = True,
+        graphs: bool | None = None,
+        draft_tokens: int = 0,
+        draft_model: Model | None = None,
+        shuffle_pages: int | None = None,
+        trace_layers: bool = False,
+    ) -> None: ...
 
-def load(
-    folder: Path, gpu: int, fp8: bool, copy_weights: bool, on_progress: Callable[[int, int], object] | None
-) -> Model:
-    """A negative `gpu` means the CPU."""
+class EngineStats:
+    steps: int
+    most_streams: int
+    graph_captures: int
+    graph_replays: int
+    preemptions: int
+    cache_tokens: int
+    cache_bytes: int
+    working_bytes: int
+    variants: dict[str, list[str]]
+
+class Engine:
+    """For one thread at a time. Its steps release the GIL, and let Ctrl-C through."""
+
+    def __init__(self, model: Model, options: EngineOptions = ...) -> None: ...
+    def check(self, request: Request) -> None: ...
+    def submit(self, request: Request) -> int: ...
+    def cancel(self, id: int) -> Completion | None: ...
+    def idle(self) -> bool: ...
+    def step(self) -> list[Progress]: ...
+    def step_into(self, mailboxes: dict[int, deque[Progress]]) -> None:
+        """Appends each Progress to the mailbox of its id, if any. Ctrl-C cannot lose one on the way."""
+
+    def complete(self, requests: Sequence[Request]) -> list[Completion]: ...
+    def stats(self) -> EngineStats: ...
 
 def check_config(folder: Path, /) -> None: ...
 def why_gpu_unusable(gpu: int, /) -> str: ...

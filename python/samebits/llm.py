@@ -1,39 +1,34 @@
-"""A loaded model: generation and teacher-forced logits."""
+"""A loaded model: generation, scoring, teacher-forced logits and new weights."""
 
-import operator
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, overload
 
 from samebits import _native
+from samebits.batcher import Batcher
 from samebits.errors import DeviceError, InvalidArgument
 from samebits.hub import model_folder
 from samebits.json_files import read_settings
-from samebits.text_stream import TextStream
+from samebits.request import Request, Settings, as_list, as_requests, is_one_sequence, token_ids, whole_number
+from samebits.results import Generation, Interrupted, RunReport, Score, experts_of, invalid_logits
+from samebits.tensors import NamedTensors, updates_of
+from samebits.text_stream import TextStream, text_of
 from samebits.tokenizer import Tokenizer
 
+Prompt = str | Sequence[int] | Request
+ModelName = str | os.PathLike[str]
+
+DEFAULT_STREAMS = 64
+DEFAULT_DRAFT_TOKENS = 4
+NGRAM = "ngram"
 _CPU = -1
-_MAX_COUNT = 2**31 - 1  # Beyond any context, so a larger count means the same.
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    """The generated ids, the stop token included."""
-    text: str
-    finish: str
-    """Why it ended: "stop_token", "max_tokens" or "context_limit"."""
-    logits_sha256: str
-    """Of the f32 rows of logits that the tokens were chosen from."""
-    prompt_tokens: list[int]
-    prompt_seconds: float
-    tokens_per_second: float | None
-    """From the first token to the last; None if they are the same."""
-    variants: dict[str, list[str]]
-    """For each op, the variants that ran."""
+_FAULTS = {fault.name: fault for fault in _native.PlantedFault}
 
 
 def choose_gpu(device: str) -> int:
@@ -51,115 +46,294 @@ def choose_gpu(device: str) -> int:
     return gpu
 
 
-def _count(name: str, value: int) -> int:
-    if value < 1:
-        raise InvalidArgument(f"{name} must be at least 1, not {value}")
-    return min(operator.index(value), _MAX_COUNT)
+def _count_or_zero(name: str, value: int | None) -> int:
+    """The engine takes zero for its own choice."""
+    return 0 if value is None else whole_number(name, value, 1)
+
+
+@contextmanager
+def naming(name: str | None) -> Iterator[None]:
+    """Puts a name before the cause of a refusal."""
+    try:
+        yield
+    except InvalidArgument as error:
+        if name is None:
+            raise
+        raise InvalidArgument(f"{name}: {error}") from error
+
+
+@dataclass
+class _Job:
+    name: str | None
+    prompt: list[int]
+    settings: Settings
+    request: _native.Request
 
 
 class LLM:
-    """A model from a folder or a Hugging Face id.
+    """A model from a folder or a Hugging Face id. Threads may share one, and are batched together.
+
+    Of the options, only `quant` and `fault` change any bit.
 
     Args:
         device: "auto" (a Hopper GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
+        streams: The most requests in a step, up to 512.
+        chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.
+        cache_tokens: Room in the cache. By default it grows as needed.
+        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike.
+        graphs: Replay CUDA graphs for decoding steps. By default, on a GPU.
+        draft: Guess tokens ahead: "ngram" looks them up in the request itself, and a model (its name, or an
+            LLM on the same device) predicts them.
+        draft_tokens: How many to guess in a step, up to 16. By default, 4.
+        fault: Wrong arithmetic on purpose, to show that a check can fail: "batch_rounding" or "route_order".
         copy_weights: On the CPU, copy the weights rather than read them from their mapped files.
         on_progress: Called with the bytes loaded so far, and their total.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: ModelName,
         *,
         device: str = "auto",
         quant: str | None = None,
+        streams: int = DEFAULT_STREAMS,
+        chunk: int | None = None,
+        cache_tokens: int | None = None,
+        reuse_prefixes: bool = True,
+        graphs: bool | None = None,
+        draft: "ModelName | LLM | None" = None,
+        draft_tokens: int | None = None,
+        fault: str | None = None,
         copy_weights: bool = False,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> None:
         if quant not in (None, "fp8"):
             raise InvalidArgument(f"quant must be 'fp8' or None, not {quant!r}")
+        if fault is not None and fault not in _FAULTS:
+            raise InvalidArgument(f"fault must be one of {', '.join(_FAULTS)}, not {fault!r}")
+        if draft is None and draft_tokens is not None:
+            raise InvalidArgument(f"draft_tokens needs a draft: {NGRAM} or a model")
+        counts: dict[str, Any] = {
+            "max_streams": whole_number("streams", streams, 1),
+            "chunk": _count_or_zero("chunk", chunk),
+            "cache_tokens": _count_or_zero("cache_tokens", cache_tokens),
+        }
+        if draft is not None:
+            counts["draft_tokens"] = _count_or_zero("draft_tokens", draft_tokens) or DEFAULT_DRAFT_TOKENS
         gpu = choose_gpu(device)
+
+        self.name: str = os.fspath(model)
+        self.quant: str | None = quant
         self.folder: Path = model_folder(model)
-        self._model = _native.load(self.folder, gpu, quant == "fp8", copy_weights, on_progress)
+        draft_model = draft._model if isinstance(draft, LLM) else None
+        if draft is not None and not isinstance(draft, LLM) and draft != NGRAM:
+            with naming("the draft model"):
+                draft_model = _native.load(model_folder(draft), gpu, False, copy_weights, on_progress)
+        self._model: _native.Model = _native.load(
+            self.folder, gpu, quant == "fp8", copy_weights, on_progress, _FAULTS[fault or "none"]
+        )
         self.info: _native.ModelInfo = self._model.info
+        self.config: dict[str, Any] = read_settings(self.folder / "config.json")
+        self.has_tokenizer: bool = (self.folder / "tokenizer.json").is_file()
+        self.weights_version = 0
+        """It rises with each update of the weights."""
+        options = _native.EngineOptions(
+            **counts,
+            reuse_prefixes=bool(reuse_prefixes),
+            graphs=None if graphs is None else bool(graphs),
+            draft_model=draft_model,
+        )
+        self._batcher = Batcher(self._model, options)
 
     def generate(
         self,
-        prompts: str | Iterable[str],
+        prompts: Prompt | Iterable[Prompt],
         max_tokens: int = 64,
         *,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | Iterable[int] = 0,
+        stop_tokens: Sequence[int] | None = None,
         raw: bool = False,
+        experts: bool = False,
+        hash_logits: bool = True,
         on_text: Callable[[int, str], object] | None = None,
+        on_result: Callable[[int, Generation], object] | None = None,
     ) -> list[Generation]:
-        """Greedy answers, one for each prompt.
+        """One answer for each prompt, from one continuous batch. If any prompt is refused, none is run.
 
         Args:
-            raw: Continue each prompt as it stands, without the chat template.
+            prompts: Text, token ids or a Request, or several of these.
+            temperature: Zero is greedy.
+            top_k: Zero keeps all.
+            seed: One for all prompts, or one for each. A prompt's place in the batch never enters a draw, so
+                equal prompts with equal seeds get equal answers: for n samples, give n seeds.
+            stop_tokens: By default, the model's end-of-sequence tokens.
+            raw: Continue each text as it stands, without the chat template.
+            experts: Record the experts that each position chose.
+            hash_logits: Receipts need the hashes, which cost a copy of every row of logits to the host.
             on_text: Called with a prompt's index and each new piece of its answer, in whole characters.
+            on_result: Called with a prompt's index and its generation, as soon as that has finished.
+
+        Raises:
+            Interrupted: On Ctrl-C, with the generations that had finished.
+            InvalidLogits: After the other prompts have finished, with their generations.
         """
-        max_tokens = _count("max_tokens", max_tokens)
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        for text in texts:
-            if not isinstance(text, str):
-                raise InvalidArgument(f"a prompt must be a str, not {type(text).__name__}")
-        encoded = [self._tokenizer.encode(text, raw) for text in texts]
-        return [self._generate(index, prompt, max_tokens, on_text) for index, prompt in enumerate(encoded)]
+        defaults = Settings(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
+        )
+        self._check_experts(experts)
+        jobs = [self._job(each, defaults, raw, experts, hash_logits) for each in as_requests(prompts, seed)]
+        streams = [TextStream(self._tokenizer.decode, job.prompt) for job in jobs if on_text]
+        completions: dict[int, _native.Completion] = {}
+        results: dict[int, Generation] = {}
+        version = self.weights_version
+
+        def on_start() -> None:
+            nonlocal version
+            version = self.weights_version
+
+        def result(index: int) -> Generation | None:
+            completion = completions.get(index)
+            if index not in results and completion and completion.finish != _native.Finish.invalid_logits:
+                results[index] = self._generation(jobs[index], completion, experts, version)
+            return results.get(index)
+
+        def on_progress(index: int, progress: _native.Progress) -> None:
+            if on_text:
+                stream, stops = streams[index], jobs[index].settings.stop_tokens
+                text = "".join(stream.push(token) for token in progress.tokens if token not in stops)
+                if text := text + (stream.finish() if progress.completion else ""):
+                    on_text(index, text)
+            if (generation := result(index)) and on_result:
+                on_result(index, generation)
+
+        try:
+            self._batcher.run([job.request for job in jobs], completions, on_start, on_progress)
+        except KeyboardInterrupt as cause:
+            interrupted = Interrupted()
+            interrupted.results = [result(index) for index in range(len(jobs))]
+            raise interrupted.with_traceback(cause.__traceback__) from None
+        for index, job in enumerate(jobs):
+            if index not in results:
+                position = len(job.prompt) + len(completions[index].tokens) - 1
+                raise invalid_logits(job.name, position, [results.get(i) for i in range(len(jobs))])
+        return [results[index] for index in range(len(jobs))]
+
+    @overload
+    def score(self, tokens: Sequence[int] | Generation, **options: Any) -> Score: ...
+    @overload
+    def score(self, tokens: Iterable[Sequence[int] | Generation], **options: Any) -> list[Score]: ...
+    def score(  # type: ignore[misc]
+        self,
+        tokens: object,
+        *,
+        start: int | Iterable[int] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        experts: bool = False,
+        hash_logits: bool = False,
+    ) -> Score | list[Score]:
+        """The log-probabilities of given tokens, from one prefill, with the bits that generation gives.
+
+        Args:
+            tokens: A sequence of ids or a Generation, which gives one Score; or several, which give a list.
+            start: The position of the first token to score, for all sequences or for each. By default 1, or
+                the end of a Generation's prompt.
+            temperature, top_k, top_p: For `sampled_logprobs`. By default `generate`'s, or a Generation's own.
+        """
+        self._check_experts(experts)
+        items = [tokens] if isinstance(tokens, Generation) else as_list("tokens", tokens)
+        single = isinstance(tokens, Generation) or is_one_sequence(items)
+        items = [items] if is_one_sequence(items) else items
+        starts = as_list("start", start) if isinstance(start, Iterable) else [start] * len(items)
+        if len(starts) != len(items):
+            raise InvalidArgument(f"there are {len(items)} sequences, but {len(starts)} starts")
+        sampling = Request((), temperature=temperature, top_k=top_k, top_p=top_p)
+        jobs = []
+        for index, (item, first) in enumerate(zip(items, starts, strict=True)):
+            name = None if single else f"sequence {index}"
+            with naming(name):
+                prompt, forced = self._split(item, first)
+                settings = sampling.settings(item.settings if isinstance(item, Generation) else Settings())
+                request = self._forcing(prompt, forced, settings, experts=experts, hash_logits=hash_logits)
+            jobs.append(_Job(name, prompt, settings, request))
+
+        completions = self._batcher.complete([job.request for job in jobs])
+        scores = [self._score(completion, experts) for completion in completions]
+        for job, completion, score in zip(jobs, completions, scores, strict=True):
+            if score is None:
+                raise invalid_logits(job.name, len(job.prompt) + _valid_rows(completion) - 1, scores)
+        valid = [score for score in scores if score]
+        return valid[0] if single else valid
 
     def logits(
         self,
         tokens: Sequence[int],
         on_rows: Callable[[bytes], object] | None = None,
         *,
-        chunk: int = _native.DEFAULT_CHUNK,
-    ) -> _native.RunReport:
+        chunk: int | None = None,
+    ) -> RunReport:
         """Teacher-forced logits: row t follows tokens 0 to t.
 
         Args:
-            on_rows: Gets the rows in order, a few at a time, as little-endian f32.
-            chunk: The most tokens in one pass. It changes no bit.
+            on_rows: Gets the rows in order, a few at a time, as little-endian f32. It must not use this LLM.
+            chunk: The most tokens in one pass, if not the LLM's own. It changes no bit.
         """
-        ids = [operator.index(token) for token in tokens]
-        for position, token in enumerate(ids):
-            if abs(token) > _MAX_COUNT:
-                raise InvalidArgument(f"token {token} at position {position} does not fit in 32 bits")
-        return self._model.logits(ids, _count("chunk", chunk), on_rows)
+        ids = self._input(tokens, self.info.context_limit)
+        # With a last token that is forced too, even a row of NaN is delivered.
+        request = _native.Request(ids[:1], forced=[*ids[1:], 0], max_tokens=len(ids), on_logits=on_rows)
+        # Alone, so that no other thread's step calls on_rows.
+        with self._batcher.alone() as engine:
+            if chunk is not None:
+                options = _native.EngineOptions(max_streams=1, chunk=whole_number("chunk", chunk, 1))
+                engine = _native.Engine(self._model, options)
+            [completion] = engine.complete([request])
+            variants = engine.stats().variants
+        return RunReport(completion.logits_sha256, variants)
 
-    def _generate(
-        self, index: int, prompt: list[int], max_tokens: int, on_text: Callable[[int, str], object] | None
-    ) -> Generation:
-        stream = TextStream(self._tokenizer.decode, prompt)
-        pieces: list[str] = []
+    def update_weights(self, weights: NamedTensors | ModelName) -> None:
+        """Overwrites weights in place, after finishing the requests in flight. CUDA graphs stay valid.
 
-        def emit(piece: str) -> None:
-            pieces.append(piece)
-            if piece and on_text:
-                on_text(index, piece)
+        Args:
+            weights: A checkpoint, or tensors by their names in one, on the CPU or the model's GPU. A mapping
+                or a list of pairs is written wholly or not at all; an iterator of pairs, one by one. On the
+                CPU, the LLM needs `copy_weights`.
+        """
+        if isinstance(weights, str | os.PathLike):
+            folder = model_folder(weights)
+            with self._batcher.alone():
+                self._update(self._model.update_from_folder, folder)
+            return
+        with self._batcher.alone():
+            for tensors in updates_of(weights):
+                self._update(self._model.update_tensors, tensors)
 
-        def on_token(token: int) -> None:
-            if token not in self._stop_tokens:
-                emit(stream.push(token))
+    def weights_sha256(self) -> str:
+        """The hash of the checkpoint that the weights are. An update from tensors makes it unknown."""
+        with self._batcher.engine():
+            return self._model.weights_sha256()
 
-        result = self._model.generate(prompt, max_tokens, self._stop_tokens, on_token)
-        emit(stream.finish())
-        steps = len(result.tokens) - 1
-        return Generation(
-            tokens=result.tokens,
-            text="".join(pieces),
-            finish=result.finish.name,
-            logits_sha256=result.report.logits_sha256,
-            prompt_tokens=prompt,
-            prompt_seconds=result.prompt_seconds,
-            tokens_per_second=steps / result.decode_seconds if steps else None,
-            variants=result.report.variants,
-        )
+    def stats(self) -> _native.EngineStats:
+        """Counts since the LLM was made."""
+        with self._batcher.engine() as engine:
+            return engine.stats()
+
+    def encode(self, text: str, raw: bool = False) -> list[int]:
+        """The tokens that `generate` makes of a prompt."""
+        return self._tokenizer.encode(text, raw)
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
-
-    @cached_property
-    def _stop_tokens(self) -> list[int]:
-        tokens = [self._tokenizer.eos_token]
+    def stop_tokens(self) -> list[int]:
+        """The model's end-of-sequence tokens."""
+        tokens = [self._tokenizer.eos_token] if self.has_tokenizer else []
         for name in ("config.json", "generation_config.json"):
             value = read_settings(self.folder / name).get("eos_token_id")
             listed = value if isinstance(value, list) else [value]
@@ -167,3 +341,119 @@ class LLM:
                 raise InvalidArgument(f"{name}: eos_token_id must be an id or a list of ids, not {value!r}")
             tokens += listed
         return sorted({token for token in tokens if token is not None and 0 <= token < self.info.vocabulary})
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def _update(self, write: Callable[[Any], None], source: object) -> None:
+        self.weights_version += 1  # First, since Ctrl-C may come as the write returns.
+        try:
+            write(source)
+        except InvalidArgument:
+            self.weights_version -= 1
+            raise
+
+    def _check_experts(self, experts: bool) -> None:
+        if experts and not self.info.sparse_layers:
+            raise InvalidArgument(f"experts were asked for, but this {self.info.architecture} model has none")
+
+    def _input(self, tokens: object, most: int, name: str = "the input") -> list[int]:
+        ids = token_ids(name, tokens, self.info.vocabulary)
+        if not ids:
+            raise InvalidArgument(f"{name} has no tokens")
+        if len(ids) > most:
+            raise InvalidArgument(
+                f"{name} has {len(ids)} tokens, but the model's context limit is {self.info.context_limit}"
+            )
+        return ids
+
+    def _checked(self, request: _native.Request) -> _native.Request:
+        with self._batcher.engine() as engine:
+            engine.check(request)
+        return request
+
+    def _job(self, request: Request, defaults: Settings, raw: bool, experts: bool, hash_logits: bool) -> _Job:
+        with naming(request.name):
+            settings, given = request.settings(defaults), request.prompt
+            if isinstance(given, str):
+                given = self.encode(given, raw if request.raw is None else request.raw)
+            prompt = self._input(given, self.info.context_limit, "the prompt")
+            native = _native.Request(
+                prompt,
+                max_tokens=settings.max_tokens,
+                stop_tokens=token_ids("stop_tokens", settings.stop_tokens, self.info.vocabulary),
+                sampling=settings.sampling(),
+                hash_logits=bool(hash_logits),
+                record_experts=bool(experts),
+            )
+            return _Job(request.name, prompt, settings, self._checked(native))
+
+    def _text(self, prompt: list[int], tokens: list[int], finish: str) -> str | None:
+        spoken = tokens[:-1] if finish == "stop_token" else tokens
+        return text_of(self._tokenizer.decode, prompt, spoken) if self.has_tokenizer else None
+
+    def _generation(
+        self, job: _Job, completion: _native.Completion, experts: bool, version: int
+    ) -> Generation:
+        tokens, seconds = completion.tokens, completion.decode_seconds
+        return Generation(
+            tokens=tokens,
+            text=self._text(job.prompt, tokens, completion.finish.name),
+            finish=completion.finish.name,
+            logits_sha256=completion.logits_sha256 or None,
+            prompt_tokens=job.prompt,
+            prompt_seconds=completion.prompt_seconds,
+            tokens_per_second=(len(tokens) - 1) / seconds if len(tokens) > 1 and seconds else None,
+            variants=self.stats().variants,
+            settings=job.settings,
+            logprobs=completion.logprobs,
+            sampled_logprobs=completion.sampled_logprobs,
+            experts=experts_of(completion, self.info) if experts else None,
+            running_hashes=completion.running_hashes,
+            reused_tokens=completion.reused_tokens,
+            drafted_tokens=completion.drafted_tokens,
+            accepted_tokens=completion.accepted_tokens,
+            weights_version=version,
+        )
+
+    def _split(self, sequence: object, start: int | None) -> tuple[list[int], list[int]]:
+        """The tokens before those to score, and those."""
+        default_start = 1
+        if isinstance(sequence, Generation):
+            default_start = len(sequence.prompt_tokens)
+            sequence = sequence.prompt_tokens + sequence.tokens
+        ids = self._input(sequence, self.info.context_limit + 1)  # The last token is never fed back.
+        first = default_start if start is None else whole_number("start", start, 1)
+        if first >= len(ids):
+            raise InvalidArgument(f"there is nothing to score from position {first} of {len(ids)} tokens")
+        return ids[:first], ids[first:]
+
+    def _forcing(
+        self, prompt: list[int], forced: list[int], settings: Settings, *, experts: bool, hash_logits: bool
+    ) -> _native.Request:
+        request = _native.Request(
+            prompt,
+            forced=forced,
+            max_tokens=len(forced),
+            sampling=settings.sampling(),
+            hash_logits=bool(hash_logits),
+            record_experts=bool(experts),
+        )
+        return self._checked(request)
+
+    def _score(self, completion: _native.Completion, experts: bool) -> Score | None:
+        if _valid_rows(completion) < len(completion.tokens):
+            return None
+        return Score(
+            tokens=completion.tokens,
+            logprobs=completion.logprobs,
+            sampled_logprobs=completion.sampled_logprobs,
+            experts=experts_of(completion, self.info) if experts else None,
+            logits_sha256=completion.logits_sha256 or None,
+        )
+
+
+def _valid_rows(completion: _native.Completion) -> int:
+    logprobs = completion.logprobs
+    return next((row for row, logprob in enumerate(logprobs) if math.isnan(logprob)), len(logprobs))

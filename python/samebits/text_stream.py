@@ -30,3 +30,13 @@ class TextStream:
         if before.endswith(_REPLACEMENT) or not whole.startswith(before):
             return self._decode(self._held)
         return whole[len(before) :]
+
+
+def text_of(decode: Callable[[Sequence[int]], str], prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    """The pieces of a TextStream, joined."""
+    before, whole = decode(prompt[-1:]), decode([*prompt[-1:], *tokens])
+    if _REPLACEMENT not in before + whole and whole.startswith(before):
+        return whole[len(before) :]
+    # How much a decoder replaces around a broken character depends on how the tokens are cut.
+    stream = TextStream(decode, prompt)
+    return "".join(map(stream.push, tokens)) + stream.finish()

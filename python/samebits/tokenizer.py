@@ -29,6 +29,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = _load(folder / "tokenizer.json")
         self._folder = folder
+        self._around_message: tuple[str, str, str] | None = None
         self._config = read_settings(folder / "tokenizer_config.json")
         self._named_tokens: dict[str, str] = {}
         for settings in (read_settings(folder / "special_tokens_map.json"), self._config):
@@ -48,7 +49,7 @@ class Tokenizer:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise InvalidArgument(f"the prompt is not valid UTF-8 at character {error.start}") from error
-        template = None if raw else ChatTemplate.find(self._folder, self._config, self._named_tokens)
+        template = None if raw else self._template
         return self._encode_chat(template, prompt) if template else list(self._tokenizer.encode(prompt).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -57,7 +58,8 @@ class Tokenizer:
     def _encode_chat(self, template: ChatTemplate, message: str) -> list[int]:
         """A special token that the message spells out stays text: it cannot end the user's turn."""
         text = template.render(message)
-        before, _, after = template.render(_MARKER).partition(_MARKER)
+        self._around_message = self._around_message or template.render(_MARKER).partition(_MARKER)
+        before, _, after = self._around_message
         start, end = len(before), len(text) - len(after)
         special = {id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
 
@@ -70,6 +72,10 @@ class Tokenizer:
 
     def _spell_out(self, text: str) -> list[int]:
         return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        return ChatTemplate.find(self._folder, self._config, self._named_tokens)
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -36,3 +38,18 @@ def command_json(*arguments):
         status = samebits.cli.main([*map(str, arguments), "--json"])
     assert status == 0, f"samebits {' '.join(map(str, arguments))} exited with {status}"
     return json.loads(output.getvalue())
+
+
+def assert_refused(capsys, arguments, cause):
+    status = samebits.cli.main(list(map(str, arguments)))
+    out, err = capsys.readouterr()
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def start(*arguments):
+    def allow_ctrl_c():  # A shell's background job inherits an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    line = [*COMMAND, *map(str, arguments), "--device", "cpu"]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=allow_ctrl_c)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-import samebits.cli
+import samebits
 from checkpoints import MODELS, Checkpoint, expected
 from reference import relative_error
-from running import COMMAND, command_json
+from running import COMMAND, assert_refused, command_json, start
 
 LLAMA = MODELS / "llama"
 
@@ -21,13 +21,6 @@ def command(*arguments, **environment):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, env=os.environ | environment, timeout=120
     )
-
-
-def assert_refused(capsys, arguments, cause):
-    status = samebits.cli.main(list(map(str, arguments)))
-    out, err = capsys.readouterr()
-    assert (status, out, err.count("\n")) == (2, "", 1)
-    assert cause in err
 
 
 @pytest.fixture
@@ -100,7 +93,7 @@ def test_a_bad_output_path(out, cause, tmp_path, capsys):
     ("arguments", "cause"),
     [
         ([], "required: COMMAND"),
-        (["run", LLAMA], "required: --prompt"),
+        (["run", LLAMA], "--prompt --prompts is required"),
         (["run", LLAMA, "--prompt", "a"], "no tokenizer.json"),
         (["run", LLAMA, "--prompt", "a", "--max-tokens", "0"], "at least 1"),
         (["run", LLAMA, "--prompt", "a", "--quant", "int4"], "int4"),
@@ -135,14 +128,6 @@ def test_run_prints_the_text_and_says_what_ran(folder):
     assert (result.returncode, result.stdout.decode()) == (0, report["text"].removesuffix("\n") + "\n")
     for fact in ("fp8 weights, on cpu", "tokens/s", report["logits_sha256"]):
         assert fact in result.stderr.decode()
-
-
-def start(*arguments):
-    def allow_ctrl_c():  # A shell's background job inherits an ignored SIGINT.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    line = [*COMMAND, *map(str, arguments), "--device", "cpu"]
-    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=allow_ctrl_c)
 
 
 def assert_stops_cleanly(process):

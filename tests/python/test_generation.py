@@ -66,7 +66,7 @@ def test_a_callback_can_abandon_a_call(folder):
 def test_nan_logits_are_an_error(tmp_path):
     checkpoint = Checkpoint("llama")
     checkpoint.tensors["model.norm.weight"] = Stored.of("F32", np.full(256, np.nan))
-    with pytest.raises(samebits.Error, match="position 4 are all NaN"):
+    with pytest.raises(samebits.Error, match="position 4 hold NaN"):
         samebits.LLM(checkpoint.save(tmp_path)).generate("Hello")
 
 

@@ -9,10 +9,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samebits import _native
-from samebits.cli import logits, native, run
+from samebits.cli import logits, native, replay, run
 from samebits.errors import Error, InvalidArgument
 
-_COMMANDS = {"run": run, "logits": logits}
+_COMMANDS = {
+    "run": run,
+    "logits": logits,
+    "replay": replay,
+}
 _REFUSED = 2
 _BY_SIGNAL = 128
 

@@ -1,18 +1,16 @@
 """The files that commands read and write."""
 
 import json
-import os
+import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.json_files import parse_json
 
-_MAX_JSON_BYTES = 100_000_000
+STDIN = Path("-")
+_MAX_BYTES = 100_000_000
 
 
 def read_input_ids(path: Path) -> list[int]:
@@ -23,11 +21,11 @@ def read_input_ids(path: Path) -> list[int]:
             # A safetensors file starts with a small 64-bit number. JSON never has four zero bytes in a row.
             if start[4:] == bytes(4):
                 return _ids_in_safetensors(path)
-            content = start + file.read(_MAX_JSON_BYTES)
+            content = start + file.read(_MAX_BYTES)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > _MAX_JSON_BYTES:
-        raise InvalidArgument(f"{path} is larger than {_MAX_JSON_BYTES} bytes")
+    if len(content) > _MAX_BYTES:
+        raise InvalidArgument(f"{path} is larger than {_MAX_BYTES} bytes")
     return _ids_in_json(content, path)
 
 
@@ -62,20 +60,24 @@ def logits_header(rows: int, vocabulary: int) -> bytes:
     return struct.pack("<Q", len(header)) + header
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` only if the block completes."""
-    if path.exists() and not path.is_file():
-        raise InvalidArgument(f"cannot write {path}: it is not a regular file")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
+def name_of(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32 with any kind of line ends, which become LF."""
     try:
-        file = draft.open("xb")
+        with open(0, "rb", closefd=False) if path == STDIN else path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise InvalidArgument(f"cannot write {path}: {error.strerror}") from error
+        raise InvalidArgument(f"cannot read {name_of(path)}: {error.strerror}") from error
+    if len(content) > _MAX_BYTES:
+        raise InvalidArgument(f"{name_of(path)} is larger than {_MAX_BYTES} bytes")
     try:
-        with file:
-            yield file
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        raise InvalidArgument(
+            f"{name_of(path)}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
+        ) from error
+    return re.sub(r"\r+\n|\r", "\n", text)

@@ -2,8 +2,7 @@ import argparse
 import json
 from pathlib import Path
 
-from samebits import _native
-from samebits.cli.files import logits_header, read_input_ids, replacing
+from samebits.cli.files import logits_header, read_input_ids
 from samebits.cli.model import (
     add_model_arguments,
     load_model,
@@ -13,6 +12,7 @@ from samebits.cli.model import (
     progress_bar,
 )
 from samebits.errors import InvalidArgument
+from samebits.replacing import replacing
 
 SUMMARY = "Write the logits that follow each token of a sequence."
 
@@ -31,9 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chunk",
         type=positive,
-        default=_native.DEFAULT_CHUNK,
         metavar="N",
-        help="the most tokens in one pass, which changes no bit (default: %(default)s)",
+        help="the most tokens in one pass, which changes no bit (default: 2048 on a GPU, 512 on the CPU)",
     )
     add_model_arguments(parser)
 
@@ -43,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.out.exists() and arguments.out.samefile(arguments.tokens):
         raise InvalidArgument(f"--out would overwrite the tokens in {arguments.tokens}")
     with replacing(arguments.out) as file:
-        llm = load_model(arguments)
+        llm = load_model(arguments, streams=1, chunk=arguments.chunk)
         shape = [len(tokens), llm.info.vocabulary]
         header_bytes = file.write(logits_header(*shape))
         with progress_bar("Tokens", in_bytes=False) as on_progress:
@@ -52,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
                 file.write(rows)
                 on_progress((file.tell() - header_bytes) // (4 * llm.info.vocabulary), len(tokens))
 
-            report = llm.logits(tokens, write, chunk=arguments.chunk)
+            report = llm.logits(tokens, write)
 
     if arguments.json:
         result = {"out": str(arguments.out), "shape": shape, "logits_sha256": report.logits_sha256}

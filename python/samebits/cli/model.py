@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from samebits import _native
 from samebits.hub import model_folder
-from samebits.llm import LLM, choose_gpu
+from samebits.llm import LLM, NGRAM, choose_gpu, naming
 
 
 def positive(text: str) -> int:
@@ -21,10 +22,14 @@ def positive(text: str) -> int:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
+    parser.add_argument("--quant", choices=["fp8"], help="quantize the layers' 16-bit weights on load")
+    add_common_arguments(parser)
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a Hopper GPU if there is one"
     )
-    parser.add_argument("--quant", choices=["fp8"], help="quantize the layers' 16-bit weights on load")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
@@ -37,16 +42,29 @@ def progress_bar(title: str, in_bytes: bool) -> Iterator[Callable[[int, int], No
     """Gives a function of the work done and its total. The bar shows only on a terminal."""
     console = Console(stderr=True)
     columns = TextColumn(title), BarColumn(), DownloadColumn() if in_bytes else MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    hidden = not console.is_terminal
+    with Progress(
+        *columns, console=console, transient=True, disable=hidden, redirect_stdout=False
+    ) as progress:
         task = progress.add_task(title, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
-def load_model(arguments: argparse.Namespace) -> LLM:
-    choose_gpu(arguments.device)  # Refuses a missing GPU before any download.
-    folder = model_folder(arguments.model)  # The hub client draws its own bars.
+def open_model(model: str, **options: Any) -> LLM:
+    """An LLM with these options, loaded behind a progress bar."""
+    choose_gpu(options.get("device", "auto"))  # Refuses a missing GPU before any download.
+    folder = model_folder(model)  # The hub client draws its own bars.
+    if options.get("draft") not in (None, NGRAM):
+        with naming("the draft model"):
+            options["draft"] = model_folder(options["draft"])
     with progress_bar("Loading", in_bytes=True) as on_progress:
-        return LLM(folder, device=arguments.device, quant=arguments.quant, on_progress=on_progress)
+        llm = LLM(folder, on_progress=on_progress, **options)
+    llm.name = model
+    return llm
+
+
+def load_model(arguments: argparse.Namespace, **options: Any) -> LLM:
+    return open_model(arguments.model, **({"device": arguments.device, "quant": arguments.quant} | options))
 
 
 def model_facts(llm: LLM) -> dict[str, object]:

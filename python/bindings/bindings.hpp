@@ -1,0 +1,18 @@
+// The parts of samebits._native. Its types are declared in samebits/_native.pyi.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace samebits {
+
+namespace nb = nanobind;
+
+void bind_model(nb::module_& module);
+void bind_engine(nb::module_& module);
+
+// Needs the GIL.
+inline void raise_pending_signal() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+}  // namespace samebits

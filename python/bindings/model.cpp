@@ -1,0 +1,117 @@
+#include "samebits/model.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+#include <vector>
+
+#include "bindings.hpp"
+#include "core/refuse.hpp"
+
+namespace samebits {
+namespace {
+
+using Array = nb::ndarray<nb::ro>;
+
+Model load(const std::filesystem::path& folder, int gpu, bool fp8, bool copy_weights, nb::handle on_progress,
+           PlantedFault fault) {
+  const auto report = [&](std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire gil;
+    raise_pending_signal();
+    if (!on_progress.is_none()) on_progress(done, total);
+  };
+  const nb::gil_scoped_release unlocked;
+  return Model(folder, {.device = gpu < 0 ? Device::cpu() : Device::cuda(gpu),
+                        .quant = fp8 ? Quant::fp8 : Quant::as_stored,
+                        .copy_weights = copy_weights,
+                        .fault = fault,
+                        .on_progress = report});
+}
+
+DType dtype_of(std::string_view name, nb::dlpack::dtype type) {
+  // DLPack's type codes. Older releases of nanobind have no names for the 8-bit floats.
+  enum Code : std::uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kE4m3 = 10, kE8m0 = 14 };
+  constexpr auto kTypes = std::to_array<std::pair<Code, DType>>({{kFloat, DType::f16},
+                                                                 {kFloat, DType::f32},
+                                                                 {kFloat, DType::f64},
+                                                                 {kBfloat, DType::bf16},
+                                                                 {kE4m3, DType::e4m3},
+                                                                 {kE8m0, DType::e8m0},
+                                                                 {kUnsigned, DType::u8},
+                                                                 {kInt, DType::i16},
+                                                                 {kInt, DType::i32},
+                                                                 {kInt, DType::i64}});
+  for (const auto& [code, dtype] : kTypes) {
+    if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
+  }
+  refuse("tensor {} has an unsupported dtype: DLPack's code {} with {} bits", name, type.code, type.bits);
+}
+
+Device device_of(std::string_view name, const Array& array) {
+  const int type = array.device_type();
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return Device::cpu();
+  if (type == nb::device::cuda::value) return Device::cuda(array.device_id());
+  refuse("tensor {} is neither on the CPU nor on a CUDA GPU", name);
+}
+
+TensorView view_of(std::string_view name, const Array& array) {
+  if (array.ndim() > Dims::kMaxRank) refuse("tensor {} has {} axes", name, array.ndim());
+  return {.data = const_cast<void*>(array.data()),
+          .dtype = dtype_of(name, array.dtype()),
+          .device = device_of(name, array),
+          .shape = Dims(std::span(array.shape_ptr(), array.ndim())),
+          .strides = Dims(std::span(array.stride_ptr(), array.ndim()))};
+}
+
+// The update first waits for all work on the GPU, so the producer's streams have finished.
+void update_tensors(Model& model, const nb::dict& tensors) {
+  std::vector<Array> borrowed;
+  Model::Weights views;
+  for (const auto [key, tensor] : tensors) {
+    const auto name = nb::cast<std::string>(key);
+    Array& array = borrowed.emplace_back();
+    if (!nb::try_cast(tensor, array)) refuse("tensor {} cannot be shared through DLPack", name);
+    views.emplace(name, view_of(name, array));
+  }
+  const nb::gil_scoped_release unlocked;
+  model.update_weights(views);
+}
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  using nb::arg;
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<ModelInfo>(module, "ModelInfo")
+      .def_ro("architecture", &ModelInfo::architecture)
+      .def_prop_ro("device", [](const ModelInfo& info) { return to_string(info.device); })
+      .def_prop_ro("dtype", [](const ModelInfo& info) { return to_string(info.dtype); })
+      .def_ro("fp8", &ModelInfo::fp8)
+      .def_ro("exl3", &ModelInfo::exl3)
+      .def_ro("vocabulary", &ModelInfo::vocabulary)
+      .def_ro("context_limit", &ModelInfo::context_limit)
+      .def_ro("layers", &ModelInfo::layers)
+      .def_ro("sparse_layers", &ModelInfo::sparse_layers)
+      .def_ro("experts_per_token", &ModelInfo::experts_per_token);
+  nb::enum_<PlantedFault>(module, "PlantedFault")
+      .value("none", PlantedFault::none)
+      .value("batch_rounding", PlantedFault::batch_rounding)
+      .value("route_order", PlantedFault::route_order);
+  nb::class_<Model>(module, "Model")
+      .def_prop_ro("info", &Model::info)
+      .def(
+          "weights_sha256", [](const Model& model) { return model.weights_sha256(); }, without_gil)
+      .def("update_tensors", update_tensors, arg("tensors"))
+      .def(
+          "update_from_folder",
+          [](Model& model, const std::filesystem::path& folder) { model.update_weights(folder); },
+          arg("folder"), without_gil);
+  module.def("check_config", Model::check_config);
+  module.def("load", load, arg("folder"), arg("gpu"), arg("fp8"), arg("copy_weights"),
+             arg("on_progress").none(), arg("fault") = PlantedFault::none);
+}
+
+}  // namespace samebits

@@ -1,0 +1,151 @@
+"""What `samebits run` prints."""
+
+import abc
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from samebits.cli.model import model_facts, note, note_what_ran, progress_bar
+from samebits.cli.prompts import Entry
+from samebits.llm import LLM
+from samebits.results import Generation
+
+_KEYS = ("tokens", "text", "finish", "logits_sha256", "prompt_tokens", "prompt_seconds", "tokens_per_second")
+_COUNTS = ("reused_tokens", "drafted_tokens", "accepted_tokens")
+_ENDINGS = {
+    "stop_token": "",
+    "max_tokens": "; stopped by --max-tokens",
+    "context_limit": "; stopped by the model's context limit",
+}
+
+
+def _counts(results: Collection[Generation]) -> dict[str, Any]:
+    counts = {name: sum(getattr(result, name) for result in results) for name in _COUNTS}
+    drafted = counts["drafted_tokens"]
+    return counts | {"acceptance": counts["accepted_tokens"] / drafted if drafted else None}
+
+
+class Output(abc.ABC):
+    def __init__(self, llm: LLM, arguments: argparse.Namespace, entries: list[Entry]) -> None:
+        self._llm = llm
+        self._arguments = arguments
+        self._entries = entries
+
+    @abc.abstractmethod
+    def showing(self) -> AbstractContextManager[dict[str, Any]]:
+        """Gives the callbacks for `generate`."""
+
+    @abc.abstractmethod
+    def finish(self, results: dict[int, Generation], seconds: float) -> None:
+        """Takes the generations that finished, by index and in order."""
+
+    def _fields(self, result: Generation) -> dict[str, Any]:
+        keys = (*_KEYS, "logprobs", "sampled_logprobs") if self._arguments.logprobs else _KEYS
+        settings = {"settings": dataclasses.asdict(result.settings)}
+        return {key: getattr(result, key) for key in keys} | settings | _counts([result])
+
+    def _print_json(self, fields: dict[str, Any]) -> None:
+        print(json.dumps(fields | {"variants": self._llm.stats().variants} | model_facts(self._llm)))
+
+    def _logprob_lines(self, result: Generation) -> list[str]:
+        if not self._arguments.logprobs:
+            return []
+        rows = zip(result.tokens, result.logprobs, result.sampled_logprobs, strict=True)
+        # Nine digits name an f32 exactly.
+        return ["token\tlogprob\tsampled_logprob", *("{}\t{:.9g}\t{:.9g}".format(*row) for row in rows)]
+
+    def _note_summary(self, summary: str, results: Collection[Generation]) -> None:
+        note_what_ran(self._llm, self._arguments.device, self._llm.stats().variants)
+        note(summary)
+        if self._arguments.draft is not None:
+            counts = _counts(results)
+            share = "" if counts["acceptance"] is None else f" ({counts['acceptance']:.0%})"
+            note("{accepted_tokens} of {drafted_tokens} drafted tokens accepted".format(**counts) + share)
+
+
+class SingleOutput(Output):
+    """Prints the text as it comes."""
+
+    @contextmanager
+    def showing(self) -> Iterator[dict[str, Any]]:
+        line_is_open = False
+
+        def show(_prompt: int, text: str) -> None:
+            nonlocal line_is_open
+            line_is_open = not text.endswith("\n")
+            print(text, end="", flush=True)
+
+        try:
+            yield {} if self._arguments.json else {"on_text": show}
+        finally:
+            if line_is_open:
+                print(flush=True)
+
+    def finish(self, results: dict[int, Generation], seconds: float) -> None:
+        if not (result := results.get(0)):
+            return
+        if self._arguments.json:
+            self._print_json(self._fields(result))
+            return
+        for line in self._logprob_lines(result):
+            print(line)
+        speed = f" at {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
+        self._note_summary(
+            f"{len(result.prompt_tokens)} prompt tokens in {result.prompt_seconds:.2f} s, "
+            f"{len(result.tokens)} generated{speed}{_ENDINGS[result.finish]}",
+            [result],
+        )
+        note(f"logits_sha256 {result.logits_sha256}")
+
+
+class BatchOutput(Output):
+    """Prints whole answers in the order of their prompts, so that no option of the engine changes stdout."""
+
+    _printed = 0  # The index of the next answer to print.
+
+    @contextmanager
+    def showing(self) -> Iterator[dict[str, Any]]:
+        finished: dict[int, Generation] = {}
+        # On a terminal, the answers themselves show the progress.
+        answers_show = sys.stdout.isatty() and not self._arguments.json
+        bar = nullcontext(lambda *_: None) if answers_show else progress_bar("Prompts", in_bytes=False)
+        with bar as on_progress:
+
+            def show(index: int, result: Generation) -> None:
+                finished[index] = result
+                on_progress(len(finished), len(self._entries))
+                while not self._arguments.json and self._printed in finished:
+                    self._print_answer(self._printed, finished[self._printed])
+
+            on_progress(0, len(self._entries))
+            yield {"on_result": show}
+
+    def finish(self, results: dict[int, Generation], seconds: float) -> None:
+        generated = sum(len(result.tokens) for result in results.values())
+        if self._arguments.json:
+            listed = [{"index": i} | self._entries[i].labels | self._fields(r) for i, r in results.items()]
+            totals = {"unfinished": len(self._entries) - len(results), "generated_tokens": generated}
+            speed = {"seconds": seconds, "tokens_per_second": generated / seconds}
+            self._print_json({"results": listed} | totals | speed | _counts(results.values()))
+            return
+        for index, result in results.items():
+            if index >= self._printed:
+                self._print_answer(index, result)
+        prompt_tokens = sum(len(result.prompt_tokens) for result in results.values())
+        self._note_summary(
+            f"{len(results)} of {len(self._entries)} prompts in {seconds:.2f} s: "
+            f"{prompt_tokens} prompt tokens ({_counts(results.values())['reused_tokens']} reused), "
+            f"{generated} generated at {generated / seconds:.1f} tokens/s",
+            results.values(),
+        )
+
+    def _print_answer(self, index: int, result: Generation) -> None:
+        labels = ", ".join(f"{key} {json.dumps(value)}" for key, value in self._entries[index].labels.items())
+        heading = f"== {labels}: {result.finish}, logits_sha256 {result.logits_sha256}"
+        text = json.dumps(result.tokens) if result.text is None else result.text.removesuffix("\n")
+        print("\n".join([heading, text, *self._logprob_lines(result)]), flush=True)
+        self._printed = index + 1

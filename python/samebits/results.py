@@ -1,0 +1,92 @@
+"""What an LLM's calls give back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samebits import _native
+from samebits.errors import Error
+from samebits.request import Settings
+
+Experts = list[list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    """The generated ids, the stop token included."""
+    text: str | None
+    """None if the model has no tokenizer."""
+    finish: str
+    """Why it ended: "stop_token", "max_tokens" or "context_limit"."""
+    logits_sha256: str | None
+    """Of the f32 rows of logits that the tokens were chosen from. None without `hash_logits`."""
+    prompt_tokens: list[int]
+    prompt_seconds: float
+    """From submission until the first token."""
+    tokens_per_second: float | None
+    """From the first token to the last; None if they are the same."""
+    variants: dict[str, list[str]]
+    """For each op, the variants that the LLM has run so far."""
+    settings: Settings
+    logprobs: list[float]
+    """Of each token, before temperature, top-k and top-p."""
+    sampled_logprobs: list[float]
+    """After them."""
+    experts: Experts | None
+    """On request: [position][sparse layer][slot], for the prompt and all of the tokens but the last."""
+    running_hashes: list[str]
+    """For each token, the SHA-256 of the rows of logits up to its own."""
+    reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    weights_version: int
+    """The LLM's, when this was generated."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Its fields mean what Generation's do."""
+
+    tokens: list[int]
+    """Those that were scored."""
+    logprobs: list[float]
+    sampled_logprobs: list[float]
+    experts: Experts | None
+    logits_sha256: str | None
+
+
+@dataclass(frozen=True)
+class RunReport:
+    logits_sha256: str
+    variants: dict[str, list[str]]
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in `generate`."""
+
+    results: Sequence[Generation | None] = ()
+    """For each prompt, its generation if it had finished."""
+
+
+class InvalidLogits(Error):
+    """A row of logits held NaN or +infinity, or nothing but -infinity."""
+
+    results: Sequence[Generation | Score | None] = ()
+    """The rest of the batch, with None for each sequence that failed."""
+
+
+def experts_of(completion: _native.Completion, info: _native.ModelInfo) -> Experts:
+    flat, slots, layers = completion.experts, info.experts_per_token, info.sparse_layers
+    routes = [flat[first : first + slots] for first in range(0, len(flat), slots)]
+    return [routes[first : first + layers] for first in range(0, len(routes), layers)]
+
+
+def invalid_logits(
+    name: str | None, position: int, results: Sequence[Generation | Score | None] = ()
+) -> InvalidLogits:
+    error = InvalidLogits(
+        (f"{name}: " if name else "")
+        + f"the logits at position {position} hold NaN or infinity: the weights are damaged, or overflow"
+    )
+    error.results = results
+    return error

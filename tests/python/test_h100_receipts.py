@@ -1,0 +1,15 @@
+"""The CPU confirms the receipts that an H100 wrote."""
+
+import pytest
+
+import samebits
+from h100_receipts import MODELS, RECEIPTS, RUNS
+
+pytestmark = pytest.mark.skipif(not RECEIPTS.exists(), reason="run h100_receipts.py on an H100")
+
+
+@pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.glob("*.json"))}))
+def test_the_cpu_confirms_a_receipt(name, tmp_path):
+    receipt = samebits.Receipt.load(RECEIPTS / f"{name}.json")
+    folder = MODELS[receipt.model]().save(tmp_path)
+    assert samebits.replay(receipt, folder, device="cpu").differences == []
