@@ -2,11 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from samebits import _native
 from samebits.errors import Error
+
+Result = TypeVar("Result")
 
 
 class Batcher:
@@ -21,24 +23,26 @@ class Batcher:
         self._in_use = False
         self._mailboxes: dict[int, deque[_native.Progress]] = {}
 
-    @contextmanager
-    def engine(self) -> Iterator[_native.Engine]:
+    # Not a context manager: Ctrl-C could come between its methods and the block, and leave the lock held.
+    def use(self, action: Callable[[_native.Engine], Result]) -> Result:
         with self._lock:
             if self._in_use:
                 raise Error("an LLM cannot be used from within its own step or update of weights")
             try:
                 self._in_use = True
-                yield self._engine
+                return action(self._engine)
             finally:
                 self._in_use = False
 
-    @contextmanager
-    def alone(self) -> Iterator[_native.Engine]:
-        """Finishes the requests in flight, and holds back new ones during the block."""
-        with self.engine() as engine:
+    def use_alone(self, action: Callable[[_native.Engine], Result]) -> Result:
+        """First finishes the requests in flight."""
+
+        def when_idle(engine: _native.Engine) -> Result:
             while not engine.idle():
                 engine.step_into(self._mailboxes)
-            yield engine
+            return action(engine)
+
+        return self.use(when_idle)
 
     def run(
         self,
@@ -55,20 +59,24 @@ class Batcher:
         mailbox: deque[_native.Progress] = deque()
         indices: dict[int, int] = {}
 
+        def submit(engine: _native.Engine) -> None:
+            on_start()
+            for index, request in enumerate(requests):
+                indices[id_ := engine.submit(request)] = index
+                self._mailboxes[id_] = mailbox
+
+        def step(engine: _native.Engine) -> None:
+            if not mailbox:  # Or another call has taken the step.
+                engine.step_into(self._mailboxes)
+
         def keep(progress: _native.Progress) -> None:
             if progress.completion:
                 completions[indices[progress.id]] = progress.completion
 
         try:
-            with self.engine() as engine:
-                on_start()
-                for index, request in enumerate(requests):
-                    indices[id_ := engine.submit(request)] = index
-                    self._mailboxes[id_] = mailbox
+            self.use(submit)
             while len(completions) < len(requests):
-                with self.engine() as engine:
-                    if not mailbox:  # Or another call has taken the step.
-                        engine.step_into(self._mailboxes)
+                self.use(step)
                 while mailbox:
                     keep(mailbox[0])
                     progress = mailbox.popleft()

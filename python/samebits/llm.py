@@ -290,14 +290,15 @@ class LLM:
         ids = self._input(tokens, self.info.context_limit)
         # With a last token that is forced too, even a row of NaN is delivered.
         request = _native.Request(ids[:1], forced=[*ids[1:], 0], max_tokens=len(ids), on_logits=on_rows)
-        # Alone, so that no other thread's step calls on_rows.
-        with self._batcher.alone() as engine:
+
+        def run(engine: _native.Engine) -> RunReport:
             if chunk is not None:
                 options = _native.EngineOptions(max_streams=1, chunk=whole_number("chunk", chunk, 1))
                 engine = _native.Engine(self._model, options)
             [completion] = engine.complete([request])
-            variants = engine.stats().variants
-        return RunReport(completion.logits_sha256, variants)
+            return RunReport(completion.logits_sha256, engine.stats().variants)
+
+        return self._batcher.use_alone(run)  # So that no other thread's step calls on_rows.
 
     def update_weights(self, weights: NamedTensors | ModelName) -> None:
         """Overwrites weights in place, after finishing the requests in flight. CUDA graphs stay valid.
@@ -308,23 +309,17 @@ class LLM:
                 CPU, the LLM needs `copy_weights`.
         """
         if isinstance(weights, str | os.PathLike):
-            folder = model_folder(weights)
-            with self._batcher.alone():
-                self._update(self._model.update_from_folder, folder)
-            return
-        with self._batcher.alone():
-            for tensors in updates_of(weights):
-                self._update(self._model.update_tensors, tensors)
+            self._update(self._model.update_from_folder, [model_folder(weights)])
+        else:
+            self._update(self._model.update_tensors, updates_of(weights))
 
     def weights_sha256(self) -> str:
         """The hash of the checkpoint that the weights are. An update from tensors makes it unknown."""
-        with self._batcher.engine():
-            return self._model.weights_sha256()
+        return self._batcher.use(lambda _: self._model.weights_sha256())
 
     def stats(self) -> _native.EngineStats:
         """Counts since the LLM was made."""
-        with self._batcher.engine() as engine:
-            return engine.stats()
+        return self._batcher.use(_native.Engine.stats)
 
     def encode(self, text: str, raw: bool = False) -> list[int]:
         """The tokens that `generate` makes of a prompt."""
@@ -346,13 +341,17 @@ class LLM:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.folder)
 
-    def _update(self, write: Callable[[Any], None], source: object) -> None:
-        self.weights_version += 1  # First, since Ctrl-C may come as the write returns.
-        try:
-            write(source)
-        except InvalidArgument:
-            self.weights_version -= 1
-            raise
+    def _update(self, write: Callable[[Any], None], sources: Iterable[object]) -> None:
+        def write_all(_engine: _native.Engine) -> None:
+            for source in sources:
+                self.weights_version += 1  # First, since Ctrl-C may come as the write returns.
+                try:
+                    write(source)
+                except InvalidArgument:
+                    self.weights_version -= 1
+                    raise
+
+        self._batcher.use_alone(write_all)
 
     def _check_experts(self, experts: bool) -> None:
         if experts and not self.info.sparse_layers:
@@ -369,8 +368,7 @@ class LLM:
         return ids
 
     def _checked(self, request: _native.Request) -> _native.Request:
-        with self._batcher.engine() as engine:
-            engine.check(request)
+        self._batcher.use(lambda engine: engine.check(request))
         return request
 
     def _job(self, request: Request, defaults: Settings, raw: bool, experts: bool, hash_logits: bool) -> _Job:
