@@ -26,6 +26,7 @@ Spec top_k_spec();
 Spec rope_spec();
 Spec embedding_spec();
 Spec greedy_choice_spec();
+Spec sample_spec();
 Spec cache_write_spec();
 Spec paged_attention_spec();
 Spec expand_blocks_spec();
@@ -53,6 +54,7 @@ inline std::vector<Spec> all_specs() {
           rope_spec(),
           embedding_spec(),
           greedy_choice_spec(),
+          sample_spec(),
           cache_write_spec(),
           paged_attention_spec(),
           expand_blocks_spec(),

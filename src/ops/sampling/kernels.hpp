@@ -8,5 +8,6 @@
 namespace samebits {
 
 std::span<const Variant<GreedyChoice>> greedy_choice_kernels();
+std::span<const Variant<Sample>> sample_kernels();
 
 }  // namespace samebits

@@ -44,7 +44,7 @@ struct OpTraits<Sample> {
                    for (std::int64_t row = first; row < end; ++row) sampling::sample_row(call, row);
                  });
   }
-  static std::span<const Variant<Sample>> kernels() { return {}; }
+  static auto kernels() { return sample_kernels(); }
   static TuningKey key(const Sample& op) {
     return {Sample::kName, op.logits.shape[0], {{{"vocabulary", op.logits.shape[1]}}}};
   }

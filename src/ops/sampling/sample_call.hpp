@@ -19,6 +19,7 @@ struct Settings {
   [[nodiscard]] SAMEBITS_HD bool draws() const { return temperature > 0; }
   [[nodiscard]] SAMEBITS_HD bool has_top_k() const { return draws() && top_k > 0 && top_k < vocabulary; }
   [[nodiscard]] SAMEBITS_HD bool has_top_p() const { return draws() && top_p < 1; }
+  [[nodiscard]] SAMEBITS_HD bool cuts() const { return has_top_k() || has_top_p(); }
 };
 
 // What is known of a row once its token is chosen.

@@ -98,6 +98,14 @@ class Softmax {
     return std::fma(log_weight(logit), kLog2e, gumbel);
   }
 
+  // A score that the winner misses in about one draw of 300. It decides no result.
+  [[nodiscard]] SAMEBITS_HD float likely_score(Mass total) const {
+    const float others = static_cast<float>(total - kUnitMass) / kUnitMass;
+    const float weight = 1 + elementary::exp2((second_ - best_) * octaves_) * others;
+    // A float's bits are a rough logarithm.
+    return static_cast<float>(bits_of(weight) - bits_of(1.0F)) * 0x1p-23F - 3;
+  }
+
   // False only if the token's score is below `bar`, so this decides no result. Noise is below
   // 15.48 - log2(coarse), which leaves room for rounding to whole bits.
   [[nodiscard]] SAMEBITS_HD bool may_reach(float bar, float logit, std::uint32_t coarse) const {

@@ -1,8 +1,7 @@
-#include "reference/sampling.hpp"
-
 #include <fmt/core.h>
 
 #include "families/families.hpp"
+#include "reference/sampling.hpp"
 #include "samebits/sampling.hpp"
 
 namespace samebits::contract {

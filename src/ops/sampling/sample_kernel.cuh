@@ -1,0 +1,70 @@
+// The sampler's kernel. A cluster shares each row, and the row's settings decide on the device which passes
+// it makes, so one captured graph serves all settings. See docs/orders/sampling.md.
+#pragma once
+
+#include "ops/sampling/cutoff.cuh"
+#include "ops/sampling/sample_passes.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::sampling {
+
+struct BlockMemory {
+  Team::Memory team;
+  CutoffSearch::Memory search;
+  Shortlist shortlist;
+};
+
+template <bool Vector>
+__device__ __forceinline__ void sample_as_team(const Call& call, int blocks, BlockMemory& memory) {
+  Team team(memory.team, blocks);
+  CutoffSearch search(memory.search);
+  if (threadIdx.x == 0) memory.shortlist.count = 0;
+  const unsigned row = blockIdx.x / blocks;
+  Tokens<Vector> tokens{{call.logits.row<float>(row), static_cast<int>(call.logits.columns), team}, {}};
+  ptx::wait_for_prior_kernels();
+
+  const Settings asked = call.settings(row);
+  const Peak peak = find_peak(team, tokens.row, asked);
+  const float best = value_of(peak.best);
+  const float second = value_of(peak.second);
+  const bool has_distribution = peak.has_nan == 0 && fabsf(best) < kInfinity;
+  const bool draws = has_distribution && asked.draws();
+  const bool cuts = draws && asked.cuts();
+  const bool sums_tempered = draws && !asked.has_top_k() && asked.temperature != 1;
+  const float list_from = value_of(peak.list_from);
+  const Softmax softmax(best, second, asked.temperature);
+  const Totals totals = sum_and_list(team, tokens.row, Softmax(best, second, 1), softmax, best,
+                                     {sums_tempered, cuts, list_from}, memory.shortlist);
+  // Nothing equals the best of a row that is all NaN.
+  int id = totals.best_id < asked.vocabulary ? totals.best_id : 0;
+  Kept kept{key_of(kLowestLogit, kLastId), sums_tempered ? totals.tempered : totals.raw};
+
+  if (cuts) {
+    bool by_count = asked.has_top_k();
+    const auto nucleus = [&] { return Tally::goal_of_mass(softmax.nucleus_mass(kept.mass, asked.top_p)); };
+    Tally goal = by_count ? Tally::goal_of_count(asked.top_k) : nucleus();
+    if (by_count || totals.listed_mass >= goal.mass) {
+      kept.least = key_of(list_from, kLastId);
+      if (totals.listed <= Shortlist::kCapacity) {
+        gather_shortlist(team, memory.shortlist);
+        if (team.block() > 0) return;
+        team.go_on_alone();
+        tokens.shortlist = {memory.shortlist.keys, totals.listed};
+      }
+    }
+    // Top-k and then top-p, as a loop so that there is one copy of the search.
+    while (true) {
+      kept = search.find(team, tokens, softmax, kept.least, key_of(best, id), goal);
+      if (!by_count || !asked.has_top_p()) break;
+      by_count = false;
+      goal = nucleus();
+    }
+  }
+  if (draws) id = draw(team, tokens, softmax, asked.noise, kept);
+  if (team.block() == 0 && threadIdx.x < 2) {
+    call.write(row, static_cast<int>(threadIdx.x), asked,
+               {id, has_distribution, best, second, totals.raw, kept});
+  }
+}
+
+}  // namespace samebits::sampling
