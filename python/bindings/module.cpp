@@ -46,6 +46,7 @@ void bind(nb::module_& module) {
   module.def("read_tensor", read_tensor);
   bind_model(module);
   bind_engine(module);
+  bind_divergence(module);
 }
 
 }  // namespace

@@ -4,12 +4,14 @@
 import hashlib  # noqa: F401
 
 from samebits._native import NUMERICS_VERSION, VERSION, EngineStats, ModelInfo
+from samebits.divergence import Divergence, kld
 from samebits.errors import DeviceError, Error, InvalidArgument
 from samebits.llm import LLM
 from samebits.receipt import Receipt
 from samebits.replaying import Difference, Replay, replay
 from samebits.request import Request, Settings
 from samebits.results import Generation, Interrupted, InvalidLogits, RunReport, Score
+from samebits.verification import Verification, verify
 
 __version__ = VERSION
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "NUMERICS_VERSION",
     "DeviceError",
     "Difference",
+    "Divergence",
     "EngineStats",
     "Error",
     "Generation",
@@ -30,5 +33,8 @@ __all__ = [
     "RunReport",
     "Score",
     "Settings",
+    "Verification",
+    "kld",
     "replay",
+    "verify",
 ]

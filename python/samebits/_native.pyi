@@ -135,6 +135,32 @@ class Engine:
     def complete(self, requests: Sequence[Request]) -> list[Completion]: ...
     def stats(self) -> EngineStats: ...
 
+class Divergence:
+    mean: float
+    median: float
+    p90: float
+    p99: float
+    p999: float
+    max: float
+    max_position: int
+    top1_agreement: float
+    reference_perplexity: float
+    perplexity: float
+
+class DivergenceMeter:
+    def add(self, reference: bytes, logits: bytes, next_tokens: Sequence[int], /) -> None:
+        """Rows of f32, one for each token. The wider ones are cut to the narrower."""
+
+    def result(self) -> Divergence: ...
+
+class SavedLogits:
+    rows: int
+    vocabulary: int
+    input_ids: list[int] | None
+    def __init__(self, path: Path, /) -> None: ...
+    def read(self, first: int, count: int, /) -> bytes:
+        """Rows as f32."""
+
 def check_config(folder: Path, /) -> None: ...
 def why_gpu_unusable(gpu: int, /) -> str: ...
 def gpu_name(gpu: int, /) -> str: ...

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samebits import _native
-from samebits.cli import logits, native, replay, run
+from samebits.cli import kld, logits, native, replay, run, verify
 from samebits.errors import Error, InvalidArgument
 
 _COMMANDS = {
     "run": run,
     "logits": logits,
     "replay": replay,
+    "verify": verify,
+    "kld": kld,
 }
 _REFUSED = 2
 _BY_SIGNAL = 128

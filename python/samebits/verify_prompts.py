@@ -1,0 +1,67 @@
+"""The requests that `verify` runs: few tokens, arranged to reach every part of the engine."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from samebits import _native
+
+COUNT = 32
+SMALL_PAGE = 16  # The engine's least, so that short prompts fill pages.
+
+_LONGEST_FILLER = 32  # So that all of them start within two steps.
+_ALL_NOISE = 1e9  # A temperature at which a draw depends on the seed and the position, and not on the logits.
+_SAMPLINGS = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.0, 0, 1.0), (0.7, 40, 0.9)]  # Temperature, top-k and top-p.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int
+    sampling: _native.Sampling
+
+    @property
+    def length(self) -> int:
+        """With its answer."""
+        return len(self.tokens) + self.max_tokens
+
+
+def seeded_prompts(
+    vocabulary: int, longest: int, max_tokens: int, seed: int, first_token: Callable[[Prompt], int]
+) -> list[Prompt]:
+    """`first_token` runs a prompt. It is called once."""
+    generator = random.Random(seed)
+
+    def between(least: int, most: int) -> int:
+        # Of the generator's methods, Python keeps only random() the same in every version.
+        return least + int(generator.random() * (max(least, most) - least + 1))
+
+    def noise(length: int) -> list[int]:
+        return [between(0, vocabulary - 1) for _ in range(length)]
+
+    first = noise(longest)
+    page = min(SMALL_PAGE, longest)
+    shaped = [
+        first,
+        noise(1),
+        (noise(2) * longest)[: max(longest // 2, 1)],  # Repeats give n-gram look-up something to find.
+        noise(max(page - 1, 1)),  # Its answer needs a new page, which a full cache has to take from another.
+        first[: longest - longest // 4] + noise(longest // 8),  # A prefix to reuse.
+    ]
+    requests = [(tokens, max_tokens) for tokens in shaped]
+    # The rest are there to fill batches, and to end at different times.
+    while len(requests) < COUNT - 1:
+        answer = between(max(max_tokens // 4, 2), max_tokens // 2)
+        requests.append((noise(between(1, min(longest // 8, _LONGEST_FILLER))), min(answer, max_tokens)))
+
+    prompts = []
+    for index, (tokens, answer) in enumerate(requests):
+        temperature, top_k, top_p = _SAMPLINGS[index % len(_SAMPLINGS)]
+        sampling = _native.Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=between(0, 2**32))
+        prompts.append(Prompt(tokens, answer, sampling))
+
+    # Not every model continues a pattern. Any model continues this one, and so is given n-gram drafts.
+    probe = Prompt(
+        noise(min(longest, 2)), 1, _native.Sampling(temperature=_ALL_NOISE, seed=between(0, 2**32))
+    )
+    return [*prompts, replace(probe, tokens=[first_token(probe)] * len(probe.tokens), max_tokens=max_tokens)]
