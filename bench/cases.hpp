@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,15 @@
 
 namespace samebits::bench {
 
+struct ModelCase;
+
 struct Case {
   std::string family;
   std::string name;
   bool benchmarked = false;
   std::function<Problem(Pools&)> make;
   bool swept = true;  // False where another case decides the same entry of the tuning table.
+  std::shared_ptr<const ModelCase> model;  // In place of `make`.
 
   // The problem lasts until another case is set up in these pools.
   [[nodiscard]] Problem set_up(Pools& pools) const {

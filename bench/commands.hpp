@@ -19,12 +19,14 @@ struct Options {
   std::filesystem::path out;
   std::filesystem::path table;
   bool json = false;
+  bool profile = false;
 };
 
 struct Machine {
   std::string card;
   Pools& pools;
   Timer& timer;
+  Device device;  // For whole models.
 };
 
 int run_list(const Options& options, const std::vector<Case>& cases, Pools& pools, std::ostream& out);

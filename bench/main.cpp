@@ -1,9 +1,13 @@
 #include <CLI/CLI.hpp>
 
+#include <algorithm>
 #include <iostream>
+#include <iterator>
 
 #include "bench/commands.hpp"
 #include "bench/gpu/data.hpp"
+#include "bench/model_cases.hpp"
+#include "bench/profile.hpp"
 #include "core/gpu.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
@@ -15,7 +19,9 @@ namespace {
 constexpr int kRefused = 2;
 
 int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
-  const std::vector<Case> cases = sweep ? swept_cases() : benchmarked_cases();
+  std::vector<Case> cases = sweep ? swept_cases() : benchmarked_cases();
+  if (options.profile) cases.clear();
+  if (!sweep) std::ranges::move(model_cases(), std::back_inserter(cases));
   matching(cases, options.filter);  // Mistakes in the arguments are named even without a GPU.
   if (sweep && !list) {
     if (options.table.empty()) refuse("--sweep needs --table FILE, to write its winners to");
@@ -27,12 +33,13 @@ int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
   }
   tuning_table_card();
   require_usable(Device::cuda());
+  if (options.profile) require_profiler();
   if constexpr (kHasCuda) {
     constexpr std::int64_t kChunkBytes = 1 << 30;
     Pools pools(Device::cuda(), random_on_gpu, kChunkBytes);
     if (list) return run_list(options, cases, pools, std::cout);
     const std::unique_ptr<Timer> timer = make_gpu_timer();
-    const Machine machine{gpu_info(0).name, pools, *timer};
+    const Machine machine{gpu_info(0).name, pools, *timer, Device::cuda()};
     if (segments) return run_segments(options, machine, std::cout);
     return (sweep ? run_sweep : run_benchmark)(options, cases, machine, std::cout);
   }
@@ -44,8 +51,9 @@ int run_program(int argc, char** argv) {
   bool sweep = false;
   bool list = false;
   bool segments = false;
-  CLI::App app("Times the kernels on the first GPU, against cuBLASLt and the peers' recorded times.",
-               "samebits bench");
+  CLI::App app(
+      "Times the kernels and whole models on the first GPU, against cuBLASLt and the peers' recorded times.",
+      "samebits bench");
   app.add_option("FILTER", options.filter, "A regular expression, to find in the names of cases or families");
   app.add_flag("--json", options.json, "Print one JSON object");
   auto* out = app.add_option("--out", options.out, "Update the rows of the cases that ran in this CSV file")
@@ -59,6 +67,8 @@ int run_program(int argc, char** argv) {
       ->type_name("FILE");
   app.add_flag("--segments", segments, "Time EXL3 and the 16-bit GEMM with K cut into 1 to 16 segments")
       ->excludes("FILTER", "--json", "--variant", "--list", "--sweep", "--table");
+  app.add_flag("--profile", options.profile, "Run whole models only, and give each step's time by kernel")
+      ->excludes("--variant", "--list", "--sweep", "--segments");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {

@@ -44,6 +44,11 @@ TensorView Pools::indices(const std::vector<std::int32_t>& values) {
   return view;
 }
 
+void Pools::release() {
+  random_.clear();
+  scratch_.clear();
+}
+
 void Pools::reclaim() {
   for (auto& [kind, pool] : random_) {
     for (Chunk& chunk : pool) chunk.lent = 0;

@@ -52,6 +52,8 @@ class Pools {
 
   // Takes back all that was lent.
   void reclaim();
+  // Frees it too.
+  void release();
 
  private:
   struct Chunk {

@@ -113,7 +113,8 @@ class Inventory {
     constexpr std::int64_t kTile = exl3::kTileSize;
     wanted[{DType::i16}].push_back({module + ".trellis", {k / kTile, n / kTile, kTile * bits}});
     wanted[{DType::f16, 1 / std::sqrt(static_cast<float>(k))}].push_back({module + ".suh", {k}});
-    wanted[{DType::f16, gain}].push_back({module + ".svh", {n}});
+    // With uneven outputs, a head would choose the same few tokens for every request.
+    wanted[{DType::f16, gain / 100, gain}].push_back({module + ".svh", {n}});
     markers.push_back(module + ".mul1");
   }
 

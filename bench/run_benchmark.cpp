@@ -5,6 +5,7 @@
 #include "bench/commands.hpp"
 #include "bench/comparison.hpp"
 #include "bench/cublaslt.hpp"
+#include "bench/model_bench.hpp"
 #include "core/refuse.hpp"
 #include "core/text_file.hpp"
 #include "samebits/tuning.hpp"
@@ -16,9 +17,33 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kLine = "{:<43} {:<22} {:>8} {:>6} {:>5} {:>7} {:>5} {:>7} {:>9}{}\n";
 
+constexpr std::string_view kModelLine = "{:<48} {:>10} {:>6} {:>9} {:>5} {:>10} {:>9} {:>8}\n";
+
+std::string heading_of(const Case& one) {
+  if (one.model) {
+    return fmt::format(kModelLine, "case", "us", "spread", "tokens/s", "limit", "working GB", "other GB",
+                       "host GB");
+  }
+  return fmt::format(kLine, "case", "variant", "us", "spread", "TB/s", "TFLOP/s", "limit", "vs peer",
+                     "cuBLASLt", "");
+}
+
+std::string gigabytes(std::size_t bytes) { return fmt::format("{:.2f}", static_cast<double>(bytes) / 1e9); }
+
+std::string model_lines_of(const Measurement& one, const ModelFigures& model) {
+  std::string text = fmt::format(
+      kModelLine, one.name, fmt::format("{:.1f}", one.timing->us),
+      fmt::format("{:.1f}%", 100 * one.timing->spread), fmt::format("{:.0f}", one.tokens_per_second()),
+      fmt::format("{:.0f}%", 100 * one.share_of_limit()), gigabytes(model.working_bytes),
+      gigabytes(model.other_device_bytes), gigabytes(model.peak_host_bytes));
+  for (const auto& [name, launches, us] : model.kernels)
+    text += fmt::format("  {:>9.1f} us = {:>3} x {:>7.2f}  {}\n", us, launches, us / launches, name);
+  return text;
+}
+
 std::string line_of(const Measurement& one) {
-  if (!one.timing)
-    return fmt::format("{:<43} {:<22} FAILED: its bits are not the twin's\n", one.name, one.variant);
+  if (!one.timing) return fmt::format("{:<43} {:<22} FAILED: {}\n", one.name, one.variant, one.failure);
+  if (one.model) return model_lines_of(one, *one.model);
   const std::optional<Peer> peer = peer_of(recorded_peers(), one.name);
   return fmt::format(kLine, one.name, one.variant, fmt::format("{:.2f}", one.timing->us),
                      fmt::format("{:.1f}%", 100 * one.timing->spread),
@@ -32,19 +57,44 @@ std::string line_of(const Measurement& one) {
 
 CaseTable::Row row_of(const Measurement& one, const std::string& card) {
   const auto number = [](double value) { return fmt::format("{:.3f}", value); };
-  return {{"case", one.name},
-          {"us", number(one.timing->us)},
-          {"variant", std::string(one.variant)},
-          {"spread", number(one.timing->spread)},
-          {"cublaslt_us", one.control_us ? number(*one.control_us) : ""},
-          {"tb_per_s", number(one.terabytes_per_second())},
-          {"tflop_per_s", number(one.teraflops())},
-          {"share_of_limit", number(one.share_of_limit())},
-          {"family", one.family},
-          {"card", card}};
+  CaseTable::Row row{{"case", one.name},
+                     {"us", number(one.timing->us)},
+                     {"variant", std::string(one.variant)},
+                     {"spread", number(one.timing->spread)},
+                     {"cublaslt_us", one.control_us ? number(*one.control_us) : ""},
+                     {"tb_per_s", one.model ? "" : number(one.terabytes_per_second())},
+                     {"tflop_per_s", one.model ? "" : number(one.teraflops())},
+                     {"share_of_limit", number(one.share_of_limit())},
+                     {"family", one.family},
+                     {"card", card}};
+  if (!one.model) return row;
+  row.insert(row.end(), {{"tokens_per_s", number(one.tokens_per_second())},
+                         {"working_bytes", std::to_string(one.model->working_bytes)},
+                         {"other_device_bytes", std::to_string(one.model->other_device_bytes)},
+                         {"peak_host_bytes", std::to_string(one.model->peak_host_bytes)}});
+  return row;
+}
+
+Json model_json_of(const Measurement& one, const ModelFigures& model) {
+  Json json{{"case", one.name}, {"family", one.family}};
+  if (!one.timing) {
+    json["failure"] = one.failure;
+    return json;
+  }
+  json.update({{"us", one.timing->us},
+               {"spread", one.timing->spread},
+               {"tokens_per_s", one.tokens_per_second()},
+               {"share_of_limit", one.share_of_limit()},
+               {"working_bytes", model.working_bytes},
+               {"other_device_bytes", model.other_device_bytes},
+               {"peak_host_bytes", model.peak_host_bytes}});
+  for (const auto& [name, launches, us] : model.kernels)
+    json["kernels"].push_back({{"kernel", name}, {"launches", launches}, {"us", us}});
+  return json;
 }
 
 Json json_of(const Measurement& one) {
+  if (one.model) return model_json_of(one, *one.model);
   Json json{{"case", one.name},
             {"family", one.family},
             {"variant", one.variant},
@@ -119,8 +169,9 @@ std::vector<Case> chosen_cases(const Options& options, const std::vector<Case>& 
   std::vector<Case> chosen = matching(cases, options.filter);
   if (options.variant.empty()) return chosen;
   const Case first = chosen[0];
+  if (first.model) refuse("--variant cannot be forced on a whole model");
   std::erase_if(chosen, [&](const Case& one) {
-    return std::ranges::count(one.set_up(pools).variants, options.variant) == 0;
+    return one.model || std::ranges::count(one.set_up(pools).variants, options.variant) == 0;
   });
   if (chosen.empty()) {
     refuse("no case here can take the variant '{}'; {} takes {}", options.variant, first.name,
@@ -134,7 +185,8 @@ std::vector<Case> chosen_cases(const Options& options, const std::vector<Case>& 
 int run_list(const Options& options, const std::vector<Case>& cases, Pools& pools, std::ostream& out) {
   Json list = Json::array();
   for (const Case& one : chosen_cases(options, cases, pools)) {
-    const Problem problem = one.set_up(pools);
+    const Problem problem = one.model ? Problem{.variants = {kModelVariant}, .default_variant = kModelVariant}
+                                      : one.set_up(pools);
     list.push_back({{"case", one.name},
                     {"family", one.family},
                     {"variant", problem.default_variant},
@@ -151,14 +203,17 @@ int run_benchmark(const Options& options, const std::vector<Case>& cases, const 
   CaseTable results = options.out.empty() ? CaseTable() : CaseTable::open(options.out, "share_of_limit");
   if (!options.json) {
     out << fmt::format("{}, cuBLASLt {}\n", machine.card,
-                       cublaslt_version().empty() ? "missing" : cublaslt_version())
-        << fmt::format(kLine, "case", "variant", "us", "spread", "TB/s", "TFLOP/s", "limit", "vs peer",
-                       "cuBLASLt", "");
+                       cublaslt_version().empty() ? "missing" : cublaslt_version());
   }
+  ModelBench models(machine.device, options.profile);
   std::vector<Measurement> measurements;
+  std::string heading;
   for (const Case& one : chosen) {
-    const Measurement& measured =
-        measurements.emplace_back(measure(machine.timer, one, one.set_up(machine.pools), options.variant));
+    if (!options.json && heading != heading_of(one)) out << (heading = heading_of(one));
+    if (one.model) machine.pools.release();
+    const Measurement& measured = measurements.emplace_back(
+        one.model ? models.measure(one)
+                  : measure(machine.timer, one, one.set_up(machine.pools), options.variant));
     if (!options.json) out << line_of(measured) << std::flush;
     if (measured.timing) {
       results.put(row_of(measured, machine.card));

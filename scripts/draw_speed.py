@@ -10,6 +10,7 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = Path("bench/results/h100.csv")
+BASELINE = Path("bench/results/h100_transformers.csv")
 PEERS = Path("bench/peers.csv")
 CHART = Path("docs/speed.svg")
 PAGE = Path("docs/performance.md")
@@ -132,6 +133,39 @@ def expert_variations(results: list[dict[str, str]]) -> str:
     return head + "".join(lines) if lines else ""
 
 
+def models(results: list[dict[str, str]], baseline: list[dict[str, str]]) -> str:
+    """A table of whole models, beside transformers in bf16 on the same card. Empty if none was measured."""
+    ours = [row for row in results if row["case"].startswith("model/")]
+    if not ours:
+        return ""
+    theirs = {row["case"]: row for row in baseline if row["card"] == ours[0]["card"]}
+    lines = [
+        "",
+        "| whole model | ms a step | tokens/s | share of the limit | transformers, tokens/s | GB beyond "
+        "weights and cache |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for row in ours:
+        name = row["case"].partition("/")[2]
+        other = theirs.get(re.sub(r"_(fp8|exl3_b\d)_", "_", name))
+        other_rate = f"{float(other['tokens_per_s']):,.0f}" if other else ""
+        lines.append(
+            f"| `{name}` | {float(row['us']) / 1e3:.2f} | {float(row['tokens_per_s']):,.0f} "
+            f"| {float(row['share_of_limit']):.0%} | {other_rate} "
+            f"| {int(row['other_device_bytes']) / 1e9:.2f} |"
+        )
+    shares: dict[str, list[float]] = {}
+    for row in ours:
+        shares.setdefault(row["family"], []).append(float(row["share_of_limit"]))
+    means = " and ".join(f"{geometric_mean(values):.0%} in `{family}`" for family, values in shares.items())
+    lines += ["", f"The mean share of the limit is {means}."]
+    if other := next(iter(theirs.values()), None):
+        lines.append(
+            f"The baseline is transformers {other['transformers']} on PyTorch {other['torch']}, in bf16."
+        )
+    return "\n".join(lines) + "\n"
+
+
 def text(x: float, y: float, words: str, style: str = "", anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{style}" text-anchor="{anchor}">{escape(words)}</text>'
 
@@ -189,7 +223,10 @@ def documents(root: Path) -> dict[Path, str]:
     card, *others = sorted({row["card"] for row in results})
     if others:
         raise SystemExit(f"{RESULTS} mixes results of an {card} and an {others[0]}")
-    tables = figures(families, card) + widths(results) + expert_variations(results)
+    baseline = read_rows(root / BASELINE) if (root / BASELINE).exists() else []
+    tables = (
+        figures(families, card) + models(results, baseline) + widths(results) + expert_variations(results)
+    )
     return {PAGE: f"{before}{BEGIN}{tables}\n{END}{after}", CHART: chart(families, card)}
 
 

@@ -19,8 +19,17 @@ using Size = std::pair<std::int64_t, std::int64_t>;  // N and K.
 
 constexpr std::array<Size, 3> kBenchmarkedSizes{{{4096, 4096}, {14336, 4096}, {4096, 14336}}};
 // Qwen3-8B's and Qwen3-30B-A3B's.
-constexpr std::array<Size, 6> kModelSizes{
-    {{1024, 4096}, {6144, 4096}, {12288, 4096}, {4096, 12288}, {2048, 4096}, {768, 2048}}};
+constexpr std::array<Size, 8> kModelSizes{{{1024, 4096},
+                                           {6144, 4096},
+                                           {12288, 4096},
+                                           {4096, 12288},
+                                           {2048, 4096},
+                                           {768, 2048},
+                                           {4096, 2048},
+                                           {512, 2048}}};
+// Their heads, which have 6 bits, write f32 and get at most 512 rows.
+constexpr std::array<Size, 2> kHeadSizes{{{151936, 4096}, {151936, 2048}}};
+constexpr int kMaxHeadRows = 512;
 constexpr std::array kBenchmarkedRows{1, 4, 16, 64, 256, 2048};
 constexpr std::array kSweptRows{1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096};
 
@@ -81,6 +90,13 @@ std::vector<Case> cases() {
   for (const auto& [n, k] : kModelSizes) {
     for (const std::int64_t m : kSweptRows) list.push_back(case_of({mul1, 4, m, n, k}, false));
   }
+  for (const auto& [n, k] : kHeadSizes) {
+    for (const std::int64_t m : kSweptRows) {
+      if (m > kMaxHeadRows) break;
+      list.push_back(case_of({mul1, 6, m, n, k, DType::f32}, false));
+      list.back().swept = true;
+    }
+  }
   for (const std::int64_t m : {1, 256}) {
     for (const Exl3Codebook codebook : {mul1, mcg}) {
       for (const double bits : {1.0, 1.5, 2.0, 2.5, 3.5, 5.0, 6.0, 7.0, 8.0}) {
@@ -97,7 +113,7 @@ const Registration kCases(Exl3Linear::kName, cases);
 }  // namespace
 
 Exl3Layers::Exl3Layers(Pools& pools, const Exl3Shape& shape) {
-  const auto& [codebook, bits, m, n, k] = shape;
+  const auto& [codebook, bits, m, n, k, out] = shape;
   const Dims words{k / exl3::kTileSize, n / exl3::kTileSize, record_of(bits)};
   work = {2.0 * words.product(), 2.0 * m * n * k};
   rotation = Rotation::of_weights(2 * words.product());
@@ -107,7 +123,7 @@ Exl3Layers::Exl3Layers(Pools& pools, const Exl3Shape& shape) {
   common = {.x = pools.random(DType::f16, {m, k})[0],
             .codebook = codebook,
             .input_exponent = kInputExponent,
-            .out = pools.scratch(DType::f16, {m, n})[0]};
+            .out = pools.scratch(out, {m, n})[0]};
 }
 
 Exl3Linear Exl3Layers::operator()(int copy) const {

@@ -9,9 +9,10 @@ struct Exl3Shape {
   Exl3Codebook codebook;
   double bits;
   std::int64_t m, n, k;
+  DType out = DType::f16;
 };
 
-// Enough layers of one shape to keep them cold, with one input and one output in f16.
+// Enough layers of one shape to keep them cold, with one input in f16 and one output.
 struct Exl3Layers {
   Exl3Layers(Pools& pools, const Exl3Shape& shape);
 

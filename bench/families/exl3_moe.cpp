@@ -144,7 +144,8 @@ Problem problem_of(const Shape& shape, Pools& pools) {
     copy(TensorView::packed(table.data(), DType::i32, tables.first.shape), tables[layer]);
   const MoeTokens tokens{.x = pools.random(DType::f16, {shape.tokens, hidden})[0],
                          .weights = pools.random(DType::f32, {shape.tokens, kTop})[0],
-                         .out = pools.scratch(DType::f16, {shape.tokens, hidden})[0]};
+                         .out = pools.scratch(DType::f16, {shape.tokens, hidden})[0],
+                         .capacity = std::max(shape.tokens, MoeTokens().capacity)};
   const auto op_on = [=](int launch) {
     const int layer = launch % layers.copies;
     Exl3Moe op{tokens,
@@ -209,6 +210,7 @@ std::vector<Case> cases() {
     list.push_back(case_of({mul1, bits, bits, 16, kBenchmarkedSizes[1]}, true));
   for (const std::int64_t tokens : kSweptTokens)
     list.push_back(case_of({mul1, 3, 4, tokens, kQwen3Sizes}, false));
+  list.push_back(case_of({mul1, 3, 4, 4096, kQwen3Sizes}, false));
   return list;
 }
 

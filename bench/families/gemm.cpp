@@ -18,6 +18,8 @@ struct Shape {
   std::int64_t k;
   std::vector<std::int64_t> benchmarked_rows;
   DType out = DType::bf16;
+  bool has_fp8 = true;
+  std::int64_t max_rows = 4096;
 };
 
 std::vector<Shape> shapes() {
@@ -40,7 +42,11 @@ std::vector<Shape> shapes() {
           // Those of them that write to the residual stream.
           {4096, 4096, {}, DType::f32},
           {4096, 12288, {}, DType::f32},
-          {2048, 4096, {}, DType::f32}};
+          {2048, 4096, {}, DType::f32},
+          // Their router and their heads, which get at most 512 rows.
+          {128, 2048, {}, DType::f32, false},
+          {151936, 4096, {}, DType::f32, false, 512},
+          {151936, 2048, {}, DType::f32, false, 512}};
 }
 
 constexpr std::array kSweptRows{1,   4,   8,   16,  32,  64,  68,   96,   128,
@@ -108,6 +114,7 @@ std::vector<Case> cases() {
   std::vector<Case> list;
   for (const Shape& shape : shapes()) {
     for (const std::int64_t m : kSweptRows) {
+      if ((kFp8 && !shape.has_fp8) || m > shape.max_rows) continue;
       const char* fp8_family = m <= kMaxDecodeRows ? "fp8_decode" : "fp8_batch";
       list.push_back({.family = kFp8 ? fp8_family : "bf16_gemm",
                       .name = fmt::format("{}_gemm/m{}_n{}_k{}{}", kFp8 ? "fp8" : "bf16", m, shape.n, shape.k,

@@ -41,7 +41,8 @@ Problem make(Pools& pools, std::int64_t tokens) {
   };
   const Op first{.tokens = {.x = pools.random(DType::bf16, {tokens, kHidden})[0],
                             .weights = pools.random(DType::f32, {tokens, kSlots}, 1, kFp8Scales)[0],
-                            .out = pools.scratch(DType::f32, {tokens, kHidden})[0]},
+                            .out = pools.scratch(DType::f32, {tokens, kHidden})[0],
+                            .capacity = std::max(tokens, MoeTokens().capacity)},
                  .gate = projection(kIntermediate, kHidden),
                  .up = projection(kIntermediate, kHidden),
                  .down = projection(kHidden, kIntermediate)};
@@ -64,7 +65,7 @@ template <class Op>
 std::vector<Case> cases() {
   const char* family = std::is_same_v<Op, Fp8Moe> ? "fp8_moe" : "bf16_moe";
   std::vector<Case> list;
-  for (const std::int64_t tokens : {1, 2, 8, 32, 256, 768, 1536, 3072}) {
+  for (const std::int64_t tokens : {1, 2, 4, 8, 16, 32, 64, 256, 768, 1024, 1536, 2048, 3072, 4096}) {
     list.push_back(
         {.family = family,
          .name = fmt::format("{}/t{}_e{}_h{}_i{}", family, tokens, kExperts, kHidden, kIntermediate),

@@ -45,3 +45,20 @@ def test_the_figures_are_geometric_means_and_worst_cases(tmp_path):
 def test_results_of_two_cards_are_refused(tmp_path):
     with pytest.raises(SystemExit, match="mixes results"):
         documents_from(tmp_path, "Other")
+
+
+def test_whole_models_stand_beside_transformers_on_the_same_card():
+    common = {"family": "model_moe", "card": "Card", "us": "2000", "other_device_bytes": "1500000000"}
+    results = [
+        {"case": "model/m_exl3_b4_decode_b1", "tokens_per_s": "500", "share_of_limit": "0.8", **common},
+        {"case": "model/m_fp8_prefill_8", "tokens_per_s": "4000", "share_of_limit": "0.2", **common},
+    ]
+    versions = {"transformers": "5", "torch": "2"}
+    baseline = [
+        {"case": "m_decode_b1", "tokens_per_s": "30", "card": "Card", **versions},
+        {"case": "m_prefill_8", "tokens_per_s": "70", "card": "Other", **versions},
+    ]
+    table = draw.models(results, baseline)
+    assert "| `m_exl3_b4_decode_b1` | 2.00 | 500 | 80% | 30 | 1.50 |" in table
+    assert "| `m_fp8_prefill_8` | 2.00 | 4,000 | 20% |  | 1.50 |" in table
+    assert "40% in `model_moe`" in table

@@ -1,0 +1,203 @@
+#include "bench/model_bench.hpp"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <random>
+
+#include "core/portable.hpp"
+#include "samebits/engine.hpp"
+#include "samebits/error.hpp"
+
+#if SAMEBITS_HAS_CUDA
+#include "core/cuda_check.hpp"
+#endif
+
+namespace samebits::bench {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::int64_t kChunk = 4096;
+constexpr int kWarmSteps = 3;  // A shape runs plainly, is captured, and is then replayed.
+constexpr int kTimedSteps = 15;
+constexpr int kTimedPrefills = 5;
+constexpr std::int64_t kRouteWindow = 32;
+constexpr double kLeastSpread = 0.95;
+
+std::size_t used_device_bytes([[maybe_unused]] Device device) {
+  std::size_t free = 0;
+  std::size_t total = 0;
+#if SAMEBITS_HAS_CUDA
+  if (device.is_cuda()) cuda_check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+#endif
+  return total - free;
+}
+
+std::size_t peak_host_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+}
+
+Timing time_each(int count, const std::function<void()>& step) {
+  std::vector<double> times;
+  for (int i = 0; i < count; ++i) {
+    const Clock::time_point start = Clock::now();
+    step();
+    times.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count());
+  }
+  return timing_of(times);
+}
+
+// One case on an engine of its own. A failed check throws.
+class Trial {
+ public:
+  Trial(const Model& model, const ModelCase& which)
+      : case_(which), on_gpu_(model.info().device.is_cuda()), engine_(model, engine_options()) {
+    std::mt19937 random(0);
+    for (Request& request : batch_) {
+      request = {
+          .prompt = std::vector<Token>(which.context), .max_tokens = max_tokens(), .hash_logits = false};
+      for (Token& token : request.prompt) token = static_cast<Token>(random() % config().vocabulary);
+    }
+  }
+
+  void check() {
+    std::vector<Request> batch = batch_;
+    for (Request& request : batch) request.record_experts = config().mixture.experts > 0;
+    batch.back().hash_logits = true;
+    const std::vector<Completion> together = engine_.complete(batch);
+    for (const Completion& one : together) {
+      if (one.finish != Finish::max_tokens) throw Error("its logits are not finite");
+    }
+    if (engine_.complete({batch.back()}).at(0).logits_sha256 != together.back().logits_sha256) {
+      throw Error("a request's logits differ between a batch and alone");
+    }
+    if (config().mixture.experts == 0) return;
+    if (const double spread = mean_spread(together); spread < kLeastSpread) {
+      throw Error(fmt::format("its routes use {:.0f}% of the experts that uniform ones would", 100 * spread));
+    }
+  }
+
+  Timing time() {
+    if (!decodes()) {
+      step();
+      return time_each(kTimedPrefills, [this] { step(); });
+    }
+    for (std::int64_t i = 0; i < case_.streams; ++i) engine_.submit(batch_[i]);
+    while (std::ssize(engine_.step()) < case_.streams) {
+      if (engine_.idle()) throw Error("its requests never decoded together");
+    }
+    time_each(kWarmSteps, [this] { step(); });
+    const std::int64_t replays = engine_.stats().graph_replays;
+    const Timing timing = time_each(kTimedSteps, [this] { step(); });
+    if (on_gpu_ && engine_.stats().graph_replays - replays < kTimedSteps) {
+      throw Error("some of its steps did not replay a graph");
+    }
+    return timing;
+  }
+
+  // What is timed. Decoding needs the requests that time() submits.
+  void step() {
+    if (!decodes()) {
+      engine_.complete({batch_.front()});
+    } else if (std::ssize(engine_.step()) != case_.streams) {
+      throw Error("a step left out some of its requests");
+    }
+  }
+
+  [[nodiscard]] EngineStats stats() const { return engine_.stats(); }
+
+ private:
+  [[nodiscard]] const DecoderConfig& config() const { return case_.model.config; }
+  [[nodiscard]] bool decodes() const { return case_.phase == ModelCase::Phase::decode; }
+
+  // The first request decodes while the others are prefilled, and outlasts the profiled steps.
+  [[nodiscard]] std::int64_t max_tokens() const {
+    if (!decodes()) return 1;
+    return ceil_div(case_.streams * case_.context, kChunk) + kWarmSteps + kTimedSteps + kProfiledRuns + 4;
+  }
+
+  [[nodiscard]] EngineOptions engine_options() const {
+    EngineOptions options{.chunk = kChunk, .reuse_prefixes = false};
+    options.cache_tokens = std::ssize(batch_) * round_up(case_.context + max_tokens(), options.page_size);
+    return options;
+  }
+
+  // Over the batch's decoding steps, or else over windows of one prompt.
+  [[nodiscard]] double mean_spread(const std::vector<Completion>& completions) const {
+    const std::int64_t width = config().sparse_layers() * config().mixture.experts_per_token;
+    const bool across = case_.streams > 1;
+    const std::int64_t size = across ? case_.streams : std::min(kRouteWindow, case_.context);
+    const std::int64_t groups = across ? max_tokens() - 1 : case_.context / size;
+    double sum = 0;
+    for (std::int64_t group = 0; group < groups; ++group) {
+      std::vector<std::span<const std::int32_t>> tokens;
+      for (std::int64_t i = 0; i < size; ++i) {
+        const std::int64_t position = across ? case_.context + group : group * size + i;
+        tokens.push_back(std::span(completions[across ? i : 0].experts).subspan(position * width, width));
+      }
+      sum += route_spread(config(), tokens);
+    }
+    return sum / static_cast<double>(groups);
+  }
+
+  const ModelCase& case_;
+  bool on_gpu_;
+  std::vector<Request> batch_ = std::vector<Request>(std::max<std::int64_t>(case_.streams, 2));
+  Engine engine_;
+};
+
+}  // namespace
+
+double route_spread(const DecoderConfig& config, const std::vector<std::span<const std::int32_t>>& tokens) {
+  const auto experts = static_cast<double>(config.mixture.experts);
+  const std::int64_t routes = config.mixture.experts_per_token;
+  const std::int64_t layers = config.sparse_layers();
+  std::vector<bool> used(layers * config.mixture.experts);
+  for (const std::span<const std::int32_t> ids : tokens) {
+    for (std::int64_t i = 0; i < std::ssize(ids); ++i)
+      used.at(i / routes * config.mixture.experts + ids[i]) = true;
+  }
+  const double uniform = experts * (1 - std::pow(1 - static_cast<double>(routes) / experts, tokens.size()));
+  return static_cast<double>(std::count(used.begin(), used.end(), true)) / static_cast<double>(layers) /
+         uniform;
+}
+
+const Model& ModelBench::model_for(const RandomModel& wanted) {
+  if (model_ && model_name_ == wanted.name) return *model_;
+  model_.reset();
+  const RandomCheckpoint checkpoint(wanted.config, wanted.format, 0, options_.device);
+  model_name_ = wanted.name;
+  weight_bytes_ = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors()) weight_bytes_ += tensor.span_bytes();
+  return model_.emplace(model_of(wanted.config, checkpoint.tensors(), options_));
+}
+
+Measurement ModelBench::measure(const Case& which) {
+  Measurement result{.family = which.family, .name = which.name, .variant = kModelVariant};
+  ModelFigures& figures =
+      result.model.emplace(ModelFigures{.tokens = which.model->tokens(), .limit_us = which.model->limit_us});
+  try {
+    Trial trial(model_for(which.model->model), *which.model);
+    trial.check();
+    result.timing = trial.time();
+    const EngineStats stats = trial.stats();
+    const std::size_t counted = weight_bytes_ + stats.cache_bytes;
+    figures.working_bytes = stats.working_bytes;
+    figures.other_device_bytes = std::max(used_device_bytes(options_.device), counted) - counted;
+    figures.peak_host_bytes = peak_host_bytes();
+    if (profile_) figures.kernels = profile_kernels([&] { trial.step(); });
+  } catch (const Error& error) {
+    result.timing.reset();
+    result.failure = error.what();
+  }
+  return result;
+}
+
+}  // namespace samebits::bench

@@ -1,0 +1,40 @@
+// Checks and times the cases of whole models, by the method of docs/performance.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bench/measure.hpp"
+#include "bench/model_cases.hpp"
+
+namespace samebits::bench {
+
+inline constexpr std::string_view kModelVariant = "engine";
+
+// How many experts some tokens use between them, over how many they would with uniform routes. Each token has
+// its ids of all sparse layers.
+double route_spread(const DecoderConfig& config, const std::vector<std::span<const std::int32_t>>& tokens);
+
+// Keeps the model of the last case for the next.
+class ModelBench {
+ public:
+  ModelBench(Device device, bool profile, PlantedFault fault = PlantedFault::none)
+      : options_{.device = device, .copy_weights = true, .fault = fault}, profile_(profile) {}
+
+  Measurement measure(const Case& which);
+
+ private:
+  const Model& model_for(const RandomModel& wanted);
+
+  LoadOptions options_;
+  bool profile_;
+  std::optional<Model> model_;
+  std::string model_name_;
+  std::size_t weight_bytes_ = 0;
+};
+
+}  // namespace samebits::bench

@@ -1,0 +1,71 @@
+// The cases of whole models, at a tiny size.
+#include "bench/model_bench.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include <sstream>
+
+#include "bench/commands.hpp"
+#include "bench/csv.hpp"
+#include "bench/fake_machine.hpp"
+#include "support/models.hpp"
+#include "support/on_device.hpp"
+#include "support/scratch_folder.hpp"
+
+namespace samebits::testing {
+namespace {
+
+using bench::case_of, bench::ModelCase, bench::WeightFormat;
+
+std::vector<bench::Case> tiny_cases(WeightFormat format) {
+  bench::RandomModel model{format == WeightFormat::exl3 ? "tiny_exl3" : "tiny_fp8", tiny_config(), format};
+  model.config.quantization.exl3 = format == WeightFormat::exl3;
+  model.config.vocabulary = 1024;
+  return {case_of({model, ModelCase::Phase::decode, 1, 64, 1}),
+          case_of({model, ModelCase::Phase::decode, 8, 8, 1}),
+          case_of({model, ModelCase::Phase::prefill, 1, 64, 1})};
+}
+
+class ModelBench : public OnDevice {};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, ModelBench, ::testing::Values(false));
+INSTANTIATE_TEST_SUITE_P(Gpu, ModelBench, ::testing::Values(true));
+
+TEST_P(ModelBench, ChecksTimesAndRecordsEachCase) {
+  const ScratchFolder scratch;
+  bench::Pools pools = cpu_pools();
+  FakeTimer timer;
+  std::vector<bench::Case> cases = tiny_cases(WeightFormat::fp8);
+  std::ranges::copy(tiny_cases(WeightFormat::exl3), std::back_inserter(cases));
+  std::ostringstream out;
+  const bench::Options options{.out = scratch / "results.csv", .json = true};
+  ASSERT_EQ(run_benchmark(options, cases, {"Card", pools, timer, device()}, out), 0) << out.str();
+
+  const nlohmann::json report = nlohmann::json::parse(out.str());
+  ASSERT_EQ(report["cases"].size(), 6);
+  const nlohmann::json& batch = report["cases"][1];
+  EXPECT_EQ(batch["case"], "model/tiny_fp8_decode_b8_ctx8");
+  EXPECT_NEAR(batch["tokens_per_s"].get<double>() * batch["us"].get<double>(), 8e6, 1);
+  EXPECT_NEAR(batch["share_of_limit"].get<double>() * batch["us"].get<double>(), 1, 1e-9);
+  EXPECT_GT(batch["working_bytes"], 0);
+  const auto table = bench::CaseTable::open(options.out, "tokens_per_s");
+  EXPECT_EQ(table.cell("model/tiny_exl3_prefill_64", "family"), "model_moe");
+}
+
+TEST_P(ModelBench, DoesNotTimeAModelWhoseBitsDependOnTheBatch) {
+  const bench::Measurement result = bench::ModelBench(device(), false, PlantedFault::batch_rounding)
+                                        .measure(tiny_cases(WeightFormat::fp8)[1]);
+  EXPECT_FALSE(result.timing);
+  EXPECT_EQ(result.failure, "a request's logits differ between a batch and alone");
+}
+
+TEST(ModelRoutes, TheSpreadIsAShareOfWhatUniformRoutesUse) {
+  const std::vector<std::int32_t> low{0, 1};
+  const std::vector<std::int32_t> high{3, 2};
+  // Two tokens with 2 of 4 experts use three on average.
+  EXPECT_DOUBLE_EQ(bench::route_spread(tiny_config(), {low, low}), 2.0 / 3);
+  EXPECT_DOUBLE_EQ(bench::route_spread(tiny_config(), {low, high}), 4.0 / 3);
+}
+
+}  // namespace
+}  // namespace samebits::testing
