@@ -1,3 +1,5 @@
+#include "families/cache_write.hpp"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -21,33 +23,44 @@ std::vector<std::int32_t> slots_of(int draw, Window window) {
   return slots;
 }
 
-Expectation expectation(const Views& views, const std::string& name) {
-  Expectation cache{name + "_cache", values_of(views[name + "_cache"])};
-  const std::vector<double> rows = values_of(views[name]);
-  const std::int64_t width = views[name].strides[0];
-  for (std::int64_t row = 0; row < views[name].shape[0]; ++row) {
+}  // namespace
+
+std::vector<Operand> with_cache(std::vector<Operand> operands, const Dims& shape, DType dtype) {
+  const Dims cache{shape[0], kPageSize, shape[1], shape[2]};
+  operands.push_back(description("slots", shape[0], slots_of));
+  operands.push_back(state("k_cache", dtype, cache).by_row());
+  operands.push_back(state("v_cache", dtype, cache).by_row().spaced(64));
+  return operands;
+}
+
+Expectation cached(const Expectation& rows, const Views& views) {
+  Expectation cache{rows.operand + "_cache", values_of(views[rows.operand + "_cache"])};
+  cache.bound.resize(cache.exact.size());
+  const std::int64_t width = views[rows.operand].strides[0];
+  for (std::int64_t row = 0; row < views[rows.operand].shape[0]; ++row) {
     const std::int64_t slot = views["slots"].as<std::int32_t>()[row];
-    if (slot >= 0 && slot * width < std::ssize(cache.exact))
-      std::copy_n(&rows[row * width], width, &cache.exact[slot * width]);
+    if (slot < 0 || slot * width >= std::ssize(cache.exact)) continue;
+    std::copy_n(&rows.exact[row * width], width, &cache.exact[slot * width]);
+    if (!rows.bound.empty()) std::copy_n(&rows.bound[row * width], width, &cache.bound[slot * width]);
   }
   return cache;
 }
 
+namespace {
+
 Case case_of(std::int64_t rows, std::int64_t heads, std::int64_t head_size, DType dtype) {
   const Dims shape{rows, heads, head_size};
-  const Dims cache{rows, kPageSize, heads, head_size};
   return {.name = fmt::format("m{}_h{}_d{}", rows, heads, head_size),
-          .operands = {input("k", dtype, shape).with({{1, kNan}}).by_row().spaced(8),
-                       input("v", dtype, shape).by_row(), description("slots", rows, slots_of),
-                       state("k_cache", dtype, cache).by_row(),
-                       state("v_cache", dtype, cache).by_row().spaced(64)},
+          .operands = with_cache({input("k", dtype, shape).with({{1, kNan}}).by_row().spaced(8),
+                                  input("v", dtype, shape).by_row()},
+                                 shape, dtype),
           .bind =
               [](const Views& v) {
                 return CacheWrite{v["k"], v["v"], v["slots"], v["k_cache"], v["v_cache"]};
               },
           .reference =
               [](const Views& v) {
-                return std::vector{expectation(v, "k"), expectation(v, "v")};
+                return std::vector{cached({"k", values_of(v["k"])}, v), cached({"v", values_of(v["v"])}, v)};
               },
           .small = rows < 10};
 }

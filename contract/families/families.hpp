@@ -20,10 +20,13 @@ Spec exl3_moe_spec();
 Spec fp8_quantize_spec();
 Spec fp8_quantize_weight_spec();
 Spec rms_norm_spec();
+Spec rms_norm_quantize_spec();
 Spec swiglu_spec();
+Spec swiglu_quantize_spec();
 Spec route_spec();
 Spec top_k_spec();
 Spec rope_spec();
+Spec rope_cache_write_spec();
 Spec embedding_spec();
 Spec greedy_choice_spec();
 Spec sample_spec();
@@ -48,10 +51,13 @@ inline std::vector<Spec> all_specs() {
           fp8_quantize_spec(),
           fp8_quantize_weight_spec(),
           rms_norm_spec(),
+          rms_norm_quantize_spec(),
           swiglu_spec(),
+          swiglu_quantize_spec(),
           route_spec(),
           top_k_spec(),
           rope_spec(),
+          rope_cache_write_spec(),
           embedding_spec(),
           greedy_choice_spec(),
           sample_spec(),

@@ -1,52 +1,67 @@
-#include "reference/rope.hpp"
+#include "families/rope.hpp"
 
 #include <fmt/core.h>
 
 #include "families/families.hpp"
+#include "reference/rope.hpp"
 
 namespace samebits::contract {
-namespace {
 
 using enum DType;
 
+Operand rope_positions(std::int64_t tokens, const RopeConfig& config) {
+  const Fill fill = integers([limit = config.positions](std::int64_t token, const Draw& draw) {
+    return token == 2   ? -1
+           : token == 3 ? limit
+                        : static_cast<std::int64_t>(random_bits(draw.seed, token) % limit);
+  });
+  return input("positions", i32, {tokens}, fill).by_row();
+}
+
+Operand rope_table(const RopeConfig& config) {
+  const Fill fill = [config](const TensorView& view, const Draw&) { copy(make_rope_table(config), view); };
+  return input("table", f32, {config.positions, config.rotary_size}, fill);
+}
+
 // The table's frequencies and angles are rounded to f32, so the error grows with the angle.
-Expectation expectation(const Views& views, const std::string& name, const RopeConfig& config) {
-  const std::vector<double> x = values_of(views[name]);
-  const std::int64_t head_size = views[name].shape[2];
+Expectation rotated(const Expectation& x, const Dims& shape, const TensorView& positions,
+                    const RopeConfig& config) {
   const std::int64_t half = config.rotary_size / 2;
-  const auto* positions = views["positions"].as<const std::int32_t>();
-  Expectation result{name + "_out",
-                     reference::rope(x, {positions, positions + views[name].shape[0]}, head_size, config)};
-  result.bound.resize(x.size());
-  for (std::int64_t i = 0; i < std::ssize(x); ++i) {
-    const std::int32_t position = positions[i / views[name].strides[0]];
-    const std::int64_t column = i % head_size;
+  const auto* position_of = positions.as<const std::int32_t>();
+  const auto error = [&](std::int64_t i) { return x.bound.empty() ? 0 : x.bound[i]; };
+  Expectation result{x.operand,
+                     reference::rope(x.exact, {position_of, position_of + shape[0]}, shape[2], config)};
+  result.bound.resize(x.exact.size());
+  for (std::int64_t i = 0; i < std::ssize(x.exact); ++i) {
+    const std::int32_t position = position_of[i / (shape[1] * shape[2])];
+    const std::int64_t column = i % shape[2];
     if (position < 0 || column >= 2 * half) {
-      result.exact[i] = x[i];
+      result.exact[i] = x.exact[i];
+      result.bound[i] = error(i);
     } else if (position >= config.positions) {
       result.exact[i] = kNan;
     } else {
-      const double pair = std::abs(x[i]) + std::abs(x[column < half ? i + half : i - half]);
+      const std::int64_t partner = column < half ? i + half : i - half;
+      const double errors = error(i) + error(partner);
+      const double pair = std::abs(x.exact[i]) + std::abs(x.exact[partner]) + errors;
       const double angle = position * reference::rope_frequency(config, column % half);
-      result.bound[i] = pair * (angle * (std::log(config.theta) + 4) + 3) * kF32Roundoff;
+      result.bound[i] = errors + pair * (angle * (std::log(config.theta) + 4) + 3) * kF32Roundoff;
     }
   }
   return result;
 }
 
+namespace {
+
+Expectation expectation(const Views& views, const std::string& name, const RopeConfig& config) {
+  return rotated({name + "_out", values_of(views[name])}, views[name].shape, views["positions"], config);
+}
+
 Case case_of(const Dims& q, std::int64_t k_heads, DType dtype, DType out, const RopeConfig& config) {
   const Dims k{q[0], k_heads, q[2]};
-  // Token 2 is padding, and token 3 lies past the table.
-  const Fill positions = integers([limit = config.positions](std::int64_t token, const Draw& draw) {
-    return token == 2   ? -1
-           : token == 3 ? limit
-                        : static_cast<std::int64_t>(random_bits(draw.seed, token) % limit);
-  });
-  const Fill table = [config](const TensorView& view, const Draw&) { copy(make_rope_table(config), view); };
   return {.name = fmt::format("m{}_h{}_d{}_r{}", q[0], q[1], q[2], config.rotary_size),
           .operands = {input("q", dtype, q).with({{1, -kNan}}).by_row().spaced(8),
-                       input("k", dtype, k).by_row(), input("positions", i32, {q[0]}, positions).by_row(),
-                       input("table", f32, {config.positions, config.rotary_size}, table),
+                       input("k", dtype, k).by_row(), rope_positions(q[0], config), rope_table(config),
                        output("q_out", out, q).by_row(), output("k_out", out, k).by_row().spaced(8)},
           .bind =
               [](const Views& v) {

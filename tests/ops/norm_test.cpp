@@ -129,7 +129,8 @@ TEST(RmsNormGpu, VariantsMatchTwinOnHeadsInPlace) {
           ran);
     }
   }
-  EXPECT_EQ(ran.size(), rms_norm_kernels().size());
+  const auto takes_heads = [](const auto& kernel) { return !kernel.name.starts_with("residual"); };
+  EXPECT_EQ(std::ssize(ran), std::ranges::count_if(rms_norm_kernels(), takes_heads));
 }
 
 }  // namespace

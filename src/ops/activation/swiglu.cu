@@ -1,7 +1,7 @@
 // The kernel of SwiGLU: an octet to a thread.
 #include "core/matrix.hpp"
 #include "ops/activation/kernels.hpp"
-#include "ops/activation/order.hpp"
+#include "ops/activation/swiglu_octet.cuh"
 #include "ops/rows/octet.cuh"
 #include "ops/rows/row_grid.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -19,18 +19,8 @@ __global__ void __launch_bounds__(kRowGridThreads)
     const int column = item * kOctet;
     const RawOctet raw_gate = load_raw<Vector>(gate.row(blockIdx.x), gate.dtype, column, width);
     const RawOctet raw_up = load_raw<Vector>(up.row(blockIdx.x), gate.dtype, column, width);
-    const Octet gates = widen(raw_gate, gate.dtype);
-    Octet result = widen(raw_up, gate.dtype);
-    const auto apply = [&](const Activation& which) {
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) result[i] = activate(which, gates[i], result[i]);
-    };
-    // The usual kind gets a copy of the loop with no tests of the kind in it.
-    if (activation.kind == Activation::Kind::swiglu) {
-      apply({});
-    } else {
-      apply(activation);
-    }
+    const Octet result =
+        activate_together(activation, widen(raw_gate, gate.dtype), widen(raw_up, gate.dtype));
     store_octet<Vector>(out.row(blockIdx.x), out.dtype, column, width, result);
   });
 }

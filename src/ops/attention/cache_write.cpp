@@ -3,30 +3,35 @@
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "ops/attention/backends.hpp"
+#include "ops/attention/cache_write_check.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
 
 namespace samebits {
 
+void attention::check_cache_write(Checker& check, const CacheWrite& op) {
+  check_cache(check, op.k_cache, op.v_cache);
+  check_distinct_heads(check, "k_cache", op.k_cache);
+  check_distinct_heads(check, "v_cache", op.v_cache);
+  check.require(op.k_cache.data != op.v_cache.data || op.k_cache.elements() == 0,
+                "k_cache and v_cache must not be the same memory");
+  check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed().matrix();
+  const auto rows = [&](std::string_view name, const TensorView& view) {
+    check_heads(check, name, view, 3)
+        .dtype(op.k_cache.dtype)
+        .shape({op.slots.shape[0], op.k_cache.shape[2], op.k_cache.shape[3]})
+        .apart_from("k_cache", op.k_cache)
+        .apart_from("v_cache", op.v_cache);
+  };
+  rows("k", op.k);
+  rows("v", op.v);
+}
+
 template <>
 struct OpTraits<CacheWrite> {
   static Device check(const CacheWrite& op) {
     Checker check(CacheWrite::kName);
-    attention::check_cache(check, op.k_cache, op.v_cache);
-    attention::check_distinct_heads(check, "k_cache", op.k_cache);
-    attention::check_distinct_heads(check, "v_cache", op.v_cache);
-    check.require(op.k_cache.data != op.v_cache.data || op.k_cache.elements() == 0,
-                  "k_cache and v_cache must not be the same memory");
-    check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed().matrix();
-    const auto rows = [&](std::string_view name, const TensorView& view) {
-      attention::check_heads(check, name, view, 3)
-          .dtype(op.k_cache.dtype)
-          .shape({op.slots.shape[0], op.k_cache.shape[2], op.k_cache.shape[3]})
-          .apart_from("k_cache", op.k_cache)
-          .apart_from("v_cache", op.v_cache);
-    };
-    rows("k", op.k);
-    rows("v", op.v);
+    attention::check_cache_write(check, op);
     return check.device();
   }
 

@@ -5,6 +5,7 @@
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
+#include "ops/fp8/quantize_check.hpp"
 #include "ops/fp8/quantize_kernels.hpp"
 #include "ops/fp8/quantize_order.hpp"
 #include "ops/rows/rows.hpp"
@@ -55,8 +56,7 @@ void check_outputs(Checker& check, std::string_view x_name, const TensorView& x,
       .matrix()
       .apart_from(x_name, x)
       .apart_from("q", q);
-  check.require(scale.elements() <= kMaxExtent, "scale has shape {}, past the limit of {} scales",
-                to_string(scale.shape), kMaxExtent);
+  check_scale_count(check, scale);
 }
 
 }  // namespace

@@ -1,74 +1,50 @@
 // The kernels of the activation and weight quantizers.
 #include "core/launch.cuh"
 #include "core/matrix.hpp"
+#include "ops/fp8/quantize_group.cuh"
 #include "ops/fp8/quantize_kernels.hpp"
-#include "ops/fp8/quantize_octet.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {
 namespace {
 
 constexpr int kGroup = kFp8Block;
-constexpr int kGroupOctets = kGroup / kOctet;
 constexpr int kGroupThreads = 256;
 constexpr int kWeightThreads = 512;
 
-struct Operands {
+struct Operands : QuantizedRows {
   Matrix x;
-  Matrix q;
-  Matrix scale;
-  bool ue8m0;
-
-  [[nodiscard]] bool allow_vectors() const {
-    return whole_aligned_octets(x.columns, x) && q.rows_aligned(sizeof(uint2));
-  }
 };
 
-Operands operands_of(const Fp8Quantize& op) {
-  return {as_matrix(op.x), as_matrix(op.q), as_matrix(op.scale), op.ue8m0};
-}
-
-Operands operands_of(const Fp8QuantizeWeight& op) {
-  return {as_matrix(op.weight), as_matrix(op.q), as_matrix(op.scale), op.ue8m0};
-}
+Operands operands_of(const Fp8Quantize& op) { return {QuantizedRows::of(op), as_matrix(op.x)}; }
+Operands operands_of(const Fp8QuantizeWeight& op) { return {QuantizedRows::of(op), as_matrix(op.weight)}; }
 
 template <class Op>
 bool allows_vectors(const Op& op) {
-  return operands_of(op).allow_vectors();
+  const Operands operands = operands_of(op);
+  return whole_aligned_octets(operands.x.columns, operands.x) && operands.allow_vectors();
 }
 
-// `Lanes` adjacent lanes share a group, and take its octets in turn, so that every access covers whole
-// sectors.
+// `Lanes` adjacent lanes share a group.
 template <DType Type, int Lanes, bool Vector>
 __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op) {
-  constexpr int kOctets = kGroupOctets / Lanes;
-  const unsigned lane = threadIdx.x % Lanes;
+  using Lane = GroupLane<Lanes, Vector>;
   const unsigned index = blockIdx.x * (kGroupThreads / Lanes) + threadIdx.x / Lanes;
   const unsigned row = index / static_cast<unsigned>(op.scale.columns);
   const unsigned group = index % static_cast<unsigned>(op.scale.columns);
-  const int width = row < op.x.rows ? static_cast<int>(op.x.columns) : 0;
-  const auto column = [&](int octet) {
-    return static_cast<int>(group * kGroup + (octet * Lanes + lane) * kOctet);
-  };
-  const std::byte* x = op.x.row(row);
+  const unsigned column = group * kGroup + threadIdx.x % Lanes * kOctet;
+  const std::byte* x = ptx::settled(address_of(op.x.row(row), Type, column));
+  Lane lane;
+  lane.place(op, row, column);
   ptx::wait_for_prior_kernels();
   // Any sooner, and waiting kernels would fill the GPU, leaving the next one only a few crowded SMs.
   ptx::allow_next_kernel();
 
-  RawOctet raw[kOctets];
+  RawOctet raw[Lane::kOctets];
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) raw[i] = load_raw<Vector>(x, Type, column(i), width);
-  std::uint32_t largest = largest_magnitude(raw, Type);
-#pragma unroll
-  for (int step = 1; step < Lanes; step *= 2)
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
-  const float scale = fp8_scale(largest, op.ue8m0);
-  const float reciprocal = 1.0F / scale;
-  if (lane == 0 && width > 0) op.scale.row<float>(row)[group] = scale;
-#pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    store_quantized<Vector>(op.q.row<E4m3>(row), column(i), width, widen(raw[i], Type), scale, reciprocal);
-  }
+  for (int i = 0; i < Lane::kOctets; ++i)
+    raw[i] = load_raw<Vector>(x, Type, i * Lane::kStep, lane.columns_left());
+  lane.quantize(raw, Type);
 }
 
 template <int Lanes, bool Vector>

@@ -1,11 +1,10 @@
 // Checks and twin of RMSNorm.
-#include <cmath>
-
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
+#include "ops/norm/check.hpp"
 #include "ops/norm/kernels.hpp"
 #include "ops/norm/order.hpp"
 
@@ -50,9 +49,8 @@ struct OpTraits<RmsNorm> {
     Checker check(RmsNorm::kName);
     const Argument x = check_head_rows(check, "x", op.x);
     const std::int64_t width = op.x.shape[-1];
-    check.require(width <= kMaxNormWidth, "x has rows of {}, past the limit of {}", width, kMaxNormWidth);
-    check.require(std::isfinite(op.epsilon) && op.epsilon >= 0,
-                  "epsilon must be finite and not negative, not {}", op.epsilon);
+    check_norm_input(check, op.x, op.delta.has_value());
+    check_epsilon(check, op.epsilon);
     const bool per_head = op.x.rank() == 3 && op.weight.rank() == 2;
     check.tensor("weight", op.weight)
         .dtype(kFloatTypes)
@@ -63,7 +61,6 @@ struct OpTraits<RmsNorm> {
     if (op.delta || !same_view(op.out, op.x)) out.apart_from("x", op.x);
     if (op.delta) {
       check_head_rows(check, "delta", *op.delta).shape(op.x.shape).apart_from("x", op.x);
-      check.require(op.x.dtype == DType::f32, "x must be f32 to take a delta, not {}", to_string(op.x.dtype));
       x.apart_from("weight", op.weight);
       if (!same_view(op.out, *op.delta)) out.apart_from("delta", *op.delta);
     }

@@ -4,6 +4,7 @@
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
+#include "ops/rope/check.hpp"
 #include "ops/rope/kernels.hpp"
 #include "ops/rope/order.hpp"
 #include "ops/rows/rows.hpp"
@@ -59,11 +60,7 @@ struct OpTraits<Rope> {
     check_head_rows(check, "k", op.k).rank(3).dtype(op.q.dtype).shape({tokens, op.k.shape[1], head_size});
     check.require(head_size == 0 || op.q.shape[1] <= kMaxExtent / head_size - op.k.shape[1],
                   "q and k are past the limit of {} values for one token", kMaxExtent);
-    check.tensor("positions", op.positions).dtype(DType::i32).shape({tokens}).packed();
-    check.tensor("table", op.table).dtype(DType::f32).rank(2).matrix();
-    check.require(op.table.shape[1] % 2 == 0 && op.table.shape[1] <= head_size,
-                  "table must have an even width of at most the head size {}, not {}", head_size,
-                  op.table.shape[1]);
+    check_positions_and_table(check, op.q, op.positions, op.table);
 
     const Argument q_out = check_head_rows(check, "q_out", op.q_out).shape(op.q.shape);
     const Argument k_out = check_head_rows(check, "k_out", op.k_out).shape(op.k.shape).dtype(op.q_out.dtype);

@@ -1,0 +1,186 @@
+// The norm of a row by one block or one cluster, for the plain op and the quantizing one.
+#pragma once
+
+#include "core/carve_out.hpp"
+#include "core/launch.cuh"
+#include "ops/norm/share.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/registers.cuh"
+#include "ptx/send_word.cuh"
+
+namespace samebits::norm {
+
+inline constexpr int kWarpColumns = kWarpLanes * kOctet;
+inline constexpr int kMaxThreads = 1024;
+inline constexpr int kMaxClusterBlocks = 8;
+inline constexpr unsigned kMaxClusterRows = 65536;
+
+// The schedules.
+struct Block {
+  static constexpr int kOctets = 1;  // Of a thread.
+  static constexpr bool kVector = true;
+  static constexpr bool kResidual = false;  // For latency, where x and any delta are f32 matrices.
+  static constexpr bool kCluster = false;
+};
+struct BlockTwoOctets : Block {
+  static constexpr int kOctets = 2;
+};
+struct BlockScalar : BlockTwoOctets {
+  static constexpr bool kVector = false;
+};
+struct ResidualBlock : Block {
+  static constexpr bool kResidual = true;
+};
+// One SM's path to L2 is too narrow for a wide row.
+struct ResidualCluster : ResidualBlock {
+  static constexpr bool kCluster = true;
+};
+
+static_assert(BlockScalar::kOctets * kMaxThreads * kOctet == kMaxNormWidth, "it must take every row");
+
+// `BlockColumns` is how much of a row each block of a cluster takes.
+template <class Schedule, int BlockColumns = 0>
+bool takes(const NormOperands& op) {
+  if (op.width > Schedule::kOctets * kMaxThreads * kOctet) return false;
+  if (Schedule::kVector && !whole_aligned_octets(op.width, op.x, op.delta, op.weight, op.out)) return false;
+  if (Schedule::kResidual && (op.x.dtype != DType::f32 || op.delta.dtype != DType::f32 || op.heads > 1))
+    return false;
+  return !Schedule::kCluster || (op.width > BlockColumns && op.width <= kMaxClusterBlocks * BlockColumns &&
+                                 op.rows <= kMaxClusterRows);
+}
+
+template <class Schedule, int BlockColumns = 0>
+Grid grid_of(const NormOperands& op) {
+  const int columns = Schedule::kCluster ? BlockColumns : op.width;
+  const unsigned blocks = ceil_div(op.width, columns);
+  return {.blocks = dim3(op.rows * blocks),
+          .threads = dim3(ceil_div(columns, Schedule::kOctets * kWarpColumns) * kWarpLanes),
+          .shared_bytes = Schedule::kResidual ? kSharedBytesBesideGemm : 0,
+          .cluster = blocks};
+}
+
+// The top of the tree. Each warp posts the sums of its runs of 256 columns to every block of the row.
+template <class Schedule>
+class RowSum {
+ public:
+  struct Shared {
+    alignas(16) float sums[Schedule::kOctets * kWarpLanes];
+    ptx::Barrier landed;
+  };
+
+  // `thread` counts through the row's `blocks` blocks.
+  __device__ __forceinline__ RowSum(Shared& shared, unsigned thread, unsigned blocks)
+      : shared_(shared),
+        warp_(thread / kWarpLanes),
+        warps_(blocks * blockDim.x / kWarpLanes),
+        blocks_(blocks) {
+#pragma unroll
+    for (int i = 0; i < Schedule::kOctets; ++i) {
+      const unsigned run = i * kWarpLanes + threadIdx.x;
+      if (threadIdx.x < kWarpLanes && run >= Schedule::kOctets * warps_) shared.sums[run] = 0;
+    }
+    if constexpr (Schedule::kCluster) {
+      if (threadIdx.x == 0) {
+        shared.landed.init(1);
+        shared.landed.arrive_expecting(warps_ * sizeof(float));
+        ptx::publish_barriers();
+      }
+      __syncthreads();
+      ptx::cluster_arrive();
+      const unsigned block = min(lane(), blocks - 1);
+      target_ = ptx::computed_once(ptx::cluster_address(&shared.sums[warp_], block));
+      target_barrier_ = ptx::computed_once(ptx::cluster_address(&shared.landed, block));
+      ptx::cluster_wait();
+    }
+  }
+
+  __device__ __forceinline__ void post(int octet, float chain) const {
+    const float sum = tree_over_lanes(chain);
+    if constexpr (Schedule::kCluster) {
+      if (lane() < blocks_) ptx::send_word_to_block(target_, sum, target_barrier_);
+    } else if (lane() == 0) {
+      shared_.sums[octet * warps_ + warp_] = sum;
+    }
+  }
+
+  // Every thread waits for all that is sent to its block, so no block ends while it is still a target.
+  [[nodiscard]] __device__ __forceinline__ float total() const {
+    if constexpr (Schedule::kCluster) {
+      shared_.landed.wait(0);
+    } else {
+      __syncthreads();
+    }
+    // An addition is far quicker than a shuffle, so each lane does three levels alone.
+    constexpr int kLanes = Schedule::kOctets * kWarpLanes / kOctet;
+    const auto* quads = reinterpret_cast<const float4*>(shared_.sums) + lane() % kLanes * 2;
+    const auto tree = [](float4 quad) { return (quad.x + quad.y) + (quad.z + quad.w); };
+    return tree_over_lanes(tree(quads[0]) + tree(quads[1]), kLanes);
+  }
+
+ private:
+  static __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpLanes; }
+
+  Shared& shared_;
+  unsigned warp_;
+  unsigned warps_;
+  unsigned blocks_;
+  std::uint32_t target_ = 0;
+  std::uint32_t target_barrier_ = 0;
+};
+
+// A thread's part of a row. Make it before the wait for prior kernels, and call inverse() after.
+template <class Schedule>
+class LongRow {
+ public:
+  static constexpr int kOctets = Schedule::kOctets;
+  using Shared = typename RowSum<Schedule>::Shared;
+
+  __device__ __forceinline__ LongRow(const NormOperands& op, Shared& shared)
+      : op_(op), sum_(shared, thread(), Schedule::kCluster ? __clusterSizeInBlocks() : 1) {
+    if constexpr (Schedule::kResidual) {
+      // They are so already, but now the compiler knows it.
+      op_.x.dtype = op_.delta.dtype = DType::f32;
+      op_.heads = 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      shares_[i].place(op_, row(), column(i));
+      if (row() == 0) shares_[i].prefetch_weight();
+    }
+  }
+
+  static __device__ __forceinline__ unsigned row() {
+    return Schedule::kCluster ? __clusterIdx().x : blockIdx.x;
+  }
+  static __device__ __forceinline__ int column(int octet) { return (octet * blockDim.x + thread()) * kOctet; }
+
+  // Updates the residual, and returns 1 / rms.
+  __device__ __forceinline__ float inverse() {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) shares_[i].start_loads(op_);
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      sum_.post(i, shares_[i].add_and_sum(op_));
+      shares_[i].store_residual(op_);
+    }
+    return inverse_rms(sum_.total(), op_.width, op_.epsilon);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Octet result(int octet, float inverse) const {
+    return shares_[octet].result(op_, inverse);
+  }
+  __device__ __forceinline__ void store(int octet, const Octet& result, DType dtype) const {
+    shares_[octet].store(result, dtype);
+  }
+
+ private:
+  static __device__ __forceinline__ unsigned thread() {
+    return (Schedule::kCluster ? __clusterRelativeBlockRank() * blockDim.x : 0) + threadIdx.x;
+  }
+
+  NormOperands op_;
+  RowSum<Schedule> sum_;
+  NormShare<Schedule::kVector, Schedule::kResidual> shares_[kOctets];
+};
+
+}  // namespace samebits::norm
