@@ -45,8 +45,12 @@ bool takes(const NormOperands& op) {
   if (Schedule::kVector && !whole_aligned_octets(op.width, op.x, op.delta, op.weight, op.out)) return false;
   if (Schedule::kResidual && (op.x.dtype != DType::f32 || op.delta.dtype != DType::f32 || op.heads > 1))
     return false;
-  return !Schedule::kCluster || (op.width > BlockColumns && op.width <= kMaxClusterBlocks * BlockColumns &&
-                                 op.rows <= kMaxClusterRows);
+  if constexpr (Schedule::kCluster) {
+    const int blocks = ceil_div(op.width, BlockColumns);
+    return blocks > 1 && blocks <= kMaxClusterBlocks && op.rows <= kMaxClusterRows;
+  } else {
+    return true;
+  }
 }
 
 template <class Schedule, int BlockColumns = 0>
