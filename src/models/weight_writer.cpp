@@ -1,8 +1,8 @@
 #include "models/weight_writer.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
+#include <string_view>
 #include <utility>
 
 #include "core/portable.hpp"
@@ -61,16 +61,17 @@ ScaledWeight ScaledWeight::at(std::int64_t index) const {
 bool same_content(const TensorView& one, const TensorView& other, const OnRead& on_read) {
   if (one.dtype != other.dtype || one.shape != other.shape) return false;
   if (one.data == other.data && one.device == other.device && one.strides == other.strides) return true;
+  const Tensor ours(one.dtype, {band_rows(one), one.shape[1]});
+  const Tensor theirs(one.dtype, ours.view().shape);
   bool same = true;
   for_each_band(one, [&](std::int64_t first, std::int64_t count) {
-    const auto read = [&](const TensorView& matrix) {
-      Tensor band = Tensor::copy_of(matrix.slice(0, first, count), Device::cpu());
+    const auto read = [&](const TensorView& matrix, const Tensor& buffer) {
+      const TensorView band = buffer.view().slice(0, 0, count);
+      copy(matrix.slice(0, first, count), band);
       if (on_read) on_read(matrix.slice(0, first, count));
-      return band;
+      return std::string_view(band.as<char>(), band.span_bytes());
     };
-    const Tensor ours = read(one);
-    const Tensor theirs = read(other);
-    same = same && std::memcmp(ours.view().data, theirs.view().data, ours.view().span_bytes()) == 0;
+    same = same && read(one, ours) == read(other, theirs);
   });
   return same;
 }
