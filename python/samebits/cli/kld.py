@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import json
 import math
+import os
 from pathlib import Path
 
 from samebits.cli.files import read_input_ids, read_text
@@ -104,7 +105,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _open_reference(name: str, device: str) -> LLM | Path:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         FileSource(path)  # Refuses a bad file before MODEL is loaded.
         return path
