@@ -8,7 +8,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -40,6 +39,14 @@ struct Request {
   std::function<void(const TensorView&)> on_logits;
 };
 
+enum class Finish : std::uint8_t {
+  stop_token,
+  max_tokens,
+  context_limit,
+  invalid_logits,  // The next token's logits hold NaN or +infinity, or nothing but -infinity.
+  cancelled,
+};
+
 struct Completion {
   std::vector<Token> tokens;  // The forced ones and the stop token included.
   Finish finish = Finish::max_tokens;
@@ -53,6 +60,7 @@ struct Completion {
   // These two cover the prompt and all of the tokens but the last.
   std::vector<std::int32_t> experts;  // With record_experts: [positions, sparse layers, experts per token].
   // With trace_layers: [positions, layers] hashes of the residual after each layer, or 0 in a reused prefix.
+  // They are comparable within one build.
   std::vector<std::uint64_t> layer_hashes;
 
   // Unlike the above, these depend on the engine and on the other requests.

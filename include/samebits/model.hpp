@@ -1,5 +1,4 @@
-// Whole models, from a folder with config.json and safetensors weights. Their logits have the same bits on
-// every device, however a sequence is cut. Any callback may throw to abandon a call; the model stays usable.
+// Whole models, from a folder with config.json and safetensors weights. An Engine (engine.hpp) runs them.
 #pragma once
 
 #include <cstddef>
@@ -8,10 +7,8 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "samebits/device.hpp"
 #include "samebits/tensor.hpp"
@@ -56,46 +53,10 @@ struct ModelInfo {
   std::int64_t experts_per_token = 0;
 };
 
-struct RunOptions {
-  // The most tokens in one pass, which bounds the memory for activations. It changes no bit.
-  std::int64_t chunk = 512;
-  // Called before each op, so that a long pass can be abandoned.
-  std::function<void()> poll;
-};
-
-struct RunReport {
-  // Of the rows of logits, in order, as little-endian f32.
-  std::string logits_sha256;
-  // For each op, the variants that ran.
-  std::map<std::string, std::vector<std::string>> variants;
-};
-
-struct GenerateOptions {
-  std::int64_t max_tokens = 64;
-  std::vector<Token> stop_tokens;
-  std::function<void(Token)> on_token;
-};
-
-enum class Finish : std::uint8_t {
-  stop_token,
-  max_tokens,
-  context_limit,
-  invalid_logits,  // The next token's logits hold NaN or +infinity, or nothing but -infinity.
-  cancelled,
-};
-
-struct Generation {
-  std::vector<Token> tokens;  // The stop token included.
-  Finish finish = Finish::max_tokens;
-  double prompt_seconds = 0;  // Until the first token was chosen.
-  double decode_seconds = 0;  // From then until the last.
-  RunReport report;           // Its hash covers the row that each token was chosen from.
-};
-
 class Decoder;
 class WeightsHash;
 
-// Calls share nothing but the weights, so several threads may use one model. Copies share them too.
+// Engines on several threads may use one model. Copies share its weights.
 class Model {
  public:
   using Weights = std::map<std::string, TensorView, std::less<>>;  // By their names in a checkpoint.
@@ -126,14 +87,6 @@ class Model {
   void update_weights(const std::filesystem::path& folder);
   // Throws if update_weights() would, and writes nothing.
   void check_weights(const Weights& tensors) const;
-
-  // Teacher-forced: row t follows tokens 0 to t. `on_rows` gets the rows in order, a few at a time, as packed
-  // f32 [rows, vocabulary] on the CPU that are valid during the call.
-  RunReport logits(std::span<const Token> tokens, const std::function<void(const TensorView&)>& on_rows,
-                   const RunOptions& options = {}) const;
-  // Greedy.
-  [[nodiscard]] Generation generate(std::span<const Token> prompt, const GenerateOptions& settings = {},
-                                    const RunOptions& options = {}) const;
 
  private:
   friend class Engine;

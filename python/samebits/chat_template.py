@@ -1,10 +1,11 @@
 """A checkpoint's chat template, run in Jinja's sandbox."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from samebits.errors import InvalidArgument
@@ -43,15 +44,19 @@ class ChatTemplate:
             )
         return cls(source, special_tokens)
 
-    def render(self, message: str) -> str:
-        """One turn of the user's, then the opening of the answer."""
+    @cached_property
+    def _compiled(self) -> Template:
         # Templates get no clock (strftime_now), which would change a prompt's tokens from day to day.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        return environment.from_string(self._source)
+
+    def render(self, message: str) -> str:
+        """One turn of the user's, then the opening of the answer."""
         try:
-            return environment.from_string(self._source).render(
+            return self._compiled.render(
                 self._special_tokens,
                 messages=[{"role": "user", "content": message}],
                 add_generation_prompt=True,

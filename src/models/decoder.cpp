@@ -4,8 +4,8 @@
 
 #include "samebits/attention.hpp"
 #include "samebits/embedding.hpp"
+#include "samebits/fused.hpp"
 #include "samebits/norm.hpp"
-#include "samebits/rope.hpp"
 
 namespace samebits {
 
@@ -43,22 +43,38 @@ TensorView Decoder::forward(Executor& execute, const Batch& batch, const Attenti
   const Activations all = room.first(batch.ids.shape[0]);
   const std::int64_t routes = config_.mixture.experts_per_token;
   std::optional<TensorView> delta;
-  const auto add_and_norm = [&](const TensorView& weight) {
-    execute(RmsNorm{.x = all.residual,
-                    .weight = weight,
-                    .out = all.normed,
-                    .delta = delta,
-                    .epsilon = config_.norm_epsilon});
+  const auto add_and_norm = [&](const TensorView& weight, InputForms forms) {
+    if (!forms.fp8) {
+      return execute(RmsNorm{.x = all.residual,
+                             .weight = weight,
+                             .out = all.normed,
+                             .delta = delta,
+                             .epsilon = config_.norm_epsilon});
+    }
+    execute(RmsNormQuantize{.x = all.residual,
+                            .weight = weight,
+                            .q = all.fp8.values(all.normed),
+                            .scale = all.fp8.scales(all.normed),
+                            .delta = delta,
+                            .out = forms.plain ? std::optional(all.normed) : std::nullopt,
+                            .normed_dtype = dtype(),
+                            .epsilon = config_.norm_epsilon,
+                            .ue8m0 = forms.ue8m0});
+  };
+  // It completes the residual of the layer before.
+  const auto norm_for_layer = [&](std::int64_t index) {
+    if (index == config_.layers) return add_and_norm(final_norm_, {.plain = true});
+    add_and_norm(layers_[index].attention_norm, layers_[index].qkv.reads());
   };
 
   execute(Embedding{.ids = batch.ids, .table = embedding_, .out = all.residual});
-  add_and_norm(layers_.front().attention_norm);
+  norm_for_layer(0);
   std::int64_t sparse_layer = 0;
   for (std::int64_t index = 0; index < config_.layers; ++index) {
     Activations x = all;
     attend(execute, index, batch, state, x);
     delta = x.delta;
-    add_and_norm(layers_[index].mlp_norm);
+    add_and_norm(layers_[index].mlp_norm, layers_[index].feed_forward.reads());
 
     if (config_.mixture.is_sparse(index))
       x.expert_ids = all.expert_ids.slice(1, routes * sparse_layer++, routes);
@@ -66,7 +82,7 @@ TensorView Decoder::forward(Executor& execute, const Batch& batch, const Attenti
       x.delta.dtype = dtype();
     layers_[index].feed_forward.apply(execute, x);
     delta = x.delta;
-    add_and_norm(index + 1 < config_.layers ? layers_[index + 1].attention_norm : final_norm_);
+    norm_for_layer(index + 1);
     if (x.trace.elements() > 0)
       execute.copy(x.residual, x.trace.slice(1, index * config_.hidden, config_.hidden));
   }
@@ -80,19 +96,22 @@ void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, c
   const auto flat = [](const TensorView& heads) {
     return heads.reshape({heads.shape[0], heads.shape[1] * heads.shape[2]});
   };
-  const auto norm_in_place = [&](const TensorView& heads, const TensorView& weight) {
-    execute(RmsNorm{.x = heads, .weight = weight, .out = heads, .epsilon = config_.norm_epsilon});
-  };
   const TensorView q = x.qkv.slice(1, 0, config_.heads);
   const TensorView k = x.qkv.slice(1, config_.heads, config_.kv_heads);
   const TensorView v = x.qkv.slice(1, config_.heads + config_.kv_heads, config_.kv_heads);
 
-  layer.qkv.apply(execute, x.normed, flat(x.qkv), x.fp8);
-  if (layer.q_norm) norm_in_place(q, *layer.q_norm);
-  if (layer.k_norm) norm_in_place(k, *layer.k_norm);
-  execute(
-      Rope{.q = q, .k = k, .positions = batch.positions, .table = state.rope_table, .q_out = q, .k_out = k});
-  execute(CacheWrite{.k = k, .v = v, .slots = batch.slots, .k_cache = k_cache, .v_cache = v_cache});
+  layer.qkv.multiply(execute, x.normed, flat(x.qkv), x.fp8);
+  execute(RopeCacheWrite{.q = q,
+                         .k = k,
+                         .v = v,
+                         .positions = batch.positions,
+                         .table = state.rope_table,
+                         .slots = batch.slots,
+                         .k_cache = k_cache,
+                         .v_cache = v_cache,
+                         .q_norm = layer.q_norm,
+                         .k_norm = layer.k_norm,
+                         .epsilon = config_.norm_epsilon});
   execute(PagedAttention{.q = q,
                          .k_cache = k_cache,
                          .v_cache = v_cache,

@@ -5,6 +5,7 @@
 
 #include "models/weight_loader.hpp"
 #include "samebits/activation.hpp"
+#include "samebits/fused.hpp"
 #include "samebits/router.hpp"
 
 namespace samebits {
@@ -37,9 +38,15 @@ FeedForward::Mlp FeedForward::Mlp::load(WeightLoader& loader, const std::string&
 void FeedForward::Mlp::apply(Executor& execute, const Activations& x, const TensorView& out) const {
   const TensorView gate = x.gate_up.slice(1, 0, intermediate);
   const TensorView up = x.gate_up.slice(1, intermediate, intermediate);
-  gate_up.apply(execute, x.normed, x.gate_up.slice(1, 0, 2 * intermediate), x.fp8);
-  execute(SwiGlu{.gate = gate, .up = up, .out = gate});
-  down.apply(execute, gate, out, x.fp8);
+  gate_up.multiply(execute, x.normed, x.gate_up.slice(1, 0, 2 * intermediate), x.fp8);
+  // It is one projection, so it reads one form.
+  if (down.has_fp8()) {
+    execute(SwiGluQuantize{
+        .gate = gate, .up = up, .q = x.fp8.values(gate), .scale = x.fp8.scales(gate), .ue8m0 = down.ue8m0});
+  } else {
+    execute(SwiGlu{.gate = gate, .up = up, .out = gate});
+  }
+  down.multiply(execute, gate, out, x.fp8);
 }
 
 FeedForward::FeedForward(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
@@ -67,13 +74,18 @@ bool FeedForward::has_fp8() const {
          (mixture_ && (mixture_->router.has_fp8() || mixture_->experts.has_fp8()));
 }
 
-void FeedForward::apply(Executor& execute, const Activations& x) const {
-  if (mlp_) mlp_->apply(execute, x, mixture_ ? x.shared : x.delta);
-  if (mixture_) mix(execute, *mixture_, x);
+InputForms FeedForward::reads() const {
+  const InputForms of_mlp = mlp_ ? mlp_->gate_up.reads() : InputForms{};
+  // Experts quantize as they gather.
+  return mixture_ ? of_mlp | mixture_->router.reads() | InputForms{.plain = true} : of_mlp;
 }
 
-void FeedForward::mix(Executor& execute, const Mixture& mixture, const Activations& x) const {
-  mixture.router.apply(execute, x.normed, x.router_logits, x.fp8);
+void FeedForward::apply(Executor& execute, const Activations& x) const {
+  // The router comes first: the MLP overwrites the quantized input.
+  if (mixture_) mixture_->router.multiply(execute, x.normed, x.router_logits, x.fp8);
+  if (mlp_) mlp_->apply(execute, x, mixture_ ? x.shared : x.delta);
+  if (!mixture_) return;
+  const Mixture& mixture = *mixture_;
   execute(Route{.logits = x.router_logits.slice(1, 0, mixture.count),
                 .weights = x.expert_weights,
                 .ids = x.expert_ids,

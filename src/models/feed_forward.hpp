@@ -23,7 +23,8 @@ class FeedForward {
   [[nodiscard]] bool has_fp8() const;
   // The intermediate size of the MLP or the shared expert; zero if there is neither.
   [[nodiscard]] std::int64_t mlp_width() const { return mlp_ ? mlp_->intermediate : 0; }
-  // From x.normed to x.delta.
+  [[nodiscard]] InputForms reads() const;
+  // From x.normed, in those forms, to x.delta.
   void apply(Executor& execute, const Activations& x) const;
 
  private:
@@ -43,8 +44,6 @@ class FeedForward {
     std::int64_t count;
     bool renormalize;
   };
-
-  void mix(Executor& execute, const Mixture& mixture, const Activations& x) const;
 
   std::optional<Mlp> mlp_;  // Beside a mixture, it is the shared expert.
   std::optional<Mixture> mixture_;

@@ -1,6 +1,5 @@
 #include "models/linear.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "samebits/dense.hpp"
@@ -13,27 +12,36 @@ Fp8Scratch::Fp8Scratch(Storage& storage, std::int64_t rows, std::int64_t columns
     : values_(storage.packed(DType::e4m3, {rows * Storage::aligned_columns(DType::e4m3, columns)})),
       scales_(storage.packed(DType::f32, {rows * fp8_blocks(columns)})) {}
 
-TensorView Fp8Scratch::values(std::int64_t rows, std::int64_t columns) const {
+TensorView Fp8Scratch::values(const TensorView& x) const {
+  const std::int64_t rows = x.shape[0];
+  const std::int64_t columns = x.shape[1];
   const std::int64_t stride = Storage::aligned_columns(DType::e4m3, columns);
   return values_.slice(0, 0, rows * stride).reshape({rows, stride}).slice(1, 0, columns);
 }
 
-TensorView Fp8Scratch::scales(std::int64_t rows, std::int64_t columns) const {
-  return scales_.slice(0, 0, rows * fp8_blocks(columns)).reshape({rows, fp8_blocks(columns)});
+TensorView Fp8Scratch::scales(const TensorView& x) const {
+  const Dims shape{x.shape[0], fp8_blocks(x.shape[1])};
+  return scales_.slice(0, 0, shape.product()).reshape(shape);
 }
 
-bool Linear::has_fp8() const {
-  return std::ranges::any_of(projections, [](const auto& each) {
-    const auto* gemm = std::get_if<Projection>(&each);
-    return gemm != nullptr && gemm->scale.has_value();
-  });
+InputForms Linear::reads() const {
+  InputForms forms{.ue8m0 = ue8m0};
+  for (const auto& projection : projections) {
+    const auto* gemm = std::get_if<Projection>(&projection);
+    (gemm != nullptr && gemm->scale ? forms.fp8 : forms.plain) = true;
+  }
+  return forms;
 }
 
 void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out,
                    const Fp8Scratch& scratch) const {
-  const TensorView q = scratch.values(x.shape[0], x.shape[1]);
-  const TensorView q_scale = scratch.scales(x.shape[0], x.shape[1]);
-  if (has_fp8()) execute(Fp8Quantize{.x = x, .q = q, .scale = q_scale, .ue8m0 = ue8m0});
+  if (has_fp8())
+    execute(Fp8Quantize{.x = x, .q = scratch.values(x), .scale = scratch.scales(x), .ue8m0 = ue8m0});
+  multiply(execute, x, out, scratch);
+}
+
+void Linear::multiply(Executor& execute, const TensorView& x, const TensorView& out,
+                      const Fp8Scratch& scratch) const {
   std::int64_t column = 0;
   const auto next_columns = [&](std::int64_t count) {
     return out.slice(1, std::exchange(column, column + count), count);
@@ -49,8 +57,8 @@ void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out
     const auto& [weight, scale, bias] = std::get<Projection>(projection);
     const TensorView part = next_columns(weight.shape[0]);
     if (scale) {
-      execute(Fp8Gemm{.a = q,
-                      .a_scale = q_scale,
+      execute(Fp8Gemm{.a = scratch.values(x),
+                      .a_scale = scratch.scales(x),
                       .b = weight,
                       .b_scale = *scale,
                       .out = part,

@@ -29,22 +29,38 @@ class Fp8Scratch {
  public:
   Fp8Scratch(Storage& storage, std::int64_t rows, std::int64_t columns);
 
-  [[nodiscard]] TensorView values(std::int64_t rows, std::int64_t columns) const;
-  [[nodiscard]] TensorView scales(std::int64_t rows, std::int64_t columns) const;
+  // For an input of x's shape.
+  [[nodiscard]] TensorView values(const TensorView& x) const;
+  [[nodiscard]] TensorView scales(const TensorView& x) const;
 
  private:
   TensorView values_;
   TensorView scales_;
 };
 
-// Projections of one input, whose outputs lie side by side: query, key and value, say.
-struct Linear {
-  std::vector<std::variant<Projection, Exl3Projection>> projections;
+// In which forms some layers read their common input.
+struct InputForms {
+  bool plain = false;
+  bool fp8 = false;
   bool ue8m0 = false;
 
-  [[nodiscard]] bool has_fp8() const;
+  friend InputForms operator|(InputForms a, InputForms b) {
+    return {a.plain || b.plain, a.fp8 || b.fp8, a.ue8m0 || b.ue8m0};
+  }
+};
+
+// Projections of one input, whose outputs lie side by side: query, key and value, say.
+struct Linear {
+  std::vector<std::variant<Projection, Exl3Projection>> projections;  // At most three.
+  bool ue8m0 = false;
+
+  [[nodiscard]] InputForms reads() const;
+  [[nodiscard]] bool has_fp8() const { return reads().fp8; }
   // x is [rows, K]. The weights must not be written while any of the work is unfinished.
   void apply(Executor& execute, const TensorView& x, const TensorView& out, const Fp8Scratch& scratch) const;
+  // The same where x and the scratch already hold whichever forms it reads.
+  void multiply(Executor& execute, const TensorView& x, const TensorView& out,
+                const Fp8Scratch& scratch) const;
 };
 
 }  // namespace samebits

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "checkpoint/safetensors.hpp"
+#include "samebits/engine.hpp"
 #include "support/tensors.hpp"
 
 namespace samebits::testing {
@@ -22,7 +23,11 @@ Tensor all_logits(const Model& model, const std::vector<Token>& tokens, std::int
     copy(rows, logits.view().slice(0, row, rows.shape[0]));
     row += rows.shape[0];
   };
-  model.logits(tokens, keep, {.chunk = chunk});
+  Engine(model, {.chunk = chunk})
+      .complete({{.prompt = {tokens[0]},
+                  .forced = {tokens.begin() + 1, tokens.end()},
+                  .max_tokens = std::ssize(tokens),
+                  .on_logits = keep}});
   return logits;
 }
 
@@ -32,13 +37,6 @@ TEST(Model, LogitsAreCloseToTransformers) {
     const Tensor logits = all_logits(Model(folder), input_ids(folder), 50);
     EXPECT_LT(relative_error(values_of(logits), values_of(expected.at("logits"))), 0.03) << folder;
   }
-}
-
-TEST(Model, RefusesCountsBelowOne) {
-  const Model model(data_path("models/llama"));
-  const std::vector<Token> tokens{1, 2};
-  EXPECT_TRUE(refuses([&] { model.logits(tokens, {}, {.chunk = 0}); }, "chunk"));
-  EXPECT_TRUE(refuses([&] { return model.generate(tokens, {.max_tokens = 0}); }, "max_tokens"));
 }
 
 TEST(ModelGpu, GivesTheCpusBits) {
@@ -53,10 +51,6 @@ TEST(ModelGpu, GivesTheCpusBits) {
       for (const int chunk : {1, 7, 160}) {
         EXPECT_TRUE(same_bits(all_logits(gpu, tokens, chunk), expected)) << "chunk " << chunk;
       }
-      const Generation on_cpu = cpu.generate(tokens, {.max_tokens = 8});
-      const Generation on_gpu = gpu.generate(tokens, {.max_tokens = 8});
-      EXPECT_EQ(on_gpu.tokens, on_cpu.tokens);
-      EXPECT_EQ(on_gpu.report.logits_sha256, on_cpu.report.logits_sha256);
     }
   }
 }
