@@ -11,6 +11,9 @@
 namespace samebits {
 namespace {
 
+// Each further part of a pass reads every expert again, while the workspace grows with this.
+constexpr std::int64_t kTokensAtOnce = 4096;
+
 // PlantedFault::route_order.
 void reverse_routes(const Executor& execute, const TensorView& room, MoeTokens& tokens) {
   const std::int64_t routes = tokens.ids.shape[1];
@@ -90,7 +93,11 @@ void FeedForward::apply(Executor& execute, const Activations& x) const {
                 .weights = x.expert_weights,
                 .ids = x.expert_ids,
                 .renormalize = mixture.renormalize});
-  MoeTokens tokens{.x = x.normed, .ids = x.expert_ids, .weights = x.expert_weights, .out = x.delta};
+  MoeTokens tokens{.x = x.normed,
+                   .ids = x.expert_ids,
+                   .weights = x.expert_weights,
+                   .out = x.delta,
+                   .capacity = kTokensAtOnce};
   if (x.reversed_routes.elements() > 0) reverse_routes(execute, x.reversed_routes, tokens);
   if (mlp_) {
     tokens.shared = x.shared;
