@@ -42,7 +42,7 @@ std::vector<Case> cases() {
                                                {4096, {12288, 12288}},
                                                {2048, {4096, 512, 512}},
                                                {2048, {512, 512}}}) {
-    for (const std::int64_t m : {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192}) {
+    for (const std::int64_t m : {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096}) {
       list.push_back(
           {.family = "exl3_linears",
            .name = fmt::format("exl3_linears/m{}_n{}_k{}", m, fmt::join(sizes.columns, "and"), sizes.k),

@@ -5,8 +5,6 @@ import pytest
 import samebits
 from h100_receipts import MODELS, RECEIPTS, RUNS
 
-pytestmark = pytest.mark.skipif(not RECEIPTS.exists(), reason="run h100_receipts.py on an H100")
-
 
 @pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.glob("*.json"))}))
 def test_the_cpu_confirms_a_receipt(name, tmp_path):

@@ -10,8 +10,8 @@
 
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
+#include "ptx/barrier.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/stage_ring.cuh"
 
 namespace samebits::attention {
 
@@ -98,13 +98,20 @@ struct Stage {
   std::uint64_t listed_keys;  // In sparse attention, a bit for each key that is no hole.
 };
 
+// Scoring starts while the values are still on their way.
+struct StageBarriers {
+  ptx::Barrier keys;
+  ptx::Barrier values;
+  ptx::Barrier empty;
+};
+
 template <class Shape>
 struct BlockMemory {
   static constexpr int kExchangingTeams = Shape::kSlices > 1 ? Shape::kTeams : 1;
 
   Stage<Shape> stages[Shape::kStages];
   SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
-  ptx::StageBarriers barriers[Shape::kStages];
+  StageBarriers barriers[Shape::kStages];
   // What the slices of a team tell each other.
   uint4 weights[kExchangingTeams][kTileKeys / kStep][kWarpSize];
   float2 top_scores[kExchangingTeams][Shape::kSlices][8];

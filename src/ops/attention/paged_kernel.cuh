@@ -160,9 +160,11 @@ class PagedBlock {
         if constexpr (!Shape::kHasLoaders) feed.fill_next();
         Stage<Shape>& stage = tiles.front();
         const int seen[2] = {lengths_[0] - tile, lengths_[1] - tile};
-        const bool some_keys_hidden = min(end, tile + kTileKeys) > keys_seen_by_all;
-        if (some_keys_hidden && math.has_non_finite_values(stage)) math.remove_non_finite(stage, seen, part);
-        math.add(stage, seen, tile == segment_first, part);
+        if (min(end, tile + kTileKeys) > keys_seen_by_all) {
+          tiles.await_values();
+          if (math.has_non_finite_values(stage)) math.remove_non_finite(stage, seen, part);
+        }
+        math.add(tiles, stage, seen, tile == segment_first, part);
         tiles.pop();
       }
       if (schedule_.split) {

@@ -30,31 +30,28 @@ class PagedLoader {
     page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
   }
 
+  template <class Between>
   __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage,
-                                        ptx::Eviction eviction) const {
+                                        ptx::Eviction eviction, const Between& between) const {
     const int position = tile_start + seat_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
-    if (!cache_.has_page(page)) {
-      // NaN keys break exactly the rows that attend to this page.
+    const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
+      if (!cache_.has_page(page)) {
 #pragma unroll 1
-      for (int copy = 0; copy < kCopies; ++copy) {
-        *target(stage.k, copy) = {~0U, ~0U, ~0U, ~0U};
-        *target(stage.v, copy) = {};
+        for (int copy = 0; copy < kCopies; ++copy) *target(tile, copy) = {missing, missing, missing, missing};
+        return;
       }
-      return;
-    }
-    const int live_keys = end_ - position;
-    const std::byte* k = cache_.k.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
-    const std::byte* v = cache_.v.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
+      const std::byte* source = pages.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
 #pragma unroll
-    for (int copy = 0; copy < kCopies; ++copy) {
-      const int bytes = key(copy) < live_keys ? kChunkBytes : 0;
-      ptx::copy_16_async(target(stage.k, copy), k, bytes, eviction);
-      ptx::copy_16_async(target(stage.v, copy), v, bytes, eviction);
-      k += kKeysInCopy * cache_.k.token_bytes;
-      v += kKeysInCopy * cache_.v.token_bytes;
-    }
+      for (int copy = 0; copy < kCopies; ++copy, source += kKeysInCopy * pages.token_bytes)
+        ptx::copy_16_async(target(tile, copy), source, key(copy) < end_ - position ? kChunkBytes : 0,
+                           eviction);
+    };
+    copy_run(cache_.k, stage.k,
+             ~0U);  // NaN keys break exactly the rows that attend to a page outside the cache.
+    between();
+    copy_run(cache_.v, stage.v, 0);
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "ops/attention/block.cuh"
 #include "ops/attention/order.hpp"
+#include "ops/attention/tile_ring.cuh"
 #include "ptx/mma.cuh"
 
 namespace samebits::attention {
@@ -65,17 +66,17 @@ class TileMath {
   __device__ TileMath(BlockMemory<Shape>& memory, float scale)
       : memory_(memory), to_logit_(logit_scale(scale)) {}
 
-  __device__ __forceinline__ void add(Stage<Shape>& stage, const int (&seen)[2], bool starts_segment,
-                                      Sums<Shape>& sums) const {
+  __device__ __forceinline__ void add(const TileQueue<Shape>& tiles, Stage<Shape>& stage,
+                                      const int (&seen)[2], bool starts_segment, Sums<Shape>& sums) const {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
     if (__any_sync(kAllLanes, min(seen[0], seen[1]) < kTileKeys)) mask(seen, scores);
-    add_scored(stage, scores, starts_segment, sums);
+    add_scored(tiles, stage, scores, starts_segment, sums);
   }
 
   // For queries that share a list. `keys` has a bit for each of the warp's keys that is no hole.
-  __device__ __forceinline__ void add_listed(Stage<Shape>& stage, unsigned keys, bool starts_segment,
-                                             Sums<Shape>& sums) const {
+  __device__ __forceinline__ void add_listed(const TileQueue<Shape>& tiles, Stage<Shape>& stage,
+                                             unsigned keys, bool starts_segment, Sums<Shape>& sums) const {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
     const unsigned own = keys >> seat_.lane % 4 * 2;
@@ -83,7 +84,7 @@ class TileMath {
     for (int i = 0; i < kScorePieces * 4; ++i) {
       if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i / 4][i % 4] = -INFINITY;
     }
-    add_scored(stage, scores, starts_segment, sums);
+    add_scored(tiles, stage, scores, starts_segment, sums);
   }
 
   [[nodiscard]] __device__ __forceinline__ bool has_non_finite_values(const Stage<Shape>& stage) const {
@@ -130,8 +131,9 @@ class TileMath {
   static constexpr int kKeySteps = kTileKeys / kStep;
   static constexpr int kSliceKeySteps = Shape::kSliceKeys / kStep;
 
-  __device__ __forceinline__ void add_scored(Stage<Shape>& stage, const float (&scores)[kScorePieces][4],
-                                             bool starts_segment, Sums<Shape>& sums) const {
+  __device__ __forceinline__ void add_scored(const TileQueue<Shape>& tiles, Stage<Shape>& stage,
+                                             const float (&scores)[kScorePieces][4], bool starts_segment,
+                                             Sums<Shape>& sums) const {
     const float2 top = top_scores(scores);
     const float level[2] = {next_level(sums.level[0], top.x, to_logit_),
                             next_level(sums.level[1], top.y, to_logit_)};
@@ -143,6 +145,7 @@ class TileMath {
 
     ptx::Matrices weights[kKeySteps];
     weigh(scores, level, weights);
+    tiles.await_values();
     accumulate(stage, weights, sums);
   }
 

@@ -12,7 +12,8 @@ template <class Shape>
 __device__ __forceinline__ void init_ring(BlockMemory<Shape>& memory) {
   if (threadIdx.x >= Shape::kStages) return;
   // Each thread arrives once its copies land, and each warp once for its ordinary stores.
-  memory.barriers[threadIdx.x].full.init(Shape::kThreads + Shape::kWarps);
+  memory.barriers[threadIdx.x].keys.init(Shape::kThreads + Shape::kWarps);
+  memory.barriers[threadIdx.x].values.init(Shape::kThreads + Shape::kWarps);
   memory.barriers[threadIdx.x].empty.init(1);
 }
 
@@ -22,8 +23,8 @@ constexpr ptx::Eviction eviction_of_keys(bool split) {
 }
 
 // The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
-// look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction)
-// copies one.
+// look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction,
+// between) copies the keys of one, calls between(), and copies its values.
 template <class Shape, class Source>
 class TileFeed {
  public:
@@ -33,15 +34,13 @@ class TileFeed {
     source_.look_up(start);
   }
 
-  // Copies that the thread has started before this call land with the tile.
+  // Copies that the thread has started before this call land with the keys.
   __device__ __forceinline__ void fill_next() {
     if (tile_ >= end_) return;
-    ptx::StageBarriers& barriers = memory_.barriers[at_.index];
+    StageBarriers& barriers = memory_.barriers[at_.index];
     barriers.empty.wait(at_.lap ^ 1);
-    source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_);
-    barriers.full.arrive_after_copies();
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) barriers.full.arrive();
+    source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_, [&] { publish(barriers.keys); });
+    publish(barriers.values);
     at_.advance(Shape::kStages);
     tile_ += kTileKeys;
     which_ = (which_ + 1) % Source::kTiles;
@@ -54,6 +53,12 @@ class TileFeed {
   }
 
  private:
+  static __device__ __forceinline__ void publish(ptx::Barrier& landed) {
+    landed.arrive_after_copies();
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) landed.arrive();
+  }
+
   BlockMemory<Shape>& memory_;
   Source source_;
   ptx::Eviction eviction_;
@@ -69,11 +74,15 @@ class TileQueue {
  public:
   __device__ explicit TileQueue(BlockMemory<Shape>& memory) : memory_(memory) {}
 
+  // Once its keys have landed.
   __device__ __forceinline__ Stage<Shape>& front() const {
-    memory_.barriers[at_.index].full.wait(at_.lap);
+    memory_.barriers[at_.index].keys.wait(at_.lap);
     return memory_.stages[at_.index];
   }
 
+  __device__ __forceinline__ void await_values() const { memory_.barriers[at_.index].values.wait(at_.lap); }
+
+  // After await_values().
   __device__ __forceinline__ void pop() {
     // An arrival alone could overtake an ldmatrix, which would then read the refill.
     Shape::sync();

@@ -24,10 +24,10 @@ constexpr Schedule on_warps(std::string_view name, bool transforms_input) {
 
 template <int Rows>
 constexpr Schedule on_tiles(std::string_view name, bool splits) {
-  return {
-      name, {InputLayout::sorted_rows, Rows, false, splits}, launch_tile_product<Rows>, [](const Problem&) {
-        return true;
-      }};
+  return {name,
+          {InputLayout::sorted_rows, Rows, false, splits},
+          launch_tile_product<Rows, false>,
+          [](const Problem&) { return true; }};
 }
 
 constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),   on_warps<8>("warps_8", false),
@@ -52,8 +52,44 @@ constexpr auto variants_at(std::index_sequence<Index...> /*indices*/) {
   return std::array{variant_at<Index>()...};
 }
 
-// With more, one layer fills the GPU.
-constexpr int kMaxRowsTogether = 128;
+template <int MaxRows>
+bool has_at_most(const Problem& problem) {
+  return problem.rows() <= MaxRows;
+}
+
+constexpr Schedule together_on_warps(std::string_view name, bool transforms_input) {
+  Schedule schedule = on_warps<8>(name, transforms_input);
+  schedule.product = launch_shared_warp_product;
+  return schedule;
+}
+
+// The limits on rows bound the workspace. Tall tiles share only the transform's launch.
+constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
+                               together_on_warps("warps_8", false),
+                               Schedule{"tile_32_split",
+                                        {InputLayout::sorted_rows, 32, false, true},
+                                        launch_tile_product<32, true>,
+                                        has_at_most<256>},
+                               Schedule{"tile_32",
+                                        {InputLayout::sorted_rows, 32, false, false},
+                                        launch_tile_product<32, true>,
+                                        has_at_most<256>},
+                               Schedule{"tile_64_split",
+                                        {InputLayout::sorted_rows, 64, false, true},
+                                        launch_tile_product<64, true>,
+                                        has_at_most<256>},
+                               Schedule{"tile_64",
+                                        {InputLayout::sorted_rows, 64, false, false},
+                                        launch_tile_product<64, true>,
+                                        has_at_most<8192>},
+                               Schedule{"tile_128",
+                                        {InputLayout::sorted_rows, 128, false, false},
+                                        launch_tile_product<128, false>,
+                                        has_at_most<8192>},
+                               Schedule{"tile_256",
+                                        {InputLayout::sorted_rows, 256, false, false},
+                                        launch_tile_product<256, false>,
+                                        has_at_most<8192>}};
 
 std::vector<Problem> problems_of(const Exl3Linears& op) {
   std::vector<Problem> problems(op.layers.size());
@@ -63,16 +99,13 @@ std::vector<Problem> problems_of(const Exl3Linears& op) {
 
 template <std::size_t Index>
 constexpr Variant<Exl3Linears> together_at() {
-  return {kSchedules[Index].name,
+  return {kTogether[Index].name,
           [](const Exl3Linears& op, const Launch& launch) {
-            launch_together(problems_of(op), kSchedules[Index].route, kSchedules[Index].product, launch);
+            launch_together(problems_of(op), kTogether[Index].route, kTogether[Index].product, launch);
           },
+          [](const Exl3Linears& op) { return kTogether[Index].takes(problem_of(op.layers.front())); },
           [](const Exl3Linears& op) {
-            const Problem first = problem_of(op.layers.front());
-            return first.rows() <= kMaxRowsTogether && kSchedules[Index].takes(first);
-          },
-          [](const Exl3Linears& op) {
-            return workspace_bytes_together(problems_of(op), kSchedules[Index].route);
+            return workspace_bytes_together(problems_of(op), kTogether[Index].route);
           }};
 }
 
@@ -99,10 +132,10 @@ std::span<const Variant<Exl3Linear>> linear_variants() {
 }
 
 std::span<const Variant<Exl3Linears>> linears_variants() {
-  // The schedules on warps, and on tiles of up to 64 rows.
-  static constexpr std::array kVariants{kInTurn,          together_at<0>(),  together_at<1>(),
-                                        together_at<2>(), together_at<3>(),  together_at<8>(),
-                                        together_at<9>(), together_at<10>(), together_at<11>()};
+  static constexpr std::array kVariants = []<std::size_t... Index>(std::index_sequence<Index...>) {
+    return std::array{kInTurn, together_at<Index>()...};
+  }
+  (std::make_index_sequence<kTogether.size()>());
   return kVariants;
 }
 

@@ -1,4 +1,5 @@
-// Several layers in one launch, each with a run of the blocks along x.
+// Several layers in one launch, each with a run of the blocks along x. Choosing among them costs a kernel
+// about 3%, so a single layer has kernels of its own.
 #pragma once
 
 #include <algorithm>
@@ -29,6 +30,10 @@ class SharedLaunch {
 #pragma unroll
     for (int i = 1; i < Capacity; ++i) index += static_cast<int>(blockIdx.x) >= first_blocks_[i] ? 1 : 0;
     return layers_[index];
+  }
+  // Counted from the layer's first.
+  [[nodiscard]] __device__ __forceinline__ int own_block() const {
+    return static_cast<int>(blockIdx.x) - (Capacity > 1 ? own().first_block : 0);
   }
 
  private:

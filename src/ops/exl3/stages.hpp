@@ -38,14 +38,18 @@ void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream
 void launch_output_transform(Jobs jobs, Stream stream);
 
 // On mma.sync, one warp for each tile column and segment, in blocks of `rows` rows (8 or 16). Writes
-// partials. Without an input buffer, it transforms the input itself.
+// partials. Without an input buffer, it transforms the input itself. For one layer.
 void launch_warp_product(Jobs jobs, const Launch& launch, int rows);
+
+// The same for several layers at once, in blocks of 8 rows.
+void launch_shared_warp_product(Jobs jobs, const Launch& launch);
 
 // Whether a segment of that many rows fits in shared memory.
 bool warp_product_fits(const Problem& problem, int rows);
 
 // On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
-template <int Rows>
+// Unless it is Shared, the layers take turns.
+template <int Rows, bool Shared>
 void launch_tile_product(Jobs jobs, const Launch& launch);
 
 }  // namespace samebits::exl3

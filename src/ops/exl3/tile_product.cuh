@@ -40,11 +40,8 @@ struct TileParams {
   int first_block = 0;
 };
 
-// Tall tiles have no registers to spare for choosing among layers.
-template <int Rows>
-inline constexpr int kTileJobs = Rows <= 64 ? kMaxJobs : 1;
-template <int Rows>
-using TileLaunch = SharedLaunch<TileParams, kTileJobs<Rows>>;
+template <bool Shared>
+using TileLaunch = SharedLaunch<TileParams, Shared ? kMaxJobs : 1>;
 
 template <int Rows>
 struct TileMemory {
@@ -239,15 +236,15 @@ class TileWorker {
   Sums sums_;
 };
 
-template <int Rows, class Group>
+template <int Rows, class Group, bool Shared>
 __global__ void __launch_bounds__(kTileThreads, 1)
-    tile_product(const __grid_constant__ TileLaunch<Rows> all) {
+    tile_product(const __grid_constant__ TileLaunch<Shared> all) {
   const TileParams& p = all.own();
   using Memory = TileMemory<Rows>;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   Memory& memory = *reinterpret_cast<Memory*>(ptx::computed_once(shared_memory));
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
-  const int first_task = static_cast<int>(blockIdx.x) - (kTileJobs<Rows> > 1 ? p.first_block : 0);
+  const int first_task = all.own_block();
   const int stride = p.blocks;
 
   // The next kernel is never let in early: it would find room only on the few idle SMs.
@@ -294,7 +291,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   }
 }
 
-template <int Rows>
+template <int Rows, bool Shared>
 void launch_tile_product(Jobs jobs, const Launch& launch) {
   const int row_tiles = ceil_div(jobs.front().problem.rows(), Rows);
   const auto column_blocks_of = [](const Job& job) { return job.problem.weights.columns() / kHadamardSize; };
@@ -302,9 +299,9 @@ void launch_tile_product(Jobs jobs, const Launch& launch) {
     return row_tiles * column_blocks_of(job) *
            (job.buffers.partials != nullptr ? job.problem.segments.count : 1);
   };
-  for_each_width_group(jobs, kTileJobs<Rows>, [&]<class Group>(Group, Jobs some) {
+  for_each_width_group(jobs, Shared ? kMaxJobs : 1, [&]<class Group>(Group, Jobs some) {
     const int rounds = items_in_block(some, usable_sms(launch), 1, tasks_of);
-    TileLaunch<Rows> all;
+    TileLaunch<Shared> all;
     for (const Job& job : some) {
       const auto& [problem, buffers] = job;
       const Matrix input{reinterpret_cast<std::byte*>(buffers.input), problem.rows(), problem.weights.depth(),
@@ -315,8 +312,8 @@ void launch_tile_product(Jobs jobs, const Launch& launch) {
                tasks_of(job), Rows <= 64 || buffers.partials != nullptr ? 2 : 0, blocks},
               blocks);
     }
-    launch_kernel<tile_product<Rows, Group>>({all.blocks(), kTileThreads, sizeof(TileMemory<Rows>)},
-                                             launch.stream, all);
+    launch_kernel<tile_product<Rows, Group, Shared>>({all.blocks(), kTileThreads, sizeof(TileMemory<Rows>)},
+                                                     launch.stream, all);
   });
 }
 

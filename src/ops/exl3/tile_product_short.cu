@@ -2,7 +2,7 @@
 
 namespace samebits::exl3 {
 
-template void launch_tile_product<32>(Jobs, const Launch&);
-template void launch_tile_product<64>(Jobs, const Launch&);
+template void launch_tile_product<32, false>(Jobs, const Launch&);
+template void launch_tile_product<64, false>(Jobs, const Launch&);
 
 }  // namespace samebits::exl3

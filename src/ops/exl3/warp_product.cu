@@ -7,9 +7,9 @@ bool warp_product_fits(const Problem& problem, int rows) {
 }
 
 void launch_warp_product(Jobs jobs, const Launch& launch, int rows) {
-  for_each_width_group(jobs, kMaxJobs, [&]<class Group>(Group, Jobs some) {
-    if (rows == 8) return launch_warps<LoadAhead<2>, Group, 1>(some, launch);
-    launch_warps<LoadAhead<2>, Group, 2>(some, launch);
+  with_width_group(jobs.front().problem.weights, [&]<class Group>(Group) {
+    if (rows == 8) return launch_warps<LoadAhead<2>, Group, 1>(jobs, launch);
+    launch_warps<LoadAhead<2>, Group, 2>(jobs, launch);
   });
 }
 

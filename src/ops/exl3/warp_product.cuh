@@ -32,8 +32,6 @@ struct WarpParams {
   int first_block = 0;
 };
 
-using WarpLaunch = SharedLaunch<WarpParams, kMaxJobs>;
-
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
 // `thread` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
@@ -113,10 +111,10 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
 }
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
-template <class Loading, class Group, int RowTiles, bool FewWarps>
-__global__ void __maxnreg__(72) warp_product(const __grid_constant__ WarpLaunch all) {
+template <class Loading, class Group, int RowTiles, bool FewWarps, int Capacity>
+__global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunch<WarpParams, Capacity> all) {
   const WarpParams& p = all.own();
-  const int block = static_cast<int>(blockIdx.x) - p.first_block;
+  const int block = all.own_block();
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto* staged = reinterpret_cast<uint4*>(ptx::computed_once(shared_memory));
   const int lane = static_cast<int>(threadIdx.x % 32);
@@ -174,7 +172,7 @@ inline std::int64_t staged_bytes(const Problem& problem, int rows) {
   return std::int64_t{2} * problem.segments.slabs * kSlabSize * rows;
 }
 
-template <class Loading, class Group, int RowTiles>
+template <class Loading, class Group, int RowTiles, int Capacity = 1>
 void launch_warps(Jobs jobs, const Launch& launch) {
   // An SM has registers for 28 warps. Asking for over half of the shared memory
   // spreads the blocks one to an SM.
@@ -192,7 +190,7 @@ void launch_warps(Jobs jobs, const Launch& launch) {
   const int warps = busy_warps <= 8 && jobs.front().buffers.input == nullptr
                         ? kFusedWarps
                         : std::max(busy_warps, kMinWarps);
-  WarpLaunch all;
+  SharedLaunch<WarpParams, Capacity> all;
   for (const Job& job : jobs) {
     all.add({job.problem.in, job.problem.weights, segments, job.buffers,
              Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4)), tiles_in_block,
@@ -203,8 +201,8 @@ void launch_warps(Jobs jobs, const Launch& launch) {
       std::max<std::size_t>(staged_bytes(first, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
   const Grid grid{dim3(all.blocks(), segments.count, row_blocks), 32U * warps, shared_bytes};
   if (busy_warps <= kMinWarps)
-    return launch_kernel<warp_product<Loading, Group, RowTiles, true>>(grid, launch.stream, all);
-  launch_kernel<warp_product<Loading, Group, RowTiles, false>>(grid, launch.stream, all);
+    return launch_kernel<warp_product<Loading, Group, RowTiles, true, Capacity>>(grid, launch.stream, all);
+  launch_kernel<warp_product<Loading, Group, RowTiles, false, Capacity>>(grid, launch.stream, all);
 }
 
 }  // namespace samebits::exl3

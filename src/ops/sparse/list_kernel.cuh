@@ -12,6 +12,7 @@
 #include "ops/rows/octet.cuh"
 #include "ops/sparse/list_loader.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace samebits::sparse {
 
@@ -82,6 +83,7 @@ class ListBlock {
       return false;
     }
 
+    if (blockIdx.y == 0) prefetch_gates();
     attention::TileQueue<Shape> tiles(memory_);
     const attention::TileMath<Shape> math(memory_, job_.queries.scale);
     bool met_keys = false;
@@ -92,9 +94,11 @@ class ListBlock {
       for (; tile < segment_end; tile += kTileKeys) {
         attention::Stage<Shape>& stage = tiles.front();
         if (const std::uint64_t keys = stage.listed_keys; keys != 0) {
-          math.add_listed(stage, static_cast<unsigned>(keys >> seat_.warp * Loader::kWarpKeys), !has_keys,
-                          part);
+          math.add_listed(tiles, stage, static_cast<unsigned>(keys >> seat_.warp * Loader::kWarpKeys),
+                          !has_keys, part);
           has_keys = true;
+        } else {
+          tiles.await_values();
         }
         tiles.pop();
       }
@@ -120,6 +124,16 @@ class ListBlock {
       ptx::copy_16_async(memory_.q.at(0, i, chunk), head + chunk * attention::kChunkBytes,
                          attention::kChunkBytes);
     }
+  }
+
+  __device__ __forceinline__ void prefetch_gates() const {
+    constexpr int kQueryThreads = Shape::kThreads / Shape::kQueries;
+    const Output& output = job_.output;
+    const int query = first_query_ + seat_.thread / kQueryThreads;
+    if (!output.is_gated || query >= job_.queries.group) return;
+    ptx::prefetch_to_l2(address_of(output.gate.at(row_, kv_head_ * job_.queries.group + query),
+                                   output.gate_dtype,
+                                   seat_.thread % kQueryThreads * (kHeadSize / kQueryThreads)));
   }
 
   // Calls visit(which, head) for those of the thread's two queries that exist.

@@ -45,8 +45,9 @@ class ListLoader {
   }
 
   // Holes become zeros.
+  template <class Between>
   __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which, attention::Stage<Shape>& stage,
-                                        ptx::Eviction eviction) const {
+                                        ptx::Eviction eviction, const Between& between) const {
     const int slot = slot_of(which, seat_.lane % kWarpKeys);
     const attention::Cache& cache = queries_.cache;
     const bool present = cache.has_slot(slot);
@@ -56,20 +57,21 @@ class ListLoader {
     const std::byte* own = seat_.lane < kWarpKeys ? queries_.head_at(cache.k, source, kv_head_)
                                                   : queries_.head_at(cache.v, source, kv_head_);
     const int chunk = seat_.lane % Shape::kHeadChunks;
+    const auto copy_heads = [&](auto& tile, int first_lane) {
 #pragma unroll
-    for (int first = 0; first < kWarpKeys; first += attention::kWarpSize / Shape::kHeadChunks) {
-      const int key = first + seat_.lane / Shape::kHeadChunks;
-      const int bytes = (keys >> key & 1) != 0 ? attention::kChunkBytes : 0;
-      const auto copy = [&](auto& tile, int lane) {
-        const auto head = __shfl_sync(attention::kAllLanes, reinterpret_cast<std::uintptr_t>(own), lane);
+      for (int first = 0; first < kWarpKeys; first += attention::kWarpSize / Shape::kHeadChunks) {
+        const int key = first + seat_.lane / Shape::kHeadChunks;
+        const auto head =
+            __shfl_sync(attention::kAllLanes, reinterpret_cast<std::uintptr_t>(own), first_lane + key);
         ptx::copy_16_async(tile.at(seat_.warp * kWarpKeys, key, chunk),
-                           std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes, bytes,
-                           eviction);
-      };
-      copy(stage.k, key);
-      copy(stage.v, kWarpKeys + key);
-    }
+                           std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes,
+                           (keys >> key & 1) != 0 ? attention::kChunkBytes : 0, eviction);
+      }
+    };
+    copy_heads(stage.k, 0);
     if (seat_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[seat_.warp] = keys;
+    between();
+    copy_heads(stage.v, kWarpKeys);
   }
 
  private:

@@ -4,7 +4,6 @@
 #include "ops/sparse/backends.hpp"
 #include "ops/sparse/call.hpp"
 #include "ptx/dependent_launch.cuh"
-#include "ptx/prefetch.cuh"
 #include "ptx/registers.cuh"
 
 namespace samebits::sparse {
@@ -20,7 +19,6 @@ __global__ void __launch_bounds__(attention::kMaxMergeThreads, 4)
   const int column = static_cast<int>(threadIdx.x) * attention::kMergedColumns;
   const auto* gate_words = reinterpret_cast<const std::uint32_t*>(
       address_of(output.gate.at(row, head), output.gate_dtype, column));
-  if (output.is_gated) ptx::prefetch_to_l2(gate_words);
   const attention::Segments segments{
       ptx::computed_once_global(reinterpret_cast<const float2*>(partials.weights.at(row, head, 0))),
       partials.weights.segment_stride / 2,
