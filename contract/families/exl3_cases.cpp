@@ -266,10 +266,15 @@ std::vector<Case> exl3_linear_cases() {
 }
 
 std::vector<Case> exl3_linears_cases() {
-  return {linears_case(5, 384, {{{mul1, 4}, 384}, {{mcg, 3}, 128}, {{mul1, 4}, 100}}),
-          linears_case(35, 256, {{{mul1, 4}, 128}, {{mul1, 4}, 1152}}),
-          // Widths that need kernels of their own, and more rows than warps take.
-          linears_case(130, 200, {{{mcg, 5}, 256}, {{mul1, 6}, 128}, {{mul1, 2}, 256}})};
+  std::vector cases{linears_case(5, 384, {{{mul1, 4}, 384}, {{mcg, 3}, 128}, {{mul1, 4}, 100}}),
+                    linears_case(35, 256, {{{mul1, 4}, 128}, {{mul1, 4}, 1152}}),
+                    // Widths that need kernels of their own, and more rows than warps take.
+                    linears_case(130, 200, {{{mcg, 5}, 256}, {{mul1, 6}, 128}, {{mul1, 2}, 256}}),
+                    linears_case(9, 128, {{{mul1, 7}, 128}, {{mcg, 8}, 128}})};
+  // Over 16 warps in a block.
+  for (const double bits : {5, 6, 7})
+    cases.push_back(linears_case(35, 256, {{{mul1, bits}, 3200}, {{mcg, bits}, 128}}));
+  return cases;
 }
 
 }  // namespace samebits::contract
