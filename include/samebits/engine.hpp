@@ -32,8 +32,9 @@ struct Request {
   std::vector<Token> stop_tokens;  // A forced token never stops a request.
   Sampling sampling;
   bool hash_logits = true;  // It brings each row of logits to the host.
-  // It keeps the request from reusing a prefix, whose experts are not known.
+  // These keep the request from reusing a prefix, for which they are not known.
   bool record_experts = false;
+  bool record_blocks = false;  // Those that sparse attention chose.
   // Gets the row that each token is chosen from, in order and a few at a time, as packed f32
   // [rows, vocabulary] on the CPU that are valid during the call. It must not call the engine.
   std::function<void(const TensorView&)> on_logits;
@@ -57,8 +58,10 @@ struct Completion {
   // those up to its own.
   std::string logits_sha256;
   std::vector<std::string> running_hashes;
-  // These two cover the prompt and all of the tokens but the last.
+  // These three cover the prompt and all of the tokens but the last.
   std::vector<std::int32_t> experts;  // With record_experts: [positions, sparse layers, experts per token].
+  // With record_blocks: [positions, indexed layers, blocks per token], ascending and then -1.
+  std::vector<std::int32_t> blocks;
   // With trace_layers: [positions, layers] hashes of the residual after each layer, or 0 in a reused prefix.
   // They are comparable within one build.
   std::vector<std::uint64_t> layer_hashes;
@@ -81,7 +84,7 @@ struct EngineOptions {
   // a GPU's free memory or half of the host's.
   std::int64_t cache_tokens = 0;
   std::int64_t page_size = 64;  // A multiple of 16, up to 4,096. Prefixes are reused in whole pages.
-  bool reuse_prefixes = true;
+  bool reuse_prefixes = true;   // Never where a model has recurrent layers.
   // Pads decoding steps to a few shapes, and on a GPU replays a graph for each. By default, on a GPU only.
   std::optional<bool> graphs;
   // How many tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the

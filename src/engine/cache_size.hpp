@@ -8,23 +8,30 @@
 
 namespace samebits {
 
-// How many pages the cache should have: a fixed number, or enough for the requests.
+// How large the cache should be: as the options say, or enough for the requests.
 class CacheSize {
  public:
-  CacheSize(const EngineOptions& options, Device device, std::size_t bytes_per_token);
+  struct Costs {
+    std::int64_t page_bytes = 0;
+    std::int64_t state_bytes = 0;  // Zero without recurrent layers.
+  };
 
-  // Refuses a request of this many positions if the cache, which now has `pages`, can never hold it.
-  void check_fits(std::int64_t positions, std::int64_t pages) const;
+  CacheSize(const EngineOptions& options, Device device, const Costs& costs);
+
+  // Refuses a request of this many positions if the cache can never hold it.
+  void check_fits(std::int64_t positions, const CacheRoom& now) const;
   // Growing empties the cache, so it takes large steps.
-  [[nodiscard]] std::int64_t wanted(const Scheduler::Demand& demand, std::int64_t pages) const;
+  [[nodiscard]] CacheRoom wanted(const Scheduler::Demand& demand, const CacheRoom& now) const;
 
  private:
-  [[nodiscard]] std::int64_t most(std::int64_t pages) const;
+  [[nodiscard]] std::int64_t budget(const CacheRoom& now) const;
+  [[nodiscard]] std::int64_t most_pages(const CacheRoom& now, std::int64_t states) const;
 
   Device device_;
+  Costs costs_;
   std::int64_t page_size_;
-  std::int64_t page_bytes_;
-  std::int64_t fixed_;  // Or zero.
+  std::int64_t max_streams_;
+  std::int64_t fixed_pages_;  // Or zero.
 };
 
 }  // namespace samebits

@@ -10,19 +10,18 @@ constexpr std::int64_t kLongestMatch = 8;
 
 // Of the turn's known tokens and drafts, those that the draft model has yet to see.
 Piece unseen_piece(const Turn& turn, const DecoderConfig& config) {
-  const Sequence& sequence = *turn.sequence;
-  const Residence& residence = sequence.residence;
-  const std::int64_t known = residence.cached + turn.count;
-  const std::int64_t end = known + std::ssize(turn.drafts);
-  Piece piece{
-      .position = residence.draft_cached, .pages = residence.pages, .sampling = sequence.request().sampling};
-  while (piece.end() < std::min(end, config.rope.positions)) {
-    const Token token =
-        piece.end() < known ? sequence.tokens()[piece.end()] : turn.drafts[piece.end() - known];
-    piece.tokens.push_back(token < config.vocabulary ? token
-                                                     : 0);  // Relatives pad their vocabularies differently.
+  const Residence& residence = turn.sequence->residence;
+  Piece piece = turn.sequence->unseen(residence.drafter, residence.model.cached + turn.count, turn.drafts);
+  // Relatives pad their vocabularies differently.
+  const auto is_unknown = [&](Token token) { return token >= config.vocabulary; };
+  std::ranges::replace_if(piece.tokens, is_unknown, 0);
+  std::ranges::replace_if(piece.before, is_unknown, 0);
+  if (piece.end() > config.rope.positions) {
+    piece.tokens.resize(config.rope.positions - piece.position);
+    piece.settled_after = std::min(piece.settled_after, piece.end());
+  } else if (turn.count == 1) {
+    piece.outputs = {-1};
   }
-  if (turn.count == 1 && piece.end() == end) piece.outputs = {-1};
   return piece;
 }
 
@@ -48,15 +47,16 @@ std::vector<Token> look_up_drafts(std::span<const Token> tokens, std::int64_t co
 }
 
 void draft_with_model(PassRunner& runner, std::span<Turn> turns, std::int64_t vocabulary) {
+  const DecoderConfig& config = runner.decoder().config();
   std::vector<Turn*> active;
   for (Turn& turn : turns) active.push_back(&turn);
   while (true) {
     Pass pass;
     std::vector<Turn*> drawing;
     for (Turn* turn : active) {
-      Piece piece = unseen_piece(*turn, runner.decoder().config());
-      if (piece.tokens.empty()) continue;
-      turn->sequence->residence.draft_cached = piece.end();
+      if (turn->sequence->residence.drafter.cached >= config.rope.positions) continue;
+      Piece piece = unseen_piece(*turn, config);
+      turn->sequence->residence.drafter = {piece.end(), piece.settled_after};
       if (!piece.outputs.empty()) drawing.push_back(turn);
       pass.pieces.push_back(std::move(piece));
     }

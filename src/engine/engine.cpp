@@ -33,10 +33,8 @@ class Engine::State {
         drafter_(std::move(drafter)),
         options_(checked_options(std::move(options), decoder_->device())),
         capacity_(capacity_of(options_, decoder_->config())),
-        cache_size_(
-            options_, decoder_->device(),
-            PagedCache::bytes_per_token(*decoder_) + (drafter_ ? PagedCache::bytes_per_token(*drafter_) : 0)),
-        scheduler_(options_, capacity_),
+        cache_size_(options_, decoder_->device(), cache_costs()),
+        scheduler_(scheduling(), capacity_),
         runner_(*decoder_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
     // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
     const PassShape drafting{
@@ -47,7 +45,7 @@ class Engine::State {
 
   void check(const Request& request) const {
     check_request(request, decoder_->config());
-    cache_size_.check_fits(Sequence::longest(request, decoder_->config().rope.positions), scheduler_.pages());
+    cache_size_.check_fits(Sequence::longest(request, decoder_->config().rope.positions), scheduler_.room());
   }
 
   RequestId submit(Request request) {
@@ -90,7 +88,7 @@ class Engine::State {
     EngineStats stats{.steps = steps_,
                       .most_streams = most_streams_,
                       .preemptions = scheduler_.preemptions(),
-                      .cache_tokens = scheduler_.pages() * options_.page_size};
+                      .cache_tokens = scheduler_.room().pages * options_.page_size};
     runner_.add_to(stats);
     if (draft_runner_) draft_runner_->add_to(stats);
     return stats;
@@ -112,6 +110,29 @@ class Engine::State {
             }};
   }
 
+  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
+    return {room.pages, options_.page_size, room.states, options_.draft_tokens};
+  }
+
+  // Of both models.
+  [[nodiscard]] CacheSize::Costs cache_costs() const {
+    const auto bytes_for = [this](const CacheRoom& room) {
+      std::size_t bytes = 0;
+      for (const auto& decoder : {decoder_, drafter_}) {
+        if (decoder) bytes += ModelCache::bytes_for(decoder->config(), decoder->dtype(), cache_shape(room));
+      }
+      return static_cast<std::int64_t>(bytes);
+    };
+    return {bytes_for({.pages = 1}), bytes_for({.states = 1})};
+  }
+
+  // A recurrent state is kept only for a sequence's end, so no other could start from its pages.
+  [[nodiscard]] EngineOptions scheduling() const {
+    EngineOptions options = options_;
+    options.reuse_prefixes &= cache_costs().state_bytes == 0;
+    return options;
+  }
+
   void remove(const Sequence& sequence, std::list<Sequence>& out) {
     scheduler_.remove(sequence, out);
     demand_has_changed_ = true;
@@ -120,20 +141,20 @@ class Engine::State {
   // Drops the step in flight and all that is cached.
   void restart() {
     turns_.clear();
-    scheduler_.restart(scheduler_.pages());
+    scheduler_.restart(scheduler_.room());
     weights_version_ = decoder_->weights_version();
     runner_.wait();
     if (draft_runner_) draft_runner_->wait();
   }
 
   void resize_cache() {
-    const std::int64_t pages = cache_size_.wanted(scheduler_.demand(), scheduler_.pages());
-    if (pages != scheduler_.pages()) {
+    const CacheRoom room = cache_size_.wanted(scheduler_.demand(), scheduler_.room());
+    if (room != scheduler_.room()) {
       // The old caches go first, since both may not fit.
-      for (const std::int64_t size : {std::int64_t{0}, pages}) {
-        runner_.replace_cache(size);
-        if (draft_runner_) draft_runner_->replace_cache(size);
-        scheduler_.restart(size);
+      for (const CacheRoom& next : {CacheRoom{}, room}) {
+        runner_.replace_cache(cache_shape(next));
+        if (draft_runner_) draft_runner_->replace_cache(cache_shape(next));
+        scheduler_.restart(next);
       }
     }
     demand_has_changed_ = false;
@@ -150,6 +171,7 @@ class Engine::State {
       pass_.pieces.push_back(sequence.piece(turn.count, turn.drafts));
       pass_.wants_logits |= sequence.wants_logits();
       pass_.wants_experts |= sequence.request().record_experts;
+      pass_.wants_blocks |= sequence.request().record_blocks;
     }
     runner_.launch(pass_);
   } catch (...) {

@@ -1,6 +1,7 @@
 // One run of a decoder over parts of several sequences, as the host describes it and gets it back.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -19,6 +20,11 @@ struct Piece {
   // follow it, or -1.
   std::vector<Token> outputs;
   Sampling sampling;
+  std::array<Token, 2> before{-1, -1};  // The tokens before the first, the nearest first.
+  // See Batch.
+  std::int32_t state = -1;
+  std::int64_t settled_before = 0;
+  std::int64_t settled_after = 0;
 
   [[nodiscard]] std::int64_t end() const { return position + std::ssize(tokens); }
 };
@@ -27,6 +33,7 @@ struct Pass {
   std::vector<Piece> pieces;
   bool wants_logits = false;
   bool wants_experts = false;
+  bool wants_blocks = false;
 };
 
 // On the host, in the order of the pieces. What was not wanted has no columns.
@@ -35,14 +42,15 @@ struct PassResults {
   TensorView logprobs;  // [outputs, 2] f32
   TensorView logits;    // [outputs, vocabulary] f32
   TensorView experts;   // [rows, sparse layers * experts per token] i32
-  TensorView trace;     // [rows, layers * hidden] f32
+  TensorView blocks;    // [rows, indexed layers * blocks per token] i32
+  TensorView trace;     // [rows, layers * the residual's width] f32
 
   // Those of one piece.
   [[nodiscard]] PassResults part(std::int64_t first_row, std::int64_t rows, std::int64_t first_output,
                                  std::int64_t outputs) const {
-    return {ids.slice(0, first_output, outputs), logprobs.slice(0, first_output, outputs),
+    return {ids.slice(0, first_output, outputs),    logprobs.slice(0, first_output, outputs),
             logits.slice(0, first_output, outputs), experts.slice(0, first_row, rows),
-            trace.slice(0, first_row, rows)};
+            blocks.slice(0, first_row, rows),       trace.slice(0, first_row, rows)};
   }
 };
 

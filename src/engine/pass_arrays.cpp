@@ -49,6 +49,10 @@ PassArrays::PassArrays(const TensorView& block, const PassShape& shape) {
   batch.ids = next(shape.rows);
   batch.positions = next(shape.rows);
   batch.slots = next(shape.rows);
+  batch.requests = next(shape.rows);
+  batch.states = next(shape.pieces);
+  batch.settled_before = next(shape.pieces);
+  batch.settled_after = next(shape.pieces);
   batch.qo_indptr = next(shape.pieces + 1);
   batch.kv_indptr = next(shape.pieces + 1);
   batch.kv_last_page_len = next(shape.pieces);
@@ -69,13 +73,17 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
     put_index(batch.qo_indptr, index, row);
     put_index(batch.kv_indptr, index, listed);
     const std::int64_t pages = ceil_div(piece.end(), page_size);
-    put_index(batch.kv_last_page_len, index++, piece.end() - (pages - 1) * page_size);
+    put(batch.states, index, piece.state);
+    put_index(batch.settled_before, index, piece.settled_before);
+    put_index(batch.settled_after, index, piece.settled_after);
+    put_index(batch.kv_last_page_len, index, piece.end() - (pages - 1) * page_size);
     std::copy_n(piece.pages.begin(), pages,
                 batch.kv_indices.as<Page>() + std::exchange(listed, listed + pages));
 
     const std::int64_t first_output = piece.end() - std::ssize(piece.outputs);
     for (std::int64_t position = piece.position; position < piece.end(); ++position, ++row) {
       put(batch.ids, row, piece.tokens[position - piece.position]);
+      put_index(batch.requests, row, index);
       put_index(batch.positions, row, position);
       put_index(batch.slots, row, piece.pages[position / page_size] * page_size + position % page_size);
       if (position < first_output) continue;
@@ -87,6 +95,7 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
       put(sample.scored, output, piece.outputs[position - first_output]);
       put_index(output_rows, output++, row);
     }
+    ++index;
   }
   for (; index < batch.qo_indptr.elements(); ++index) {
     put_index(batch.qo_indptr, index, row);

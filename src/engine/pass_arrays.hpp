@@ -28,7 +28,7 @@ struct PassArrays {
   PassArrays(const TensorView& block, const PassShape& shape);
 
   static std::int64_t words_before_pages(const PassShape& shape) {
-    return 3 * shape.rows + 3 * shape.pieces + 2 + 8 * shape.outputs;
+    return 4 * shape.rows + 6 * shape.pieces + 2 + 8 * shape.outputs;
   }
 
   // For a block on the host. Returns how many of its words now count.

@@ -29,11 +29,14 @@ PassRunner::PassRunner(const Decoder& decoder, const Settings& settings)
       host_arrays_(decoder.device()),
       host_draws_(decoder.device()),
       host_experts_(decoder.device()),
+      host_blocks_(decoder.device()),
+      host_ngrams_(decoder.device()),
       host_trace_(decoder.device()),
       host_logits_{HostBuffer(decoder.device()), HostBuffer(decoder.device())} {
   const DecoderConfig& config = decoder.config();
   if (settings.trace)
-    activations_.trace = storage_.packed(DType::f32, {settings.capacity.rows, config.layers * config.hidden});
+    activations_.trace =
+        storage_.packed(DType::f32, {settings.capacity.rows, config.layers * activations_.residual.shape[1]});
 }
 
 PassRunner::~PassRunner() {
@@ -43,18 +46,18 @@ PassRunner::~PassRunner() {
   }
 }
 
-void PassRunner::replace_cache(std::int64_t pages) {
+void PassRunner::replace_cache(const CacheShape& shape) {
   wait();
   graphs_.clear();
   cache_.reset();
-  if (pages == 0) return;
+  if (shape.pages == 0) return;
   // Requests that share a prefix each list its pages.
   const std::int64_t listed =
       settings_.capacity.pieces *
-      std::min(pages, ceil_div(decoder_.config().rope.positions, settings_.page_size));
+      std::min(shape.pages, ceil_div(decoder_.config().rope.positions, settings_.page_size));
   arrays_ =
       Tensor(DType::i32, {PassArrays::words_before_pages(settings_.capacity) + listed}, decoder_.device());
-  cache_.emplace(decoder_, pages, settings_.page_size);
+  cache_.emplace(decoder_.config(), decoder_.dtype(), decoder_.device(), shape);
 }
 
 bool PassRunner::takes_graph(const Pass& pass) const {
@@ -70,6 +73,7 @@ void PassRunner::launch(const Pass& pass) {
   const TensorView staged = host_arrays_.view(DType::i32, arrays_.view().shape);
   const std::int64_t words = PassArrays(staged, shape).write(pass, settings_.page_size);
   queue_copy(staged.slice(0, 0, words), arrays_.view().slice(0, 0, words), stream_.get());
+  if (activations_.ngrams.elements() > 0) upload_ngrams(pass, shape.rows);
 
   if (std::exchange(graphed_workspace_bytes_, execute_.workspace_bytes()) != execute_.workspace_bytes())
     graphs_.clear();
@@ -81,6 +85,19 @@ void PassRunner::launch(const Pass& pass) {
   download(pass, used, shape);
 }
 
+void PassRunner::upload_ngrams(const Pass& pass, std::int64_t rows) {
+  std::vector<std::array<Token, 3>> contexts;
+  for (const Piece& piece : pass.pieces) {
+    std::array<Token, 3> context{piece.before[0], piece.before[1]};
+    for (const Token token : piece.tokens) contexts.push_back(context = {token, context[0], context[1]});
+  }
+  contexts.resize(rows, {-1, -1, -1});
+  const TensorView target = activations_.ngrams.slice(0, 0, rows);
+  const TensorView staged = host_ngrams_.view(target.dtype, target.shape);
+  decoder_.look_up_ngrams(TensorView::packed(contexts.data(), DType::i32, {rows, 3}), staged);
+  queue_copy(staged, target, stream_.get());
+}
+
 Sample PassRunner::with_draws(Sample sample, const TensorView& block, std::int64_t outputs) {
   sample.logprobs = TensorView::packed(block.data, DType::f32, {outputs, 2}, block.device);
   sample.ids = block.slice(0, 2 * outputs, outputs);
@@ -89,7 +106,7 @@ Sample PassRunner::with_draws(Sample sample, const TensorView& block, std::int64
 
 void PassRunner::compute(const PassShape& shape) {
   const PassArrays arrays(arrays_, shape);
-  TensorView hidden = decoder_.forward(execute_, arrays.batch, cache_.value().state(), activations_);
+  TensorView hidden = decoder_.forward(execute_, arrays.batch, cache_.value(), activations_);
   if (shape.outputs == 0) return;
   if (shape.gathers) {
     const TensorView all = std::exchange(hidden, gathered_.slice(0, 0, shape.outputs));
@@ -118,6 +135,7 @@ void PassRunner::download(const Pass& pass, const PassShape& used, const PassSha
       .logprobs = drawn.logprobs,
       .logits = fetch(if_wanted(pass.wants_logits, logits_, used.outputs), host_logits_[0]),
       .experts = fetch(if_wanted(pass.wants_experts, activations_.expert_ids, used.rows), host_experts_),
+      .blocks = fetch(if_wanted(pass.wants_blocks, activations_.chosen_blocks, used.rows), host_blocks_),
       .trace = fetch(activations_.trace.slice(0, 0, used.rows), host_trace_)};
 }
 

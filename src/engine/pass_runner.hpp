@@ -8,7 +8,6 @@
 
 #include "core/host_link.hpp"
 #include "engine/graph_cache.hpp"
-#include "engine/paged_cache.hpp"
 #include "engine/pass_arrays.hpp"
 #include "models/decoder.hpp"
 
@@ -32,7 +31,7 @@ class PassRunner {
 
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
   // The old cache's content is lost. With no pages, it only frees that.
-  void replace_cache(std::int64_t pages);
+  void replace_cache(const CacheShape& shape);
 
   // Queues the pass. The one before must have been waited for.
   void launch(const Pass& pass);
@@ -45,6 +44,7 @@ class PassRunner {
   [[nodiscard]] bool takes_graph(const Pass& pass) const;
   // With its outputs in a block laid out as draws_.
   [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block, std::int64_t outputs);
+  void upload_ngrams(const Pass& pass, std::int64_t rows);
   void compute(const PassShape& shape);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
 
@@ -54,7 +54,7 @@ class PassRunner {
   Executor execute_;
   GraphCache graphs_;
   std::size_t graphed_workspace_bytes_ = 0;  // A workspace that has grown since has moved.
-  std::optional<PagedCache> cache_;
+  std::optional<ModelCache> cache_;
   Tensor arrays_;
 
   Storage storage_;
@@ -66,6 +66,8 @@ class PassRunner {
   HostBuffer host_arrays_;
   HostBuffer host_draws_;
   HostBuffer host_experts_;
+  HostBuffer host_blocks_;
+  HostBuffer host_ngrams_;
   HostBuffer host_trace_;
   std::array<HostBuffer, 2> host_logits_;
   PassResults results_;

@@ -1,6 +1,7 @@
 #include "engine/scheduler.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -19,10 +20,9 @@ std::int64_t Scheduler::pages_for(std::int64_t positions) const { return ceil_di
 
 Scheduler::Demand Scheduler::demand() const {
   Demand demand;
-  std::int64_t counted = 0;
   for (const std::list<Sequence>* queue : {&running_, &waiting_}) {
-    for (auto sequence = queue->begin(); sequence != queue->end() && counted < capacity_.pieces;
-         ++sequence, ++counted) {
+    for (auto sequence = queue->begin(); sequence != queue->end() && demand.sequences < capacity_.pieces;
+         ++sequence, ++demand.sequences) {
       demand.largest = std::max(demand.largest, pages_for(sequence->longest()));
       demand.together += pages_for(sequence->longest());
     }
@@ -47,9 +47,11 @@ void Scheduler::remove(const Sequence& sequence, std::list<Sequence>& out) {
   out.splice(out.end(), queue, found);
 }
 
-void Scheduler::restart(std::int64_t pages) {
+void Scheduler::restart(const CacheRoom& room) {
   while (!running_.empty()) preempt_youngest();
-  pool_ = PagePool(pages, shuffle_seed_);
+  pool_ = PagePool(room.pages, shuffle_seed_);
+  free_states_.resize(room.states);
+  std::iota(free_states_.rbegin(), free_states_.rend(), 0);
 }
 
 const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) const {
@@ -71,6 +73,7 @@ void Scheduler::extend(Sequence& sequence, std::int64_t positions) {
 void Scheduler::evict(Sequence& sequence) {
   // The last page first, which is then the first to be overwritten: it is of no use without the others.
   for (const Page page : std::views::reverse(sequence.residence.pages)) pool_.release(page);
+  if (sequence.residence.state >= 0) free_states_.push_back(sequence.residence.state);
   sequence.residence = {};
 }
 
@@ -91,6 +94,7 @@ bool Scheduler::make_room(Sequence& sequence) {
 }
 
 bool Scheduler::admit_next() {
+  if (free_states_.empty()) return false;
   Sequence& sequence = waiting_.front();
   std::vector<Page> reused;
   while (reuse_prefixes_ && std::ssize(reused) < sequence.reusable() / page_size_) {
@@ -103,8 +107,12 @@ bool Scheduler::admit_next() {
 
   for (const Page page : reused) pool_.share(page);
   const std::int64_t cached = std::ssize(reused) * page_size_;
-  sequence.residence = {
-      .pages = reused, .cached = cached, .draft_cached = cached, .published = std::ssize(reused)};
+  sequence.residence = {.pages = reused,
+                        .state = free_states_.back(),
+                        .model = {cached},
+                        .drafter = {cached},
+                        .published = std::ssize(reused)};
+  free_states_.pop_back();
   sequence.note_reuse(cached);
   extend(sequence, sequence.known());
   running_.splice(running_.end(), waiting_, waiting_.begin());
@@ -116,8 +124,8 @@ Turn Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
   const std::int64_t rows = std::max<std::int64_t>(budget.rows - later, 1);
   const std::int64_t outputs = std::max<std::int64_t>(budget.outputs - later, 1);
   const std::int64_t end =
-      std::min({sequence.known(), residence.cached + rows, sequence.next_output() + outputs});
-  Turn turn{&sequence, end - residence.cached, 0};
+      std::min({sequence.known(), residence.model.cached + rows, sequence.next_output() + outputs});
+  Turn turn{&sequence, end - residence.model.cached, 0};
   if (turn.count == 1 && end == std::ssize(sequence.tokens())) {
     // No sequence loses its pages to a guess.
     const std::int64_t spare_pages = std::max<std::int64_t>(pool_.available() - later, 0);

@@ -21,18 +21,28 @@ struct Turn {
   std::vector<Token> drafts;
 };
 
+struct CacheRoom {
+  std::int64_t pages = 0;
+  std::int64_t states = 0;  // A running sequence holds one.
+
+  friend bool operator==(const CacheRoom&, const CacheRoom&) = default;
+};
+
 class Scheduler {
  public:
   // `capacity` bounds a step's rows, pieces and outputs.
   Scheduler(const EngineOptions& options, const PassShape& capacity);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
-  [[nodiscard]] std::int64_t pages() const { return pool_.size(); }
+  [[nodiscard]] CacheRoom room() const {
+    return {pool_.size(), std::ssize(running_) + std::ssize(free_states_)};
+  }
   [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
 
   struct Demand {
-    std::int64_t largest = 0;   // The pages that any one sequence can come to need.
-    std::int64_t together = 0;  // And those that the first few can, which would run together.
+    std::int64_t largest = 0;    // The pages that any one sequence can come to need.
+    std::int64_t together = 0;   // And those that the first few can, which would run together.
+    std::int64_t sequences = 0;  // How many those are.
   };
   [[nodiscard]] Demand demand() const;
 
@@ -41,8 +51,8 @@ class Scheduler {
   Sequence* find(RequestId id);
   // Frees its pages, and moves it to the end of `out`.
   void remove(const Sequence& sequence, std::list<Sequence>& out);
-  // Forgets all that the cache holds, which now has this many pages.
-  void restart(std::int64_t pages);
+  // Forgets all that the cache holds, which now has this room.
+  void restart(const CacheRoom& room);
 
   // Not empty unless the scheduler is. Others may reuse the pages that these turns fill, even in the same
   // step, so a step that fails to run calls for restart().
@@ -71,6 +81,7 @@ class Scheduler {
   bool reuse_prefixes_;
   std::optional<std::uint64_t> shuffle_seed_;
   PagePool pool_;
+  std::vector<std::int32_t> free_states_;
   std::list<Sequence> running_;
   std::list<Sequence> waiting_;  // Each is younger than all that run.
   std::int64_t preemptions_ = 0;

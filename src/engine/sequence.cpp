@@ -22,13 +22,23 @@ std::int64_t Sequence::longest(const Request& request, std::int64_t context_limi
                   context_limit);
 }
 
-Piece Sequence::piece(std::int64_t count, const std::vector<Token>& drafts) const {
-  const auto first = tokens_.begin() + residence.cached;
-  Piece piece{.tokens = {first, first + count},
-              .position = residence.cached,
+Piece Sequence::unseen(const Reach& reach, std::int64_t known, const std::vector<Token>& drafts) const {
+  const auto token_at = [&](std::int64_t position) {
+    return position < 0 ? -1 : (position < known ? tokens_[position] : drafts[position - known]);
+  };
+  Piece piece{.position = reach.cached,
               .pages = residence.pages,
-              .sampling = request_.sampling};
-  piece.tokens.insert(piece.tokens.end(), drafts.begin(), drafts.end());
+              .sampling = request_.sampling,
+              .before = {token_at(reach.cached - 1), token_at(reach.cached - 2)},
+              .state = residence.state,
+              .settled_before = reach.settled,
+              .settled_after = known};
+  while (piece.end() < known + std::ssize(drafts)) piece.tokens.push_back(token_at(piece.end()));
+  return piece;
+}
+
+Piece Sequence::piece(std::int64_t count, const std::vector<Token>& drafts) const {
+  Piece piece = unseen(residence.model, residence.model.cached + count, drafts);
   for (std::int64_t position = next_output(); position < piece.end(); ++position)
     piece.outputs.push_back(position + 1 < std::ssize(tokens_) ? tokens_[position + 1] : -1);
   return piece;
@@ -36,17 +46,17 @@ Piece Sequence::piece(std::int64_t count, const std::vector<Token>& drafts) cons
 
 std::vector<Token> Sequence::accept(const Piece& piece, const PassResults& results, std::int64_t layers) {
   const std::int64_t before = std::ssize(completion_.tokens);
-  residence.cached = std::min(piece.end(), known());
-  completion_.drafted_tokens += piece.end() - residence.cached;
+  residence.model = {piece.settled_after, piece.settled_after};
+  completion_.drafted_tokens += piece.end() - residence.model.cached;
   for (std::int64_t output = 0; output < std::ssize(piece.outputs) && !finish_; ++output) {
-    if (next_output() == residence.cached) {  // This row's input was a draft.
-      if (piece.tokens[residence.cached - piece.position] != tokens_.back()) break;
-      ++residence.cached;
+    if (next_output() == residence.model.cached) {  // This row's input was a draft.
+      if (piece.tokens[residence.model.cached - piece.position] != tokens_.back()) break;
+      ++residence.model.cached;
       ++completion_.accepted_tokens;
     }
     append(results.ids.as<Token>()[output], results.logprobs.as<float>() + 2 * output);
   }
-  residence.draft_cached = std::min(residence.draft_cached, residence.cached);
+  residence.drafter.cached = std::min(residence.drafter.cached, residence.model.cached);
   record(piece, results, layers);
 
   if (std::ssize(completion_.tokens) > before) {
@@ -81,13 +91,15 @@ void Sequence::append(Token chosen, const float* logprobs) {
 
 void Sequence::record(const Piece& piece, const PassResults& results, std::int64_t layers) {
   const std::int64_t layer_bytes = results.trace.shape[1] / layers * static_cast<std::int64_t>(sizeof(float));
-  for (std::int64_t position = std::max(recorded_, piece.position); position < residence.cached; ++position) {
+  for (std::int64_t position = std::max(recorded_, piece.position); position < residence.model.cached;
+       ++position) {
     const std::int64_t row = position - piece.position;
-    if (request_.record_experts) {
-      const std::int64_t routes = results.experts.shape[1];
-      const auto* ids = results.experts.as<std::int32_t>() + row * routes;
-      completion_.experts.insert(completion_.experts.end(), ids, ids + routes);
-    }
+    const auto append_row = [row](const TensorView& rows, std::vector<std::int32_t>& list) {
+      const auto* ids = rows.as<std::int32_t>() + row * rows.shape[1];
+      list.insert(list.end(), ids, ids + rows.shape[1]);
+    };
+    if (request_.record_experts) append_row(results.experts, completion_.experts);
+    if (request_.record_blocks) append_row(results.blocks, completion_.blocks);
     if (layer_bytes == 0) continue;
     completion_.layer_hashes.resize(position * layers);
     for (std::int64_t layer = 0; layer < layers; ++layer) {
@@ -96,7 +108,7 @@ void Sequence::record(const Piece& piece, const PassResults& results, std::int64
       completion_.layer_hashes.push_back(std::hash<std::string_view>()(residual) | 1);
     }
   }
-  recorded_ = std::max(recorded_, residence.cached);
+  recorded_ = std::max(recorded_, residence.model.cached);
 }
 
 void Sequence::hash(const TensorView& logits) {

@@ -11,12 +11,20 @@
 
 namespace samebits {
 
+// How much of a sequence one model's cache holds.
+struct Reach {
+  std::int64_t cached = 0;  // Positions that need not be computed again.
+  std::int64_t settled =
+      0;  // Those that the recurrent state has taken in. It replays the others from its log.
+};
+
 // Where a sequence lies in the cache. All of it can be given up and made again.
 struct Residence {
   std::vector<Page> pages;
-  std::int64_t cached = 0;        // Positions whose keys and values are in them.
-  std::int64_t draft_cached = 0;  // The same for the draft model.
-  std::int64_t published = 0;     // Pages that were offered for reuse.
+  std::int32_t state = -1;
+  Reach model;
+  Reach drafter;
+  std::int64_t published = 0;  // Pages that were offered for reuse.
 };
 
 // A request and what it has produced so far.
@@ -40,11 +48,15 @@ class Sequence {
     return prompt_length_ - 1 + std::ssize(completion_.tokens);
   }
   // How many positions it could take from another request.
-  [[nodiscard]] std::int64_t reusable() const { return request_.record_experts ? recorded_ : next_output(); }
+  [[nodiscard]] std::int64_t reusable() const {
+    return request_.record_experts || request_.record_blocks ? recorded_ : next_output();
+  }
   [[nodiscard]] bool has_ended() const { return finish_.has_value(); }
   [[nodiscard]] bool wants_logits() const { return request_.hash_logits || request_.on_logits; }
 
-  // The next `count` known tokens, then the drafts.
+  // Of its first `known` tokens and then the drafts, what lies beyond `reach`. It has no outputs.
+  [[nodiscard]] Piece unseen(const Reach& reach, std::int64_t known, const std::vector<Token>& drafts) const;
+  // The model's next `count` known tokens, then the drafts.
   [[nodiscard]] Piece piece(std::int64_t count, const std::vector<Token>& drafts) const;
   // Takes what that piece gave, for as long as its drafts were right. Returns the new tokens.
   std::vector<Token> accept(const Piece& piece, const PassResults& results, std::int64_t layers);

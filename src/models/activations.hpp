@@ -20,14 +20,17 @@ struct Activations {
   TensorView expert_weights;
   TensorView shared;           // f32: the shared expert's output.
   TensorView reversed_routes;  // Ids and weights, for PlantedFault::route_order.
+  TensorView chosen_blocks;    // i32: those of every layer with sparse attention, side by side.
+  TensorView ngrams;           // The n-gram embeddings, which the caller uploads.
   TensorView trace;            // f32: if it has columns, the residual after every layer, side by side.
   Fp8Scratch fp8;
 
   [[nodiscard]] Activations first(std::int64_t rows) const {
     Activations part = *this;
-    for (TensorView* buffer : {&part.residual, &part.delta, &part.normed, &part.qkv, &part.attended,
-                               &part.gate_up, &part.router_logits, &part.expert_ids, &part.expert_weights,
-                               &part.shared, &part.reversed_routes, &part.trace}) {
+    for (TensorView* buffer :
+         {&part.residual, &part.delta, &part.normed, &part.qkv, &part.attended, &part.gate_up,
+          &part.router_logits, &part.expert_ids, &part.expert_weights, &part.shared, &part.reversed_routes,
+          &part.chosen_blocks, &part.ngrams, &part.trace}) {
       *buffer = buffer->slice(0, 0, rows);
     }
     return part;

@@ -34,11 +34,13 @@ Activations Decoder::make_activations(Storage& storage, std::int64_t rows) const
       .shared = storage.aligned_rows(DType::f32, rows, shares ? config_.hidden : 0),
       .reversed_routes = storage.packed(
           DType::i32, {rows, fault_ == PlantedFault::route_order ? 2 * mixture.experts_per_token : 0}),
+      .chosen_blocks = storage.packed(DType::i32, {rows, 0}),
+      .ngrams = storage.packed(dtype(), {rows, 0}),
       .trace = storage.packed(DType::f32, {rows, 0}),
       .fp8 = Fp8Scratch(storage, rows, std::max({config_.hidden, q_size, mlp_width}))};
 }
 
-TensorView Decoder::forward(Executor& execute, const Batch& batch, const AttentionState& state,
+TensorView Decoder::forward(Executor& execute, const Batch& batch, const ModelCache& state,
                             const Activations& room) const {
   const Activations all = room.first(batch.ids.shape[0]);
   const std::int64_t routes = config_.mixture.experts_per_token;
@@ -89,7 +91,7 @@ TensorView Decoder::forward(Executor& execute, const Batch& batch, const Attenti
   return all.normed;
 }
 
-void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, const AttentionState& state,
+void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, const ModelCache& state,
                      const Activations& x) const {
   const Layer& layer = layers_[index];
   const auto& [k_cache, v_cache] = state.layers[index];
@@ -123,6 +125,8 @@ void Decoder::attend(Executor& execute, std::size_t index, const Batch& batch, c
                          .max_kv_length = batch.max_kv_length});
   layer.attention_out.apply(execute, flat(x.attended), x.delta, x.fp8);
 }
+
+void Decoder::look_up_ngrams(const TensorView& /*contexts*/, const TensorView& /*ngrams*/) const {}
 
 void Decoder::logits(Executor& execute, const TensorView& hidden, const TensorView& out,
                      const Activations& room) const {

@@ -8,38 +8,17 @@
 
 #include "checkpoint/checkpoint.hpp"
 #include "models/activations.hpp"
+#include "models/batch.hpp"
 #include "models/decoder_config.hpp"
 #include "models/executor.hpp"
 #include "models/feed_forward.hpp"
 #include "models/linear.hpp"
+#include "models/model_cache.hpp"
 #include "models/storage.hpp"
 #include "models/weight_slots.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits {
-
-// The new tokens of one or more sequences, as i32 arrays on the model's device. See PagedAttention.
-struct Batch {
-  TensorView ids;
-  TensorView positions;
-  TensorView slots;
-  TensorView qo_indptr;
-  TensorView kv_indptr;
-  TensorView kv_indices;
-  TensorView kv_last_page_len;
-  std::int64_t max_kv_length = 0;
-};
-
-// What attention needs beyond the batch.
-struct AttentionState {
-  struct Layer {
-    TensorView keys;  // [pages, page_size, kv_heads, head_size]
-    TensorView values;
-  };
-
-  std::vector<Layer> layers;
-  TensorView rope_table;
-};
 
 class Decoder {
  public:
@@ -61,8 +40,12 @@ class Decoder {
   void update(const NamedTensors& tensors, const OnRead& on_read = {});
 
   Activations make_activations(Storage& storage, std::int64_t rows) const;
+  // For a model whose Activations::ngrams has columns: the host's part of a pass. From `contexts`, i32 [rows,
+  // 3] with each row's token and the two before it, or -1 where there is none, it writes those rows on the
+  // CPU.
+  void look_up_ngrams(const TensorView& contexts, const TensorView& ngrams) const;
   // Adds the batch to the cache, and returns its rows after the final norm, which lie in `room`.
-  TensorView forward(Executor& execute, const Batch& batch, const AttentionState& state,
+  TensorView forward(Executor& execute, const Batch& batch, const ModelCache& state,
                      const Activations& room) const;
   // `hidden` is any run of the rows that forward() returned.
   void logits(Executor& execute, const TensorView& hidden, const TensorView& out,
@@ -80,7 +63,7 @@ class Decoder {
   };
 
   void load(const LoadOptions& options);
-  void attend(Executor& execute, std::size_t index, const Batch& batch, const AttentionState& state,
+  void attend(Executor& execute, std::size_t index, const Batch& batch, const ModelCache& state,
               const Activations& x) const;
 
   DecoderConfig config_;

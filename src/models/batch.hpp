@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+// The new tokens of one or more sequences, as i32 arrays on the model's device. See PagedAttention. Padding
+// rows and requests have -1 in every array but the two of offsets.
+struct Batch {
+  // For each row.
+  TensorView ids;
+  TensorView positions;
+  TensorView slots;
+  TensorView requests;
+
+  TensorView qo_indptr;
+  TensorView kv_indptr;
+  TensorView kv_indices;
+  TensorView kv_last_page_len;
+  std::int64_t max_kv_length = 0;
+
+  // For each request: which recurrent state is its own, how many tokens that has taken in, and how many it is
+  // to have taken in afterwards. Later ones are drafts, which may be taken back.
+  TensorView states;
+  TensorView settled_before;
+  TensorView settled_after;
+};
+
+}  // namespace samebits
