@@ -51,6 +51,9 @@ struct ModelInfo {
   std::int64_t layers = 0;
   std::int64_t sparse_layers = 0;  // Those with experts.
   std::int64_t experts_per_token = 0;
+  std::int64_t indexed_layers = 0;    // Those with sparse attention.
+  std::int64_t blocks_per_token = 0;  // The most that each of them chooses.
+  bool recurrent = false;             // A sequence has state beside its pages, so prefixes are not reused.
 };
 
 class Decoder;

@@ -35,7 +35,10 @@ ModelInfo Model::info() const {
           .context_limit = config.rope.positions,
           .layers = config.layers,
           .sparse_layers = config.sparse_layers(),
-          .experts_per_token = config.mixture.experts_per_token};
+          .experts_per_token = config.mixture.experts_per_token,
+          .indexed_layers = config.indexed_layers(),
+          .blocks_per_token = config.indexer.blocks,
+          .recurrent = config.is_recurrent()};
 }
 
 std::string Model::weights_sha256() const { return hash_->of(*decoder_); }
