@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "bench/cases.hpp"
@@ -14,7 +16,7 @@ namespace {
 
 struct Sizes {
   std::int64_t k;
-  std::vector<std::int64_t> columns;
+  std::array<std::int64_t, Exl3Linears::kMaxLayers> columns;  // Then zeros.
 };
 
 // The layers are ranges of one wide layer's columns.
@@ -25,6 +27,7 @@ Problem make(Pools& pools, std::int64_t m, const Sizes& sizes) {
     Exl3Linears op;
     std::int64_t first = 0;
     for (const std::int64_t n : sizes.columns) {
+      if (n == 0) break;
       Exl3Linear& layer = op.layers.emplace_back(wide(copy));
       layer.trellis = layer.trellis.slice(1, first / exl3::kTileSize, n / exl3::kTileSize);
       layer.svh = layer.svh.slice(0, first, n);
@@ -45,7 +48,9 @@ std::vector<Case> cases() {
     for (const std::int64_t m : {1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096}) {
       list.push_back(
           {.family = "exl3_linears",
-           .name = fmt::format("exl3_linears/m{}_n{}_k{}", m, fmt::join(sizes.columns, "and"), sizes.k),
+           .name = fmt::format("exl3_linears/m{}_n{}_k{}", m,
+                               fmt::join(sizes.columns.begin(), std::ranges::find(sizes.columns, 0), "and"),
+                               sizes.k),
            .make = [=](Pools& pools) { return make(pools, m, sizes); }});
     }
   }

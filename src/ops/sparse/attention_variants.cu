@@ -14,6 +14,12 @@ void walk(const SparseAttention& op, const Launch& launch) {
   launch_job(walking_job(op), op.queries.q, launch);
 }
 
+void walk_by_head(const SparseAttention& op, const Launch& launch) {
+  Job job = walking_job(op);
+  job.rows_in_turn = Divisor::of(job.queries.rows());
+  launch_job(job, op.queries.q, launch);
+}
+
 void split(const SparseAttention& op, const Launch& launch) {
   launch_split(op, launch, [&](const Job& job) { launch_job(job, op.queries.q, launch); });
 }
@@ -26,8 +32,8 @@ void launch_partials(const SparsePartials& op, const Launch& launch) {
 }  // namespace
 
 std::span<const Variant<SparseAttention>> attention_variants() {
-  static constexpr std::array<Variant<SparseAttention>, 2> kVariants{
-      {{"walk", walk}, {"split", split, nullptr, split_workspace_bytes}}};
+  static constexpr std::array<Variant<SparseAttention>, 3> kVariants{
+      {{"walk", walk}, {"split", split, nullptr, split_workspace_bytes}, {"walk_by_head", walk_by_head}}};
   return kVariants;
 }
 

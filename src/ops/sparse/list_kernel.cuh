@@ -26,6 +26,8 @@ struct Job {
   Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
   ptx::Eviction eviction = attention::eviction_of_keys(!walks);
   Divisor pieces;
+  // One, or all: how many rows come before the next KV head. Rows of one request then find more in L2.
+  Divisor rows_in_turn;
 
   [[nodiscard]] std::int64_t blocks() const {
     return std::int64_t{queries.rows()} * kv_heads.value * bundles.value;
@@ -38,8 +40,9 @@ class ListBlock {
   __device__ ListBlock(const Job& job, attention::BlockMemory<Shape>& memory) : job_(job), memory_(memory) {
     const auto index = static_cast<int>(blockIdx.x);
     const int list = job.bundles.divide(index);
-    row_ = job.kv_heads.divide(list);
-    kv_head_ = list - row_ * job.kv_heads.value;
+    const int turn = job.rows_in_turn.divide(list);
+    row_ = job.kv_heads.divide(turn) + job.rows_in_turn.remainder(list);
+    kv_head_ = job.kv_heads.remainder(turn);
     first_query_ = (index - list * job.bundles.value) * Shape::kQueries;
   }
 
