@@ -41,7 +41,7 @@ void make_sampling(Sampling* self, float temperature, std::int32_t top_k, float 
 }
 
 void make_request(Request* self, Tokens prompt, Tokens forced, std::int64_t max_tokens, Tokens stop_tokens,
-                  const Sampling& sampling, bool hash_logits, bool record_experts,
+                  const Sampling& sampling, bool hash_logits, bool record_experts, bool record_blocks,
                   std::optional<OnBytes> on_logits) {
   new (self) Request{.prompt = std::move(prompt),
                      .forced = std::move(forced),
@@ -50,6 +50,7 @@ void make_request(Request* self, Tokens prompt, Tokens forced, std::int64_t max_
                      .sampling = sampling,
                      .hash_logits = hash_logits,
                      .record_experts = record_experts,
+                     .record_blocks = record_blocks,
                      .on_logits = as_bytes(std::move(on_logits))};
 }
 
@@ -98,7 +99,8 @@ void bind_inputs(const nb::module_& module) {
       .def("__init__", make_request, arg("prompt"), nb::kw_only(), arg("forced") = nb::tuple(),
            arg("max_tokens") = request.max_tokens, arg("stop_tokens") = nb::tuple(),
            arg("sampling") = sampling, arg("hash_logits") = request.hash_logits,
-           arg("record_experts") = request.record_experts, arg("on_logits") = nb::none());
+           arg("record_experts") = request.record_experts, arg("record_blocks") = request.record_blocks,
+           arg("on_logits") = nb::none());
   const EngineOptions options;
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", make_options, nb::kw_only(), arg("max_streams") = options.max_streams,
@@ -125,6 +127,7 @@ void bind_results(const nb::module_& module) {
       .def_ro("logits_sha256", &Completion::logits_sha256)
       .def_ro("running_hashes", &Completion::running_hashes)
       .def_ro("experts", &Completion::experts)
+      .def_ro("blocks", &Completion::blocks)
       .def_ro("layer_hashes", &Completion::layer_hashes)
       .def_ro("reused_tokens", &Completion::reused_tokens)
       .def_ro("drafted_tokens", &Completion::drafted_tokens)

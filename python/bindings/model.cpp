@@ -95,7 +95,10 @@ void bind_model(nb::module_& module) {
       .def_ro("context_limit", &ModelInfo::context_limit)
       .def_ro("layers", &ModelInfo::layers)
       .def_ro("sparse_layers", &ModelInfo::sparse_layers)
-      .def_ro("experts_per_token", &ModelInfo::experts_per_token);
+      .def_ro("experts_per_token", &ModelInfo::experts_per_token)
+      .def_ro("indexed_layers", &ModelInfo::indexed_layers)
+      .def_ro("blocks_per_token", &ModelInfo::blocks_per_token)
+      .def_ro("recurrent", &ModelInfo::recurrent);
   nb::enum_<PlantedFault>(module, "PlantedFault")
       .value("none", PlantedFault::none)
       .value("batch_rounding", PlantedFault::batch_rounding)

@@ -19,6 +19,9 @@ class ModelInfo:
     layers: int
     sparse_layers: int
     experts_per_token: int
+    indexed_layers: int
+    blocks_per_token: int
+    recurrent: bool
 
 class PlantedFault(enum.Enum):
     none = 0
@@ -60,6 +63,7 @@ class Request:
         sampling: Sampling = ...,
         hash_logits: bool = True,
         record_experts: bool = False,
+        record_blocks: bool = False,
         on_logits: Callable[[bytes], object] | None = None,
     ) -> None: ...
 
@@ -81,6 +85,7 @@ class Completion:
     logits_sha256: str
     running_hashes: list[str]
     experts: list[int]
+    blocks: list[int]
     layer_hashes: list[int]
     reused_tokens: int
     drafted_tokens: int

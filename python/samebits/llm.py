@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypedDict, overload
 
 from samebits import _native
 from samebits.batcher import Batcher
@@ -16,7 +16,7 @@ from samebits.errors import DeviceError, InvalidArgument
 from samebits.hub import model_folder
 from samebits.json_files import read_settings
 from samebits.request import Request, Settings, as_list, as_requests, is_one_sequence, token_ids, whole_number
-from samebits.results import Generation, Interrupted, RunReport, Score, experts_of, invalid_logits
+from samebits.results import Generation, Interrupted, RunReport, Score, blocks_of, experts_of, invalid_logits
 from samebits.tensors import NamedTensors, updates_of
 from samebits.text_stream import TextStream, text_of
 from samebits.tokenizer import Tokenizer
@@ -62,6 +62,12 @@ def naming(name: str | None) -> Iterator[None]:
         raise InvalidArgument(f"{name}: {error}") from error
 
 
+class _Recording(TypedDict):
+    record_experts: bool
+    record_blocks: bool
+    hash_logits: bool
+
+
 @dataclass
 class _Job:
     name: str | None
@@ -81,7 +87,8 @@ class LLM:
         streams: The most requests in a step, up to 512.
         chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.
         cache_tokens: Room in the cache. By default it grows as needed.
-        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike.
+        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike. A model with
+            recurrent layers never does.
         graphs: Replay CUDA graphs for decoding steps. By default, on a GPU.
         draft: Guess tokens ahead: "ngram" looks them up in the request itself, and a model (its name, or an
             LLM on the same device) predicts them.
@@ -158,6 +165,7 @@ class LLM:
         stop_tokens: Sequence[int] | None = None,
         raw: bool = False,
         experts: bool = False,
+        blocks: bool = False,
         hash_logits: bool = True,
         on_text: Callable[[int, str], object] | None = None,
         on_result: Callable[[int, Generation], object] | None = None,
@@ -173,6 +181,7 @@ class LLM:
             stop_tokens: By default, the model's end-of-sequence tokens.
             raw: Continue each text as it stands, without the chat template.
             experts: Record the experts that each position chose.
+            blocks: Record the blocks that each position's sparse attention chose.
             hash_logits: Receipts need the hashes, which cost a copy of every row of logits to the host.
             on_text: Called with a prompt's index and each new piece of its answer, in whole characters.
             on_result: Called with a prompt's index and its generation, as soon as that has finished.
@@ -188,8 +197,8 @@ class LLM:
             top_p=top_p,
             stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
         )
-        self._check_experts(experts)
-        jobs = [self._job(each, defaults, raw, experts, hash_logits) for each in as_requests(prompts, seed)]
+        recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
+        jobs = [self._job(each, defaults, raw, recording) for each in as_requests(prompts, seed)]
         streams = [TextStream(self._tokenizer.decode, job.prompt) for job in jobs if on_text]
         completions: dict[int, _native.Completion] = {}
         results: dict[int, Generation] = {}
@@ -202,7 +211,7 @@ class LLM:
         def result(index: int) -> Generation | None:
             completion = completions.get(index)
             if index not in results and completion and completion.finish != _native.Finish.invalid_logits:
-                results[index] = self._generation(jobs[index], completion, experts, version)
+                results[index] = self._generation(jobs[index], completion, version)
             return results.get(index)
 
         def on_progress(index: int, progress: _native.Progress) -> None:
@@ -239,6 +248,7 @@ class LLM:
         top_k: int | None = None,
         top_p: float | None = None,
         experts: bool = False,
+        blocks: bool = False,
         hash_logits: bool = False,
     ) -> Score | list[Score]:
         """The log-probabilities of given tokens, from one prefill, with the bits that generation gives.
@@ -249,7 +259,7 @@ class LLM:
                 the end of a Generation's prompt.
             temperature, top_k, top_p: For `sampled_logprobs`. By default `generate`'s, or a Generation's own.
         """
-        self._check_experts(experts)
+        recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
         items = [tokens] if isinstance(tokens, Generation) else as_list("tokens", tokens)
         single = isinstance(tokens, Generation) or is_one_sequence(items)
         items = [items] if is_one_sequence(items) else items
@@ -263,11 +273,11 @@ class LLM:
             with naming(name):
                 prompt, forced = self._split(item, first)
                 settings = sampling.settings(item.settings if isinstance(item, Generation) else Settings())
-                request = self._forcing(prompt, forced, settings, experts=experts, hash_logits=hash_logits)
+                request = self._forcing(prompt, forced, settings, recording)
             jobs.append(_Job(name, prompt, settings, request))
 
         completions = self._batcher.complete([job.request for job in jobs])
-        scores = [self._score(completion, experts) for completion in completions]
+        scores = [self._score(completion) for completion in completions]
         for job, completion, score in zip(jobs, completions, scores, strict=True):
             if score is None:
                 raise invalid_logits(job.name, len(job.prompt) + _valid_rows(completion) - 1, scores)
@@ -329,13 +339,23 @@ class LLM:
     def stop_tokens(self) -> list[int]:
         """The model's end-of-sequence tokens."""
         tokens = [self._tokenizer.eos_token] if self.has_tokenizer else []
-        for name in ("config.json", "generation_config.json"):
-            value = read_settings(self.folder / name).get("eos_token_id")
+        for name, settings in (
+            ("config.json", self.config),
+            ("config.json", self._text_config),
+            ("generation_config.json", read_settings(self.folder / "generation_config.json")),
+        ):
+            value = settings.get("eos_token_id")
             listed = value if isinstance(value, list) else [value]
             if not all(token is None or type(token) is int for token in listed):
                 raise InvalidArgument(f"{name}: eos_token_id must be an id or a list of ids, not {value!r}")
             tokens += listed
         return sorted({token for token in tokens if token is not None and 0 <= token < self.info.vocabulary})
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        """A model that also takes images wraps its text model's config."""
+        inner = self.config.get("text_config")
+        return inner if isinstance(inner, dict) else self.config
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -353,9 +373,15 @@ class LLM:
 
         self._batcher.use_alone(write_all)
 
-    def _check_experts(self, experts: bool) -> None:
+    def _recording(self, *, hash_logits: bool, experts: bool = False, blocks: bool = False) -> _Recording:
+        model = f"this {self.info.architecture} model"
         if experts and not self.info.sparse_layers:
-            raise InvalidArgument(f"experts were asked for, but this {self.info.architecture} model has none")
+            raise InvalidArgument(f"experts were asked for, but {model} has none")
+        if blocks and not self.info.indexed_layers:
+            raise InvalidArgument(f"blocks were asked for, but {model} has no sparse attention")
+        return _Recording(
+            record_experts=bool(experts), record_blocks=bool(blocks), hash_logits=bool(hash_logits)
+        )
 
     def _input(self, tokens: object, most: int, name: str = "the input") -> list[int]:
         ids = token_ids(name, tokens, self.info.vocabulary)
@@ -371,7 +397,7 @@ class LLM:
         self._batcher.use(lambda engine: engine.check(request))
         return request
 
-    def _job(self, request: Request, defaults: Settings, raw: bool, experts: bool, hash_logits: bool) -> _Job:
+    def _job(self, request: Request, defaults: Settings, raw: bool, recording: _Recording) -> _Job:
         with naming(request.name):
             settings, given = request.settings(defaults), request.prompt
             if isinstance(given, str):
@@ -382,8 +408,7 @@ class LLM:
                 max_tokens=settings.max_tokens,
                 stop_tokens=token_ids("stop_tokens", settings.stop_tokens, self.info.vocabulary),
                 sampling=settings.sampling(),
-                hash_logits=bool(hash_logits),
-                record_experts=bool(experts),
+                **recording,
             )
             return _Job(request.name, prompt, settings, self._checked(native))
 
@@ -391,9 +416,7 @@ class LLM:
         spoken = tokens[:-1] if finish == "stop_token" else tokens
         return text_of(self._tokenizer.decode, prompt, spoken) if self.has_tokenizer else None
 
-    def _generation(
-        self, job: _Job, completion: _native.Completion, experts: bool, version: int
-    ) -> Generation:
+    def _generation(self, job: _Job, completion: _native.Completion, version: int) -> Generation:
         tokens, seconds = completion.tokens, completion.decode_seconds
         return Generation(
             tokens=tokens,
@@ -407,7 +430,8 @@ class LLM:
             settings=job.settings,
             logprobs=completion.logprobs,
             sampled_logprobs=completion.sampled_logprobs,
-            experts=experts_of(completion, self.info) if experts else None,
+            experts=experts_of(completion, self.info),
+            blocks=blocks_of(completion, self.info),
             running_hashes=completion.running_hashes,
             reused_tokens=completion.reused_tokens,
             drafted_tokens=completion.drafted_tokens,
@@ -428,26 +452,26 @@ class LLM:
         return ids[:first], ids[first:]
 
     def _forcing(
-        self, prompt: list[int], forced: list[int], settings: Settings, *, experts: bool, hash_logits: bool
+        self, prompt: list[int], forced: list[int], settings: Settings, recording: _Recording
     ) -> _native.Request:
         request = _native.Request(
             prompt,
             forced=forced,
             max_tokens=len(forced),
             sampling=settings.sampling(),
-            hash_logits=bool(hash_logits),
-            record_experts=bool(experts),
+            **recording,
         )
         return self._checked(request)
 
-    def _score(self, completion: _native.Completion, experts: bool) -> Score | None:
+    def _score(self, completion: _native.Completion) -> Score | None:
         if _valid_rows(completion) < len(completion.tokens):
             return None
         return Score(
             tokens=completion.tokens,
             logprobs=completion.logprobs,
             sampled_logprobs=completion.sampled_logprobs,
-            experts=experts_of(completion, self.info) if experts else None,
+            experts=experts_of(completion, self.info),
+            blocks=blocks_of(completion, self.info),
             logits_sha256=completion.logits_sha256 or None,
         )
 

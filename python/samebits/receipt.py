@@ -27,10 +27,18 @@ _MAX_BYTES = 1_000_000_000
 _FINISHES = ("stop_token", "max_tokens", "context_limit")
 # These say who saved a config, and change when it is merely saved again.
 _BOOKKEEPING = ("_name_or_path", "transformers_version")
+_INNER_CONFIGS = ("text_config", "vision_config")
+
+
+def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _BOOKKEEPING}
 
 
 def config_sha256(config: dict[str, Any]) -> str:
-    kept = {key: value for key, value in config.items() if key not in _BOOKKEEPING}
+    kept = _without_bookkeeping(config)
+    kept |= {
+        key: _without_bookkeeping(kept[key]) for key in _INNER_CONFIGS if isinstance(kept.get(key), dict)
+    }
     return hashlib.sha256(json.dumps(kept, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

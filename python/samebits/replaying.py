@@ -118,7 +118,9 @@ def replay(
             # A token outside the vocabulary differs from any choice, so its stand-in is never judged.
             forced = [token if 0 <= token < info.vocabulary else 0 for token in record.tokens]
             forced = forced[: info.context_limit + 1 - len(prompt)]
-            requests.append(model._forcing(prompt, forced, record.settings, experts=False, hash_logits=True))
+            requests.append(
+                model._forcing(prompt, forced, record.settings, model._recording(hash_logits=True))
+            )
 
     differences, texts = [], []
     for index, completion in enumerate(model._batcher.complete(requests)):

@@ -7,7 +7,7 @@ from samebits import _native
 from samebits.errors import Error
 from samebits.request import Settings
 
-Experts = list[list[list[int]]]
+Selections = list[list[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,10 @@ class Generation:
     """Of each token, before temperature, top-k and top-p."""
     sampled_logprobs: list[float]
     """After them."""
-    experts: Experts | None
+    experts: Selections | None
     """On request: [position][sparse layer][slot], for the prompt and all of the tokens but the last."""
+    blocks: Selections | None
+    """On request, likewise: [position][indexed layer], the blocks that sparse attention chose, ascending."""
     running_hashes: list[str]
     """For each token, the SHA-256 of the rows of logits up to its own."""
     reused_tokens: int
@@ -51,7 +53,8 @@ class Score:
     """Those that were scored."""
     logprobs: list[float]
     sampled_logprobs: list[float]
-    experts: Experts | None
+    experts: Selections | None
+    blocks: Selections | None
     logits_sha256: str | None
 
 
@@ -75,10 +78,20 @@ class InvalidLogits(Error):
     """The rest of the batch, with None for each sequence that failed."""
 
 
-def experts_of(completion: _native.Completion, info: _native.ModelInfo) -> Experts:
-    flat, slots, layers = completion.experts, info.experts_per_token, info.sparse_layers
-    routes = [flat[first : first + slots] for first in range(0, len(flat), slots)]
-    return [routes[first : first + layers] for first in range(0, len(routes), layers)]
+def _selections(flat: list[int], layers: int, slots: int) -> Selections | None:
+    """None if nothing was recorded."""
+    if not flat:
+        return None
+    lists = [[id_ for id_ in flat[first : first + slots] if id_ >= 0] for first in range(0, len(flat), slots)]
+    return [lists[first : first + layers] for first in range(0, len(lists), layers)]
+
+
+def experts_of(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+    return _selections(completion.experts, info.sparse_layers, info.experts_per_token)
+
+
+def blocks_of(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+    return _selections(completion.blocks, info.indexed_layers, info.blocks_per_token)
 
 
 def invalid_logits(

@@ -12,11 +12,12 @@ from samebits.errors import InvalidArgument
 from samebits.first_difference import Answer, Mismatch, first_difference
 from samebits.llm import LLM
 from samebits.request import whole_number
-from samebits.verify_modes import Mode, Run, cpu_mode, other_modes, solo_mode
+from samebits.verify_modes import Mode, Run, cpu_mode, other_modes, qsa_budget, solo_mode
 from samebits.verify_prompts import COUNT, Prompt, seeded_prompts
 
 DEFAULT_PROMPT_TOKENS = 24
 DEFAULT_MAX_TOKENS = 8
+_SMALL_BUDGET = 256  # The largest QSA budget that the default prompts go past.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Verification:
 def verify(
     llm: LLM,
     *,
-    prompt_tokens: int = DEFAULT_PROMPT_TOKENS,
+    prompt_tokens: int | None = None,
     max_tokens: int = DEFAULT_MAX_TOKENS,
     seed: int = 0,
     draft_model: LLM | None = None,
@@ -61,20 +62,22 @@ def verify(
     """Runs 32 seeded prompts solo, and then in every other way that the engine has.
 
     Args:
-        prompt_tokens: The length of the longest prompt.
+        prompt_tokens: The length of the longest prompt. By default 24, or past a small QSA budget.
         max_tokens: The length of the longest answer.
         draft_model: The model itself by default, so that drafts are accepted.
         cpu_model: The same weights on the CPU, to hold a GPU to.
         cpu_prompts: How many of the prompts `cpu_model` runs.
         on_progress: Called with the tokens generated so far, and their total.
     """
-    prompt_tokens = whole_number("prompt_tokens", prompt_tokens, 1)
     max_tokens = whole_number("max_tokens", max_tokens, 1)
+    if prompt_tokens is None:
+        prompt_tokens = _default_prompt_tokens(llm, max_tokens)
+    prompt_tokens = whole_number("prompt_tokens", prompt_tokens, 1)
     seed = whole_number("seed", seed, 0, 2**64 - 1)
     cpu_prompts = whole_number("cpu_prompts", cpu_prompts, 0, COUNT)
     _check_models(llm, prompt_tokens + max_tokens, cpu_model)
     prompts = seeded_prompts(
-        llm.info.vocabulary, prompt_tokens, max_tokens, seed, lambda prompt: _first_token(llm, prompt)
+        llm.info, prompt_tokens, max_tokens, seed, lambda prompt: _answer_to(llm, prompt)
     )
     modes = [solo_mode(llm, prompts), *other_modes(llm, draft_model or llm, prompts)]
     if cpu_model and cpu_prompts:
@@ -84,6 +87,12 @@ def verify(
     results = [comparison.judge(mode) for mode in modes]
     results += _left_out(llm, compares_devices=bool(cpu_model and cpu_prompts))
     return Verification(all(result.status != "differs" for result in results), results, comparison.variants)
+
+
+def _default_prompt_tokens(llm: LLM, max_tokens: int) -> int:
+    budget = qsa_budget(llm)
+    past = min(budget + 16, llm.info.context_limit - max_tokens) if budget <= _SMALL_BUDGET else 0
+    return max(DEFAULT_PROMPT_TOKENS, past)
 
 
 def _check_models(llm: LLM, longest: int, cpu_model: LLM | None) -> None:
@@ -103,9 +112,13 @@ def _left_out(llm: LLM, compares_devices: bool) -> list[ModeResult]:
     return [ModeResult(name, "not_exercised", cause) for name in ("graphs", "gpu")]
 
 
-def _request(prompt: Prompt, forced: list[int]) -> _native.Request:
+def _request(prompt: Prompt, forced: list[int], record_blocks: bool = False) -> _native.Request:
     return _native.Request(
-        prompt.tokens, forced=forced, max_tokens=prompt.max_tokens, sampling=prompt.sampling
+        prompt.tokens,
+        forced=forced,
+        max_tokens=prompt.max_tokens,
+        sampling=prompt.sampling,
+        record_blocks=record_blocks,
     )
 
 
@@ -114,11 +127,11 @@ def _require_finite(completions: list[_native.Completion]) -> None:
         raise InvalidArgument("the model's logits hold NaN or +infinity, so it gives no answers to compare")
 
 
-def _first_token(llm: LLM, prompt: Prompt) -> int:
+def _answer_to(llm: LLM, prompt: Prompt) -> list[int]:
     engine = _native.Engine(llm._model, _native.EngineOptions(max_streams=1, chunk=len(prompt.tokens)))
     completions = engine.complete([_request(prompt, [])])
     _require_finite(completions)
-    return completions[0].tokens[0]
+    return completions[0].tokens
 
 
 def _answers(run: Run) -> list[Answer]:
@@ -182,7 +195,11 @@ class _Comparison:
         engine = _native.Engine(mode.llm._model, _native.EngineOptions(**mode.options, trace_layers=trace))
         prompts = self._prompts[: mode.prompts]
         ids = [
-            engine.submit(_request(prompt, self._expected[index].tokens if mode.teacher_forced else []))
+            engine.submit(
+                _request(
+                    prompt, self._expected[index].tokens if mode.teacher_forced else [], mode.record_blocks
+                )
+            )
             for index, prompt in enumerate(prompts)
         ]
         completions = {}

@@ -34,6 +34,7 @@ class Mode:
     """Of the engine."""
     evidence: Callable[[Run], Evidence]
     teacher_forced: bool = False
+    record_blocks: bool = False
     prompts: int = COUNT
 
 
@@ -50,9 +51,15 @@ def _chunks(run: Run) -> Evidence:
     return cut > 0 and run.stats.steps * _CHUNK >= rows, f"{rows} rows in {run.stats.steps} steps"
 
 
-def _reuse(run: Run) -> Evidence:
-    reused = run.total("reused_tokens")
-    return reused > 0, f"{reused} tokens reused"
+def _reuse(recurrent: bool) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        reused = run.total("reused_tokens")
+        return (
+            reused > 0,
+            "off for recurrent models" if recurrent and not reused else f"{reused} tokens reused",
+        )
+
+    return evidence
 
 
 def _replays(run: Run) -> Evidence:
@@ -81,14 +88,41 @@ def _drafts(counter: str) -> Callable[[Run], Evidence]:
     )
 
 
+def _rejections(run: Run) -> Evidence:
+    mixed = sum(0 < each.accepted_tokens < each.drafted_tokens for each in run.completions)
+    return mixed > 0, f"{_drafts('drafted_tokens')(run)[1]}; {mixed} requests had right and wrong ones"
+
+
+def qsa_budget(llm: LLM) -> int:
+    """The most tokens in the blocks that sparse attention chooses. Zero without it."""
+    return int(llm._text_config["indexer_budget"]) if llm.info.indexed_layers else 0
+
+
+def _sparsity(llm: LLM) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        # A list is ascending, so it has left out a block if it ends beyond its own length.
+        width, budget = llm.info.blocks_per_token, qsa_budget(llm)
+        sparse = sum(last >= width for each in run.completions for last in each.blocks[width - 1 :: width])
+        if sparse:
+            return True, f"{sparse} choices of blocks past the budget of {budget} tokens"
+        return False, f"no context went past the budget of {budget} tokens; longer prompts would"
+
+    return evidence
+
+
 def _forcing(run: Run) -> Evidence:
     forced = sum(len(completion.choices) for completion in run.completions)
     return forced > 0, f"{forced} tokens forced"
 
 
-def _mixture(run: Run) -> Evidence:
-    reused, drafted = run.total("reused_tokens"), run.total("drafted_tokens")
-    return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
+def _mixture(recurrent: bool) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        reused, drafted = run.total("reused_tokens"), run.total("drafted_tokens")
+        if recurrent:
+            return drafted > 0, f"{run.stats.preemptions} recomputed, {drafted} drafted"
+        return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
+
+    return evidence
 
 
 def _plain_options(prompts: list[Prompt]) -> dict[str, Any]:
@@ -123,16 +157,19 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
     ngrams = {"draft_tokens": _DRAFT_TOKENS}
     everything = {"max_streams": 7, "chunk": 19, "reuse_prefixes": True, "graphs": True, "shuffle_pages": 2}
     graphs = ("padded steps", _padding) if llm.info.device == "cpu" else ("graphs", _replays)
+    recurrent = llm.info.recurrent
+    sparse = [Mode("QSA blocks", llm, plain, _sparsity(llm), record_blocks=True)]
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
         Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),
         Mode(f"chunks of {_CHUNK}", llm, plain | {"chunk": _CHUNK}, _chunks),
-        Mode("prefix reuse", llm, paged | {"reuse_prefixes": True}, _reuse),
+        Mode("prefix reuse", llm, paged | {"reuse_prefixes": True}, _reuse(recurrent)),
         Mode("shuffled pages", llm, paged | {"shuffle_pages": 1}, _pages),
         Mode("small cache", llm, paged | tight, _preemptions),
         Mode(graphs[0], llm, plain | {"graphs": True}, graphs[1]),
-        Mode("n-gram drafts", llm, plain | ngrams, _drafts("drafted_tokens")),
+        Mode("n-gram drafts", llm, plain | ngrams, _rejections if recurrent else _drafts("drafted_tokens")),
         Mode("model drafts", llm, plain | ngrams | {"draft_model": draft._model}, _drafts("accepted_tokens")),
         Mode("teacher-forced", llm, plain, _forcing, teacher_forced=True),
-        Mode("combined", llm, paged | tight | ngrams | everything, _mixture),
+        Mode("combined", llm, paged | tight | ngrams | everything, _mixture(recurrent)),
+        *(sparse if llm.info.indexed_layers else []),
     ]

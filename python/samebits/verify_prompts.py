@@ -10,6 +10,7 @@ COUNT = 32
 SMALL_PAGE = 16  # The engine's least, so that short prompts fill pages.
 
 _LONGEST_FILLER = 32  # So that all of them start within two steps.
+_MISQUOTING = 6  # The least length of a prompt that gives two right drafts and a wrong one.
 _ALL_NOISE = 1e9  # A temperature at which a draw depends on the seed and the position, and not on the logits.
 _SAMPLINGS = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.0, 0, 1.0), (0.7, 40, 0.9)]  # Temperature, top-k and top-p.
 
@@ -27,10 +28,14 @@ class Prompt:
 
 
 def seeded_prompts(
-    vocabulary: int, longest: int, max_tokens: int, seed: int, first_token: Callable[[Prompt], int]
+    info: _native.ModelInfo,
+    longest: int,
+    max_tokens: int,
+    seed: int,
+    answer_to: Callable[[Prompt], list[int]],
 ) -> list[Prompt]:
-    """`first_token` runs a prompt. It is called once."""
-    generator = random.Random(seed)
+    """`answer_to` runs a prompt. It is called three times at most."""
+    generator, vocabulary = random.Random(seed), info.vocabulary
 
     def between(least: int, most: int) -> int:
         # Of the generator's methods, Python keeps only random() the same in every version.
@@ -60,8 +65,21 @@ def seeded_prompts(
         sampling = _native.Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=between(0, 2**32))
         prompts.append(Prompt(tokens, answer, sampling))
 
+    def foreseen(length: int, count: int) -> tuple[Prompt, list[int]]:
+        """A prompt, and how its answer starts whatever its tokens are."""
+        probe = Prompt(noise(length), count, _native.Sampling(temperature=_ALL_NOISE, seed=between(0, 2**32)))
+        return replace(probe, max_tokens=max_tokens), answer_to(probe)
+
     # Not every model continues a pattern. Any model continues this one, and so is given n-gram drafts.
-    probe = Prompt(
-        noise(min(longest, 2)), 1, _native.Sampling(temperature=_ALL_NOISE, seed=between(0, 2**32))
-    )
-    return [*prompts, replace(probe, tokens=[first_token(probe)] * len(probe.tokens), max_tokens=max_tokens)]
+    probe, [token] = foreseen(min(longest, 2), 1)
+    prompts.append(replace(probe, tokens=[token] * len(probe.tokens)))
+
+    # A recurrent state must take in some of a step's drafts and forget the rest. These two prompts quote the
+    # start of their own answers, and then misquote them.
+    if info.recurrent and longest >= _MISQUOTING and max_tokens >= 4:
+        for index, length, right_drafts in ((-2, _MISQUOTING, 2), (-3, longest, 1)):
+            probe, (*right, following) = foreseen(length, right_drafts + 2)
+            last = probe.tokens[-1]
+            quote = [last, *right, (following + 1) % vocabulary, last]
+            prompts[index] = replace(probe, tokens=probe.tokens[: -len(quote)] + quote)
+    return prompts

@@ -28,13 +28,19 @@ def _cpu_prompts(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag, default, meaning in (
-        ("--prompt-tokens", DEFAULT_PROMPT_TOKENS, "the length of the longest prompt"),
-        ("--max-tokens", DEFAULT_MAX_TOKENS, "the length of the longest answer"),
-    ):
-        parser.add_argument(
-            flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
+    parser.add_argument(
+        "--prompt-tokens",
+        type=positive,
+        metavar="N",
+        help=f"the length of the longest prompt (default: {DEFAULT_PROMPT_TOKENS}, or more for QSA)",
+    )
+    parser.add_argument(
+        "--max-tokens",
+        type=positive,
+        default=DEFAULT_MAX_TOKENS,
+        metavar="N",
+        help="the length of the longest answer (default: %(default)s)",
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="picks the prompts (default: 0)")
     parser.add_argument(
         "--draft-model", metavar="MODEL", help="the model that drafts (default: MODEL itself)"
