@@ -62,6 +62,13 @@ class Stored:
         return self.array.astype(float)
 
 
+class Hole(Stored):
+    """Zeros that take no room, in memory or on disk."""
+
+    def __init__(self, dtype, *shape):
+        super().__init__(dtype, np.broadcast_to(np.zeros((), _STORAGE[dtype]), shape))
+
+
 def words(name, *shape):
     """Random 16-bit words that, unlike NumPy's, no upgrade can change."""
     return np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * int(np.prod(shape))), "<i2").reshape(
@@ -101,9 +108,14 @@ def write_tensors(path, tensors, misalign=0):
         offset = end
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8 + misalign)
-    path.write_bytes(
-        struct.pack("<Q", len(header)) + header + b"".join(t.array.tobytes() for t in tensors.values())
-    )
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for tensor in tensors.values():
+            if isinstance(tensor, Hole):
+                file.seek(tensor.array.nbytes, os.SEEK_CUR)
+            else:
+                file.write(tensor.array.tobytes())
+        file.truncate()
 
 
 def vector_model(name):
@@ -119,7 +131,7 @@ def module_shape(config, module):
     hidden = config["hidden_size"]
     q, kv = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
     kind = "moe_" if owner.isdecimal() else "shared_expert_" if owner == "shared_expert" else ""
-    width = config[f"{kind}intermediate_size"]
+    width = config.get(f"{kind}intermediate_size")
     shapes = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
     shapes |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     if name.endswith("_proj"):
@@ -157,6 +169,9 @@ class Checkpoint:
     @property
     def linears(self):
         return [name.removesuffix(".weight") for name in self.tensors if name.endswith("_proj.weight")]
+
+    def shape_of(self, module):
+        return module_shape(self.config, module)
 
     def save(self, folder, shards=1, misalign=0):
         folder.mkdir(parents=True, exist_ok=True)

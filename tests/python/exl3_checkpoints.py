@@ -117,12 +117,12 @@ def _transform_rows(matrix):
 
 def dequantize(checkpoint, module, dtype="F32", keep_padding=False):
     """Makes one module plain."""
-    config, tensors = checkpoint.config, checkpoint.tensors
+    tensors = checkpoint.tensors
     codebook = next((name for name in MARKERS if tensors.pop(f"{module}.{name}", None)), "3inst")
     trellis, suh, svh = (tensors.pop(f"{module}.{name}") for name in ("trellis", "suh", "svh"))
     rotated = _transform_rows(_transform_rows(decode(trellis.array, codebook)).T)
     weight = rotated * np.outer(svh.values, suh.values)
-    outputs, inputs = weight.shape if keep_padding else module_shape(config, module)
+    outputs, inputs = weight.shape if keep_padding else checkpoint.shape_of(module)
     tensors[f"{module}.weight"] = Stored.of(dtype, weight[:outputs, :inputs])
     if bias := tensors.get(f"{module}.bias"):
         tensors[f"{module}.bias"] = Stored(bias.dtype, bias.array[:outputs])

@@ -14,6 +14,7 @@ import samebits
 from checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors, vector_model
 from cut_model import VOCABULARY, cut_model
 from exl3_checkpoints import seeded_llama
+from hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
 from moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, ragged_moe
 from running import command_json
 
@@ -25,8 +26,11 @@ SEEDED = {
     "moe-shared": qwen2_moe,
     "moe-shared-exl3": exl3_qwen2_moe,
     "moe-per-rank-exl3": exl3_per_rank,
+    "hybrid-qwen3_5": qwen3_5,
+    "hybrid-qwen3_5_moe-exl3": lambda: wrapped(exl3_hybrid(qwen3_5_moe())),
+    "hybrid-qwen4_exp": lambda: wrapped(fused(qwen4_exp())),
 }
-VECTOR_MODELS = ["qwen3_moe", "qwen3_moe_fp8", "qwen3-moe-exl3"]
+VECTOR_MODELS = ["qwen3_moe", "qwen3_moe_fp8", "qwen3-moe-exl3", "qwen4_exp"]
 CASES = [
     (model, quant)
     for model in ("llama", "qwen3", CUT, *SEEDED, *VECTOR_MODELS)

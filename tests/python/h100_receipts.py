@@ -9,6 +9,7 @@ from pathlib import Path
 
 import samebits
 from checkpoints import DATA, Checkpoint
+from hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
 from moe_checkpoints import exl3_qwen2_moe, qwen3_moe
 from running import command_json
 
@@ -17,6 +18,9 @@ MODELS = {
     "dense": lambda: Checkpoint("qwen3"),
     "moe-fp8": lambda: qwen3_moe().quantize(),
     "moe-exl3": exl3_qwen2_moe,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe-fp8": lambda: wrapped(qwen3_5_moe().quantize()),
+    "qwen4_exp-exl3": lambda: wrapped(exl3_hybrid(qwen4_exp())),
 }
 _SHARED = "A prefix that fills a whole page of the cache, so that it is reused. "
 _PROMPTS = [
@@ -32,6 +36,9 @@ RUNS = {
     "moe-fp8-batched": ["moe-fp8", *_BATCH, "--streams", 3, "--chunk", 32],
     "moe-fp8-sampled": ["moe-fp8", "--prompt", "Hi", "--max-tokens", 32, "--temperature", 0.8, "--seed", 7],
     "moe-exl3-ngram": ["moe-exl3", *_BATCH, "--draft", "ngram"],
+    "qwen3_5-drafted": ["qwen3_5", *_BATCH, "--quant", "fp8", "--draft", "qwen3_5"],
+    "qwen3_5_moe-fp8-batched": ["qwen3_5_moe-fp8", *_BATCH, "--streams", 3, "--chunk", 32],
+    "qwen4_exp-exl3-drafted": ["qwen4_exp-exl3", *_BATCH, "--draft", "qwen3_5"],
 }
 
 

@@ -14,7 +14,7 @@ _QWEN3 = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
 _QWEN2 = {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
 
 
-def _mlp_modules(config, sparse):
+def mlp_modules(config, sparse):
     if not sparse:
         return list(PROJECTIONS)
     owners = [f"experts.{expert}" for expert in range(config["num_experts"])]
@@ -37,7 +37,7 @@ def _seeded(dtype, sparse_layers, **options):
         layer = f"model.layers.{index}"
         norms |= {f"{layer}.input_layernorm": hidden, f"{layer}.post_attention_layernorm": hidden}
         modules += [f"{layer}.self_attn.{name}_proj" for name in "qkvo"]
-        modules += [f"{layer}.mlp.{name}" for name in _mlp_modules(config, index in sparse_layers)]
+        modules += [f"{layer}.mlp.{name}" for name in mlp_modules(config, index in sparse_layers)]
         if config["model_type"] == "qwen3_moe":
             norms |= {f"{layer}.self_attn.{name}_norm": config["head_dim"] for name in "qk"}
     for module, size in norms.items():

@@ -10,7 +10,7 @@ import samebits
 import samebits.cli
 from checkpoints import MODELS, Checkpoint, Stored
 from moe_checkpoints import exl3_qwen2_moe, ragged_moe
-from running import command_json, skip_without_gpu
+from running import command_json
 from samebits.first_difference import Answer, Mismatch, first_difference
 
 LLAMA = MODELS / "llama"
@@ -22,10 +22,7 @@ def named(modes, status):
 
 
 @pytest.mark.parametrize("make", [lambda: Checkpoint("llama"), exl3_qwen2_moe], ids=["dense", "exl3_moe"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="gpu")])
 def test_the_defaults_exercise_every_mode(make, device, tmp_path):
-    if device == "cuda":
-        skip_without_gpu()
     result = command_json("verify", make().save(tmp_path), "--device", device)
     assert result["passed"]
     assert named(result["modes"], "not_exercised") == (["graphs", "gpu"] if device == "cpu" else [])
@@ -34,10 +31,7 @@ def test_the_defaults_exercise_every_mode(make, device, tmp_path):
     assert len({(mode["tokens_sha256"], mode["logits_sha256"]) for mode in ran}) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="gpu")])
 def test_it_names_the_layer_of_a_planted_fault(device, tmp_path, capsys):
-    if device == "cuda":
-        skip_without_gpu()
     arguments = ["verify", str(ragged_moe().save(tmp_path)), "--device", device, "--plant", "batch_rounding"]
     assert samebits.cli.main([*arguments, "--prompt-tokens", "4", "--max-tokens", "2"]) == 1
     # Solo, prompt 0 is one pass of four rows, which the fault rounds too. Its first step of one row is not.

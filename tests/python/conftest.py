@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+
+from running import skip_without_gpu
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", id="gpu")])
+def device(request):
+    if request.param == "cuda":
+        skip_without_gpu()
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives the folder of the checkpoint that a function makes. Tests share it, and must not change it."""
+    return functools.cache(lambda make: make().save(tmp_path_factory.mktemp("model")))
