@@ -1,8 +1,9 @@
 // Hyper-connections: a residual of four f32 streams, which are mixed into each sublayer's input, and take its
 // output back with a weight for each stream. With N the normed streams of a row, joined:
 //
-//   low = silu(down N / 4)    out = mean over c of sigmoid(up low)_c * N_c    injection = 2 sigmoid(inject N
-//   / 4)
+//   low = silu(down N / 4)
+//   out = mean over c of sigmoid(up low)_c * N_c
+//   injection = 2 sigmoid(inject N / 4)
 //
 // A model runs:
 //
@@ -17,9 +18,8 @@
 //   HyperInject;  RmsNorm{streams, norm_weight, normed};  the linear layers down and inject, to f32;
 //   HyperGates;  the linear layer up, to f32;  HyperMean
 //
-// H is a multiple of 8. Rows may have any even spacing, but are packed inside; those of H or more columns,
-// and those of `up`, start on 16-byte boundaries. Outputs share no memory with other arguments, except as
-// noted.
+// H is a multiple of 8. Rows may have any even spacing, but are packed inside. They start on 16-byte
+// boundaries, except in HyperGates and in injections. An output shares no memory with another argument.
 #pragma once
 
 #include <optional>

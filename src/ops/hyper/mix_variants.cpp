@@ -1,0 +1,51 @@
+#include "ops/hyper/backends.hpp"
+
+#if SAMEBITS_HAS_CUDA
+#include "core/gpu.hpp"
+#include "ops/hyper/launches.hpp"
+
+namespace samebits::hyper {
+namespace {
+
+void launch_warps(const HyperMix& op, const Launch& launch) {
+  WorkspaceCursor workspace(launch.workspace.data());
+  const Mix mix = mix_of(op, workspace);
+  launch_norm<1>(mix, launch);
+  launch_warp_down(mix, launch);
+  launch_warp_up(mix, launch);
+}
+
+template <class Tile, int NormStreams>
+void launch_tiles(const HyperMix& op, const Launch& launch) {
+  WorkspaceCursor workspace(launch.workspace.data());
+  const Mix mix = mix_of(op, workspace);
+  launch_norm<NormStreams>(mix, launch);
+  launch_tile_down<Tile>(mix, launch);
+  launch_gates(mix.gates(), launch);
+  launch_tile_up(mix, launch);
+}
+
+}  // namespace
+
+std::span<const Variant<HyperMix>> mix_kernels() {
+  static constexpr Variant<HyperMix> kVariants[] = {
+      {"warps", launch_warps, nullptr, workspace_bytes},
+      {"narrow_tiles", launch_tiles<NarrowTile, 1>, nullptr, workspace_bytes},
+      {"medium_tiles", launch_tiles<MediumTile, kStreams>, nullptr, workspace_bytes},
+      {"wide_tiles", launch_tiles<WideTile, kStreams>, nullptr, workspace_bytes},
+  };
+  return kVariants;
+}
+
+// The finest cut of the down projection whose blocks all run at once.
+std::string_view estimate_mix_variant(const HyperMix& op) {
+  const std::int64_t rows = op.out.shape[0];
+  const std::int64_t rank = op.down.shape[0];
+  const int sms = gpu_info(op.out.device.index).sm_count;
+  if (rows <= kWarpRows) return "warps";
+  if (NarrowTile::blocks(rows, rank) <= sms) return "narrow_tiles";
+  return MediumTile::blocks(rows, rank) <= sms ? "medium_tiles" : "wide_tiles";
+}
+
+}  // namespace samebits::hyper
+#endif
