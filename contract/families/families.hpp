@@ -28,6 +28,10 @@ Spec top_k_spec();
 Spec rope_spec();
 Spec rope_cache_write_spec();
 Spec embedding_spec();
+Spec ngram_hash_spec();
+Spec ngram_gate_spec();
+Spec output_gate_spec();
+Spec output_gate_quantize_spec();
 Spec greedy_choice_spec();
 Spec sample_spec();
 Spec cache_write_spec();
@@ -59,6 +63,10 @@ inline std::vector<Spec> all_specs() {
           rope_spec(),
           rope_cache_write_spec(),
           embedding_spec(),
+          ngram_hash_spec(),
+          ngram_gate_spec(),
+          output_gate_spec(),
+          output_gate_quantize_spec(),
           greedy_choice_spec(),
           sample_spec(),
           cache_write_spec(),

@@ -1,4 +1,4 @@
-// The two ops that end in the activation quantizer.
+// The ops that end in the activation quantizer.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
+#include "families/output_gate.hpp"
 #include "harness/accuracy.hpp"
 #include "reference/activation.hpp"
 #include "reference/fp8_quantize.hpp"
@@ -13,6 +14,7 @@
 #include "samebits/fp8.hpp"
 #include "samebits/fused.hpp"
 #include "samebits/norm.hpp"
+#include "samebits/output_gate.hpp"
 
 namespace samebits::contract {
 namespace {
@@ -55,7 +57,7 @@ std::vector<Operand> with_outputs(std::vector<Operand> operands, std::int64_t ro
   return operands;
 }
 
-// Both ops' ways to finish with the plain quantizer.
+// Each op's way to finish with the plain quantizer.
 template <class Op>
 void quantize(const TensorView& x, const Op& op, Session& session) {
   session.run(Fp8Quantize{x, op.q, op.scale, op.ue8m0});
@@ -167,7 +169,36 @@ void ignore_the_activation(SwiGluQuantize op, Session& session) {
   session.run(op);
 }
 
+Case output_gate_case(const Dims& shape, DType dtype, bool ue8m0) {
+  const std::int64_t width = shape[1] * shape[2];
+  return {.name = fmt::format("m{}_h{}_d{}", shape[0], shape[1], shape[2]),
+          .operands = with_outputs(output_gate_inputs(shape, dtype), shape[0], width),
+          .bind =
+              [=](const Views& v) {
+                return OutputGateQuantize{v["attended"], gate_half(v), v["q"], v["scale"], ue8m0};
+              },
+          .reference = [=](const Views& v) { return quantized(gated_output(v), dtype, width, ue8m0); },
+          .small = width < 1024};
+}
+
+template <bool Narrow>
+void gate_then_quantize(OutputGateQuantize op, Session& session) {
+  const TensorView gated = session.scratch(Narrow ? op.gate.dtype : f32, op.gate.shape);
+  session.run(OutputGate{op.attended, op.gate, gated});
+  quantize(gated.reshape(op.q.shape), op, session);
+}
+
 }  // namespace
+
+Spec output_gate_quantize_spec() {
+  return {OutputGateQuantize::kName,
+          {output_gate_case({67, 1, 8}, f16, false), output_gate_case({19, 3, 72}, bf16, true),
+           output_gate_case({9, 5, 64}, f16, false), output_gate_case({17, 16, 256}, bf16, false)},
+          {{"the gated output quantized from f32", Gate::bits, "m19_h3_d72", gate_then_quantize<false>},
+           {"scales not rounded up to powers of two", Gate::accuracy, "m19_h3_d72",
+            ignore_ue8m0<OutputGateQuantize>}},
+          {{.name = "the gate, then the quantizer", .routine = gate_then_quantize<true>}}};
+}
 
 Spec rms_norm_quantize_spec() {
   return {

@@ -1,7 +1,7 @@
 // The n-gram embedding of qwen4_exp. Its table is too large for a GPU, so the host looks rows up:
 //
-//   const NgramTable table(NgramScheme::read(layer_multipliers, heads_offsets, heads_vocab_sizes, eos),
-//   shards); table.look_up(contexts, embeddings);   // On the host, for each pass. Then upload `embeddings`.
+//   const NgramTable table(NgramScheme::read(multipliers, offsets, sizes, eos_token), shards);
+//   table.look_up(contexts, embeddings);   // On the host, for each pass. Then upload `embeddings`.
 //   key = key_proj(embeddings);  value = value_proj(embeddings);
 //   run(NgramGate{key, value, streams, key_norm, query_norm, conv_norm, normed});
 //   streams += silu(the dilated causal convolution of normed);
@@ -51,9 +51,9 @@ struct NgramHash {
 // A table in host memory, usually a mapped file. It is never copied, and must outlive this.
 class NgramTable {
  public:
-  // `shards` are [any, width] on the CPU, stacked in order: all f32, bf16, f16 or e4m3. An e4m3 table needs
-  // `scale`, one f32, bf16 or f16 value (a checkpoint's `weight_scale`). Refuses a scheme that could leave
-  // the table, and tells the system not to read ahead in the shards.
+  // `shards` are [any, width] on the CPU at any address, stacked in order: all f32, bf16, f16 or e4m3. An
+  // e4m3 table needs `scale`, [1] f32, bf16 or f16 (a checkpoint's `weight_scale`). Refuses a scheme that
+  // could leave the table, and tells the system not to read ahead in the shards.
   NgramTable(NgramScheme scheme, std::vector<TensorView> shards,
              const std::optional<TensorView>& scale = std::nullopt);
 
