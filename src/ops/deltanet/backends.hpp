@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "core/variant.hpp"
+#include "ops/deltanet/call.hpp"
+
+namespace samebits::deltanet {
+
+void conv_twin(const CausalConv& op);
+void norm_twin(const GatedNorm& op);
+void net_twin(const GatedDeltaNet& op);
+
+std::span<const Variant<CausalConv>> conv_kernels();
+std::span<const Variant<GatedNorm>> norm_kernels();
+std::span<const Variant<GatedDeltaNet>> net_kernels();
+
+// The launches of a delta net. One of the first two fills call.norm.x and updates the matrices.
+void launch_direct(const NetCall& call, int columns_per_lane, Stream stream);
+void launch_staged(const NetCall& call, int heads_per_block, std::byte* staging, Stream stream);
+// Applies the norm, and only now updates the rings, since nothing reads them any more.
+void launch_finish(const NetCall& call, Stream stream);
+
+std::size_t staging_bytes(const NetCall& call);
+
+}  // namespace samebits::deltanet

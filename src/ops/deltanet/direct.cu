@@ -1,0 +1,127 @@
+// For few rows a request: each block convolves what its own columns need, so one launch does it all.
+#include "core/carve_out.hpp"
+#include "core/launch.cuh"
+#include "ops/deltanet/backends.hpp"
+#include "ops/deltanet/rule.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/prefetch.cuh"
+
+namespace samebits::deltanet {
+namespace {
+
+// Each token of a quad has one warp for its query and key, and one for its values and gates.
+constexpr int kThreads = 2 * kQuad * kWarpLanes;
+constexpr int kColumnStep = kThreads / kColumnLanes;  // From one column of a lane to its next.
+
+// Brings weights and state from DRAM while the kernel before still runs. The indices may not be final yet,
+// which would only waste the prefetch.
+template <int Columns>
+__device__ __forceinline__ void prefetch_state(const NetCall& call, int head, int first_column, int channel) {
+  const int slot = __ldcg(call.requests.states + blockIdx.z);
+  const int settled = __ldcg(call.requests.settled_before + blockIdx.z);
+  ptx::prefetch_to_l2(address_of(call.conv_weight.data, call.conv_weight.dtype, channel * kConvTaps));
+  ptx::prefetch_to_l2(address_of(call.a_log.data, call.a_log.dtype, head));
+  ptx::prefetch_to_l2(address_of(call.dt_bias.data, call.dt_bias.dtype, head));
+  if (slot < 0 || slot >= call.requests.slots || settled <= 0) return;
+  constexpr int kFloatsEach = Columns * Share::kValues;
+  ptx::prefetch_to_l2(call.stored_column(slot, head, first_column) + threadIdx.x * kFloatsEach);
+  const int position = max(settled - 1 - static_cast<int>(threadIdx.x / kWarpLanes) % kQuad, 0);
+  ptx::prefetch_to_l2(address_of(call.qkv.kept(slot, position), call.qkv.rows.dtype, channel));
+  ptx::prefetch_to_l2(address_of(call.a.kept(slot, position), call.a.rows.dtype, head));
+}
+
+template <int Columns>
+__global__ void __launch_bounds__(kThreads, Columns == 1 ? 3 : 2) recur_directly(NetCall call) {
+  constexpr int kBlockColumns = Columns * kColumnStep;
+  __shared__ TokenHeads heads[kQuad];
+  __shared__ float targets[kQuad][kBlockColumns];
+  __shared__ TokenGates gates[kQuad];
+
+  ptx::allow_next_kernel();
+  const int head = static_cast<int>(blockIdx.y);
+  const int first_column = static_cast<int>(blockIdx.x) * kBlockColumns;
+  const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
+  const int own_token = static_cast<int>(threadIdx.x / kWarpLanes) % kQuad;
+  const bool makes_values = threadIdx.x >= kThreads / 2;
+  const bool makes_key = lane >= kChains;
+  const int channel =
+      makes_values ? call.value_of(head) * kSize + first_column + lane * kOctet % kBlockColumns
+                   : (makes_key ? call.key_of(head) : call.query_of(head)) * kSize + lane % kChains * kOctet;
+  const int column = column_in_block();
+  prefetch_state<Columns>(call, head, first_column, channel);
+  ptx::wait_for_prior_kernels();
+
+  const Request request = call.requests.at(static_cast<int>(blockIdx.z));
+  if (!request.is_live()) return;
+  Share shares[Columns];
+#pragma unroll
+  for (int i = 0; i < Columns; ++i)
+    shares[i] = settled_share(call, request, head, first_column + column + i * kColumnStep);
+
+#pragma unroll 1
+  for (int start = request.settled_before / kQuad * kQuad; start < request.end(); start += kQuad) {
+    const int first = max(request.settled_before - start, 0);
+    const int end = min(request.end() - start, kQuad);
+    if (own_token >= first && own_token < end) {
+      const ConvWindow<1> window(call.qkv, call.conv_weight, request, start + own_token, 1, channel);
+      const QuadGates quad(call, request, start, head);
+      Octet x[1];
+      window.convolve(x);
+      if (makes_values) {
+        const TokenGates own = quad.own(call);
+        if (lane == own_token) gates[own_token] = own;
+        const float gain = __shfl_sync(kAllLanes, own.gain, own_token);
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) {
+          if (lane * kOctet < kBlockColumns) targets[own_token][lane * kOctet + i] = gain * x[0][i];
+        }
+      } else {
+        heads[own_token].put(x[0], makes_key);
+      }
+    }
+    __syncthreads();
+
+#pragma unroll 1
+    for (int token = first; token < end; ++token) {
+      const int position = start + token;
+      const Share key = Share::at(heads[token].key + lane_in_column());
+      const Share query = Share::at(heads[token].query + lane_in_column());
+      const TokenGates own = gates[token];
+      const float folded = ends_quad(token) ? own.scale : 1.0F;
+      const float pending = ends_quad(token) ? 1.0F : own.scale;
+      float mixed[Columns];
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) {
+        shares[i].add(key, change_of(shares[i], key, own.beta, targets[token][column + i * kColumnStep]));
+        shares[i].multiply(folded);
+        mixed[i] = column_sum(shares[i].dot(query)) * pending;
+      }
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) {
+        const int own_column = first_column + column + i * kColumnStep;
+        if (position >= request.first && lane_in_column() == 0) {
+          call.mixed_head(request.row_of(position), head)[own_column] = mixed[i];
+        }
+        if (position + 1 == request.settled_after)
+          shares[i].store(stored_share(call, request.slot, head, own_column));
+      }
+    }
+    __syncthreads();
+  }
+}
+
+template <int Columns>
+void launch_columns(const NetCall& call, Stream stream) {
+  const Grid grid{.blocks = dim3(kSize / (Columns * kColumnStep), call.value_heads(), call.requests.count),
+                  .threads = dim3(kThreads),
+                  .shared_bytes = kSharedBytesBesideGemm};
+  launch_kernel<recur_directly<Columns>>(grid, stream, call);
+}
+
+}  // namespace
+
+void launch_direct(const NetCall& call, int columns_per_lane, Stream stream) {
+  (columns_per_lane == 1 ? launch_columns<1> : launch_columns<2>)(call, stream);
+}
+
+}  // namespace samebits::deltanet

@@ -1,0 +1,111 @@
+// The gated norm, alone and as a delta net's last launch.
+#include "core/carve_out.hpp"
+#include "core/launch.cuh"
+#include "ops/deltanet/backends.hpp"
+#include "ops/deltanet/octets.cuh"
+#include "ops/deltanet/remember.cuh"
+#include "ops/fp8/quantize_group.cuh"
+#include "ops/rows/narrowed.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/prefetch.cuh"
+
+namespace samebits::deltanet {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockHeads = kThreads / kChains;
+
+// kind_of(row) is called once the loads are on their way.
+template <class KindOf>
+__device__ __forceinline__ void norm_heads(const NormCall& call, unsigned block, const KindOf& kind_of) {
+  const int head = static_cast<int>(block * kBlockHeads + threadIdx.x / kChains);
+  const int own_row = call.heads.divide(head);
+  // Lanes past the last row only keep their warp whole.
+  const int row = min(own_row, static_cast<int>(call.z.rows) - 1);
+  const int inner = static_cast<int>(threadIdx.x % kChains) * kOctet;
+  const int column = call.heads.remainder(head) * kSize + inner;
+  const std::byte* x_row = ptx::settled(call.x.row(row));
+  const std::byte* z_row = ptx::settled(call.z.row(row));
+  GroupLane<kChains, true> lane;
+  lane.place({call.q, call.scale, call.ue8m0}, own_row, column);
+  if (block == 0) ptx::prefetch_to_l2(address_of(call.weight.data, call.weight.dtype, inner));
+  ptx::wait_for_prior_kernels();
+
+  const RawOctet raw_x = load_raw<true>(x_row, call.x.dtype, column, INT_MAX);
+  const RawOctet raw_z = load_raw<true>(z_row, call.z.dtype, column, INT_MAX);
+  const RawOctet raw_weight = load_raw<true>(call.weight.data, call.weight.dtype, inner, INT_MAX);
+  const Kind kind = kind_of(row);
+  Octet x = widen(raw_x, call.x.dtype);
+  const Octet weight = widen(raw_weight, call.weight.dtype);
+  const float factor = norm_factor(sum_of_squares(x), call.epsilon);
+  const Octet gates = gates_of(call.gate, widen(raw_z, call.z.dtype));
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i)
+    x[i] = kind == Kind::live ? x[i] * factor * weight[i] * gates[i] : filler(kind);
+
+  if (call.out.data != nullptr && row == own_row) {
+    store_octet<true>(call.out.row(row), call.out.dtype, column, INT_MAX, x);
+  }
+  if (call.q.data != nullptr) lane.quantize({narrowed(x, call.normed_dtype)}, call.normed_dtype);
+}
+
+__global__ void __launch_bounds__(kThreads) gated_norm(NormCall call) {
+  ptx::allow_next_kernel();
+  norm_heads(call, blockIdx.x, [](int) { return Kind::live; });
+}
+
+// How the rings' rows are dealt to a request's blocks: first qkv, and then a and b side by side.
+struct RingBlocks {
+  int qkv_pieces;
+  int gate_pieces;
+  Divisor each;
+};
+
+// The first blocks update the rings, and the others apply the norm.
+__global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks rings) {
+  ptx::allow_next_kernel();
+  const unsigned ring_blocks = call.requests.count * rings.each.value;
+  if (blockIdx.x >= ring_blocks) {
+    return norm_heads(call.norm, blockIdx.x - ring_blocks,
+                      [&](int row) { return call.requests.owner_of(row).kind; });
+  }
+  ptx::wait_for_prior_kernels();
+  const int block = static_cast<int>(blockIdx.x);
+  const Request request = call.requests.at(rings.each.divide(block));
+  if (!request.is_live()) return;
+  const int piece = rings.each.remainder(block) * kThreads + static_cast<int>(threadIdx.x);
+  const int of_a = piece - rings.qkv_pieces;
+  const int of_b = of_a - rings.gate_pieces;
+  if (of_a < 0) {
+    remember<uint4>(call.qkv, request, piece);
+  } else if (of_b < rings.gate_pieces) {
+    const Inputs gate = of_b < 0 ? call.a : call.b;
+    remember<std::uint16_t>(gate, request, of_b < 0 ? of_a : of_b);
+  }
+}
+
+Grid norm_grid(const NormCall& call, std::int64_t other_blocks) {
+  const std::int64_t blocks = ceil_div(call.z.rows * call.heads.value, kBlockHeads) + other_blocks;
+  return {.blocks = dim3(blocks), .threads = dim3(kThreads), .shared_bytes = kSharedBytesBesideGemm};
+}
+
+void launch_norm(const GatedNorm& op, const Launch& launch) {
+  const NormCall call(op);
+  launch_kernel<gated_norm>(norm_grid(call, 0), launch.stream, call);
+}
+
+}  // namespace
+
+void launch_finish(const NetCall& call, Stream stream) {
+  RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a)};
+  rings.each = Divisor::of(ceil_div(rings.qkv_pieces + 2 * rings.gate_pieces, kThreads));
+  launch_kernel<finish_net>(norm_grid(call.norm, std::int64_t{call.requests.count} * rings.each.value),
+                            stream, call, rings);
+}
+
+std::span<const Variant<GatedNorm>> norm_kernels() {
+  static constexpr Variant<GatedNorm> kVariants[] = {{"lanes16", launch_norm}};
+  return kVariants;
+}
+
+}  // namespace samebits::deltanet

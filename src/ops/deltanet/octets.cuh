@@ -1,0 +1,95 @@
+// The steps that a thread applies to eight adjacent channels. Sixteen adjacent lanes hold a head.
+#pragma once
+
+#include <climits>
+
+#include "ops/activation/swiglu_octet.cuh"
+#include "ops/deltanet/call.hpp"
+#include "ops/rows/octet.cuh"
+
+namespace samebits::deltanet {
+
+static_assert(kChainTerms == kOctet, "a lane's octet is one chain");
+
+__device__ __forceinline__ float filler(Kind kind) {
+  return kind == Kind::padding ? 0.0F : float_from_bits(kNanF32);
+}
+
+// A null row reads as zeros.
+__device__ __forceinline__ RawOctet load_octet(const void* row, DType dtype, int column) {
+  return load_raw<true>(row, dtype, column, row == nullptr ? 0 : INT_MAX);
+}
+
+// For a whole warp.
+__device__ __forceinline__ float sum_of_squares(const Octet& x) {
+  float sum = x[0] * x[0];
+#pragma unroll
+  for (int i = 1; i < kOctet; ++i) sum = fmaf(x[i], x[i], sum);
+#pragma unroll
+  for (int half = kChains / 2; half > 0; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
+  return sum;
+}
+
+// Out of line, so that the usual path is one short run of instructions.
+inline __device__ __noinline__ Octet gates_apart(NormGate gate, Octet z) {
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) z[i] = elementary::gated(gate_numerator(gate, z[i]), z[i]);
+  return z;
+}
+
+// A NaN has any pattern until it is narrowed.
+__device__ __forceinline__ Octet gates_of(NormGate gate, Octet z) {
+  if (__builtin_expect(!are_moderate(z), 0)) return gates_apart(gate, z);
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    z[i] = quotient_in_range(gate_numerator(gate, z[i]), elementary::detail::logistic_denominator(z[i]));
+  }
+  return z;
+}
+
+// The convolution of `Tokens` tokens, `step` positions apart. Making one only starts its loads.
+template <int Tokens>
+class ConvWindow {
+ public:
+  __device__ __forceinline__ ConvWindow(const Inputs& x, const Matrix& weight, const Request& request,
+                                        int position, int step, int column)
+      : x_dtype_(x.rows.dtype), weight_dtype_(weight.dtype) {
+#pragma unroll
+    for (int i = 0; i < kConvTaps; ++i) {
+      weights_[i] = load_raw<true>(weight.data, weight_dtype_, column * kConvTaps + i * kOctet, INT_MAX);
+    }
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      inputs_[i] = load_octet(x.at(request, position + (i - (kConvTaps - 1)) * step), x_dtype_, column);
+    }
+  }
+
+  __device__ __forceinline__ void convolve(Octet (&results)[Tokens]) const {
+    Octet weights[kConvTaps];
+    Octet x[kInputs];
+#pragma unroll
+    for (int i = 0; i < kConvTaps; ++i) weights[i] = widen(weights_[i], weight_dtype_);
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) x[i] = widen(inputs_[i], x_dtype_);
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) {
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) {
+        results[t][i] = tap_sum(&weights[i / 2].values[i % 2 * kConvTaps], x[t][i], x[t + 1][i], x[t + 2][i],
+                                x[t + 3][i]);
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) results[t] = gates_of(NormGate::silu, results[t]);
+  }
+
+ private:
+  static constexpr int kInputs = Tokens + kConvTaps - 1;
+
+  RawOctet weights_[kConvTaps];
+  RawOctet inputs_[kInputs];
+  DType x_dtype_;
+  DType weight_dtype_;
+};
+
+}  // namespace samebits::deltanet

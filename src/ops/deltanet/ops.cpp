@@ -1,0 +1,171 @@
+// Checks and dispatch of the family's ops.
+#include <bit>
+#include <cmath>
+
+#include "core/dispatch.hpp"
+#include "ops/deltanet/backends.hpp"
+#include "ops/fp8/quantize_check.hpp"
+
+namespace samebits {
+namespace {
+
+using deltanet::kSize;
+
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxChannels = 1 << 20;
+constexpr int kMaxRequests = 65535;
+constexpr int kMaxDilation = 16;
+
+class CallChecker : public OverlapChecker {
+ public:
+  using OverlapChecker::OverlapChecker;
+
+  Argument rows(std::string_view name, const TensorView& view) {
+    return read(name, view).dtype(kFloatTypes).rank(2).matrix().aligned(16);
+  }
+  Argument weights(std::string_view name, const TensorView& view, const Dims& shape) {
+    return read(name, view).dtype(kFloatTypes).shape(shape).packed();
+  }
+  void conv_weights(std::string_view name, const TensorView& view, std::int64_t channels) {
+    weights(name, view, {channels, kConvTaps});
+    tensor(name, view.reshape({channels * kConvTaps})).aligned(16);
+  }
+  Argument indices(std::string_view name, const TensorView& view) {
+    return read(name, view).dtype(DType::i32).rank(1).packed();
+  }
+
+  // The index arrays, and rings of `width` values that reach `reach` tokens back, plus the drafts.
+  template <class Op>
+  void batch(const Op& op, const TensorView& input, std::int64_t width, int reach) {
+    indices("states", op.states);
+    require(op.states.shape[0] <= kMaxRequests, "states has {} requests, past the limit of {}",
+            op.states.shape[0], kMaxRequests);
+    indices("qo_indptr", op.qo_indptr).shape({op.states.shape[0] + 1});
+    indices("positions", op.positions).shape({input.shape[0]});
+    written("history", op.history).dtype(input.dtype).rank(3).shape(with_last(op.history.shape, width));
+    check_head_rows(*this, "history", op.history).aligned(16);
+    require(op.history.shape[0] > 0, "history has no slots");
+    require(op.history.shape[1] >= reach && op.history.shape[1] <= reach + kMaxRecurrentDrafts,
+            "history's rings must hold {} to {} tokens, not {}", reach, reach + kMaxRecurrentDrafts,
+            op.history.shape[1]);
+  }
+
+  // Everything of a gated norm but its input and weight.
+  template <class Op>
+  void gating(const Op& op) {
+    rows("z", op.z);
+    const Dims& shape = op.z.shape;
+    require(shape[1] > 0 && shape[1] % kSize == 0 && shape[1] <= kMaxHeads * kSize,
+            "z must have 1 to {} heads of {}, but has {} columns", kMaxHeads, kSize, shape[1]);
+    require(op.z.elements() / kSize <= kMaxExtent, "z has shape {}, past the limit of {} heads in all",
+            to_string(shape), kMaxExtent);
+    const GatedOutput& output = op.output;
+    require(output.out || output.q, "output needs out, or q and scale");
+    require(output.q.has_value() == output.scale.has_value(), "output needs both q and scale, or neither");
+    if (output.out) written("out", *output.out).dtype(kFloatTypes).shape(shape).matrix().aligned(16);
+    if (output.q && output.scale) {
+      check_quantized(*this, *output.q, *output.scale, shape);
+      tensor("q", *output.q).aligned(16);
+      require(output.normed_dtype == DType::bf16 || output.normed_dtype == DType::f16,
+              "normed_dtype must be bf16 or f16, not {}", to_string(output.normed_dtype));
+    }
+    require(op.gate == NormGate::silu || op.gate == NormGate::sigmoid, "gate must be silu or sigmoid");
+    require(std::isfinite(op.epsilon) && op.epsilon >= 0, "epsilon must be finite and not negative, not {}",
+            op.epsilon);
+  }
+};
+
+}  // namespace
+
+template <>
+struct OpTraits<CausalConv> {
+  static Device check(const CausalConv& op) {
+    CallChecker check(CausalConv::kName);
+    check.rows("x", op.x);
+    const std::int64_t channels = op.x.shape[1];
+    check.require(channels > 0 && channels % 8 == 0 && channels <= kMaxChannels,
+                  "x must have a positive multiple of 8 channels, up to {}, not {}", kMaxChannels, channels);
+    check.require(op.dilation >= 1 && op.dilation <= kMaxDilation, "dilation must be from 1 to {}, not {}",
+                  kMaxDilation, op.dilation);
+    check.conv_weights("weight", op.weight, channels);
+    check.batch(op, op.x, channels, (kConvTaps - 1) * op.dilation);
+    check.written("out", op.out).dtype(kFloatTypes).shape(op.x.shape).matrix().aligned(16);
+    return check.finish();
+  }
+  static bool is_empty(const CausalConv& op) { return op.x.shape[0] == 0; }
+  static void twin(const CausalConv& op) { deltanet::conv_twin(op); }
+  static auto kernels() { return deltanet::conv_kernels(); }
+};
+
+template <>
+struct OpTraits<GatedNorm> {
+  static Device check(const GatedNorm& op) {
+    CallChecker check(GatedNorm::kName);
+    check.gating(op);
+    check.rows("x", op.x).shape(op.z.shape);
+    check.weights("weight", op.weight, {kSize}).aligned(16);
+    return check.finish();
+  }
+  static bool is_empty(const GatedNorm& op) { return op.x.shape[0] == 0; }
+  static void twin(const GatedNorm& op) { deltanet::norm_twin(op); }
+  static auto kernels() { return deltanet::norm_kernels(); }
+};
+
+template <>
+struct OpTraits<GatedDeltaNet> {
+  static Device check(const GatedDeltaNet& op) {
+    CallChecker check(GatedDeltaNet::kName);
+    check.gating(op);
+    const std::int64_t rows = op.z.shape[0];
+    const std::int64_t heads = op.z.shape[1] / kSize;
+    check.rows("qkv", op.qkv).shape({rows, op.qkv.shape[1]});
+    const std::int64_t key_heads = deltanet::key_heads_of(op);
+    check.require(
+        key_heads > 0 && op.qkv.shape[1] == (2 * key_heads + heads) * kSize && heads % key_heads == 0,
+        "qkv must have (2 Hk + {0}) * {1} columns, where Hk divides z's {0} heads, not {2}", heads, kSize,
+        op.qkv.shape[1]);
+    check.read("a", op.a).dtype(op.qkv.dtype).shape({rows, heads}).matrix();
+    check.read("b", op.b).dtype(op.qkv.dtype).shape({rows, heads}).matrix();
+    check.conv_weights("conv_weight", op.conv_weight, op.qkv.shape[1]);
+    check.weights("a_log", op.a_log, {heads});
+    check.weights("dt_bias", op.dt_bias, {heads});
+    check.weights("norm_weight", op.norm_weight, {kSize}).aligned(16);
+
+    check.batch(op, op.qkv, delta_history_shape(1, key_heads, heads, 0)[-1], kConvTaps - 1);
+    check.indices("settled_before", op.settled_before).shape(op.states.shape);
+    check.indices("settled_after", op.settled_after).shape(op.states.shape);
+    const std::int64_t slots = op.history.shape[0];
+    check.written("matrices", op.matrices)
+        .dtype(DType::f32)
+        .shape(delta_matrices_shape(slots, heads))
+        .aligned(16);
+    const TensorView slot = op.matrices.slice(0, 0, 1);
+    check.require(slot.is_packed() && (slots == 1 || op.matrices.strides[0] >= slot.elements()),
+                  "matrices must be packed slots that do not overlap, but has strides {}",
+                  to_string(op.matrices.strides));
+    return check.finish();
+  }
+  static bool is_empty(const GatedDeltaNet& op) { return op.z.shape[0] == 0; }
+  static void twin(const GatedDeltaNet& op) { deltanet::net_twin(op); }
+  static auto kernels() { return deltanet::net_kernels(); }
+  static TuningKey key(const GatedDeltaNet& op) {
+    const auto requests = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(op.states.shape[0]));
+    return {GatedDeltaNet::kName,
+            op.z.shape[0],
+            {{{"key_heads", deltanet::key_heads_of(op)},
+              {"value_heads", op.a.shape[1]},
+              {"requests", requests}}}};
+  }
+  // Staging pays by its loop over whole quads, which a shorter request never enters.
+  static std::string_view choose(const GatedDeltaNet& op) {
+    if (op.z.shape[0] <= deltanet::kQuad * op.states.shape[0]) return "direct_32";
+    const std::int64_t group = deltanet::group_of(op);
+    return group % 3 == 0 ? "staged_3" : (group % 2 == 0 ? "staged_2" : "staged_1");
+  }
+};
+
+SAMEBITS_DEFINE_OP(CausalConv);
+SAMEBITS_DEFINE_OP(GatedNorm);
+SAMEBITS_DEFINE_OP(GatedDeltaNet);
+
+}  // namespace samebits

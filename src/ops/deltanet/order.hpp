@@ -1,0 +1,53 @@
+// The arithmetic that twins and kernels share. See docs/orders/deltanet.md.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.hpp"
+#include "numerics/gates.hpp"
+#include "samebits/deltanet.hpp"
+
+namespace samebits::deltanet {
+
+inline constexpr int kSize = kDeltaHeadSize;
+// A sum over a head is made of chains of this many adjacent terms, which are then added as a tree.
+inline constexpr int kChainTerms = 8;
+inline constexpr int kChains = kSize / kChainTerms;
+// The decay is multiplied into the matrix once for each quad: this many tokens, from a multiple of it.
+inline constexpr int kQuad = 4;
+// Keeps a quad's decay, and what is divided by it, well within the range of f32.
+inline constexpr float kLeastDecay = 0x1p-24F;
+
+inline constexpr float kKeyLength = 1.0F;
+inline constexpr float kQueryLength = 0x1.6a09e6p-4F;  // 1 / sqrt(128)
+
+SAMEBITS_HD float tap_sum(const float* weights, float x0, float x1, float x2, float x3) {
+  return std::fma(weights[3], x3, std::fma(weights[2], x2, std::fma(weights[1], x1, weights[0] * x0)));
+}
+
+// What gives a head this length.
+SAMEBITS_HD float length_factor(float squares, float length) { return length / std::sqrt(squares + 1e-6F); }
+
+SAMEBITS_HD float decay(float a, float a_log, float dt_bias) {
+  const float alpha = elementary::exp(-elementary::exp(a_log) * elementary::softplus(a + dt_bias));
+  return alpha < kLeastDecay ? kLeastDecay : alpha;
+}
+
+SAMEBITS_HD bool ends_quad(int position) { return position % kQuad == kQuad - 1; }
+
+SAMEBITS_HD float norm_factor(float squares, float epsilon) {
+  return 1.0F / std::sqrt(std::fma(squares, 1.0F / kSize, epsilon));
+}
+
+// The gate is elementary::gated() of this and z.
+SAMEBITS_HD float gate_numerator(NormGate gate, float z) {
+  return gate == NormGate::silu || is_nan(z) ? z : 1.0F;
+}
+
+// Where a row of the matrix lies in a stored column: the chains' first halves, and then their second halves.
+// Lanes that hold whole chains then move adjacent 16-byte pieces.
+SAMEBITS_HD constexpr int stored_place(int row) {
+  return row / 4 % 2 * (kSize / 2) + row / kChainTerms * 4 + row % 4;
+}
+
+}  // namespace samebits::deltanet

@@ -1,0 +1,114 @@
+// The requests of a checked call, and where their inputs lie.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/divisor.hpp"
+#include "core/matrix.hpp"
+#include "core/portable.hpp"
+#include "ops/rows/rows.hpp"
+
+namespace samebits::deltanet {
+
+inline constexpr int kMaxPosition = 1 << 30;
+
+enum class Kind : std::uint8_t { padding, invalid, live };
+
+struct Request {
+  Kind kind = Kind::padding;
+  int first_row = 0;
+  int rows = 0;
+  int slot = 0;
+  int first = 0;  // The position of its first row.
+  int settled_before = 0;
+  int settled_after = 0;
+
+  [[nodiscard]] SAMEBITS_HD bool is_live() const { return kind == Kind::live; }
+  [[nodiscard]] SAMEBITS_HD bool owns(int row) const { return row >= first_row && row < first_row + rows; }
+  // These are for a live request.
+  [[nodiscard]] SAMEBITS_HD int end() const { return first + rows; }
+  [[nodiscard]] SAMEBITS_HD int row_of(int position) const { return position - first + first_row; }
+  [[nodiscard]] SAMEBITS_HD int position_of(int row) const { return row - first_row + first; }
+};
+
+// The last index below `count` whose start is not past `place`, or else 0. The starts ascend.
+template <class Start>
+SAMEBITS_HD int last_started(int count, std::int64_t place, const Start& start) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (start(middle) <= place ? low : high) = middle;
+  }
+  return low;
+}
+
+// Of a call that has rows.
+struct Requests {
+  const int* qo_indptr = nullptr;
+  const int* positions = nullptr;
+  const int* states = nullptr;
+  int count = 0;
+  int rows = 0;
+  int slots = 0;
+  // Null for a convolution alone.
+  const int* settled_before = nullptr;
+  const int* settled_after = nullptr;
+  int max_drafts = 0;
+
+  [[nodiscard]] SAMEBITS_HD Request at(int index) const {
+    const int first_row = qo_indptr[index];
+    const int end_row = qo_indptr[index + 1];
+    const int slot = states[index];
+    const bool settles = settled_before != nullptr;
+    const int before = settles ? settled_before[index] : 0;
+    const int after = settles ? settled_after[index] : 0;
+    // In decoding request i starts at row i, and this load need not wait for the others.
+    int first = positions[index < rows ? index : 0];
+    if (first_row < 0 || first_row >= end_row || end_row > rows) return {};
+    if (first_row != index) first = positions[first_row];
+
+    Request request{Kind::padding, first_row, end_row - first_row, slot, first, before, after};
+    if (slot < 0 || first < 0) return request;
+    const auto within_drafts = [this](int settled, int position) {
+      return settled >= 0 && settled <= position && position - settled <= max_drafts;
+    };
+    const bool valid = slot < slots && first <= kMaxPosition - request.rows &&
+                       (!settles || (before <= after && within_drafts(before, first) &&
+                                     within_drafts(after, request.end())));
+    request.kind = valid ? Kind::live : Kind::invalid;
+    return request;
+  }
+
+  [[nodiscard]] SAMEBITS_HD Request owner_of(int row) const {
+    if (count == 0) return {};
+    // This guess is right in decoding, and for a lone request.
+    Request request = at(row < count ? row : count - 1);
+    if (!request.owns(row)) request = at(last_started(count, row, [this](int i) { return qo_indptr[i]; }));
+    return request.owns(row) ? request : Request{};
+  }
+};
+
+// An input's rows in this call, and before it in the rings.
+struct Inputs {
+  Matrix rows;
+  HeadRows rings;
+  Divisor ring_size;
+
+  // For a position that is not negative.
+  [[nodiscard]] SAMEBITS_HD std::byte* kept(int slot, int position) const {
+    return rings.row(slot, ring_size.remainder(position));
+  }
+  // Null stands for zeros.
+  [[nodiscard]] SAMEBITS_HD const std::byte* at(const Request& request, int position) const {
+    const std::byte* row = position >= request.first ? rows.row(request.row_of(position))
+                                                     : kept(request.slot, position < 0 ? 0 : position);
+    return position >= 0 && position < request.end() ? row : nullptr;
+  }
+  // The first position that the call leaves in the ring.
+  [[nodiscard]] SAMEBITS_HD int first_kept(const Request& request) const {
+    return request.rows > ring_size.value ? request.end() - ring_size.value : request.first;
+  }
+};
+
+}  // namespace samebits::deltanet

@@ -1,0 +1,78 @@
+#include "core/launch.cuh"
+#include "ops/deltanet/backends.hpp"
+#include "ops/deltanet/staging.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::deltanet {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockHeads = kThreads / kChains;
+
+// Of a value that each of four adjacent lanes has for its own token.
+__device__ __forceinline__ float4 of_quad(float own) {
+  const auto of_token = [own](int token) { return __shfl_sync(kAllLanes, own, token, kQuad); };
+  return {of_token(0), of_token(1), of_token(2), of_token(3)};
+}
+
+// A thread takes eight channels of one quad. Tokens that the request lacks get values that nothing uses.
+__global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging staging) {
+  ptx::allow_next_kernel();
+  const int quad = static_cast<int>(blockIdx.x);
+  const int last_head = call.value_of(call.value_heads() - 1);
+  const int own_head = static_cast<int>(blockIdx.y * kBlockHeads + threadIdx.x / kChains);
+  // Lanes past the last head only keep their warp whole.
+  const int head = min(own_head, last_head);
+  const int lane = static_cast<int>(threadIdx.x % kChains);
+  ptx::wait_for_prior_kernels();
+
+  const int index = last_started(call.requests.count, quad,
+                                 [&](int i) { return staging.first_quad(i, call.requests.qo_indptr[i]); });
+  const Request request = call.requests.at(index);
+  const int skipped = quad - staging.first_quad(index, request.first_row);
+  if (!request.is_live() || skipped < 0) return;
+  if (request.settled_before / kQuad + skipped >= ceil_div(request.end(), kQuad)) return;
+  const int start = (request.settled_before / kQuad + skipped) * kQuad;
+
+  // Queries and keys together fill whole warps, so a warp never has both them and values.
+  const int value_head = head - call.value_of(0);
+  const ConvWindow<kQuad> window(call.qkv, call.conv_weight, request, start, 1, head * kSize + lane * kOctet);
+  Octet x[kQuad];
+  if (value_head < 0) {
+    window.convolve(x);
+    const bool is_key = head >= call.key_heads;
+    QuadHeads* heads = staging.heads_of(is_key ? head - call.key_heads : head, quad);
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) heads->tokens[token].put(x[token], is_key);
+    return;
+  }
+  const TokenGates own = QuadGates(call, request, start, value_head).own(call);
+  const float4 beta = of_quad(own.beta);
+  const float4 scale = of_quad(own.scale);
+  const float4 gain = of_quad(own.gain);
+  window.convolve(x);
+  if (own_head > last_head) return;
+  QuadSlice* slice = staging.slice_of(value_head, lane / 2, quad);
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    slice->targets[QuadSlice::place(lane % 2 * kOctet + i)] = {gain.x * x[0][i], gain.y * x[1][i],
+                                                               gain.z * x[2][i], gain.w * x[3][i]};
+  }
+  *(lane % 2 == 0 ? &slice->beta : &slice->scale) = lane % 2 == 0 ? beta : scale;
+}
+
+}  // namespace
+
+std::size_t staging_bytes(const NetCall& call) {
+  WorkspaceCursor memory;
+  [[maybe_unused]] const Staging counted(call, memory);
+  return memory.bytes();
+}
+
+void launch_staging(const NetCall& call, const Staging& staging, Stream stream) {
+  const Grid grid{.blocks = dim3(staging.quads, ceil_div(call.value_of(call.value_heads()), kBlockHeads)),
+                  .threads = dim3(kThreads)};
+  launch_kernel<stage_quads>(grid, stream, call, staging);
+}
+
+}  // namespace samebits::deltanet
