@@ -13,6 +13,10 @@ namespace samebits::bench {
 
 struct ModelCase;
 
+// The family of the shapes that only Qwen3.5-35B-A3B and Qwen3.8-Flash-Next launch, which are swept at few
+// row counts.
+inline constexpr const char* kHybridShapes = "hybrid_shapes";
+
 struct Case {
   std::string family;
   std::string name;

@@ -23,11 +23,12 @@ using exl3_moe::TableEntry;
 
 struct Sizes {
   std::int64_t hidden, intermediate, experts;
+  std::int64_t top = 8;
 };
 
-constexpr std::int64_t kTop = 8;
 constexpr std::array<Sizes, 2> kBenchmarkedSizes{{{2048, 512, 256}, {4096, 2048, 64}}};
 constexpr Sizes kQwen3Sizes{2048, 768, 128};
+constexpr Sizes kFlashNextSizes{2560, 640, 512, 10};
 constexpr std::array kBenchmarkedTokens{1, 4, 16, 64, 512, 3072};
 constexpr std::array kSweptTokens{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072};
 
@@ -50,9 +51,9 @@ std::vector<std::int32_t> random_ids(const Shape& shape, std::int64_t launches) 
   std::mt19937 engine(shape.tokens);
   std::vector<std::int32_t> experts(shape.sizes.experts);
   std::iota(experts.begin(), experts.end(), 0);
-  std::vector<std::int32_t> ids(launches * shape.tokens * kTop);
+  std::vector<std::int32_t> ids(launches * shape.tokens * shape.sizes.top);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    const std::size_t slot = i % kTop;
+    const std::size_t slot = i % shape.sizes.top;
     std::swap(experts[slot], experts[slot + engine() % (experts.size() - slot)]);
     ids[i] = shape.kind == Kind::skewed && slot % 2 == 0 ? 0 : experts[slot];
   }
@@ -62,9 +63,9 @@ std::vector<std::int32_t> random_ids(const Shape& shape, std::int64_t launches) 
 // Of the launch that reads least.
 std::int64_t bytes_read(const Shape& shape, const std::vector<std::int32_t>& ids) {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
-  for (auto first = ids.begin(); first != ids.end(); first += shape.tokens * kTop) {
+  for (auto first = ids.begin(); first != ids.end(); first += shape.tokens * shape.sizes.top) {
     std::int64_t bytes = 0;
-    for (const std::int32_t expert : std::set(first, first + shape.tokens * kTop))
+    for (const std::int32_t expert : std::set(first, first + shape.tokens * shape.sizes.top))
       bytes += kProjections * shape.layer_bytes(expert);
     least = std::min(least, bytes);
   }
@@ -90,16 +91,17 @@ std::vector<TableEntry> table_of(const Shape& shape) {
 // The last token, through a layer of just its own experts.
 bool matches_twin(const Exl3Moe& op, const std::vector<TableEntry>& table) {
   constexpr std::int64_t kUnit = kTrellisUnitBytes / 2;
+  const std::int64_t top = op.tokens.ids.shape[1];
   const std::vector last{op.tokens.x.shape[0] - 1};
   const Tensor ids = gather_rows(op.tokens.ids, last);
-  const std::vector<std::int64_t> experts(ids.as<std::int32_t>(), ids.as<std::int32_t>() + kTop);
-  std::iota(ids.as<std::int32_t>(), ids.as<std::int32_t>() + kTop, 0);
+  const std::vector<std::int64_t> experts(ids.as<std::int32_t>(), ids.as<std::int32_t>() + top);
+  std::iota(ids.as<std::int32_t>(), ids.as<std::int32_t>() + top, 0);
 
   // No expert is more than twice as long as another.
-  const Tensor trellises(DType::i16, {2 * kTop * table[kProjections].start * kUnit});
+  const Tensor trellises(DType::i16, {2 * top * table[kProjections].start * kUnit});
   std::vector<TableEntry> own_table;
   std::int32_t start = 0;
-  for (std::size_t i = 0; i < kTop * kProjections; ++i) {
+  for (std::int64_t i = 0; i < top * kProjections; ++i) {
     const std::size_t index = experts[i / kProjections] * kProjections + i % kProjections;
     const std::int32_t units = table[index + 1].start - table[index].start;
     copy(op.experts.trellises.slice(0, table[index].start * kUnit, units * kUnit),
@@ -110,13 +112,13 @@ bool matches_twin(const Exl3Moe& op, const std::vector<TableEntry>& table) {
   const auto scales = [&](const TensorView& all) {
     return gather_rows(all.reshape({all.shape[0], kProjections * all.shape[2]}), experts);
   };
-  const auto by_projection = [](const TensorView& rows) {
-    return rows.reshape({kTop, kProjections, rows.shape[1] / kProjections});
+  const auto by_projection = [top](const TensorView& rows) {
+    return rows.reshape({top, kProjections, rows.shape[1] / kProjections});
   };
   const Tensor expected(op.tokens.out.dtype, {1, op.tokens.out.shape[1]});
   run(Exl3Moe{{gather_rows(op.tokens.x, last), ids, gather_rows(op.tokens.weights, last), expected},
               {.trellises = trellises,
-               .table = TensorView::packed(own_table.data(), DType::i32, {kTop, kProjections, 4}),
+               .table = TensorView::packed(own_table.data(), DType::i32, {top, kProjections, 4}),
                .hidden_scales = by_projection(scales(op.experts.hidden_scales)),
                .intermediate_scales = by_projection(scales(op.experts.intermediate_scales)),
                .codebook = op.experts.codebook}});
@@ -124,7 +126,7 @@ bool matches_twin(const Exl3Moe& op, const std::vector<TableEntry>& table) {
 }
 
 Problem problem_of(const Shape& shape, Pools& pools) {
-  const auto [hidden, intermediate, experts] = shape.sizes;
+  const auto [hidden, intermediate, experts, top] = shape.sizes;
   // More than any graph has, so that each launch has routes of its own.
   const std::int64_t launches = std::max<std::int64_t>(256 / shape.tokens, 16);
   const std::vector<std::int32_t> host_ids = random_ids(shape, launches);
@@ -132,7 +134,7 @@ Problem problem_of(const Shape& shape, Pools& pools) {
   const std::int64_t bytes = bytes_read(shape, host_ids);
   const Rotation layers = Rotation::of_weights(bytes);
 
-  const TensorView ids = pools.indices(host_ids).reshape({launches * shape.tokens, kTop});
+  const TensorView ids = pools.indices(host_ids).reshape({launches * shape.tokens, top});
   const Copies trellises =
       pools.random(DType::i16, {table.back().start * kTrellisUnitBytes / 2}, layers.copies);
   const Copies hidden_scales =
@@ -143,7 +145,7 @@ Problem problem_of(const Shape& shape, Pools& pools) {
   for (int layer = 0; layer < layers.copies; ++layer)
     copy(TensorView::packed(table.data(), DType::i32, tables.first.shape), tables[layer]);
   const MoeTokens tokens{.x = pools.random(DType::f16, {shape.tokens, hidden})[0],
-                         .weights = pools.random(DType::f32, {shape.tokens, kTop})[0],
+                         .weights = pools.random(DType::f32, {shape.tokens, top})[0],
                          .out = pools.scratch(DType::f16, {shape.tokens, hidden})[0],
                          .capacity = std::max(shape.tokens, MoeTokens().capacity)};
   const auto op_on = [=](int launch) {
@@ -156,7 +158,7 @@ Problem problem_of(const Shape& shape, Pools& pools) {
   };
 
   const Work work{static_cast<double>(bytes),
-                  2.0 * shape.tokens * kTop * kProjections * hidden * intermediate};
+                  2.0 * shape.tokens * top * kProjections * hidden * intermediate};
   Problem problem = make_problem(pools, {static_cast<int>(launches)}, work, {{tokens.out}}, op_on);
   problem.rotation = layers;
   problem.matches_twin = [=] { return matches_twin(op_on(0), table); };
@@ -183,7 +185,7 @@ Case case_of(const Shape& shape, bool benchmarked) {
       .family = shape.kind == Kind::uniform ? family : prefix,
       .name = fmt::format("{}/{}_b{}_t{}_h{}_i{}_e{}_top{}", prefix, shape.codebook == mul1 ? "mul1" : "mcg",
                           mixed ? "3and4" : std::to_string(shape.even_bits), shape.tokens, shape.sizes.hidden,
-                          shape.sizes.intermediate, shape.sizes.experts, kTop),
+                          shape.sizes.intermediate, shape.sizes.experts, shape.sizes.top),
       .benchmarked = benchmarked,
       .make = [shape](Pools& pools) { return problem_of(shape, pools); },
       // All formats share its entries in the table.
@@ -211,6 +213,11 @@ std::vector<Case> cases() {
   for (const std::int64_t tokens : kSweptTokens)
     list.push_back(case_of({mul1, 3, 4, tokens, kQwen3Sizes}, false));
   list.push_back(case_of({mul1, 3, 4, 4096, kQwen3Sizes}, false));
+  for (const std::int64_t tokens : {1, 4, 16, 64, 256, 1024, 2048, 4096, 8192}) {
+    Case& added = list.emplace_back(case_of({mul1, 3, 3, tokens, kFlashNextSizes}, false));
+    added.family = kHybridShapes;
+    added.swept = true;
+  }
   return list;
 }
 

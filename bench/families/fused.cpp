@@ -1,5 +1,5 @@
-// The fused ops, at the shapes of Qwen3-8B and Qwen3-30B-A3B. In a model the kernel before has just written
-// their inputs, so every launch takes the same ones.
+// The fused ops, at the shapes of Qwen3-8B, Qwen3-30B-A3B and the hybrids. In a model the kernel before has
+// just written their inputs, so every launch takes the same ones.
 #include "samebits/fused.hpp"
 
 #include <fmt/core.h>
@@ -15,8 +15,6 @@ namespace {
 
 using enum DType;
 
-constexpr int kHeads = 32;
-constexpr int kHeadSize = 128;
 constexpr int kPageSize = 16;
 
 // Lends a tensor that the op both reads and writes.
@@ -47,32 +45,46 @@ Problem make_swiglu(Pools& pools, std::int64_t rows, std::int64_t width) {
   return make_problem(pools, {}, {.bytes = 5.0 * rows * width}, {{op.q, op.scale}}, [=](int) { return op; });
 }
 
-Problem make_rope(Pools& pools, std::int64_t rows, std::int64_t kv_heads) {
+struct Heads {
+  std::int64_t queries, kv, size, rotary_size;
+  DType norms;
+};
+
+Problem make_rope(Pools& pools, std::int64_t rows, const Heads& heads) {
   std::vector<std::int32_t> places(rows);
   std::iota(places.begin(), places.end(), 0);
-  const Dims cache{ceil_div(rows, kPageSize), kPageSize, kv_heads, kHeadSize};
+  const Dims cache{ceil_div(rows, kPageSize), kPageSize, heads.kv, heads.size};
   Outputs outputs;
-  const TensorView qkv = updated(pools, bf16, {rows, kHeads + 2 * kv_heads, kHeadSize}, outputs);
-  const RopeCacheWrite op{.q = qkv.slice(1, 0, kHeads),
-                          .k = qkv.slice(1, kHeads, kv_heads),
-                          .v = qkv.slice(1, kHeads + kv_heads, kv_heads),
+  const TensorView qkv = updated(pools, bf16, {rows, heads.queries + 2 * heads.kv, heads.size}, outputs);
+  const RopeCacheWrite op{.q = qkv.slice(1, 0, heads.queries),
+                          .k = qkv.slice(1, heads.queries, heads.kv),
+                          .v = qkv.slice(1, heads.queries + heads.kv, heads.kv),
                           .positions = pools.indices(places),
-                          .table = pools.random(f32, {rows, kHeadSize})[0],
+                          .table = pools.random(f32, {rows, heads.rotary_size})[0],
                           .slots = pools.indices(places),
                           .k_cache = pools.scratch(bf16, cache)[0],
                           .v_cache = pools.scratch(bf16, cache)[0],
-                          .q_norm = pools.random(bf16, {kHeadSize})[0],
-                          .k_norm = pools.random(bf16, {kHeadSize})[0]};
+                          .q_norm = pools.random(heads.norms, {heads.size})[0],
+                          .k_norm = pools.random(heads.norms, {heads.size})[0]};
   outputs.written.insert(outputs.written.end(), {op.k_cache, op.v_cache});
   return make_problem(pools, {}, {.bytes = 4.0 * qkv.elements()}, outputs, [=](int) { return op; });
 }
 
+Problem make_qwen3_rope(Pools& pools, std::int64_t rows, std::int64_t kv_heads) {
+  return make_rope(pools, rows, {32, kv_heads, 128, 128, bf16});
+}
+
+Problem make_hybrid_rope(Pools& pools, std::int64_t rows, std::int64_t heads) {
+  return make_rope(pools, rows, {heads, 2, 256, 64, f32});
+}
+
 std::vector<Case> cases_of(std::string_view op, std::string_view size_name, std::initializer_list<int> sizes,
-                           Problem (*make)(Pools&, std::int64_t rows, std::int64_t size)) {
+                           Problem (*make)(Pools&, std::int64_t rows, std::int64_t size),
+                           std::string_view family = {}) {
   std::vector<Case> list;
   for (const int size : sizes) {
     for (const int rows : {1, 8, 32, 128, 512, 4096}) {
-      list.push_back({.family = std::string(op),
+      list.push_back({.family = std::string(family.empty() ? op : family),
                       .name = fmt::format("{}/m{}_{}{}", op, rows, size_name, size),
                       .make = [=](Pools& pools) { return make(pools, rows, size); }});
     }
@@ -87,7 +99,13 @@ const Registration kSwiGluCases(SwiGluQuantize::kName, [] {
   return cases_of(SwiGluQuantize::kName, "i", {3072, 12288}, make_swiglu);
 });
 const Registration kRopeCases(RopeCacheWrite::kName, [] {
-  return cases_of(RopeCacheWrite::kName, "kv", {4, 8}, make_rope);
+  return cases_of(RopeCacheWrite::kName, "kv", {4, 8}, make_qwen3_rope);
+});
+const Registration kHybridSwiGluCases(SwiGluQuantize::kName, [] {
+  return cases_of(SwiGluQuantize::kName, "i", {512}, make_swiglu, kHybridShapes);
+});
+const Registration kHybridRopeCases(RopeCacheWrite::kName, [] {
+  return cases_of(RopeCacheWrite::kName, "d256_h", {16, 24}, make_hybrid_rope, kHybridShapes);
 });
 
 }  // namespace

@@ -52,6 +52,33 @@ std::vector<Shape> shapes() {
 constexpr std::array kSweptRows{1,   4,   8,   16,  32,  64,  68,   96,   128,
                                 132, 192, 256, 260, 384, 512, 1024, 2048, 4096};
 
+// Qwen3.5-35B-A3B's quantized projections: of a delta net, of attention, and the shared expert's two.
+std::vector<Shape> hybrid_fp8_shapes() {
+  return {{12288, 2048}, {9216, 2048}, {1024, 2048}, {2048, 512, {}, DType::f32}};
+}
+
+std::vector<Shape> hybrid_bf16_shapes() {
+  const auto of_flash_next = [](std::int64_t n, std::int64_t k, DType out) {
+    return Shape{.n = n, .k = k, .out = out, .max_rows = 8192};
+  };
+  return {// Qwen3.5-35B-A3B's decay and step, router, and head.
+          {64, 2048},
+          {257, 2048, {}, DType::f32},
+          {.n = 248320, .k = 2048, .out = DType::f32, .max_rows = 64},
+          // Qwen3.8-Flash-Next's mixers, shared expert, router, n-gram embedding and head.
+          of_flash_next(16480, 2560, DType::bf16),
+          of_flash_next(13952, 2560, DType::bf16),
+          of_flash_next(2560, 6144, DType::f32),
+          of_flash_next(1280, 2560, DType::bf16),
+          of_flash_next(2560, 640, DType::f32),
+          of_flash_next(513, 2560, DType::f32),
+          of_flash_next(12800, 2560, DType::bf16),
+          {.n = 248320, .k = 2560, .out = DType::f32, .max_rows = 64}};
+}
+
+// An entry of the table serves all row counts down to the entry before it, so the gaps cannot be much wider.
+constexpr std::array kHybridRows{1, 16, 64, 256, 1024, 4096, 8192};
+
 // Eight rows, in three blocks of columns.
 template <class Op>
 bool matches_twin(const Op& op) {
@@ -112,16 +139,22 @@ std::vector<Case> cases() {
   constexpr bool kFp8 = std::is_same_v<Op, Fp8Gemm>;
   constexpr std::int64_t kMaxDecodeRows = 16;
   std::vector<Case> list;
+  const auto add = [&](const char* family, std::int64_t m, const Shape& shape) {
+    if ((kFp8 && !shape.has_fp8) || m > shape.max_rows) return;
+    list.push_back({.family = family,
+                    .name = fmt::format("{}_gemm/m{}_n{}_k{}{}", kFp8 ? "fp8" : "bf16", m, shape.n, shape.k,
+                                        shape.out == DType::f32 ? "_f32" : ""),
+                    .benchmarked = std::ranges::count(shape.benchmarked_rows, m) > 0,
+                    .make = [=](Pools& pools) { return make<Op>(pools, m, shape); }});
+  };
   for (const Shape& shape : shapes()) {
     for (const std::int64_t m : kSweptRows) {
-      if ((kFp8 && !shape.has_fp8) || m > shape.max_rows) continue;
       const char* fp8_family = m <= kMaxDecodeRows ? "fp8_decode" : "fp8_batch";
-      list.push_back({.family = kFp8 ? fp8_family : "bf16_gemm",
-                      .name = fmt::format("{}_gemm/m{}_n{}_k{}{}", kFp8 ? "fp8" : "bf16", m, shape.n, shape.k,
-                                          shape.out == DType::f32 ? "_f32" : ""),
-                      .benchmarked = std::ranges::count(shape.benchmarked_rows, m) > 0,
-                      .make = [=](Pools& pools) { return make<Op>(pools, m, shape); }});
+      add(kFp8 ? fp8_family : "bf16_gemm", m, shape);
     }
+  }
+  for (const Shape& shape : kFp8 ? hybrid_fp8_shapes() : hybrid_bf16_shapes()) {
+    for (const std::int64_t m : kHybridRows) add(kHybridShapes, m, shape);
   }
   return list;
 }

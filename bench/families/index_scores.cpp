@@ -115,6 +115,18 @@ std::vector<Case> cases_of(std::string_view family, Problem (*make_one)(Pools&, 
   return list;
 }
 
+// A chunk of a long prompt, and decoding past 8K.
+std::vector<Case> flash_next_cases() {
+  std::vector<Case> list;
+  for (const Batch& batch : {Batch{8192, 1, 8192}, Batch{32768, 1, 8192}, Batch{16384, 1, 1}}) {
+    list.push_back({.family = kHybridShapes,
+                    .name = fmt::format("{}/q{}_ctx{}", IndexSelect::kName, batch.rows_each, batch.context),
+                    .make = [=](Pools& pools) { return make_select(pools, batch); }});
+  }
+  return list;
+}
+
+const Registration kFlashNextCases(IndexSelect::kName, flash_next_cases);
 const Registration kScoresCases(IndexScores::kName,
                                 [] { return cases_of(IndexScores::kName, make_scores, true); });
 const Registration kSelectCases(IndexSelect::kName,

@@ -1,4 +1,4 @@
-// attention_decode and attention_prefill, with the heads of Qwen3-8B and Qwen3-30B-A3B.
+// attention_decode and attention_prefill, with the heads of Qwen3-8B, Qwen3-30B-A3B and Qwen3.5-35B-A3B.
 #include <fmt/core.h>
 
 #include <set>
@@ -11,8 +11,6 @@
 namespace samebits::bench {
 namespace {
 
-constexpr std::int64_t kHeads = 32;
-constexpr std::int64_t kHeadSize = 128;
 constexpr std::int32_t kPageSize = 64;
 
 struct Batch {
@@ -20,6 +18,8 @@ struct Batch {
   std::int32_t context;
   std::int32_t requests;
   std::int32_t rows_each;
+  std::int32_t heads = 32;
+  std::int32_t head_size = 128;
 };
 
 std::vector<std::int32_t> multiples(std::int32_t count, std::int32_t step) {
@@ -38,7 +38,7 @@ bool row_matches_twin(const PagedAttention& op, const Batch& batch, std::int64_t
   const auto list = [&](const std::vector<std::int32_t>& values) {
     return on_cpu(TensorView::packed(values.data(), DType::i32, {std::ssize(values)}));
   };
-  const Tensor out(op.out.dtype, {kHeads, kHeadSize});
+  const Tensor out(op.out.dtype, {batch.heads, batch.head_size});
   run(PagedAttention{.q = on_cpu(op.q.slice(0, row, 1)),
                      .k_cache = on_cpu(op.k_cache.slice(0, first_page, pages)),
                      .v_cache = on_cpu(op.v_cache.slice(0, first_page, pages)),
@@ -46,9 +46,9 @@ bool row_matches_twin(const PagedAttention& op, const Batch& batch, std::int64_t
                      .kv_indptr = list({0, pages}),
                      .kv_indices = list(multiples(pages, 1)),
                      .kv_last_page_len = list({length - (pages - 1) * kPageSize}),
-                     .out = out.view().reshape({1, kHeads, kHeadSize}),
+                     .out = out.view().reshape({1, batch.heads, batch.head_size}),
                      .max_kv_length = length});
-  return same_bytes(on_cpu(op.out.slice(0, row, 1).reshape({kHeads, kHeadSize})), out);
+  return same_bytes(on_cpu(op.out.slice(0, row, 1).reshape({batch.heads, batch.head_size})), out);
 }
 
 // As make_problem, without the variants that split keys: at 32K rows their workspace would be 33 GB.
@@ -70,10 +70,10 @@ Problem make_walking_problem(Rotation rotation, Work work, OpOn op_on) {
 }
 
 Problem make(Pools& pools, const Batch& batch, bool long_prompt) {
-  const auto [kv_heads, context, requests, rows_each] = batch;
+  const auto [kv_heads, context, requests, rows_each, heads, head_size] = batch;
   const std::int32_t pages_each = context / kPageSize;
-  const Dims cache{requests * pages_each, kPageSize, kv_heads, kHeadSize};
-  const Dims queries{requests * rows_each, kHeads, kHeadSize};
+  const Dims cache{requests * pages_each, kPageSize, kv_heads, head_size};
+  const Dims queries{requests * rows_each, heads, head_size};
   const std::int64_t cache_bytes = 4 * cache.product();
   // A millisecond of long prompts would read too little of the cache.
   const Rotation rotation =
@@ -134,6 +134,19 @@ std::vector<Case> cases() {
                     .make = [=](Pools& pools) {
                       return make(pools, {8, context, 1, context}, true);
                     }});
+  }
+  const auto add_hybrid = [&](const std::string& name, const Batch& batch) {
+    list.push_back({.family = kHybridShapes,
+                    .name = fmt::format("{}_ctx{}_d256", name, batch.context),
+                    .make = [=](Pools& pools) { return make(pools, batch, false); }});
+  };
+  for (const std::int32_t context : {1024, 4096, 8192, 16384}) {
+    for (const std::int32_t requests : {1, 16})
+      add_hybrid(fmt::format("attention_decode/b{}", requests), {2, context, requests, 1, 16, 256});
+    for (const std::int32_t rows : {16, 128, 1024, 4096}) {
+      if (rows <= context && rows * context <= kMaxScores)
+        add_hybrid(fmt::format("attention_prefill/q{}", rows), {2, context, 1, rows, 16, 256});
+    }
   }
   return list;
 }

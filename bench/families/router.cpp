@@ -45,6 +45,9 @@ std::vector<Case> cases() {
                       .make = [=](Pools& pools) { return make(pools, tokens, shape.first, shape.second); }});
     }
   }
+  list.push_back({.family = kHybridShapes, .name = "router/t8192_e512_top10", .make = [](Pools& pools) {
+                    return make(pools, 8192, 512, 10);
+                  }});
   return list;
 }
 

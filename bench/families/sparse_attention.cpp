@@ -138,6 +138,21 @@ Problem make(Pools& pools, std::int32_t rows, std::int32_t context, Start start)
   return problem;
 }
 
+// Rows of one prompt. Their lists overlap in a cache that has just been written, so the order of the work
+// decides how much of it is found in L2.
+Problem make_prefill(Pools& pools, std::int32_t rows, std::int32_t context) {
+  std::mt19937 engine(context + rows);
+  const TensorView slots = pools.indices(random_tokens(rows, context, engine)).reshape({rows, kWidth});
+  const Copies cache =
+      pools.random(DType::bf16, {ceil_div(context, kPageSize), kPageSize, kKvHeads, kHeadSize}, 2);
+  const Dims queries{rows, kHeads, kHeadSize};
+  const Copies inputs = pools.random(DType::bf16, queries, 2);
+  const SparseAttention op{
+      {inputs[0], cache[0], cache[1], slots}, pools.scratch(DType::bf16, queries)[0], inputs[1]};
+  const Work work{2.0 * context * kTokenValues, 4.0 * queries.product() * kBlocks * kRatio};
+  return make_problem(pools, {}, work, {{op.out}}, [=](int) { return op; });
+}
+
 std::vector<Case> cases() {
   constexpr std::int32_t kSweptContext = 32768;
   std::vector<Case> list;
@@ -155,6 +170,11 @@ std::vector<Case> cases() {
   }
   for (const std::int32_t rows : {2, 4, 8, 24, 32, 48, 96, 128, 256})
     add(rows, kSweptContext, Start::tokens, false);
+  for (const std::int32_t rows : {1024, 8192}) {
+    list.push_back({.family = kHybridShapes,
+                    .name = fmt::format("sparse_attention/q{}_ctx{}", rows, kSweptContext),
+                    .make = [=](Pools& pools) { return make_prefill(pools, rows, kSweptContext); }});
+  }
   return list;
 }
 

@@ -1,4 +1,5 @@
-// fp8_moe and bf16_moe at the sizes of Qwen3-30B-A3B. No peer was timed on these, so they are only swept.
+// fp8_moe and bf16_moe at the sizes of Qwen3-30B-A3B and Qwen3.5-35B-A3B. No peer was timed on these, so they
+// are only swept.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -11,49 +12,47 @@
 namespace samebits::bench {
 namespace {
 
-constexpr std::int64_t kExperts = 128;
 constexpr std::int64_t kSlots = 8;
 constexpr std::int64_t kHidden = 2048;
-constexpr std::int64_t kIntermediate = 768;
 
 // Each token walks over the experts with a random start and odd stride, so no id repeats within a token,
 // nor between its copies.
-std::vector<std::int32_t> routes_of(std::int64_t tokens, int copies) {
+std::vector<std::int32_t> routes_of(std::int64_t tokens, std::int64_t experts, int copies) {
   std::mt19937 random(0);
   std::vector<std::int32_t> ids(copies * tokens * kSlots);
   for (std::int64_t token = 0; token < tokens; ++token) {
-    const std::int64_t start = random() % kExperts;
-    const std::int64_t stride = random() % kExperts | 1;
+    const std::int64_t start = random() % experts;
+    const std::int64_t stride = random() % experts | 1;
     for (std::int64_t i = 0; i < copies * kSlots; ++i)
       ids[(i / kSlots * tokens + token) * kSlots + i % kSlots] =
-          static_cast<std::int32_t>((start + i * stride) % kExperts);
+          static_cast<std::int32_t>((start + i * stride) % experts);
   }
   return ids;
 }
 
 template <class Op>
-Problem make(Pools& pools, std::int64_t tokens) {
+Problem make(Pools& pools, std::int64_t tokens, std::int64_t experts, std::int64_t intermediate) {
   constexpr bool kFp8 = std::is_same_v<Op, Fp8Moe>;
   const auto projection = [&](std::int64_t n, std::int64_t k) -> StackedWeights {
-    if (!kFp8) return {pools.random(DType::bf16, {kExperts, n, k})[0]};
-    return {pools.random(DType::e4m3, {kExperts, n, k}, 1, kFp8Values)[0],
-            pools.random(DType::f32, {kExperts, fp8_blocks(n), fp8_blocks(k)}, 1, kFp8Scales)[0]};
+    if (!kFp8) return {pools.random(DType::bf16, {experts, n, k})[0]};
+    return {pools.random(DType::e4m3, {experts, n, k}, 1, kFp8Values)[0],
+            pools.random(DType::f32, {experts, fp8_blocks(n), fp8_blocks(k)}, 1, kFp8Scales)[0]};
   };
   const Op first{.tokens = {.x = pools.random(DType::bf16, {tokens, kHidden})[0],
                             .weights = pools.random(DType::f32, {tokens, kSlots}, 1, kFp8Scales)[0],
                             .out = pools.scratch(DType::f32, {tokens, kHidden})[0],
                             .capacity = std::max(tokens, MoeTokens().capacity)},
-                 .gate = projection(kIntermediate, kHidden),
-                 .up = projection(kIntermediate, kHidden),
-                 .down = projection(kHidden, kIntermediate)};
+                 .gate = projection(intermediate, kHidden),
+                 .up = projection(intermediate, kHidden),
+                 .down = projection(kHidden, intermediate)};
 
-  constexpr std::int64_t kExpertWeights = 3 * kHidden * kIntermediate;
-  const double used = kExperts * (1 - std::pow(1 - 1.0 * kSlots / kExperts, tokens));
-  const Work work{used * kExpertWeights * (kFp8 ? 1 : 2), 2.0 * tokens * kSlots * kExpertWeights,
+  const std::int64_t expert_weights = 3 * kHidden * intermediate;
+  const double used = experts * (1 - std::pow(1 - 1.0 * kSlots / experts, tokens));
+  const Work work{used * expert_weights * (kFp8 ? 1 : 2), 2.0 * tokens * kSlots * expert_weights,
                   kFp8 ? kPeak8Bit : kPeak16Bit};
   const Rotation rotation = Rotation::of_weights(static_cast<std::int64_t>(work.bytes));
   const TensorView ids =
-      pools.indices(routes_of(tokens, rotation.copies)).reshape({rotation.copies * tokens, kSlots});
+      pools.indices(routes_of(tokens, experts, rotation.copies)).reshape({rotation.copies * tokens, kSlots});
   return make_problem(pools, rotation, work, {{first.tokens.out}}, [=](int copy) {
     Op op = first;
     op.tokens.ids = ids.slice(0, copy * tokens, tokens);
@@ -63,13 +62,20 @@ Problem make(Pools& pools, std::int64_t tokens) {
 
 template <class Op>
 std::vector<Case> cases() {
-  const char* family = std::is_same_v<Op, Fp8Moe> ? "fp8_moe" : "bf16_moe";
+  constexpr bool kFp8 = std::is_same_v<Op, Fp8Moe>;
+  const char* op = kFp8 ? "fp8_moe" : "bf16_moe";
   std::vector<Case> list;
-  for (const std::int64_t tokens : {1, 2, 4, 8, 16, 32, 64, 256, 768, 1024, 1536, 2048, 3072, 4096}) {
-    list.push_back(
-        {.family = family,
-         .name = fmt::format("{}/t{}_e{}_h{}_i{}", family, tokens, kExperts, kHidden, kIntermediate),
-         .make = [=](Pools& pools) { return make<Op>(pools, tokens); }});
+  const auto add = [&](const char* family, std::int64_t tokens, std::int64_t experts,
+                       std::int64_t intermediate) {
+    list.push_back({.family = family,
+                    .name = fmt::format("{}/t{}_e{}_h{}_i{}", op, tokens, experts, kHidden, intermediate),
+                    .make = [=](Pools& pools) { return make<Op>(pools, tokens, experts, intermediate); }});
+  };
+  for (const std::int64_t tokens : {1, 2, 4, 8, 16, 32, 64, 256, 768, 1024, 1536, 2048, 3072, 4096})
+    add(op, tokens, 128, 768);
+  if constexpr (kFp8) {
+    for (const std::int64_t tokens : {1, 4, 16, 64, 256, 1024, 2048, 4096})
+      add(kHybridShapes, tokens, 256, 512);
   }
   return list;
 }
