@@ -23,6 +23,10 @@ Spec rms_norm_spec();
 Spec rms_norm_quantize_spec();
 Spec swiglu_spec();
 Spec swiglu_quantize_spec();
+Spec hyper_inject_spec();
+Spec hyper_gates_spec();
+Spec hyper_mean_spec();
+Spec hyper_mix_spec();
 Spec route_spec();
 Spec top_k_spec();
 Spec rope_spec();
@@ -58,6 +62,10 @@ inline std::vector<Spec> all_specs() {
           rms_norm_quantize_spec(),
           swiglu_spec(),
           swiglu_quantize_spec(),
+          hyper_inject_spec(),
+          hyper_gates_spec(),
+          hyper_mean_spec(),
+          hyper_mix_spec(),
           route_spec(),
           top_k_spec(),
           rope_spec(),
