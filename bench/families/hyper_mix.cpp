@@ -43,7 +43,7 @@ Problem make(Pools& pools, std::int64_t rows) {
 
 std::vector<Case> cases() {
   std::vector<Case> list;
-  for (const int rows : {1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}) {
+  for (const int rows : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}) {
     list.push_back({.family = "hyper_mix",
                     .name = fmt::format("hyper_mix/m{}_h{}_r{}", rows, kWidth, kRank),
                     .make = [=](Pools& pools) { return make(pools, rows); }});

@@ -123,7 +123,7 @@ TEST(HyperMixGpu, MatchesTheTwinInPlaceWithWeightsLoadedEarly) {
         },
         ran);
   }
-  EXPECT_EQ(ran.size(), 4);
+  EXPECT_EQ(ran.size(), 5);
 }
 
 }  // namespace

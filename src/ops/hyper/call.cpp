@@ -23,6 +23,7 @@ Mix mix_of(const HyperMix& op, WorkspaceCursor& workspace) {
   mix.normed = take(op.down.dtype, kStreams * width);
   mix.sums = take(DType::f32, kStreams * mix.stream_pitch());
   mix.low = take(op.down.dtype, mix.rank);
+  mix.kept_injection = take(DType::f32, kStreams);
   return mix;
 }
 

@@ -87,9 +87,10 @@ struct Mix {
   bool constant_weights;
 
   // In the workspace.
-  Matrix normed;  // [rows, 4 H], in the weights' dtype
-  Matrix sums;    // [rows, 4 stream_pitch()] f32: each stream's share of down, then of inject
-  Matrix low;     // [rows, R], in the weights' dtype
+  Matrix normed;          // [rows, 4 H], in the weights' dtype
+  Matrix sums;            // [rows, 4 stream_pitch()] f32: each stream's share of down, then of inject
+  Matrix low;             // [rows, R], in the weights' dtype
+  Matrix kept_injection;  // [rows, 4] f32, for a variant that updates the streams last
 
   [[nodiscard]] SAMEBITS_HD int stream_pitch() const { return rank + kInjectColumns; }
   [[nodiscard]] SAMEBITS_HD float* sums_of(std::int64_t row, int stream) const {

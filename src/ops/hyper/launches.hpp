@@ -11,10 +11,11 @@ namespace samebits::hyper {
 template <int Streams>
 void launch_norm(const Mix& mix, const Launch& launch);
 
-// For few rows: writes mix.sums; then all that is left.
+// For few rows: all that follows launch_norm(). With `Norms` it is the whole mix: many blocks then norm each
+// stream, so none of them may store it, and that is left to the second launch.
 inline constexpr int kWarpRows = 16;
-void launch_warp_down(const Mix& mix, const Launch& launch);
-void launch_warp_up(const Mix& mix, const Launch& launch);
+template <bool Norms>
+void launch_warp_products(const Mix& mix, const Launch& launch);
 
 // A block's share of one stream's down projection.
 template <int Warpgroups, int BoxColumns, int Boxes, int Stages>

@@ -7,12 +7,12 @@
 namespace samebits::hyper {
 namespace {
 
+template <bool Norms>
 void launch_warps(const HyperMix& op, const Launch& launch) {
   WorkspaceCursor workspace(launch.workspace.data());
   const Mix mix = mix_of(op, workspace);
-  launch_norm<1>(mix, launch);
-  launch_warp_down(mix, launch);
-  launch_warp_up(mix, launch);
+  if (!Norms) launch_norm<1>(mix, launch);
+  launch_warp_products<Norms>(mix, launch);
 }
 
 template <class Tile, int NormStreams>
@@ -29,7 +29,8 @@ void launch_tiles(const HyperMix& op, const Launch& launch) {
 
 std::span<const Variant<HyperMix>> mix_kernels() {
   static constexpr Variant<HyperMix> kVariants[] = {
-      {"warps", launch_warps, nullptr, workspace_bytes},
+      {"norming_warps", launch_warps<true>, nullptr, workspace_bytes},
+      {"warps", launch_warps<false>, nullptr, workspace_bytes},
       {"narrow_tiles", launch_tiles<NarrowTile, 1>, nullptr, workspace_bytes},
       {"medium_tiles", launch_tiles<MediumTile, kStreams>, nullptr, workspace_bytes},
       {"wide_tiles", launch_tiles<WideTile, kStreams>, nullptr, workspace_bytes},
@@ -42,6 +43,7 @@ std::string_view estimate_mix_variant(const HyperMix& op) {
   const std::int64_t rows = op.out.shape[0];
   const std::int64_t rank = op.down.shape[0];
   const int sms = gpu_info(op.out.device.index).sm_count;
+  if (rows == 1) return "norming_warps";
   if (rows <= kWarpRows) return "warps";
   if (NarrowTile::blocks(rows, rank) <= sms) return "narrow_tiles";
   return MediumTile::blocks(rows, rank) <= sms ? "medium_tiles" : "wide_tiles";

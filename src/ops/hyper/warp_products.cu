@@ -4,7 +4,7 @@
 
 #include "core/launch.cuh"
 #include "ops/hyper/launches.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/hyper/stream_norm.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
@@ -34,7 +34,8 @@ __device__ __forceinline__ void chain(float (&sums)[4], PaddedRows a, int a_rows
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
   const std::byte* left = a.row(min(lane % kTall, a_rows - 1)) + lane / kTall * 16;
   const std::byte* right = b.row(min(lane % kShort, b_rows - 1)) + lane / kShort % 2 * 16;
-#pragma unroll 10
+  // The compiler loads two steps ahead, but only within one lap.
+#pragma unroll 20
   for (int offset = 0; offset < 2 * a.depth; offset += 32) {
     const ptx::Matrices pairs = ptx::load_matrices(right + offset);
     ptx::mma_16x8x16<Half>(sums, ptx::load_matrices(left + offset), pairs.pairs[0], pairs.pairs[1]);
@@ -47,22 +48,34 @@ __device__ __forceinline__ void expect(ptx::Barrier& landed, int rows, int depth
   ptx::publish_barriers();
 }
 
-// A warp takes 16 rows, one stream, and 8 rows of `down` or all of `inject`.
+// Norms a row's stream into `target`. The blocks of the first column tile keep it for the up projection.
 template <class Half>
-__global__ void __launch_bounds__(kWarpLanes) down_by_warps(Mix mix) {
+__device__ __forceinline__ void normalize_into(std::byte* target, const Mix& mix, int row, int stream) {
+  normalize_streams<1, false>(mix, row, stream, [&](int, int column, const Octet& normed) {
+    if (column >= mix.width) return;
+    const uint4 octet = narrow_octet<Half>(normed);
+    reinterpret_cast<uint4*>(target)[column / kOctet] = octet;
+    if (blockIdx.y == 0) mix.normed.row<uint4>(row)[(stream * mix.width + column) / kOctet] = octet;
+  });
+}
+
+// A block takes one stream, and 8 rows of `down` or all of `inject`. Either it is one warp, with 16 rows of
+// mix.normed, or it norms one row for itself.
+template <class Half, bool Norms>
+__global__ void __launch_bounds__(Norms ? kMaxNormThreads : kWarpLanes) down_by_warps(Mix mix) {
   extern __shared__ uint4 padded_rows[];
   __shared__ ptx::Barrier landed;
   ptx::allow_next_kernel();
   const int lane = static_cast<int>(threadIdx.x);
-  const int first_row = static_cast<int>(blockIdx.x) * kTall;
+  const int first_row = static_cast<int>(blockIdx.x) * (Norms ? 1 : kTall);
   const int first_column = static_cast<int>(blockIdx.y) * kShort;
   const int stream = static_cast<int>(blockIdx.z);
-  const int rows = min(kTall, static_cast<int>(mix.rows) - first_row);
+  const int rows = Norms ? 1 : min(kTall, static_cast<int>(mix.rows) - first_row);
   const bool is_inject = first_column == mix.rank;
   const int columns = is_inject ? kStreams : kShort;
   const PaddedRows weights{reinterpret_cast<std::byte*>(padded_rows), mix.width};
   const PaddedRows normed{weights.row(kShort), mix.width};
-  if (lane == 0) expect(landed, rows + columns, mix.width);
+  if (lane == 0) expect(landed, Norms ? columns : rows + columns, mix.width);
   __syncwarp();
 
   if (!mix.constant_weights) ptx::wait_for_prior_kernels();
@@ -70,10 +83,20 @@ __global__ void __launch_bounds__(kWarpLanes) down_by_warps(Mix mix) {
     const Half* source = is_inject ? mix.inject.row<Half>(lane) : mix.down.row<Half>(first_column + lane);
     ptx::load_bytes(weights.row(lane), source + stream * mix.width, 2 * mix.width, landed);
   }
-  ptx::wait_for_prior_kernels();
-  if (lane < rows) {
-    ptx::load_bytes(normed.row(lane), mix.normed.row<Half>(first_row + lane) + stream * mix.width,
-                    2 * mix.width, landed);
+  __syncwarp();
+  if constexpr (Norms) {
+    normalize_into<Half>(normed.row(0), mix, first_row, stream);
+    __syncthreads();
+    if (blockIdx.y == 0 && threadIdx.x == blockDim.x - 1 && mix.update.y.data != nullptr) {
+      mix.kept_injection.row<float>(first_row)[stream] = mix.update.injection.row<float>(first_row)[stream];
+    }
+    if (lane >= kWarpLanes) return;
+  } else {
+    ptx::wait_for_prior_kernels();
+    if (lane < rows) {
+      ptx::load_bytes(normed.row(lane), mix.normed.row<Half>(first_row + lane) + stream * mix.width,
+                      2 * mix.width, landed);
+    }
   }
   landed.wait(0);
   __syncwarp();
@@ -114,9 +137,25 @@ __device__ __forceinline__ void finish_gates(const Mix& mix, int first_row, int 
   }
 }
 
+// Step 1 for a block's columns, by `threads` threads. It uses the kept injection, since the new one may be
+// replacing the old meanwhile.
+__device__ __forceinline__ void update_columns(const Mix& mix, int first_row, int rows, int first_column,
+                                               int thread, int threads) {
+  const Update& update = mix.update;
+#pragma unroll 1
+  for (int item = thread; item < rows * kStreams * kTall; item += threads) {
+    const int row = first_row + item / (kStreams * kTall);
+    const int stream = item / kTall % kStreams;
+    const int column = first_column + item % kTall;
+    float& x = update.stream(row, stream)[column];
+    x = injected(x, mix.kept_injection.row<float>(row)[stream],
+                 load_float(update.y.row(row), update.y.dtype, column));
+  }
+}
+
 // A block takes 8 rows and 16 columns of the output, with a warp for each stream's logits.
 template <class Half>
-__global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix) {
+__global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix, bool updates) {
   extern __shared__ uint4 padded_rows[];
   __shared__ ptx::Barrier landed;
   __shared__ float logits[kStreams][kShort][kTall];
@@ -130,59 +169,70 @@ __global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix) {
   if (thread == 0) expect(landed, kStreams * kTall, mix.rank);
   __syncthreads();
 
-  const int row = thread / kTall;
-  const int column = thread % kTall;
   if (!mix.constant_weights) ptx::wait_for_prior_kernels();
   if (thread < kStreams * kTall) {
-    ptx::load_bytes(weights.row(thread), mix.up.row(thread / kTall * mix.width + first_column + column),
-                    2 * mix.rank, landed);
+    ptx::load_bytes(weights.row(thread),
+                    mix.up.row(thread / kTall * mix.width + first_column + thread % kTall), 2 * mix.rank,
+                    landed);
   }
   ptx::wait_for_prior_kernels();
-  Half normed[kStreams] = {};
-  if (row < rows) {
-#pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      normed[stream] = mix.normed.row<Half>(first_row + row)[stream * mix.width + first_column + column];
-    }
-  }
   finish_gates<Half>(mix, first_row, rows, low);
   landed.wait(0);
   __syncthreads();
 
-  if (const int stream = thread / kWarpLanes; stream < kStreams) {
+  // Other warps than those of the chains wait for memory meanwhile.
+  constexpr int kChainThreads = kStreams * kWarpLanes;
+  constexpr int kMeetingThreads = kChainThreads + kShort * kTall;
+  if (thread < kChainThreads) {
+    const int stream = thread / kWarpLanes;
+    const int lane = thread % kWarpLanes;
     float sums[4] = {};
     chain<Half>(sums, {weights.row(stream * kTall), mix.rank}, kTall, low, rows);
-    const int lane = thread % kWarpLanes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) logits[stream][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i];
+    ptx::sync_numbered<kMeetingThreads>(1);
+  } else if (thread < kMeetingThreads) {
+    const int row = (thread - kChainThreads) / kTall;
+    const int column = thread % kTall;
+    const Half* source = mix.normed.row<Half>(first_row + min(row, rows - 1)) + first_column + column;
+    float normed[kStreams];
+#pragma unroll
+    for (int stream = 0; stream < kStreams; ++stream) normed[stream] = widen(source[stream * mix.width]);
+    ptx::sync_numbered<kMeetingThreads>(1);
+    if (row >= rows) return;
+    const auto logit = [&](int stream) { return logits[stream][row][column]; };
+    store_float(mix.out.row(first_row + row), mix.out.dtype, first_column + column,
+                gated_mean({logit(0), logit(1), logit(2), logit(3)}, normed));
+  } else if (updates) {
+    update_columns(mix, first_row, rows, first_column, thread - kMeetingThreads,
+                   kUpThreads - kMeetingThreads);
   }
-  __syncthreads();
-  if (row >= rows) return;
-  const auto logit = [&](int stream) { return logits[stream][row][column]; };
-  store_float(mix.out.row(first_row + row), mix.out.dtype, first_column + column,
-              gated_mean({logit(0), logit(1), logit(2), logit(3)},
-                         {widen(normed[0]), widen(normed[1]), widen(normed[2]), widen(normed[3])}));
+}
+
+template <class Half, bool Norms>
+void launch_both(const Mix& mix, const Launch& launch) {
+  constexpr std::int64_t kBlockRows = Norms ? 1 : kTall;
+  const int tiles = mix.rank / kShort + (mix.inject.data != nullptr ? 1 : 0);
+  const std::size_t down_rows = kShort + std::min(mix.rows, kBlockRows);
+  launch_kernel<down_by_warps<Half, Norms>>({.blocks = dim3(ceil_div(mix.rows, kBlockRows), tiles, kStreams),
+                                             .threads = dim3(Norms ? norm_threads(mix) : kWarpLanes),
+                                             .shared_bytes = down_rows * PaddedRows::pitch(mix.width)},
+                                            launch.stream, mix);
+  constexpr std::size_t kUpRows = kStreams * kTall + kShort;
+  launch_kernel<up_by_warps<Half>>({.blocks = dim3(ceil_div(mix.rows, kShort), mix.width / kTall),
+                                    .threads = dim3(kUpThreads),
+                                    .shared_bytes = kUpRows * PaddedRows::pitch(mix.rank)},
+                                   launch.stream, mix, Norms && mix.update.y.data != nullptr);
 }
 
 }  // namespace
 
-void launch_warp_down(const Mix& mix, const Launch& launch) {
-  const int tiles = mix.rank / kShort + (mix.inject.data != nullptr ? 1 : 0);
-  const std::size_t rows = kShort + std::min<std::int64_t>(mix.rows, kTall);
-  const Grid grid{.blocks = dim3(ceil_div(mix.rows, kTall), tiles, kStreams),
-                  .threads = dim3(kWarpLanes),
-                  .shared_bytes = rows * PaddedRows::pitch(mix.width)};
-  if (mix.down.dtype == DType::f16) return launch_kernel<down_by_warps<F16>>(grid, launch.stream, mix);
-  launch_kernel<down_by_warps<Bf16>>(grid, launch.stream, mix);
+template <bool Norms>
+void launch_warp_products(const Mix& mix, const Launch& launch) {
+  mix.down.dtype == DType::f16 ? launch_both<F16, Norms>(mix, launch) : launch_both<Bf16, Norms>(mix, launch);
 }
 
-void launch_warp_up(const Mix& mix, const Launch& launch) {
-  constexpr std::size_t kRows = kStreams * kTall + kShort;
-  const Grid grid{.blocks = dim3(ceil_div(mix.rows, kShort), mix.width / kTall),
-                  .threads = dim3(kUpThreads),
-                  .shared_bytes = kRows * PaddedRows::pitch(mix.rank)};
-  if (mix.down.dtype == DType::f16) return launch_kernel<up_by_warps<F16>>(grid, launch.stream, mix);
-  launch_kernel<up_by_warps<Bf16>>(grid, launch.stream, mix);
-}
+template void launch_warp_products<false>(const Mix&, const Launch&);
+template void launch_warp_products<true>(const Mix&, const Launch&);
 
 }  // namespace samebits::hyper
