@@ -38,6 +38,12 @@ std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fa
   return value.get<std::int64_t>();
 }
 
+std::int64_t Config::size_at_most(const std::string& key, std::int64_t limit) {
+  const std::int64_t value = size(key);
+  if (value > limit) refuse_option(key, fmt::format("must be at most {}, not {}", limit, value));
+  return value;
+}
+
 double Config::positive(const std::string& key, std::optional<double> fallback) {
   const Json value = take_or(key, fallback ? Json(*fallback) : Json());
   if (!value.is_number() || value.get<double>() <= 0) {

@@ -26,6 +26,7 @@ class Config {
   Json take(const std::string& key);
   // Without a fallback, the option is required.
   std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {});  // 1 to kMaxSize.
+  std::int64_t size_at_most(const std::string& key, std::int64_t limit);
   double positive(const std::string& key, std::optional<double> fallback = {});
   bool flag(const std::string& key, bool fallback);
   Json one_of(const std::string& key, const std::vector<Json>& supported, const Json& fallback = {});

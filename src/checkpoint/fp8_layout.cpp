@@ -43,7 +43,7 @@ Fp8Scheme take_fp8_scheme(Config& scheme) {
   scheme.allow_only("activation_scheme", "dynamic");
   scheme.allow_only("fmt", "e4m3");
   // These lists are often wrong. The stored dtypes say which modules are quantized.
-  scheme.drop({"modules_to_not_convert", "ignored_layers"});
+  scheme.drop({"modules_to_not_convert", "modules_to_convert", "ignored_layers"});
   return {.ue8m0 = scheme.one_of("scale_fmt", {"float", "ue8m0"}, "float") == "ue8m0"};
 }
 

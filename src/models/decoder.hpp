@@ -1,19 +1,24 @@
-// Llama, Qwen2 and Qwen3, dense or with experts, written once in ops for every device.
+// Every architecture, as layers of a mixer and a feed-forward block, written once in ops for every device.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.hpp"
 #include "models/activations.hpp"
 #include "models/batch.hpp"
+#include "models/connection.hpp"
 #include "models/decoder_config.hpp"
 #include "models/executor.hpp"
 #include "models/feed_forward.hpp"
 #include "models/linear.hpp"
+#include "models/mixer.hpp"
 #include "models/model_cache.hpp"
+#include "models/ngram_embedding.hpp"
 #include "models/storage.hpp"
 #include "models/weight_slots.hpp"
 #include "samebits/model.hpp"
@@ -24,6 +29,9 @@ class Decoder {
  public:
   Decoder(const std::filesystem::path& folder, const LoadOptions& options);
   Decoder(DecoderConfig config, Checkpoint checkpoint, const LoadOptions& options);
+  // Its layers refer to its config.
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
 
   [[nodiscard]] const DecoderConfig& config() const { return config_; }
   [[nodiscard]] Device device() const { return weights_.device(); }
@@ -44,7 +52,7 @@ class Decoder {
   // 3] with each row's token and the two before it, or -1 where there is none, it writes those rows on the
   // CPU.
   void look_up_ngrams(const TensorView& contexts, const TensorView& ngrams) const;
-  // Adds the batch to the cache, and returns its rows after the final norm, which lie in `room`.
+  // Adds the batch to the cache, and returns its rows as the head takes them, which lie in `room`.
   TensorView forward(Executor& execute, const Batch& batch, const ModelCache& state,
                      const Activations& room) const;
   // `hidden` is any run of the rows that forward() returned.
@@ -53,18 +61,17 @@ class Decoder {
 
  private:
   struct Layer {
-    TensorView attention_norm;
-    Linear qkv;
-    std::optional<TensorView> q_norm;
-    std::optional<TensorView> k_norm;
-    Linear attention_out;
-    TensorView mlp_norm;
+    std::optional<NgramEmbedding> ngrams;
+    std::unique_ptr<Connection> to_mixer;
+    std::unique_ptr<Mixer> mixer;
+    std::unique_ptr<Connection> to_feed_forward;
     FeedForward feed_forward;
   };
 
   void load(const LoadOptions& options);
-  void attend(Executor& execute, std::size_t index, const Batch& batch, const ModelCache& state,
-              const Activations& x) const;
+  Layer load_layer(WeightLoader& loader, const std::string& prefix, std::int64_t index) const;
+  [[nodiscard]] Needs needs(std::int64_t rows) const;
+  void embed(Executor& execute, const Batch& batch, const Activations& x) const;
 
   DecoderConfig config_;
   Checkpoint checkpoint_;
@@ -73,7 +80,7 @@ class Decoder {
   PlantedFault fault_;
   TensorView embedding_;
   std::vector<Layer> layers_;
-  TensorView final_norm_;
+  std::unique_ptr<Connection> to_head_;
   Linear head_;
   std::uint64_t weights_version_ = 0;
 };

@@ -85,7 +85,8 @@ struct DecoderConfig {
   IndexerConfig indexer;
   HyperConnectionConfig hyper;
   NgramConfig ngrams;
-  bool tied_head = false;  // The embedding table is also the output matrix.
+  bool multimodal = false;  // Checkpoints may wrap the text model, beside a vision tower and a draft layer.
+  bool tied_head = false;   // The embedding table is also the output matrix.
   bool qkv_bias = false;
   bool attention_out_bias = false;
   bool mlp_bias = false;
@@ -98,6 +99,7 @@ struct DecoderConfig {
     for (std::int64_t layer = 0; layer < layers; ++layer) count += mixture.is_sparse(layer) ? 1 : 0;
     return count;
   }
+  [[nodiscard]] std::int64_t residual_width() const { return hyper.streams * hidden; }
   [[nodiscard]] std::int64_t attention_layers() const { return layers - std::ssize(delta_net.layers); }
   [[nodiscard]] std::int64_t indexed_layers() const { return indexer.heads > 0 ? attention_layers() : 0; }
   // Whether a sequence has state beside its pages.

@@ -23,34 +23,42 @@ Decoder::Decoder(DecoderConfig config, Checkpoint checkpoint, const LoadOptions&
 }
 
 void Decoder::load(const LoadOptions& options) {
-  const std::int64_t hidden = config_.hidden;
-  const std::int64_t q_size = config_.heads * config_.head_size;
-  const std::int64_t kv_size = config_.kv_heads * config_.head_size;
   WeightLoader loader(checkpoint_, weights_, slots_, options, config_.quantization);
+  std::string root = "model.";
+  if (config_.multimodal) {
+    std::string other = "model.language_model.";
+    if (checkpoint_.holds(other + "embed_tokens.weight")) std::swap(root, other);
+    slots_.set_prefix_alias(other, root);  // A trainer may have loaded either class.
+    for (const char* unused : {"model.visual.", "model.language_model.visual.", "mtp."})
+      loader.ignore_all_under(unused);
+  }
 
-  embedding_ = loader.embedding("model.embed_tokens", config_.vocabulary, hidden);
+  embedding_ = loader.embedding(root + "embed_tokens", config_.vocabulary, config_.hidden);
   for (std::int64_t index = 0; index < config_.layers; ++index) {
-    const std::string prefix = fmt::format("model.layers.{}.", index);
-    const std::string attention = prefix + "self_attn.";
-    Layer& layer = layers_.emplace_back();
-    layer.attention_norm = loader.norm(prefix + "input_layernorm", hidden);
-    layer.qkv = loader.linear(
-        {{attention + "q_proj", q_size}, {attention + "k_proj", kv_size}, {attention + "v_proj", kv_size}},
-        hidden, config_.qkv_bias);
-    if (config_.qk_norm) {
-      layer.q_norm = loader.norm(attention + "q_norm", config_.head_size);
-      layer.k_norm = loader.norm(attention + "k_norm", config_.head_size);
-    }
-    layer.attention_out = loader.linear({{attention + "o_proj", hidden}}, q_size, config_.attention_out_bias);
-    layer.mlp_norm = loader.norm(prefix + "post_attention_layernorm", hidden);
-    layer.feed_forward = FeedForward(loader, prefix + "mlp", config_, index);
-    // Old checkpoints store these, though they follow from the config.
-    loader.ignore(attention + "rotary_emb.inv_freq");
+    layers_.push_back(load_layer(loader, fmt::format("{}layers.{}.", root, index), index));
     checkpoint_.evict_all();
   }
-  final_norm_ = loader.norm("model.norm", hidden);
+  to_head_ = config_.hyper.streams > 1
+                 ? load_hyper_connection(loader, root + "hyper_connection_mixer", config_, true)
+                 : load_pre_norm(loader, root + "norm", config_);
   head_ = loader.head("lm_head", config_.tied_head);
   loader.finish();
+}
+
+Decoder::Layer Decoder::load_layer(WeightLoader& loader, const std::string& prefix,
+                                   std::int64_t index) const {
+  const auto connection = [&](const char* norm, const char* hyper) {
+    return config_.hyper.streams > 1 ? load_hyper_connection(loader, prefix + hyper, config_, false)
+                                     : load_pre_norm(loader, prefix + norm, config_);
+  };
+  Layer layer{.to_mixer = connection("input_layernorm", "attn_hyper_connection"),
+              .mixer = config_.delta_net.layers.contains(index)
+                           ? load_delta_net(loader, prefix + "linear_attn", config_, index)
+                           : load_attention(loader, prefix + "self_attn", config_, index),
+              .to_feed_forward = connection("post_attention_layernorm", "mlp_hyper_connection"),
+              .feed_forward = FeedForward(loader, prefix + "mlp", config_, index)};
+  if (config_.ngrams.layers.contains(index)) layer.ngrams.emplace(loader, prefix + "ple", config_, index);
+  return layer;
 }
 
 }  // namespace samebits

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -25,12 +27,21 @@ class Experts {
     std::visit(
         [&](auto op) {
           op.tokens = tokens;
+          op.tokens.capacity = kManyTokens;
+          if (tokens.x.shape[0] > kFewTokens && plan(op).workspace_bytes > kRoomyWorkspace)
+            op.tokens.capacity = kFewTokens;
           execute(op);
         },
         op_);
   }
 
  private:
+  // How many are taken at once. Each further part of a pass reads every expert again, while the workspace
+  // grows with a part.
+  static constexpr std::int64_t kManyTokens = 8192;
+  static constexpr std::int64_t kFewTokens = 4096;
+  static constexpr std::size_t kRoomyWorkspace = std::size_t{1} << 30;
+
   std::variant<DenseMoe, Fp8Moe, Exl3Moe> op_;
   std::optional<Exl3Experts> exl3_weights_;
 };

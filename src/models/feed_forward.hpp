@@ -16,13 +16,11 @@ class WeightLoader;
 
 class FeedForward {
  public:
-  FeedForward() = default;
   FeedForward(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
               std::int64_t layer);
 
-  [[nodiscard]] bool has_fp8() const;
-  // The intermediate size of the MLP or the shared expert; zero if there is neither.
-  [[nodiscard]] std::int64_t mlp_width() const { return mlp_ ? mlp_->intermediate : 0; }
+  [[nodiscard]] bool has_fp8_experts() const { return mixture_ && mixture_->experts.has_fp8(); }
+  [[nodiscard]] Needs needs(Scratch scratch, DType dtype) const;
   [[nodiscard]] InputForms reads() const;
   // From x.normed, in those forms, to x.delta.
   void apply(Executor& execute, const Activations& x) const;
@@ -35,7 +33,8 @@ class FeedForward {
 
     static Mlp load(WeightLoader& loader, const std::string& module, const DecoderConfig& config,
                     std::int64_t intermediate);
-    void apply(Executor& execute, const Activations& x, const TensorView& out) const;
+    void apply(Executor& execute, const Activations& x, const TensorView& projected,
+               const TensorView& out) const;
   };
 
   struct Mixture {
@@ -45,6 +44,14 @@ class FeedForward {
     bool renormalize;
   };
 
+  struct Buffers {
+    TensorView gate_up;
+    TensorView shared;  // f32: the shared expert's output.
+  };
+
+  Buffers take_buffers(Scratch& scratch, DType dtype) const;
+
+  std::int64_t hidden_;
   std::optional<Mlp> mlp_;  // Beside a mixture, it is the shared expert.
   std::optional<Mixture> mixture_;
 };

@@ -24,6 +24,10 @@ TensorView Fp8Scratch::scales(const TensorView& x) const {
   return scales_.slice(0, 0, shape.product()).reshape(shape);
 }
 
+void Fp8Scratch::quantize(Executor& execute, const TensorView& x, bool ue8m0) const {
+  execute(Fp8Quantize{.x = x, .q = values(x), .scale = scales(x), .ue8m0 = ue8m0});
+}
+
 InputForms Linear::reads() const {
   InputForms forms{.ue8m0 = ue8m0};
   for (const auto& projection : projections) {
@@ -33,10 +37,22 @@ InputForms Linear::reads() const {
   return forms;
 }
 
+std::int64_t Linear::fp8_columns() const {
+  for (const auto& projection : projections) {
+    const auto* gemm = std::get_if<Projection>(&projection);
+    if (gemm != nullptr && gemm->scale) return gemm->weight.shape[1];
+  }
+  return 0;
+}
+
+const TensorView* Linear::plain_matrix() const {
+  const auto* gemm = projections.size() == 1 ? std::get_if<Projection>(&projections.front()) : nullptr;
+  return gemm != nullptr && !gemm->scale ? &gemm->weight : nullptr;
+}
+
 void Linear::apply(Executor& execute, const TensorView& x, const TensorView& out,
                    const Fp8Scratch& scratch) const {
-  if (has_fp8())
-    execute(Fp8Quantize{.x = x, .q = scratch.values(x), .scale = scratch.scales(x), .ue8m0 = ue8m0});
+  if (has_fp8()) scratch.quantize(execute, x, ue8m0);
   multiply(execute, x, out, scratch);
 }
 
@@ -47,11 +63,17 @@ void Linear::multiply(Executor& execute, const TensorView& x, const TensorView& 
     return out.slice(1, std::exchange(column, column + count), count);
   };
   Exl3Linears together;
+  const auto run_together = [&] {
+    if (together.layers.size() == 1) execute(together.layers.front());
+    if (together.layers.size() > 1) execute(together);
+    together.layers.clear();
+  };
   for (const auto& projection : projections) {
     if (const auto* exl3 = std::get_if<Exl3Projection>(&projection)) {
       Exl3Linear& op = together.layers.emplace_back(exl3->op);
       op.x = x;
       op.out = next_columns(exl3->outputs);
+      if (together.layers.size() == Exl3Linears::kMaxLayers) run_together();
       continue;
     }
     const auto& [weight, scale, bias] = std::get<Projection>(projection);
@@ -68,8 +90,7 @@ void Linear::multiply(Executor& execute, const TensorView& x, const TensorView& 
       execute(DenseGemm{.a = x, .b = weight, .out = part, .bias = bias, .constant_weights = true});
     }
   }
-  if (together.layers.size() == 1) execute(together.layers.front());
-  if (together.layers.size() > 1) execute(together);
+  run_together();
 }
 
 }  // namespace samebits

@@ -32,6 +32,7 @@ class Fp8Scratch {
   // For an input of x's shape.
   [[nodiscard]] TensorView values(const TensorView& x) const;
   [[nodiscard]] TensorView scales(const TensorView& x) const;
+  void quantize(Executor& execute, const TensorView& x, bool ue8m0) const;
 
  private:
   TensorView values_;
@@ -51,11 +52,15 @@ struct InputForms {
 
 // Projections of one input, whose outputs lie side by side: query, key and value, say.
 struct Linear {
-  std::vector<std::variant<Projection, Exl3Projection>> projections;  // At most three.
+  std::vector<std::variant<Projection, Exl3Projection>> projections;
   bool ue8m0 = false;
 
   [[nodiscard]] InputForms reads() const;
-  [[nodiscard]] bool has_fp8() const { return reads().fp8; }
+  [[nodiscard]] bool has_fp8() const { return fp8_columns() > 0; }
+  // How wide its input is in an Fp8Scratch; zero if it reads none.
+  [[nodiscard]] std::int64_t fp8_columns() const;
+  // The weight, if that is one 16-bit matrix.
+  [[nodiscard]] const TensorView* plain_matrix() const;
   // x is [rows, K]. The weights must not be written while any of the work is unfinished.
   void apply(Executor& execute, const TensorView& x, const TensorView& out, const Fp8Scratch& scratch) const;
   // The same where x and the scratch already hold whichever forms it reads.

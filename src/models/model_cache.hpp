@@ -20,14 +20,22 @@ struct CacheShape {
 // It starts with any content.
 class ModelCache {
  public:
+  // A layer has only those that its kind needs.
   struct Layer {
     TensorView keys;  // [pages, page_size, kv_heads, head_size]
     TensorView values;
+    TensorView index_keys;  // One for each block of a page.
+
+    // For each state.
+    TensorView raw_index_keys;
+    TensorView delta_matrices;
+    TensorView delta_history;
+    TensorView ngram_history;
   };
 
   ModelCache(const DecoderConfig& config, DType dtype, Device device, const CacheShape& shape);
 
-  // All but the RoPE table's.
+  // All but the RoPE table's. It is linear in pages and in states.
   static std::size_t bytes_for(const DecoderConfig& config, DType dtype, const CacheShape& shape);
   [[nodiscard]] std::size_t bytes() const { return storage_.bytes(); }
 

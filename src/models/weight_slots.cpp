@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "checkpoint/convert.hpp"
 #include "checkpoint/fp8_layout.hpp"
 #include "checkpoint/json.hpp"
 #include "core/check.hpp"
@@ -15,6 +16,7 @@ namespace {
 using Slot = WeightSlots::Slot;
 
 Dims shape_of(const Slot& slot) {
+  if (slot.derivation) return slot.derivation->shape;
   Dims shape = slot.parts.front().weight.shape;
   if (slot.parts.size() > 1) shape[-2] *= std::ssize(slot.parts);
   return shape;
@@ -22,7 +24,7 @@ Dims shape_of(const Slot& slot) {
 
 ScaledWeight as_rows(const ScaledWeight& view) {
   if (view.weight.rank() > 1) return view;
-  return {.weight = view.weight.reshape({1, view.weight.shape[0]})};
+  return {.weight = view.weight.reshape({1, view.weight.elements()})};
 }
 
 // Gathers the writes of one update.
@@ -33,12 +35,13 @@ class Planner {
 
   void add(const std::string& name, const TensorView& tensor, const Slot& slot) {
     used_.insert(name);
+    if (slot.fixed) require_unchanged(name, tensor, *slot.fixed);
     if (slot.parts.empty()) return;
     if (slot.mapped) {
       refuse("tensor {} is read from the mapped file: to update it, load the model with copy_weights", name);
     }
     check_view(name, tensor, shape_of(slot));
-    const ScaledWeight source = as_rows(with_scales(name, tensor, slot));
+    const ScaledWeight source = as_rows(source_of(name, tensor, slot));
     std::int64_t row = 0;
     for (const ScaledWeight& whole : slot.parts) {
       const ScaledWeight target = as_rows(whole);
@@ -72,8 +75,21 @@ class Planner {
     }
   }
 
-  ScaledWeight with_scales(const std::string& name, const TensorView& tensor, const Slot& slot) {
-    if (std::ranges::find(kFloatTypes, tensor.dtype) != kFloatTypes.end()) return {.weight = tensor};
+  void require_unchanged(const std::string& name, const TensorView& tensor, const TensorView& fixed) const {
+    const TensorView rows = as_rows({.weight = fixed}).weight;
+    if (tensor.shape == fixed.shape) {
+      const TensorView given = as_rows({.weight = tensor}).weight;
+      check_view(name, given, rows.shape);
+      if (same_content(given, rows, on_read_)) return;
+    }
+    refuse("tensor {} belongs to an n-gram table, which cannot be changed in place", name);
+  }
+
+  ScaledWeight source_of(const std::string& name, const TensorView& tensor, const Slot& slot) {
+    if (std::ranges::find(kFloatTypes, tensor.dtype) != kFloatTypes.end()) {
+      if (!slot.derivation) return {.weight = tensor};
+      return {.weight = update_.made.emplace_back(slot.derivation->apply(tensor))};
+    }
     const ScaledWeight& target = slot.parts.front();
     if (tensor.dtype != DType::e4m3 || !target.scale) {
       refuse("tensor {} is {}, but must be f32 or bf16 or f16{}", name, to_string(tensor.dtype),
@@ -89,7 +105,7 @@ class Planner {
       if (found == tensors_.end()) continue;
       check_view(scale_name, found->second, fp8_scale_shape(tensor.shape));
       used_.insert(found->first);
-      return {tensor, update_.scales.emplace_back(widen_fp8_scales(scale_name, found->second)).view()};
+      return {tensor, update_.made.emplace_back(widen_fp8_scales(scale_name, found->second)).view()};
     }
     refuse("tensor {} is e4m3, so {} must come in the same update", name, scale_names.front());
   }
@@ -117,10 +133,26 @@ class Planner {
 
 }  // namespace
 
+Tensor Derivation::apply(const TensorView& tensor) const {
+  const Tensor aligned = Tensor::copy_of(tensor, Device::cpu());
+  Tensor stored = rounded_copy(aligned.view().reshape({tensor.elements()}), dtype);
+  if (!adds_one) return stored;
+  Tensor factors = rounded_copy(stored, DType::f32);
+  std::for_each_n(factors.as<float>(), tensor.elements(), [](float& factor) { factor += 1; });
+  return factors;
+}
+
+const Slot* WeightSlots::find(const std::string& name) const {
+  auto found = slots_.find(name);
+  if (found == slots_.end() && name.starts_with(alias_))
+    found = slots_.find(prefix_ + name.substr(alias_.size()));
+  return found == slots_.end() ? nullptr : &found->second;
+}
+
 WeightUpdate WeightSlots::plan(const NamedTensors& tensors, Device device, const OnRead& on_read) const {
   Planner planner(tensors, device, on_read);
   for (const auto& [name, tensor] : tensors) {
-    if (const auto slot = slots_.find(name); slot != slots_.end()) planner.add(name, tensor, slot->second);
+    if (const Slot* slot = find(name)) planner.add(name, tensor, *slot);
   }
   for (const auto& [name, tensor] : tensors) {
     if (!planner.used(name)) refuse_stranger(name);
