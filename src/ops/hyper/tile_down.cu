@@ -117,13 +117,15 @@ __global__ void __launch_bounds__(Tile::kWarpgroups* ptx::kWarpgroupThreads)
     }
     __syncwarp();
     ptx::wgmma_wait<0>();
-    if (lane < Tile::kBoxes) ptx::arrive_at(ptx::cluster_address(&memory.barriers[stage.index].empty, lane));
+    if (lane < Tile::kBoxes && slab + Tile::kStages < slabs) {
+      ptx::arrive_at(ptx::cluster_address(&memory.barriers[stage.index].empty, lane));
+    }
     previous = stage;
     stage.advance(Tile::kStages);
   }
   __syncwarp();
 
-  // No block may end while the other can still reach its barriers.
+  // No block may end while a box that it asked for is still on its way to the other.
   if constexpr (kShares) ptx::cluster_arrive();
   const int first_row = static_cast<int>(blockIdx.x) * Tile::kRows + warp * 16;
   const int first_column = static_cast<int>(blockIdx.y) * Tile::kColumns;
