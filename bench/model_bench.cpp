@@ -22,7 +22,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::int64_t kChunk = 4096;
+constexpr std::int64_t kLongestCheckedPrompt = 4096;  // Twice the budget of sparse attention.
 constexpr int kWarmSteps = 3;  // A shape runs plainly, is captured, and is then replayed.
 constexpr int kTimedSteps = 15;
 constexpr int kTimedPrefills = 5;
@@ -54,6 +54,10 @@ Timing time_each(int count, const std::function<void()>& step) {
   return timing_of(times);
 }
 
+void require_finite(const Completion& completion) {
+  if (completion.finish != Finish::max_tokens) throw Error("its logits are not finite");
+}
+
 // One case on an engine of its own. A failed check throws.
 class Trial {
  public:
@@ -62,19 +66,20 @@ class Trial {
     std::mt19937 random(0);
     for (Request& request : batch_) {
       request = {
-          .prompt = std::vector<Token>(which.context), .max_tokens = max_tokens(), .hash_logits = false};
+          .prompt = std::vector<Token>(timed_prompt()), .max_tokens = max_tokens(), .hash_logits = false};
       for (Token& token : request.prompt) token = static_cast<Token>(random() % config().vocabulary);
     }
   }
 
   void check() {
     std::vector<Request> batch = batch_;
-    for (Request& request : batch) request.record_experts = config().mixture.experts > 0;
+    for (Request& request : batch) {
+      request.prompt.resize(checked_prompt());
+      request.record_experts = config().mixture.experts > 0;
+    }
     batch.back().hash_logits = true;
     const std::vector<Completion> together = engine_.complete(batch);
-    for (const Completion& one : together) {
-      if (one.finish != Finish::max_tokens) throw Error("its logits are not finite");
-    }
+    std::ranges::for_each(together, require_finite);
     if (engine_.complete({batch.back()}).at(0).logits_sha256 != together.back().logits_sha256) {
       throw Error("a request's logits differ between a batch and alone");
     }
@@ -105,7 +110,7 @@ class Trial {
   // What is timed. Decoding needs the requests that time() submits.
   void step() {
     if (!decodes()) {
-      engine_.complete({batch_.front()});
+      require_finite(engine_.complete({batch_.front()}).at(0));
     } else if (std::ssize(engine_.step()) != case_.streams) {
       throw Error("a step left out some of its requests");
     }
@@ -120,12 +125,24 @@ class Trial {
   // The first request decodes while the others are prefilled, and outlasts the profiled steps.
   [[nodiscard]] std::int64_t max_tokens() const {
     if (!decodes()) return 1;
-    return ceil_div(case_.streams * case_.context, kChunk) + kWarmSteps + kTimedSteps + kProfiledRuns + 4;
+    const std::int64_t waiting =
+        case_.streams > 1 ? ceil_div(case_.streams * case_.context, case_.model.chunk) : 0;
+    return waiting + kWarmSteps + kTimedSteps + kProfiledRuns + 4;
+  }
+
+  // A request that would pass the context limit starts early enough to end at its last position.
+  [[nodiscard]] std::int64_t timed_prompt() const {
+    return std::min(case_.context, config().rope.positions + 1 - max_tokens());
+  }
+  [[nodiscard]] std::int64_t checked_prompt() const {
+    return std::min(timed_prompt(), kLongestCheckedPrompt);
   }
 
   [[nodiscard]] EngineOptions engine_options() const {
-    EngineOptions options{.chunk = kChunk, .reuse_prefixes = false};
-    options.cache_tokens = std::ssize(batch_) * round_up(case_.context + max_tokens(), options.page_size);
+    EngineOptions options{.chunk = case_.model.chunk, .reuse_prefixes = false};
+    const auto room = [&](std::int64_t prompt) { return round_up(prompt + max_tokens(), options.page_size); };
+    options.cache_tokens =
+        std::max(std::ssize(batch_) * room(checked_prompt()), case_.streams * room(timed_prompt()));
     return options;
   }
 
@@ -133,13 +150,13 @@ class Trial {
   [[nodiscard]] double mean_spread(const std::vector<Completion>& completions) const {
     const std::int64_t width = config().sparse_layers() * config().mixture.experts_per_token;
     const bool across = case_.streams > 1;
-    const std::int64_t size = across ? case_.streams : std::min(kRouteWindow, case_.context);
-    const std::int64_t groups = across ? max_tokens() - 1 : case_.context / size;
+    const std::int64_t size = across ? case_.streams : std::min(kRouteWindow, checked_prompt());
+    const std::int64_t groups = across ? max_tokens() - 1 : checked_prompt() / size;
     double sum = 0;
     for (std::int64_t group = 0; group < groups; ++group) {
       std::vector<std::span<const std::int32_t>> tokens;
       for (std::int64_t i = 0; i < size; ++i) {
-        const std::int64_t position = across ? case_.context + group : group * size + i;
+        const std::int64_t position = across ? checked_prompt() + group : group * size + i;
         tokens.push_back(std::span(completions[across ? i : 0].experts).subspan(position * width, width));
       }
       sum += route_spread(config(), tokens);
@@ -172,10 +189,9 @@ double route_spread(const DecoderConfig& config, const std::vector<std::span<con
 const Model& ModelBench::model_for(const RandomModel& wanted) {
   if (model_ && model_name_ == wanted.name) return *model_;
   model_.reset();
-  const RandomCheckpoint checkpoint(wanted.config, wanted.format, 0, options_.device);
+  const RandomCheckpoint& checkpoint = checkpoint_.emplace(wanted.config, wanted.format, 0, options_.device);
   model_name_ = wanted.name;
-  weight_bytes_ = 0;
-  for (const auto& [name, tensor] : checkpoint.tensors()) weight_bytes_ += tensor.span_bytes();
+  weight_bytes_ = checkpoint.device_bytes();
   return model_.emplace(model_of(wanted.config, checkpoint.tensors(), options_));
 }
 

@@ -32,6 +32,7 @@ class ModelBench {
 
   LoadOptions options_;
   bool profile_;
+  std::optional<RandomCheckpoint> checkpoint_;  // The model reads its n-gram table there.
   std::optional<Model> model_;
   std::string model_name_;
   std::size_t weight_bytes_ = 0;

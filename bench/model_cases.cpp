@@ -33,13 +33,69 @@ DecoderConfig qwen3_30b_a3b() {
   return config;
 }
 
+// Every fourth layer has attention.
+DecoderConfig hybrid(std::int64_t layers) {
+  DecoderConfig config{.layers = layers,
+                       .vocabulary = 248320,
+                       .kv_heads = 2,
+                       .head_size = 256,
+                       .norm_epsilon = 1e-6F,
+                       .rope = {.positions = 262144, .rotary_size = 64, .theta = 1e7},
+                       .delta_net = {.key_heads = 16},
+                       .qk_norm = true,
+                       .attention_gate = true,
+                       .norms_add_one = true};
+  for (std::int64_t layer = 0; layer < layers; ++layer) {
+    if (layer % 4 != 3) config.delta_net.layers.insert(layer);
+  }
+  return config;
+}
+
+DecoderConfig qwen3_5_35b_a3b() {
+  DecoderConfig config = hybrid(40);
+  config.architecture = "qwen3_5_moe";
+  config.hidden = 2048;
+  config.heads = 16;
+  config.delta_net.value_heads = 32;
+  config.mixture = {.experts = 256,
+                    .experts_per_token = 8,
+                    .intermediate = 512,
+                    .shared_intermediate = 512,
+                    .renormalize = true};
+  return config;
+}
+
+const char* family_of(const ModelCase& which) {
+  const DecoderConfig& config = which.model.config;
+  if (!config.is_recurrent()) return config.mixture.experts > 0 ? "model_moe" : "model_dense";
+  return which.phase == ModelCase::Phase::decode ? "model_hybrid" : "model_hybrid_prefill";
+}
+
 }  // namespace
+
+DecoderConfig flash_next(std::int64_t layers) {
+  DecoderConfig config = hybrid(layers);
+  config.architecture = "qwen4_exp";
+  config.hidden = 2560;
+  config.heads = 24;
+  config.delta_net.value_heads = 48;
+  config.delta_net.sigmoid_gate = true;
+  config.mixture = {.experts = 512,
+                    .experts_per_token = 10,
+                    .intermediate = 640,
+                    .shared_intermediate = 640,
+                    .renormalize = true};
+  config.indexer = {.heads = 4, .blocks = 512};
+  config.hyper = {.streams = 4, .rank = 320};
+  config.ngrams = {.layers = {1}, .heads_per_ngram = 8, .width = 2560};
+  return config;
+}
 
 Case case_of(const ModelCase& which) {
   const std::string shape = which.phase == ModelCase::Phase::decode
                                 ? fmt::format("decode_b{}_ctx{}", which.streams, which.context)
                                 : fmt::format("prefill_{}", which.context);
-  return {.family = which.model.config.mixture.experts > 0 ? "model_moe" : "model_dense",
+  return {.family = family_of(which),
           .name = fmt::format("model/{}_{}", which.model.name, shape),
           .benchmarked = true,
           .swept = false,
@@ -61,6 +117,15 @@ std::vector<Case> model_cases() {
   add({"qwen3_8b_exl3_b4", qwen3_8b(), exl3}, {1532.12, 3022.83, 77295.41});
   add({"qwen3_30b_a3b_fp8", qwen3_30b_a3b(), fp8}, {1099.34, 9580.53, 22220.25});
   add({"qwen3_30b_a3b_exl3_b4", qwen3_30b_a3b(), exl3}, {631.2, 6146.24, 36194.16});
+
+  const RandomModel small{"qwen3_5_35b_a3b_fp8", qwen3_5_35b_a3b(), fp8};
+  cases.push_back(case_of({small, decode, 1, 8192, 1195.47}));
+  cases.push_back(case_of({small, prefill, 1, 4096, 14210.79}));
+  RandomModel large{"qwen3_8_flash_next_exl3_b3_experts", flash_next(), exl3_experts, 8192};
+  large.config.quantization.exl3 = true;
+  cases.push_back(case_of({large, decode, 1, 8192, 3282.71}));
+  cases.push_back(case_of({large, prefill, 1, 32768, 517897.41}));
+  cases.push_back(case_of({large, decode, 1, 262144, 3344.82}));
   return cases;
 }
 

@@ -26,11 +26,13 @@ namespace samebits::bench {
 namespace {
 
 constexpr float kPlainDeviation = 0.02F;
+constexpr float kNormDeviation = 0.1F;
 constexpr float kFp8Deviation = 120;  // Nothing passes 448.
 constexpr float kResidualGain = 0.1F * kPlainDeviation;
 // A pool repeats after this many values. It is prime, so no two rows of a table start alike.
 constexpr std::int64_t kPeriod = 1'048'573;
 constexpr std::int64_t kOffsetUnit = 16;
+constexpr std::string_view kNgramTable = "ngram_embedding.shard_0";
 
 // Those of i16 are uniformly random bits.
 struct Values {
@@ -52,7 +54,8 @@ class Inventory {
   Inventory(const DecoderConfig& config, WeightFormat format) : config_(config), format_(format) {
     plain("model.embed_tokens", config.vocabulary, config.hidden);
     for (std::int64_t index = 0; index < config.layers; ++index) layer(index);
-    norm("model.norm", config.hidden);
+    has_streams() ? hyper_connection("model.hyper_connection_mixer.", false)
+                  : norm("model.norm", config.hidden);
     if (format == WeightFormat::exl3) {
       exl3("lm_head", config.vocabulary, config.hidden, 1, kExl3HeadBits);
     } else if (!config.tied_head) {
@@ -61,48 +64,125 @@ class Inventory {
   }
 
   std::map<Values, std::vector<Wanted>> wanted;
+  std::map<std::string, std::vector<std::int64_t>> integers;
   std::vector<std::string> markers;
 
  private:
   void layer(std::int64_t index) {
     const std::string prefix = fmt::format("model.layers.{}.", index);
-    const std::int64_t q_size = config_.heads * config_.head_size;
-    norm(prefix + "input_layernorm", config_.hidden);
-    norm(prefix + "post_attention_layernorm", config_.hidden);
-    norm(prefix + "self_attn.q_norm", config_.head_size);
-    norm(prefix + "self_attn.k_norm", config_.head_size);
-    matrix(prefix + "self_attn.q_proj", q_size, config_.hidden, 1);
-    matrix(prefix + "self_attn.k_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
-    matrix(prefix + "self_attn.v_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
-    matrix(prefix + "self_attn.o_proj", config_.hidden, q_size, kResidualGain);
-    if (!config_.mixture.is_sparse(index)) {
-      return mlp({prefix + "mlp.gate_proj", prefix + "mlp.up_proj", prefix + "mlp.down_proj"},
-                 config_.intermediate);
+    if (config_.ngrams.layers.contains(index)) ngram_embedding(prefix + "ple.");
+    if (has_streams()) {
+      hyper_connection(prefix + "attn_hyper_connection.", true);
+      hyper_connection(prefix + "mlp_hyper_connection.", true);
+    } else {
+      norm(prefix + "input_layernorm", config_.hidden);
+      norm(prefix + "post_attention_layernorm", config_.hidden);
     }
-    plain(prefix + "mlp.gate", config_.mixture.experts, config_.hidden);
-    for (std::int64_t expert = 0; expert < config_.mixture.experts; ++expert) {
-      mlp(expert_modules(prefix + "mlp.experts", expert), config_.mixture.intermediate);
-    }
+    config_.delta_net.layers.contains(index) ? delta_net(prefix + "linear_attn.")
+                                             : attention(prefix + "self_attn.");
+    config_.mixture.is_sparse(index) ? mixture(prefix + "mlp.") : mlp(prefix + "mlp.", config_.intermediate);
   }
 
-  void mlp(const std::array<std::string, 3>& modules, std::int64_t width) {
-    matrix(modules[0], width, config_.hidden, 1);
-    matrix(modules[1], width, config_.hidden, 1);
-    matrix(modules[2], config_.hidden, width, kResidualGain);
+  void attention(const std::string& prefix) {
+    const std::int64_t q_size = config_.heads * config_.head_size;
+    norm(prefix + "q_norm", config_.head_size);
+    norm(prefix + "k_norm", config_.head_size);
+    matrix(prefix + "q_proj", config_.attention_gate ? 2 * q_size : q_size, config_.hidden, 1);
+    matrix(prefix + "k_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
+    matrix(prefix + "v_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
+    matrix(prefix + "o_proj", config_.hidden, q_size, kResidualGain);
+    if (config_.indexer.heads == 0) return;
+    plain(prefix + "indexer.index_qk_proj", (config_.indexer.heads + 1) * IndexerConfig::kHeadSize,
+          config_.hidden);
+    norm(prefix + "indexer.q_layernorm", IndexerConfig::kHeadSize);
+    norm(prefix + "indexer.k_layernorm", IndexerConfig::kHeadSize);
+  }
+
+  void delta_net(const std::string& prefix) {
+    const DeltaNetConfig& net = config_.delta_net;
+    const std::int64_t value_size = net.value_heads * DeltaNetConfig::kHeadSize;
+    matrix(prefix + "in_proj_qkv", net.channels(), config_.hidden, 1);
+    matrix(prefix + "in_proj_z", value_size, config_.hidden, 1);
+    plain(prefix + "in_proj_a", net.value_heads, config_.hidden);
+    plain(prefix + "in_proj_b", net.value_heads, config_.hidden);
+    matrix(prefix + "out_proj", config_.hidden, value_size, kResidualGain);
+    add(prefix + "conv1d.weight", {net.channels(), 1, DeltaNetConfig::kTaps}, 0.5F);
+    // States then last for tens of tokens to thousands.
+    add(prefix + "A_log", {net.value_heads}, 1, -2);
+    add(prefix + "dt_bias", {net.value_heads}, 1, -3);
+    add(prefix + "norm.weight", {DeltaNetConfig::kHeadSize}, kNormDeviation, 1);
+  }
+
+  void hyper_connection(const std::string& prefix, bool injects) {
+    norm(prefix + "hc_norm", streams_width());
+    plain(prefix + "input_mix_weight_down", config_.hyper.rank, streams_width());
+    plain(prefix + "input_mix_weight_up", streams_width(), config_.hyper.rank);
+    if (injects) plain(prefix + "block_inject_weight", config_.hyper.streams, streams_width());
+  }
+
+  void ngram_embedding(const std::string& prefix) {
+    const NgramConfig& ngrams = config_.ngrams;
+    matrix(prefix + "key_proj", streams_width(), ngrams.width, 1);
+    matrix(prefix + "value_proj", config_.hidden, ngrams.width, kResidualGain / kPlainDeviation);
+    for (const char* name : {"norm_key", "norm_query", "norm_conv"}) norm(prefix + name, streams_width());
+    add(prefix + "conv1d.weight", {streams_width(), 1, NgramConfig::kTaps}, kResidualGain);
+
+    const std::string embedding = prefix + "ple_embedding.";
+    integers[embedding + "layer_multipliers"] = {0x1E3779B97F4B, 0x0F58476D1CE5, 0x14D049BB1331};
+    std::int64_t rows = 0;
+    for (std::int64_t head = 0; head < ngrams.heads(); ++head) {
+      const std::int64_t size = 4 * config_.vocabulary / ngrams.heads() + 2 * head + 1;
+      integers[embedding + "ngram_heads_offsets"].push_back(std::exchange(rows, rows + size));
+      integers[embedding + "ngram_heads_vocab_sizes"].push_back(size);
+    }
+    // Several shards would overlap, and so fit the processor's cache.
+    plain(embedding + std::string(kNgramTable), rows, ngrams.width / ngrams.heads());
+  }
+
+  void mixture(const std::string& prefix) {
+    const MixtureConfig& mixture = config_.mixture;
+    plain(prefix + "gate", mixture.experts, config_.hidden);
+    for (std::int64_t expert = 0; expert < mixture.experts; ++expert) {
+      mlp(expert_modules(prefix + "experts", expert), mixture.intermediate, true);
+    }
+    if (mixture.shared_intermediate == 0) return;
+    mlp(prefix + "shared_expert.", mixture.shared_intermediate);
+    plain(prefix + "shared_expert_gate", 1, config_.hidden);
+  }
+
+  void mlp(const std::string& prefix, std::int64_t width) {
+    mlp({prefix + "gate_proj", prefix + "up_proj", prefix + "down_proj"}, width, false);
+  }
+
+  void mlp(const std::array<std::string, 3>& modules, std::int64_t width, bool is_routed) {
+    matrix(modules[0], width, config_.hidden, 1, is_routed);
+    matrix(modules[1], width, config_.hidden, 1, is_routed);
+    matrix(modules[2], config_.hidden, width, kResidualGain, is_routed);
+  }
+
+  [[nodiscard]] bool has_streams() const { return config_.hyper.streams > 1; }
+  [[nodiscard]] std::int64_t streams_width() const { return config_.hyper.streams * config_.hidden; }
+
+  void add(const std::string& name, const Dims& shape, float deviation, float mean = 0) {
+    wanted[{DType::bf16, deviation, mean}].push_back({name, shape});
   }
 
   void norm(const std::string& module, std::int64_t size) {
-    wanted[{DType::bf16, 0.1F, 1}].push_back({module + ".weight", {size}});
+    add(module + ".weight", {size}, kNormDeviation, config_.norms_add_one ? 0 : 1);
   }
 
   void plain(const std::string& module, std::int64_t n, std::int64_t k) {
-    wanted[{DType::bf16, kPlainDeviation}].push_back({module + ".weight", {n, k}});
+    add(module + ".weight", {n, k}, kPlainDeviation);
   }
 
-  // If it is quantized, its outputs are `gain` times as large as its inputs.
-  void matrix(const std::string& module, std::int64_t n, std::int64_t k, float gain) {
+  // In a quantized model, its outputs are `gain` times as large as its inputs.
+  void matrix(const std::string& module, std::int64_t n, std::int64_t k, float gain, bool is_routed = false) {
     if (format_ == WeightFormat::bf16) return plain(module, n, k);
     if (format_ == WeightFormat::exl3) return exl3(module, n, k, gain, kExl3Bits);
+    if (format_ == WeightFormat::exl3_experts) {
+      if (is_routed) return exl3(module, n, k, gain, kExl3ExpertsBits);
+      return add(module + ".weight", {n, k}, gain / std::sqrt(static_cast<float>(k)));
+    }
     const float scale = gain / kFp8Deviation / std::sqrt(static_cast<float>(k));
     wanted[{DType::e4m3, kFp8Deviation}].push_back({module + ".weight", {n, k}});
     wanted[{DType::f32, scale / 10, scale}].push_back(
@@ -171,6 +251,18 @@ RandomCheckpoint::RandomCheckpoint(const DecoderConfig& config, WeightFormat for
   for (const std::string& name : inventory.markers) {
     tensors_.emplace(name, TensorView::packed(&kMarker, DType::i32, {}));
   }
+  integers_ = inventory.integers;
+  for (const auto& [name, values] : integers_) {
+    tensors_.emplace(name, TensorView::packed(values.data(), DType::i64, {std::ssize(values)}));
+  }
+}
+
+std::size_t RandomCheckpoint::device_bytes() const {
+  std::size_t bytes = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    if (name.find(kNgramTable) == std::string::npos) bytes += tensor.span_bytes();
+  }
+  return bytes;
 }
 
 Model model_of(const DecoderConfig& config, NamedTensors tensors, const LoadOptions& options) {

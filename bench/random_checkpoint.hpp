@@ -1,10 +1,12 @@
-// A Qwen3 model's tensors, made up in memory. They overlap in a few pools, so even a large model takes little
+// A Qwen model's tensors, made up in memory. They overlap in a few pools, so even a large model takes little
 // time and room.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "checkpoint/safetensors.hpp"
@@ -13,13 +15,20 @@
 
 namespace samebits::bench {
 
-// Of the matrices in the layers. Routers are bf16, and so is the head unless it is EXL3.
-enum class WeightFormat : std::uint8_t { bf16, fp8, exl3 };
+// Of the large matrices in the layers. The others are bf16, and so is the head unless the format is exl3.
+enum class WeightFormat : std::uint8_t {
+  bf16,
+  fp8,
+  exl3,
+  exl3_experts,  // Only the routed experts are quantized.
+};
 
 inline constexpr int kExl3Bits = 4;
+inline constexpr int kExl3ExpertsBits = 3;
 inline constexpr int kExl3HeadBits = 6;
 
-// Quantized layers add little to the embeddings, so that routes follow the tokens and are as spread as they.
+// A quantized model's layers add little to the embeddings, so that routes follow the tokens and are as spread
+// as they. An n-gram table has four rows for each token of the vocabulary.
 class RandomCheckpoint {
  public:
   // For a GPU as `destination` the pools are pinned, which makes loading several times faster.
@@ -27,13 +36,16 @@ class RandomCheckpoint {
                    Device destination = {});
 
   [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
+  // Of all but the n-gram tables, which stay on the host.
+  [[nodiscard]] std::size_t device_bytes() const;
 
  private:
   std::vector<std::shared_ptr<void>> pools_;
+  std::map<std::string, std::vector<std::int64_t>> integers_;
   NamedTensors tensors_;
 };
 
-// Unless it copies them, the tensors must outlive the model.
+// The tensors must outlive the model, unless it copies them and has no n-gram table.
 Model model_of(const DecoderConfig& config, NamedTensors tensors, const LoadOptions& options);
 
 }  // namespace samebits::bench

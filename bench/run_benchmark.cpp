@@ -17,7 +17,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kLine = "{:<43} {:<22} {:>8} {:>6} {:>5} {:>7} {:>5} {:>7} {:>9}{}\n";
 
-constexpr std::string_view kModelLine = "{:<48} {:>10} {:>6} {:>9} {:>5} {:>10} {:>9} {:>8}\n";
+constexpr std::string_view kModelLine = "{:<61} {:>10} {:>6} {:>9} {:>5} {:>10} {:>9} {:>8}\n";
 
 std::string heading_of(const Case& one) {
   if (one.model) {

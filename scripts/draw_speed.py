@@ -157,7 +157,8 @@ def models(results: list[dict[str, str]], baseline: list[dict[str, str]]) -> str
     shares: dict[str, list[float]] = {}
     for row in ours:
         shares.setdefault(row["family"], []).append(float(row["share_of_limit"]))
-    means = " and ".join(f"{geometric_mean(values):.0%} in `{family}`" for family, values in shares.items())
+    *first, last = (f"{geometric_mean(values):.0%} in `{family}`" for family, values in shares.items())
+    means = f"{', '.join(first)} and {last}" if first else last
     lines += ["", f"The mean share of the limit is {means}."]
     if other := next(iter(theirs.values()), None):
         lines.append(

@@ -52,6 +52,37 @@ TEST_P(ModelBench, ChecksTimesAndRecordsEachCase) {
   EXPECT_EQ(table.cell("model/tiny_exl3_prefill_64", "family"), "model_moe");
 }
 
+// A delta net and then attention, at the least sizes that the ops take.
+DecoderConfig shrunk(DecoderConfig config) {
+  config.layers = 2;
+  config.vocabulary = 1024;
+  config.hidden = 128;
+  config.heads = 2;
+  config.kv_heads = 1;
+  config.rope.positions = 96;
+  config.delta_net = {.layers = {0}, .key_heads = 1, .value_heads = 2};
+  config.mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .shared_intermediate = 128};
+  if (config.hyper.streams == 1) return config;
+  config.hyper.rank = 32;
+  config.indexer.blocks = 8;
+  config.ngrams = {.layers = {0}, .heads_per_ngram = 8, .width = 128};
+  return config;
+}
+
+TEST_P(ModelBench, TimesShrunkHybridsUpToTheirContextLimit) {
+  bench::ModelBench models(device(), false);
+  const std::vector<bench::Case> cases = bench::matching(bench::model_cases(), "^model_hybrid_prefill$");
+  ASSERT_EQ(cases.size(), 2);
+  for (const bench::Case& real : cases) {
+    bench::RandomModel model = real.model->model;
+    model.config = shrunk(model.config);
+    model.chunk = 40;
+    const bench::Measurement result = models.measure(case_of({model, ModelCase::Phase::decode, 1, 96, 1}));
+    EXPECT_TRUE(result.timing) << result.name << ": " << result.failure;
+    EXPECT_EQ(result.family, "model_hybrid");
+  }
+}
+
 TEST_P(ModelBench, DoesNotTimeAModelWhoseBitsDependOnTheBatch) {
   const bench::Measurement result = bench::ModelBench(device(), false, PlantedFault::batch_rounding)
                                         .measure(tiny_cases(WeightFormat::fp8)[1]);
