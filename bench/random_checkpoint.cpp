@@ -105,7 +105,8 @@ class Inventory {
     matrix(prefix + "in_proj_z", value_size, config_.hidden, 1);
     plain(prefix + "in_proj_a", net.value_heads, config_.hidden);
     plain(prefix + "in_proj_b", net.value_heads, config_.hidden);
-    matrix(prefix + "out_proj", config_.hidden, value_size, kResidualGain);
+    // Neighbouring tokens read much the same from the state, which would draw their routes together.
+    matrix(prefix + "out_proj", config_.hidden, value_size, kResidualGain / 4);
     add(prefix + "conv1d.weight", {net.channels(), 1, DeltaNetConfig::kTaps}, 0.5F);
     // States then last for tens of tokens to thousands.
     add(prefix + "A_log", {net.value_heads}, 1, -2);
