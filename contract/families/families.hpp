@@ -48,6 +48,9 @@ Spec merge_partials_spec();
 Spec index_prepare_spec();
 Spec index_scores_spec();
 Spec index_select_spec();
+Spec causal_conv_spec();
+Spec gated_norm_spec();
+Spec gated_delta_net_spec();
 
 inline std::vector<Spec> all_specs() {
   return {fp8_gemm_spec(),
@@ -87,6 +90,9 @@ inline std::vector<Spec> all_specs() {
           index_prepare_spec(),
           index_scores_spec(),
           index_select_spec(),
+          causal_conv_spec(),
+          gated_norm_spec(),
+          gated_delta_net_spec(),
           exl3_moe_spec(),
           exl3_linears_spec(),
           exl3_decode_spec(),

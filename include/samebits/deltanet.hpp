@@ -10,6 +10,8 @@
 // request has a negative slot or first position. It is invalid, and gets NaN, if its request's slot does not
 // exist or its positions pass 2^30. Neither kind changes a slot.
 //
+// A call has at most 65535 requests, and max_drafts is at most 16.
+//
 // Rows are contiguous and may have any spacing, so they can be column ranges of one projection's output. All
 // float tensors but a, b, a_log, dt_bias and scale have rows that start on 16-byte boundaries.
 #pragma once

@@ -31,7 +31,7 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
 }
 
 template <int Columns>
-__global__ void __launch_bounds__(kThreads, Columns == 1 ? 3 : 2) recur_directly(NetCall call) {
+__global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
   constexpr int kBlockColumns = Columns * kColumnStep;
   __shared__ TokenHeads heads[kQuad];
   __shared__ float targets[kQuad][kBlockColumns];

@@ -1,6 +1,8 @@
 // The delta rule for long requests. A block takes one slice of `Heads` value heads that share their keys.
 // Four math warps, one for each scheduler, do only what the next token waits for, and the queries' products
 // in the shadow of the shuffles. Four helper warps load the chunks and finish the queries' sums.
+#include <array>
+
 #include "core/launch.cuh"
 #include "ops/deltanet/backends.hpp"
 #include "ops/deltanet/staging.cuh"
@@ -12,7 +14,8 @@ namespace {
 
 constexpr int kMathThreads = kSliceColumns * kColumnLanes;
 constexpr int kChunkQuads = 8;
-constexpr int kHelperThreads = kChunkQuads * kSliceColumns;
+constexpr int kMathWarps = kMathThreads / kWarpLanes;
+constexpr int kHelperThreads = kChunkQuads * kQuad * kMathWarps;
 constexpr int kThreads = kMathThreads + kHelperThreads;
 constexpr int kBuffers = 2;
 
@@ -24,14 +27,17 @@ template <int Heads>
 struct Chunk {
   QuadHeads heads[kChunkQuads];
   QuadSlice slices[Heads][kChunkQuads];
-  // Each lane's part of the queries' sums. The padding keeps the two lanes of a column that store together in
-  // different banks.
-  float4 parts[Heads][kChunkQuads][kColumnLanes][kSliceColumns + kWarpColumns];
+  // Each math lane's part of the queries' sums. The padding spreads the helpers over the banks.
+  alignas(float4) float parts[Heads][kChunkQuads * kQuad][kMathWarps][kWarpLanes + kWarpColumns];
   ptx::Barrier landed;
 };
 
 __device__ __forceinline__ float of_token(const float4& quad, int token) {
   return token == 0 ? quad.x : (token == 1 ? quad.y : (token == 2 ? quad.z : quad.w));
+}
+
+__device__ __forceinline__ float4 plus(const float4& a, const float4& b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
 // A block's share of a live request.
@@ -106,68 +112,78 @@ class MathLane {
       shares_[h].add(key, change_of(shares_[h], key, of_token(slice.beta, token),
                                     of_token(slice.targets[place_], token)));
       if (ends_quad(token)) shares_[h].multiply(slice.scale.w);
-      reinterpret_cast<float*>(&chunk.parts[h][quad][lane_][column_])[token] = shares_[h].dot(query);
+      part(chunk, h, quad, token) = shares_[h].dot(query);
     }
   }
 
   // The same steps, rotated: a turn of the loop starts with its first change known, and ends with the next.
+  // No other warp hides a wait, so each level of shuffles is followed by one head's products with the query.
   __device__ __forceinline__ void take_quads(Chunk<Heads>& chunk, int first, int end) {
-    Share key = Share::at(chunk.heads[first].tokens[0].key + lane_);
-    float4 betas[Heads];
-    float4 targets[Heads];
+    Share keys[2] = {Share::at(chunk.heads[first].tokens[0].key + lane_),
+                     Share::at(chunk.heads[first].tokens[1].key + lane_)};
+    Share query = Share::at(chunk.heads[first].tokens[0].query + lane_);
     float changes[Heads];
-    const auto load_gates = [&](int h, int quad) {
-      betas[h] = chunk.slices[h][quad].beta;
-      targets[h] = chunk.slices[h][quad].targets[place_];
-    };
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
-      load_gates(h, first);
-      changes[h] = change_of(shares_[h], key, betas[h].x, targets[h].x);
+      const QuadSlice& slice = chunk.slices[h][first];
+      changes[h] = change_of(shares_[h], keys[0], slice.beta.x, slice.targets[place_].x);
     }
 #pragma unroll 1
     for (int quad = first; quad < end; ++quad) {
-      float parts[Heads][kQuad];
+      // What the last turn loads ahead is not used.
+      const int next_quad = min(quad + 1, end - 1);
+      float4 betas[Heads];
+      float4 targets[Heads];
+      float scales[Heads];
+#pragma unroll
+      for (int h = 0; h < Heads; ++h) {
+        const QuadSlice& slice = chunk.slices[h][quad];
+        const QuadSlice& next = chunk.slices[h][next_quad];
+        betas[h] = slice.beta;
+        targets[h] = slice.targets[place_];
+        betas[h].x = next.beta.x;
+        targets[h].x = next.targets[place_].x;
+        scales[h] = slice.scale.w;
+      }
 #pragma unroll
       for (int token = 0; token < kQuad; ++token) {
-        // The last change of all is not used.
-        const int next_quad = ends_quad(token) ? min(quad + 1, end - 1) : quad;
-        const int next = (token + 1) % kQuad;
-        const Share next_key = Share::at(chunk.heads[next_quad].tokens[next].key + lane_);
-        const Share query = Share::at(chunk.heads[quad].tokens[token].query + lane_);
+        const auto ahead = [&](int tokens) -> const TokenHeads& {
+          return chunk.heads[token + tokens < kQuad ? quad : next_quad].tokens[(token + tokens) % kQuad];
+        };
         float sums[Heads];
 #pragma unroll
         for (int h = 0; h < Heads; ++h) {
-          shares_[h].add(key, changes[h]);
-          if (ends_quad(token)) {
-            shares_[h].multiply(chunk.slices[h][quad].scale.w);
-            load_gates(h, next_quad);
-          }
-          sums[h] = shares_[h].dot(next_key);
+          shares_[h].add(keys[token % 2], changes[h]);
+          if (ends_quad(token)) shares_[h].multiply(scales[h]);
+          sums[h] = shares_[h].dot(keys[(token + 1) % 2]);
         }
-        column_sums(sums);
+#pragma unroll
+        for (int level = 0; level < kLevels; ++level) {
+          float others[Heads];
+#pragma unroll
+          for (int h = 0; h < Heads; ++h)
+            others[h] = __shfl_xor_sync(kAllLanes, sums[h], kWarpLanes / 2 >> level);
+          if (level == 0) keys[token % 2] = Share::at(ahead(2).key + lane_);
+          if (level < Heads) part(chunk, level, quad, token) = shares_[level].dot(query);
+          if (level == kLevels - 1) query = Share::at(ahead(1).query + lane_);
+#pragma unroll
+          for (int h = 0; h < Heads; ++h) sums[h] += others[h];
+        }
 #pragma unroll
         for (int h = 0; h < Heads; ++h) {
-          parts[h][token] = shares_[h].dot(query);
-          changes[h] = fmaf(-of_token(betas[h], next), sums[h], of_token(targets[h], next));
+          changes[h] = fmaf(-of_token(betas[h], (token + 1) % kQuad), sums[h],
+                            of_token(targets[h], (token + 1) % kQuad));
         }
-        key = next_key;
-      }
-#pragma unroll
-      for (int h = 0; h < Heads; ++h) {
-        chunk.parts[h][quad][lane_][column_] = {parts[h][0], parts[h][1], parts[h][2], parts[h][3]};
       }
     }
   }
 
-  // Shuffles keep their order, so those of one level go together.
-  static __device__ __forceinline__ void column_sums(float (&sums)[Heads]) {
-#pragma unroll
-    for (int half = kColumnLanes / 2; half > 0; half /= 2) {
-#pragma unroll
-      for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, half * kWarpColumns);
-    }
+  static __device__ __forceinline__ float& part(Chunk<Heads>& chunk, int head, int quad, int token) {
+    return chunk.parts[head][quad * kQuad + token][threadIdx.x / kWarpLanes][threadIdx.x % kWarpLanes];
   }
+
+  static constexpr int kLevels = 3;
+  static_assert(1 << kLevels == kColumnLanes && Heads <= kLevels);
 
   const NetCall& call_;
   const Task& task_;
@@ -195,33 +211,25 @@ __device__ __forceinline__ void load_chunk(const NetCall& call, const Staging& s
   }
 }
 
-// A helper takes one column of one quad.
+// A helper takes one math warp's columns of one token.
 template <int Heads>
 __device__ __forceinline__ void write_chunk(const NetCall& call, const Task& task, const Chunk<Heads>& chunk,
                                             int index) {
-  const int quad = static_cast<int>(threadIdx.x - kMathThreads) / kSliceColumns;
-  const int column = static_cast<int>(threadIdx.x % kSliceColumns);
-  if (quad >= task.quads_in(index)) return;
-  const int start = task.start_of(index, quad);
-  float* mixed =
-      call.mixed_head(task.request.row_of(start), task.first_head) + task.slice * kSliceColumns + column;
+  const int token = static_cast<int>(threadIdx.x - kMathThreads) / kMathWarps;
+  const int warp = static_cast<int>(threadIdx.x % kMathWarps);
+  const int position = task.start_of(index, 0) + token;
+  if (position < task.request.first || position >= task.request.end()) return;
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
-    float4 parts[kColumnLanes];
-#pragma unroll
-    for (int lane = 0; lane < kColumnLanes; ++lane) parts[lane] = chunk.parts[h][quad][lane][column];
-    const float4 scale = chunk.slices[h][quad].scale;
-#pragma unroll
-    for (int token = 0; token < kQuad; ++token) {
-      const auto pair = [&](int lane) {
-        return of_token(parts[lane], token) + of_token(parts[lane + 4], token);
-      };
-      const float sum = (pair(0) + pair(2)) + (pair(1) + pair(3));
-      if (start + token >= task.request.first && start + token < task.request.end()) {
-        mixed[token * call.norm.x.columns + h * kSize] =
-            ends_quad(token) ? sum : sum * of_token(scale, token);
-      }
-    }
+    const auto* parts = reinterpret_cast<const float4*>(chunk.parts[h][token][warp]);
+    const auto pair = [parts](int lane) { return plus(parts[lane], parts[lane + kColumnLanes / 2]); };
+    const float4 sum = plus(plus(pair(0), pair(2)), plus(pair(1), pair(3)));
+    const float pending =
+        ends_quad(token) ? 1.0F : of_token(chunk.slices[h][token / kQuad].scale, token % kQuad);
+    float* mixed =
+        call.mixed_head(task.request.row_of(position), task.first_head + h) + task.slice * kSliceColumns;
+    reinterpret_cast<float4*>(mixed)[warp] = {sum.x * pending, sum.y * pending, sum.z * pending,
+                                              sum.w * pending};
   }
 }
 
@@ -241,7 +249,8 @@ __global__ void __launch_bounds__(kThreads, Heads == 1 ? 2 : 1) recur_staged(Net
   const Task task{call.requests.at(static_cast<int>(blockIdx.z)), static_cast<int>(blockIdx.y) * Heads,
                   static_cast<int>(blockIdx.x)};
   if (!task.request.is_live()) return;
-  if (threadIdx.x < kMathThreads) {
+  // The shuffle tells the compiler that warps stay whole.
+  if (__shfl_sync(kAllLanes, threadIdx.x / kWarpLanes, 0) < kMathWarps) {
     MathLane<Heads> lane(call, task);
 #pragma unroll 1
     for (int index = 0; index < task.chunks(); ++index) {

@@ -1,0 +1,298 @@
+// The gated norm, and the delta net that ends in it. The bounds are those of docs/orders/deltanet.md.
+#include "reference/deltanet.hpp"
+
+#include <fmt/core.h>
+
+#include "families/families.hpp"
+#include "families/recurrent_batch.hpp"
+#include "harness/accuracy.hpp"
+#include "samebits/deltanet.hpp"
+#include "samebits/fp8.hpp"
+
+namespace samebits::contract {
+namespace {
+
+using enum DType;
+using enum NormGate;
+using Values = std::vector<double>;
+
+constexpr std::int64_t kSize = kDeltaHeadSize;
+constexpr double kEpsilon = 1e-6;
+constexpr double kNormError = 20 * kF32Roundoff;
+constexpr double kTokenError = 64 * kF32Roundoff;
+
+struct Gating {
+  NormGate gate;
+  DType out;
+  std::optional<DType> quantized_from = std::nullopt;
+  bool ue8m0 = false;
+
+  void add_outputs(std::vector<Operand>& operands, std::int64_t rows, std::int64_t heads) const {
+    operands.push_back(output("out", out, {rows, heads * kSize}).by_row().spaced(8));
+    if (!quantized_from) return;
+    operands.push_back(output("q", e4m3, {rows, heads * kSize}).by_row().spaced(16));
+    operands.push_back(output("scale", f32, {rows, heads}).by_row().spaced(1));
+  }
+  [[nodiscard]] GatedOutput bind(const Views& v) const {
+    return {v["out"], v.find("q"), v.find("scale"), quantized_from.value_or(bf16), ue8m0};
+  }
+};
+
+// The kernels divide in another way where an octet has a very large or very small gate.
+Operand gate_input(DType dtype, std::int64_t rows, std::int64_t heads) {
+  return input("z", dtype, {rows, heads * kSize}, bell(3.0F))
+      .with({{0, -0.0F}, {8, 50.0F}, {16, 1e-30F}})
+      .by_row()
+      .spaced(24);
+}
+
+Case norm_case(std::int64_t rows, std::int64_t heads, DType dtype, const Gating& gating) {
+  std::vector operands{input("x", dtype, {rows, heads * kSize}).with({{kSize + 5, kNan}}).by_row().spaced(8),
+                       gate_input(dtype, rows, heads).with({{2 * kSize + 9, kNan}}),
+                       input("weight", dtype, {kSize})};
+  gating.add_outputs(operands, rows, heads);
+  return {.name = fmt::format("m{}_h{}", rows, heads),
+          .operands = operands,
+          .bind =
+              [gating](const Views& v) {
+                return GatedNorm{v["x"], v["z"], v["weight"], gating.bind(v), gating.gate};
+              },
+          .reference =
+              [gating](const Views& v) {
+                const Values exact =
+                    reference::gated_norm(values_of(v["x"]), values_of(v["z"]), values_of(v["weight"]),
+                                          gating.gate == silu, kEpsilon);
+                return std::vector<Expectation>{{"out", exact, relative_bound(exact, kNormError)}};
+              },
+          .small = heads < 8};
+}
+
+// The plain quantizer, after a norm that is stored as normed_dtype or else as f32.
+template <bool Narrow>
+void quantize_apart(GatedNorm op, Session& session) {
+  const GatedOutput output = op.output;
+  if (!output.q || !output.scale) return session.run(op);
+  op.output = {.out = output.out};
+  session.run(op);
+  op.output.out = session.scratch(Narrow ? output.normed_dtype : f32, op.z.shape);
+  session.run(op);
+  session.run(Fp8Quantize{*op.output.out, *output.q, *output.scale, output.ue8m0});
+}
+
+void use_the_other_gate(GatedNorm op, Session& session) {
+  op.gate = op.gate == silu ? sigmoid : silu;
+  session.run(op);
+}
+
+struct NetShape {
+  RecurrentBatch batch;
+  std::int64_t key_heads, heads;
+  DType dtype;
+  Gating gating;
+
+  [[nodiscard]] std::int64_t channels() const { return (2 * key_heads + heads) * kSize; }
+};
+
+double length_of(std::span<const double> x) {
+  return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+}
+
+// Rows of qkv, a and b, as the rings hold them.
+Values joined_inputs(const Views& v) {
+  const std::array parts{values_of(v["qkv"]), values_of(v["a"]), values_of(v["b"])};
+  const std::int64_t rows = v["qkv"].shape[0];
+  Values joined;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (const Values& part : parts) {
+      const std::int64_t width = std::ssize(part) / rows;
+      joined.insert(joined.end(), part.begin() + row * width, part.begin() + (row + 1) * width);
+    }
+  }
+  return joined;
+}
+
+class NetReference {
+ public:
+  NetReference(const Views& v, const NetShape& shape)
+      : shape_(shape),
+        inputs_(shape.batch, joined_inputs(v), v["history"]),
+        z_(values_of(v["z"])),
+        conv_weight_(values_of(v["conv_weight"])),
+        a_log_(values_of(v["a_log"])),
+        dt_bias_(values_of(v["dt_bias"])),
+        norm_weight_(values_of(v["norm_weight"])),
+        out_{"out", Values(z_.size()), Values(z_.size())},
+        matrices_{"matrices", values_of(v["matrices"]), Values(v["matrices"].elements())} {}
+
+  std::vector<Expectation> expectations() {
+    for (int index = 0; index < shape_.batch.requests; ++index) {
+      const RecurrentBatch::Request request = shape_.batch.request(0, index);
+      const std::int64_t each = std::ssize(z_) / shape_.batch.requests;
+      if (request.is_invalid) std::fill_n(&out_.exact[index * each], each, kNan);
+      if (request.is_invalid || request.is_padding) continue;
+      std::vector<Values> convolved;
+      for (int position = request.settled_before; position < request.first + shape_.batch.rows_each;
+           ++position) {
+        convolved.push_back(
+            reference::causal_taps([&](int n) { return inputs_.at(index, position - n); }, conv_weight_, 1));
+        for (double& value : convolved.back()) value *= reference::logistic(value);
+      }
+      for (std::int64_t head = 0; head < shape_.heads; ++head) take_head(index, head, convolved);
+    }
+    return {out_, matrices_, inputs_.history_after()};
+  }
+
+ private:
+  [[nodiscard]] double alpha(int index, std::int64_t head, int position) const {
+    return reference::delta_decay(inputs_.at(index, position)[shape_.channels() + head], a_log_[head],
+                                  dt_bias_[head]);
+  }
+  // A stored matrix lacks this factor.
+  [[nodiscard]] double pending_decay(int index, std::int64_t head, int tokens) const {
+    double product = 1;
+    for (int position = tokens / 4 * 4; position < tokens; ++position)
+      product *= std::max(alpha(index, head, position), kF32Roundoff);
+    return product;
+  }
+  // Of element i of a matrix that is laid out by value columns.
+  [[nodiscard]] std::int64_t stored(int index, std::int64_t head, std::int64_t i) const {
+    return (index * shape_.heads + head) * kSize * kSize + i / kSize * kSize + i / 4 % 2 * 64 +
+           i % kSize / 8 * 4 + i % 4;
+  }
+
+  void take_head(int index, std::int64_t head, const std::vector<Values>& convolved) {
+    const RecurrentBatch::Request request = shape_.batch.request(0, index);
+    const std::int64_t key_head = head * shape_.key_heads / shape_.heads;
+    Values matrix(kSize * kSize);
+    Values errors(kSize);  // The length of each column's.
+    const double lacking =
+        request.settled_before > 0 ? pending_decay(index, head, request.settled_before) : 0;
+    for (std::int64_t i = 0; i < kSize * kSize; ++i)
+      matrix[i] = lacking * matrices_.exact[stored(index, head, i)];
+    int position = request.settled_before;
+    for (const Values& token : convolved) {
+      const auto part = [&](std::int64_t number) { return std::span(token).subspan(number * kSize, kSize); };
+      const Values q = reference::with_length(part(key_head), 1 / std::sqrt(kSize));
+      const Values k = reference::with_length(part(shape_.key_heads + key_head), 1);
+      const auto v = part(2 * shape_.key_heads + head);
+      const double decay = alpha(index, head, position);
+      const double beta =
+          reference::logistic(inputs_.at(index, position)[shape_.channels() + shape_.heads + head]);
+      Values mixed(kSize);
+      for (std::int64_t j = 0; j < kSize; ++j) {
+        const auto column = std::span(matrix).subspan(j * kSize, kSize);
+        errors[j] = decay * errors[j] + kTokenError * (length_of(column) + std::abs(v[j]) + 1);
+        mixed[j] = reference::delta_rule(column, q, k, v[j], decay, beta);
+      }
+      if (position >= request.first) {
+        const std::int64_t row = std::int64_t{index} * shape_.batch.rows_each + position - request.first;
+        expect_output((row * shape_.heads + head) * kSize, mixed, errors);
+      }
+      if (++position != request.settled_after) continue;
+      const double pending = pending_decay(index, head, position);
+      for (std::int64_t i = 0; i < kSize * kSize; ++i) {
+        matrices_.exact[stored(index, head, i)] = matrix[i] / pending;
+        matrices_.bound[stored(index, head, i)] = 2 * errors[i / kSize] / pending;
+      }
+    }
+  }
+
+  void expect_output(std::int64_t first, const Values& mixed, const Values& errors) {
+    const bool is_silu = shape_.gating.gate == silu;
+    const auto z = std::span(z_).subspan(first, kSize);
+    std::ranges::copy(reference::gated_norm(mixed, z, norm_weight_, is_silu, kEpsilon), &out_.exact[first]);
+    // The query's length, and the mean, each divide by the root of the size.
+    const double length = std::hypot(length_of(mixed), std::sqrt(kSize * kEpsilon));
+    const double share = kNormError + length_of(errors) / std::sqrt(kSize) / length;
+    for (std::int64_t j = 0; j < kSize; ++j) {
+      const double factor = norm_weight_[j] * reference::norm_gate(z[j], is_silu) / length;
+      out_.bound[first + j] = std::abs(factor) * errors[j] + std::abs(out_.exact[first + j]) * share;
+    }
+  }
+
+  NetShape shape_;
+  RecurrentInputs inputs_;
+  Values z_, conv_weight_, a_log_, dt_bias_, norm_weight_;
+  Expectation out_, matrices_;
+};
+
+Case net_case(const NetShape& shape) {
+  const RecurrentBatch& batch = shape.batch;
+  const std::int64_t rows = batch.rows();
+  const DType other = shape.dtype == bf16 ? f32 : bf16;
+  std::vector<Operand> operands = batch.descriptions(true);
+  operands.insert(operands.end(),
+                  {input("qkv", shape.dtype, {rows, shape.channels()}).by_row().spaced(8),
+                   gate_input(shape.dtype, rows, shape.heads),
+                   input("a", shape.dtype, {rows, shape.heads}).by_row().spaced(3, 1),
+                   input("b", shape.dtype, {rows, shape.heads}, bell(2.0F)).by_row().spaced(1),
+                   input("conv_weight", shape.dtype, {shape.channels(), kConvTaps}, bell(0.5F)),
+                   // The first head forgets slowly, and the second often at once.
+                   input("a_log", other, {shape.heads}, bell(1.5F, -1.0F)).with({{0, -4.0F}, {1, 3.0F}}),
+                   input("dt_bias", shape.dtype, {shape.heads}), input("norm_weight", other, {kSize}),
+                   state("matrices", f32, delta_matrices_shape(batch.requests, shape.heads), bell(0.1F))
+                       .by_row(0, batch.rows_each)
+                       .spaced(4),
+                   state("history", shape.dtype,
+                         delta_history_shape(batch.requests, shape.key_heads, shape.heads, batch.max_drafts))
+                       .by_row(0, batch.rows_each)
+                       .spaced(8)});
+  shape.gating.add_outputs(operands, rows, shape.heads);
+  return {
+      .name = fmt::format("b{}_q{}_k{}_v{}", batch.requests, batch.rows_each, shape.key_heads, shape.heads),
+      .operands = operands,
+      .bind =
+          [gating = shape.gating](const Views& v) {
+            return GatedDeltaNet{v["qkv"],           v["z"],         v["a"],       v["b"],
+                                 v["conv_weight"],   v["a_log"],     v["dt_bias"], v["norm_weight"],
+                                 v["qo_indptr"],     v["positions"], v["states"],  v["settled_before"],
+                                 v["settled_after"], v["matrices"],  v["history"], gating.bind(v),
+                                 gating.gate};
+          },
+      .reference = [shape](const Views& v) { return NetReference(v, shape).expectations(); },
+      .small = rows * shape.heads < 400};
+}
+
+void swap_a_and_b(GatedDeltaNet op, Session& session) {
+  std::swap(op.a, op.b);
+  session.run(op);
+}
+
+void take_tokens_twice(GatedDeltaNet op, Session& session) {
+  session.run(op);
+  session.run(op);
+}
+
+void bake_the_settled_count(GatedDeltaNet op, Session& session) {
+  op.settled_after = session.snapshot(op.settled_after);
+  session.run(op);
+}
+
+}  // namespace
+
+Spec gated_norm_spec() {
+  const char* quantized = "m19_h3";
+  return {GatedNorm::kName,
+          {norm_case(19, 3, f32, {silu, f32, bf16}), norm_case(7, 5, f16, {sigmoid, f16, f16, true}),
+           norm_case(33, 48, bf16, {sigmoid, f32}), norm_case(4, 32, bf16, {silu, bf16, bf16})},
+          {{"the other gate", Gate::accuracy, quantized, use_the_other_gate},
+           {"a norm that is quantized without narrowing", Gate::bits, quantized, quantize_apart<false>}},
+          {{"the norm, then the quantizer", "", quantize_apart<true>}}};
+}
+
+Spec gated_delta_net_spec() {
+  const char* drafts = "b7_q6_k1_v3";
+  return {GatedDeltaNet::kName,
+          {net_case({{7, 6, 5}, 1, 3, f32, {silu, f32}}),
+           net_case({{9, 1, 16}, 2, 2, f16, {sigmoid, f32, f16, true}}),
+           // More chunks than the staged kernels have buffers.
+           net_case({{2, 139, 3}, 1, 6, bf16, {sigmoid, f32}}),
+           // Qwen3.5-35B-A3B and Qwen3.8-Flash-Next.
+           net_case({{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}}),
+           net_case({{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}})},
+          {{"a and b swapped", Gate::accuracy, drafts, swap_a_and_b},
+           {"a state updated before it is read", Gate::bits, drafts, take_tokens_twice},
+           {"settled_after baked into the graph", Gate::graphs, drafts, bake_the_settled_count}}};
+}
+
+}  // namespace samebits::contract
