@@ -53,10 +53,10 @@ class HybridCheckpoint(Checkpoint):
 
     @property
     def linears(self):
-        """Those that published checkpoints quantize."""
+        """Those that `--quant fp8` quantizes."""
         modules = [name.removesuffix(".weight") for name in self.tensors if name.endswith(".weight")]
         large = [module for module in modules if module.endswith(("_proj", "in_proj_qkv", "in_proj_z"))]
-        return [module for module in large if ".ple." not in module and ".indexer." not in module]
+        return [module for module in large if ".indexer." not in module]
 
     def shape_of(self, module):
         return self._shapes.get(module) or super().shape_of(module)
@@ -74,8 +74,9 @@ class HybridCheckpoint(Checkpoint):
 
     def _add_model(self):
         config, hidden = self.config, self.config["hidden_size"]
-        self._add("model.embed_tokens.weight", config["vocab_size"], hidden, scale=2)
-        if not config["tie_word_embeddings"]:
+        tied = config["tie_word_embeddings"]  # Large tied embeddings would only ever repeat a token.
+        self._add("model.embed_tokens.weight", config["vocab_size"], hidden, scale=0.2 if tied else 2)
+        if not tied:
             self._add_matrix("lm_head", config["vocab_size"], hidden)
         for index, kind in enumerate(config["layer_types"]):
             layer = f"model.layers.{index}"
@@ -180,7 +181,7 @@ def qwen3_5_moe():
     return HybridCheckpoint("qwen3_5_moe", [_DELTA, _DELTA, _ATTENTION], **heads, **_EXPERTS, num_experts=6)
 
 
-def qwen4_exp(**changes):
+def qwen4_exp(repeats=2, **changes):
     """Two layers of each kind, and n-grams in a later one, from shards whose names do not sort by number."""
     options = _EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "hc_count": 4, "hc_lowrank": 32}
     options |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "output_gate_type": "sigmoid"}
@@ -188,7 +189,7 @@ def qwen4_exp(**changes):
     options |= {"indexer_n_heads": 4, "indexer_kv_heads": 1}
     options |= {"ple_layer_ids": [3], "ple_embed_dim": 256, "ple_conv_kernel_size": 4, "ngram_size": 3}
     options |= {"heads_per_ngram": 8, "ngram_vocab_size_base": 100, "split_ngram_parts": 16}
-    return HybridCheckpoint("qwen4_exp", [_DELTA, _ATTENTION] * 2, **options | changes)
+    return HybridCheckpoint("qwen4_exp", [_DELTA, _ATTENTION] * repeats, **options | changes)
 
 
 HYBRIDS = [qwen3_5, qwen3_5_moe, qwen4_exp]
