@@ -39,6 +39,12 @@ Checkpoint::Checkpoint(const fs::path& folder) {
         "{} has neither model.safetensors nor model.safetensors.index.json; other formats are not supported",
         folder.string());
   }
+  // exllamav3 keeps an n-gram table in a file of its own, which the index need not list.
+  const fs::path table = folder / "ngram_embedding.safetensors";
+  const auto is_table = [&](const SafetensorsFile& file) {
+    return file.path().lexically_normal() == table.lexically_normal();
+  };
+  if (is_listed(table) && std::ranges::none_of(files_, is_table)) add(table);
   tensors_ = untaken_;
 }
 

@@ -34,6 +34,7 @@ class SafetensorsFile {
   // Checks the whole header against the file's size. Throws InvalidArgument, naming the file and the cause.
   explicit SafetensorsFile(const std::filesystem::path& path, Misaligned misaligned = Misaligned::copy);
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
   [[nodiscard]] bool contains(std::string_view name) const { return tensors_.contains(name); }
   // Refuses a name that the file lacks.
