@@ -1,4 +1,4 @@
-"""Writes tests/data/deltanet/qwen3_5.safetensors: what transformers' delta net gives between its projections."""
+"""Writes tests/data/deltanet: what the delta net of transformers gives between its projections."""
 
 from pathlib import Path
 

@@ -20,7 +20,7 @@ std::span<const Variant<GatedDeltaNet>> net_kernels();
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream);
 void launch_staged(const NetCall& call, int heads_per_block, std::byte* staging, Stream stream);
 // Applies the norm, and only now updates the rings, since nothing reads them any more.
-void launch_finish(const NetCall& call, Stream stream);
+void launch_finish(const NetCall& call, bool beside_gemm, Stream stream);
 
 std::size_t staging_bytes(const NetCall& call);
 

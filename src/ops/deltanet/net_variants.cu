@@ -17,7 +17,7 @@ template <int ColumnsPerLane>
 void direct(const GatedDeltaNet& op, const Launch& launch) {
   const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
   if (call.requests.count > 0) launch_direct(call, ColumnsPerLane, launch.stream);
-  launch_finish(call, launch.stream);
+  launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
 
 template <int Heads>
@@ -25,7 +25,7 @@ void staged(const GatedDeltaNet& op, const Launch& launch) {
   const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
   if (call.requests.count > 0)
     launch_staged(call, Heads, launch.workspace.data() + direct_bytes(op), launch.stream);
-  launch_finish(call, launch.stream);
+  launch_finish(call, /*beside_gemm=*/false, launch.stream);
 }
 
 template <int Heads>

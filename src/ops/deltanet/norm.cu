@@ -61,7 +61,9 @@ struct RingBlocks {
   Divisor each;
 };
 
-// The first blocks update the rings, and the others apply the norm.
+// The first blocks update the rings, and the others apply the norm. A carve-out belongs to a kernel, so there
+// is one for each.
+template <std::size_t SharedBytes>
 __global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks rings) {
   ptx::allow_next_kernel();
   const unsigned ring_blocks = call.requests.count * rings.each.value;
@@ -84,23 +86,28 @@ __global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks 
   }
 }
 
-Grid norm_grid(const NormCall& call, std::int64_t other_blocks) {
+Grid norm_grid(const NormCall& call, std::int64_t other_blocks, std::size_t shared_bytes) {
   const std::int64_t blocks = ceil_div(call.z.rows * call.heads.value, kBlockHeads) + other_blocks;
-  return {.blocks = dim3(blocks), .threads = dim3(kThreads), .shared_bytes = kSharedBytesBesideGemm};
+  return {.blocks = dim3(blocks), .threads = dim3(kThreads), .shared_bytes = shared_bytes};
+}
+
+template <std::size_t SharedBytes>
+void launch_finish_with(const NetCall& call, Stream stream) {
+  RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a)};
+  rings.each = Divisor::of(ceil_div(rings.qkv_pieces + 2 * rings.gate_pieces, kThreads));
+  const std::int64_t ring_blocks = std::int64_t{call.requests.count} * rings.each.value;
+  launch_kernel<finish_net<SharedBytes>>(norm_grid(call.norm, ring_blocks, SharedBytes), stream, call, rings);
 }
 
 void launch_norm(const GatedNorm& op, const Launch& launch) {
   const NormCall call(op);
-  launch_kernel<gated_norm>(norm_grid(call, 0), launch.stream, call);
+  launch_kernel<gated_norm>(norm_grid(call, 0, 0), launch.stream, call);
 }
 
 }  // namespace
 
-void launch_finish(const NetCall& call, Stream stream) {
-  RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a)};
-  rings.each = Divisor::of(ceil_div(rings.qkv_pieces + 2 * rings.gate_pieces, kThreads));
-  launch_kernel<finish_net>(norm_grid(call.norm, std::int64_t{call.requests.count} * rings.each.value),
-                            stream, call, rings);
+void launch_finish(const NetCall& call, bool beside_gemm, Stream stream) {
+  (beside_gemm ? launch_finish_with<kSharedBytesBesideGemm> : launch_finish_with<0>)(call, stream);
 }
 
 std::span<const Variant<GatedNorm>> norm_kernels() {
