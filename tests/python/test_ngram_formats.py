@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+
+import samebits
 from checkpoints import DATA, Stored, read_tensors, uniform, words, write_tensors
 from hybrid_checkpoints import qwen4_exp
 from running import assert_same_bits, logits_of
-
-import samebits
 
 _MODULE = "model.layers.2.ple.ple_embedding"
 _TABLE = f"{_MODULE}.ngram_embedding"
