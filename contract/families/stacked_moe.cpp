@@ -69,6 +69,16 @@ constexpr std::array kShapes{
            .routes = Routes::skewed,
            .captures = false,
            .capacity = 310}},
+    // Routes that several blocks pack, and that are added in lanes.
+    Shape{{.tokens = 701,
+           .hidden = 256,
+           .intermediate = 16,
+           .experts = 5,
+           .top = 3,
+           .routes = Routes::awkward,
+           .shared = bf16,
+           .shared_gate = true,
+           .captures = false}},
 };
 
 constexpr std::array kProjections{"gate", "up", "down"};

@@ -34,6 +34,12 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
     return _download(model)
 
 
+def _is_exl3_with_ngrams(config: dict[str, object]) -> bool:
+    scheme = config.get("quantization_config")
+    is_exl3 = isinstance(scheme, dict) and scheme.get("quant_method") == "exl3"
+    return is_exl3 and str(config.get("model_type")).startswith("qwen4_exp")
+
+
 def _download(hub_id: str) -> Path:
     # An unsupported model is refused before its weights are fetched.
     folder = _fetch(hub_id, _SMALL_FILES, revision=None, show_progress=False)
@@ -42,6 +48,9 @@ def _download(hub_id: str) -> Path:
     shards = (
         sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else ["model.safetensors"]
     )
+    # exllamav3 keeps a quantized n-gram table in a file that the index does not list.
+    if _is_exl3_with_ngrams(read_settings(folder / "config.json")):
+        shards.append("ngram_embedding.safetensors")
     if all((folder / shard).is_file() for shard in shards):
         return folder
     # A snapshot's folder is named after its commit.

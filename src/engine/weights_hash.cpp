@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -28,6 +30,12 @@ std::vector<TensorView> pieces_of(const TensorView& tensor) {
   return pieces;
 }
 
+// An n-gram table is mapped for random access, which would bring it in a page at a time. It is only advice.
+void read_ahead(const TensorView& piece) {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(piece.data) % sysconf(_SC_PAGESIZE);
+  madvise(piece.as<std::byte>() - lead, lead + piece.span_bytes(), MADV_WILLNEED);
+}
+
 std::vector<std::string> hash_pieces(const Checkpoint& checkpoint) {
   std::vector<TensorView> pieces;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
@@ -38,6 +46,7 @@ std::vector<std::string> hash_pieces(const Checkpoint& checkpoint) {
   parallel_for(std::ssize(pieces), 1, [&](std::int64_t first, std::int64_t end) {
     try {
       for (std::int64_t i = first; i < end; ++i) {
+        read_ahead(pieces[i]);
         Sha256 hash;
         hash.add({pieces[i].as<std::byte>(), pieces[i].span_bytes()});
         hashes[i] = hash.finish();

@@ -2,6 +2,7 @@
 #include "core/launch.cuh"
 #include "ops/exl3_moe/launches.hpp"
 #include "ops/exl3_moe/row_phases.cuh"
+#include "ops/moe/combine_in_lanes.cuh"
 #include "ops/moe/few_routes.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -40,6 +41,17 @@ __global__ void __launch_bounds__(Team::kThreads) combine_kernel(const __grid_co
   combine_routes<IsSplit>(layer, combiner, Team{}, static_cast<int>(blockIdx.x), AwaitPriorKernels{});
 }
 
+__global__ void __launch_bounds__(moe::LaneCombiner::kThreads, 7)
+    combine_in_lanes_kernel(const __grid_constant__ Layer layer, const moe::LaneCombiner combiner) {
+  AwaitPriorKernels{}();
+  combiner.combine(layer.call, layer.packing, [&](const RoutePlace& place, unsigned column) {
+    const Transform<kDown, false> after_down(layer.experts, place);
+    const RawOctet svh = after_down.load_scales(column);
+    const Octet totals = load_totals<false>(layer.fc2, place.row, column, 0);
+    return [=] { return after_down.of_output(totals, svh, column); };
+  });
+}
+
 template <auto IfSo, auto IfNot>
 void launch_either(bool condition, int shares, const Layer& layer, Stream stream) {
   // Asking for any shared memory gives them the products' carve-out, which an SM can change only when idle.
@@ -59,6 +71,11 @@ void launch_chain(const Layer& layer, const ProductLauncher& launch_product, con
   launch_either<activation_kernel<true>, activation_kernel<false>>(
       layer.fc1.split, RouteRun::shares(layer, layer.activation_runs), layer, launch.stream);
   launch_product(layer, layer.fc2, launch);
+  if (!layer.fc2.split && moe::LaneCombiner::takes(layer.call, layer.packing)) {
+    const moe::LaneCombiner combiner(layer.call);
+    return launch_kernel<combine_in_lanes_kernel>({combiner.blocks(layer.call), moe::LaneCombiner::kThreads},
+                                                  launch.stream, layer, combiner);
+  }
   launch_either<combine_kernel<true>, combine_kernel<false>>(layer.fc2.split, combine_shares(layer), layer,
                                                              launch.stream);
 }

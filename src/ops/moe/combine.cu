@@ -1,5 +1,6 @@
 #include "core/launch.cuh"
 #include "ops/moe/combine.cuh"
+#include "ops/moe/combine_in_lanes.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::moe {
@@ -20,9 +21,26 @@ __global__ void __launch_bounds__(Team::kThreads)
   });
 }
 
+__global__ void __launch_bounds__(LaneCombiner::kThreads)
+    combine_routes_in_lanes(const __grid_constant__ Call call, const __grid_constant__ Packing packing,
+                            const __grid_constant__ Matrix fc2, const LaneCombiner combiner) {
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+  combiner.combine(call, packing, [&](const RoutePlace& place, int column) {
+    const RawOctet raw =
+        load_raw<true>(fc2.row(place.row), DType::f32, column, place.expert >= 0 ? column + 1 : 0);
+    return [raw] { return widen(raw, DType::f32); };
+  });
+}
+
 }  // namespace
 
 void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2, Stream stream) {
+  if (LaneCombiner::takes(call, packing)) {
+    const LaneCombiner combiner(call);
+    return launch_kernel<combine_routes_in_lanes>({combiner.blocks(call), LaneCombiner::kThreads}, stream,
+                                                  call, packing, fc2, combiner);
+  }
   const int teams_per_token = ceil_div(static_cast<int>(call.out.columns), Combiner::kColumns);
   launch_kernel<combine_routes>({static_cast<unsigned>(call.tokens() * teams_per_token), Team::kThreads},
                                 stream, call, packing, fc2, Divisor::of(teams_per_token));

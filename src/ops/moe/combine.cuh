@@ -25,6 +25,9 @@ struct Combiner {
     const int column = first_column + team.thread;
     const int lane = team.thread % kSlotLanes;
     const int turn = team.thread / kSlotLanes;
+    const bool has_shared = call.shared.data != nullptr && column < width;
+    const float shared = has_shared ? load_float(call.shared.row(token), call.shared.dtype, column) : 0.0F;
+    const float gate = shared_gate_of(call, token);
     float sum = 0;
 #pragma unroll 1
     for (int first_slot = 0; first_slot < call.slots.value; first_slot += kSlots) {
@@ -51,9 +54,7 @@ struct Combiner {
       team.sync();
     }
     if (column >= width) return;
-    if (call.shared.data != nullptr)
-      sum = fmaf(shared_weight(call, token), load_float(call.shared.row(token), call.shared.dtype, column),
-                 sum);
+    if (has_shared) sum = fmaf(shared_weight(call, gate), shared, sum);
     store_float(call.out.row(token), call.out.dtype, column, sum);
   }
 };

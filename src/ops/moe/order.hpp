@@ -7,9 +7,15 @@
 
 namespace samebits::moe {
 
-SAMEBITS_HD float shared_weight(const Call& call, int token) {
-  if (call.shared_gate.data == nullptr) return 1.0F;
-  return elementary::sigmoid(load_float(call.shared_gate.row(token), call.shared_gate.dtype, 0));
+// Apart from shared_weight(), so that a kernel can load it early.
+SAMEBITS_HD float shared_gate_of(const Call& call, int token) {
+  return call.shared_gate.data == nullptr
+             ? 0.0F
+             : load_float(call.shared_gate.row(token), call.shared_gate.dtype, 0);
+}
+
+SAMEBITS_HD float shared_weight(const Call& call, float gate) {
+  return call.shared_gate.data == nullptr ? 1.0F : elementary::sigmoid(gate);
 }
 
 }  // namespace samebits::moe

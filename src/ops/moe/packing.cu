@@ -1,5 +1,7 @@
 #include <cub/block/block_scan.cuh>
 
+#include <algorithm>
+
 #include "core/launch.cuh"
 #include "ops/moe/few_routes.cuh"
 #include "ops/moe/packing.hpp"
@@ -19,12 +21,12 @@ __global__ void __launch_bounds__(Team::kThreads)
   few.pack(call, packing, Team{}, true);
 }
 
-// Calls use(route, load(route)) for this thread's routes, with several loads in flight.
+// Calls use(route, load(route)) for this thread's routes from `begin` on, with several loads in flight.
 template <class Load, class Use>
-__device__ __forceinline__ void for_own_routes(int routes, const Load& load, const Use& use) {
+__device__ __forceinline__ void for_own_routes(int begin, int routes, const Load& load, const Use& use) {
   constexpr int kAtOnce = 8;
 #pragma unroll 1
-  for (int first = static_cast<int>(threadIdx.x); first < routes; first += kAtOnce * kThreads) {
+  for (int first = begin + static_cast<int>(threadIdx.x); first < routes; first += kAtOnce * kThreads) {
     decltype(load(0)) loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) loaded[i] = load(min(first + i * kThreads, routes - 1));
@@ -35,9 +37,10 @@ __device__ __forceinline__ void for_own_routes(int routes, const Load& load, con
   }
 }
 
-// A counting sort by one block, with a thread for each whole expert.
+// A counting sort, with a thread for each whole expert. Every block counts all routes, and places those of
+// its own `share`, which is whole tokens.
 __global__ void __launch_bounds__(kThreads)
-    pack_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing) {
+    pack_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing, int share) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scans[2];
   __shared__ int counts[kMaxExperts];
@@ -50,18 +53,21 @@ __global__ void __launch_bounds__(kThreads)
   const int height = packing.block_rows.value;
 
   const auto expert_of = [&](int route) { return call.expert_of(route); };
-  for (int piece = 0; piece < pieces; ++piece) next_ranks[piece * kThreads + own] = 0;
+  const int begin = static_cast<int>(blockIdx.x) * share;
+  counts[own] = 0;
+  first_rows[own] = 0;  // For now it counts the routes before the share.
   if (own < kHeightClasses) height_counts[own] = 0;
   __syncthreads();
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
 
-  for_own_routes(call.routes(), expert_of, [&](int /*route*/, int expert) {
-    if (expert >= 0) atomicAdd(&next_ranks[expert], 1);
+  for_own_routes(0, call.routes(), expert_of, [&](int route, int expert) {
+    if (expert >= 0 && call.pieces.remainder(expert) == 0)
+      atomicAdd(&(route < begin ? first_rows : counts)[call.pieces.divide(expert)], 1);
   });
   __syncthreads();
-  const int count = next_ranks[own * pieces];  // The same for all of its pieces.
-  for (int piece = 0; piece < pieces; ++piece) next_ranks[own * pieces + piece] = 0;
+  const int count = first_rows[own] + counts[own];  // The same for all of its pieces.
+  for (int piece = 0; piece < pieces; ++piece) next_ranks[own * pieces + piece] = first_rows[own];
   const int in_line = packing.block_rows.divide(packing.tallest_first ? count : count + height - 1);
   const int left_over = max(count - in_line * height, 0);
   const int height_class = left_over > 0 ? packing.block_rows.divide((left_over - 1) * kHeightClasses) : 0;
@@ -78,15 +84,15 @@ __global__ void __launch_bounds__(kThreads)
     if (other == height_class) last_block += blocks;
     blocks += height_counts[other];
   }
-  if (own == 0) *packing.block_count = blocks;
-  for (int piece = 0; piece < pieces; ++piece, first_row += count) {
+  if (own == 0 && begin == 0) *packing.block_count = blocks;
+  for (int piece = 0; piece < pieces && begin == 0; ++piece, first_row += count) {
     const int expert = own * pieces + piece;
     for (int i = 0; i < in_line; ++i)
       packing.blocks[first_block++] = {expert, first_row + i * height, min(count - i * height, height)};
     if (left_over > 0) packing.blocks[last_block++] = {expert, first_row + in_line * height, left_over};
   }
 
-  for_own_routes(call.routes(), expert_of, [&](int route, int expert) {
+  for_own_routes(begin, min(begin + share, call.routes()), expert_of, [&](int route, int expert) {
     if (expert < 0) {
       packing.places[route] = {-1, 0, 0};
       return;
@@ -103,7 +109,10 @@ __global__ void __launch_bounds__(kThreads)
 void launch_packing(const Call& call, const Packing& packing, Stream stream) {
   if (call.routes() <= FewRoutes::kMax)
     return launch_kernel<pack_few_routes>({1, Team::kThreads}, stream, call, packing);
-  launch_kernel<pack_routes>({1, kThreads}, stream, call, packing);
+  constexpr int kMaxBlocks = 32;
+  const int share = round_up(std::max(2 * kThreads, ceil_div(call.routes(), kMaxBlocks)), call.slots.value);
+  launch_kernel<pack_routes>({static_cast<unsigned>(ceil_div(call.routes(), share)), kThreads}, stream, call,
+                             packing, share);
 }
 
 }  // namespace samebits::moe

@@ -59,7 +59,7 @@ SAMEBITS_CPU_CLONES void combine(const Call& call, const Matrix& fc2, int token,
     const float* row = fc2.row<float>(token * call.slots.value + slot);
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = std::fma(weight, row[i], sums[i]);
   }
-  const float gate = shared_weight(call, token);
+  const float gate = shared_weight(call, shared_gate_of(call, token));
   for (std::int64_t i = 0; i < call.out.columns; ++i) {
     if (call.shared.data != nullptr)
       sums[i] = std::fma(gate, load_float(call.shared.row(token), call.shared.dtype, i), sums[i]);
