@@ -1,7 +1,10 @@
 // A thread block of the wgmma kernel: its warps, its shared memory, and its share of a call.
 //
-// A block takes 128 queries of one request that read one KV head. Two warpgroups multiply, 64 queries each,
-// and the four warps of a third load. Tile t passes through stage t % 4, which loading warp t % 4 fills.
+// A block takes queries of one request that read one KV head. Two warpgroups multiply, and the warps of a
+// third load, each into a stage of its own. Tile t passes through stage t % kStages.
+//
+// A warpgroup has registers for the sums of 64 queries by 128 columns. So at head size 128 each has its own
+// queries. At 256 both score and weigh the same queries, and each sums half of the columns.
 #pragma once
 
 #include <cstddef>
@@ -17,24 +20,35 @@
 
 namespace samebits::attention::prefill {
 
-inline constexpr int kHeadSize = 128;
-inline constexpr int kQueries = 2 * ptx::kWgmmaRows;
+inline constexpr int kWarpgroupColumns = 128;
 inline constexpr int kMathThreads = 2 * ptx::kWarpgroupThreads;
 inline constexpr int kMathWarps = kMathThreads / kWarpSize;
 inline constexpr int kThreads = kMathThreads + ptx::kWarpgroupThreads;
-inline constexpr int kStages = ptx::kWarpgroupThreads / kWarpSize;
+inline constexpr int kLoadingWarps = ptx::kWarpgroupThreads / kWarpSize;
 
-// A tile of keys or of values is two panels, each with 64 columns of every key as ptx::SwizzledRows.
+// A tile of keys or of values is made of panels, each with 64 columns of every key as ptx::SwizzledRows.
 inline constexpr int kRowBytes = 128;
 inline constexpr int kPanelBytes = kTileKeys * kRowBytes;
-inline constexpr int kTileBytes = kTileKeys * kHeadSize * 2;
+inline constexpr int kPanelColumns = kRowBytes / 2;
+inline constexpr int kWarpgroupPanels = kWarpgroupColumns / kPanelColumns;
+
+constexpr int block_queries(int head_size) { return 2 * ptx::kWgmmaRows * kWarpgroupColumns / head_size; }
+
+template <int HeadSize>
+struct WgmmaShape {
+  static_assert(HeadSize == kWarpgroupColumns || HeadSize == 2 * kWarpgroupColumns);
+  static constexpr bool kSharesQueries = HeadSize > kWarpgroupColumns;
+  static constexpr int kQueries = block_queries(HeadSize);
+  static constexpr int kStages = kSharesQueries ? 3 : kLoadingWarps;  // A fourth would not fit.
+  static constexpr int kTileBytes = kTileKeys * HeadSize * 2;
+};
 
 struct Params {
   Call call;
   Divisor group;
   Divisor page_size;
-  // The host does not know how rows fall to requests, so it counts bundles of kQueries as if `slack` unused
-  // queries followed each request.
+  // The host does not know how rows fall to requests, so it counts bundles of a block's queries as if
+  // `slack` unused queries followed each request.
   int bundles;
   int slack;
   bool in_turns;
@@ -52,31 +66,44 @@ __device__ __forceinline__ int own_kv_head(const Call& call) {
 }
 
 // Keys are needed a step before their values, so each have their own barriers.
+template <int Stages>
 struct RingBarriers {
-  ptx::StageBarriers stages[kStages];
+  ptx::StageBarriers stages[Stages];
 
   __device__ __forceinline__ void wait_until_empty(unsigned tile) {
-    stages[tile % kStages].empty.wait((tile / kStages + 1) % 2);
+    stages[tile % Stages].empty.wait((tile / Stages + 1) % 2);
   }
   // By every lane of the loading warp.
-  __device__ __forceinline__ void mark_full(unsigned tile) { stages[tile % kStages].full.arrive(); }
+  __device__ __forceinline__ void mark_full(unsigned tile) { stages[tile % Stages].full.arrive(); }
   __device__ __forceinline__ void wait_until_full(unsigned tile) {
-    stages[tile % kStages].full.wait(tile / kStages % 2);
+    stages[tile % Stages].full.wait(tile / Stages % 2);
   }
   // By every multiplying warp, once its wgmma on the tile has finished.
   __device__ __forceinline__ void release(unsigned tile) {
-    if (ptx::elect_one()) stages[tile % kStages].empty.arrive();
+    if (ptx::elect_one()) stages[tile % Stages].empty.arrive();
   }
 };
 
-struct Memory {
+// The columns of shared queries that registers have no room for, as panels.
+template <bool SharesQueries>
+struct QueryPanels {};
+template <>
+struct QueryPanels<true> {
+  alignas(1024) std::byte q[kWarpgroupPanels][ptx::kWgmmaRows * kRowBytes];
+};
+
+template <int HeadSize>
+struct Memory : QueryPanels<WgmmaShape<HeadSize>::kSharesQueries> {
+  static constexpr int kStages = WgmmaShape<HeadSize>::kStages;
+  static constexpr int kTileBytes = WgmmaShape<HeadSize>::kTileBytes;
+
   alignas(1024) std::byte k[kStages][kTileBytes];
   alignas(1024) std::byte v[kStages][kTileBytes];
   alignas(1024) std::uint32_t ones[8 * kRowBytes / 4];  // The operand that sums weights.
   // For each column, the first position whose value a loader replaced with zero.
-  int first_non_finite[kHeadSize];
-  RingBarriers k_ring;
-  RingBarriers v_ring;
+  int first_non_finite[HeadSize];
+  RingBarriers<kStages> k_ring;
+  RingBarriers<kStages> v_ring;
   Share share;
 };
 

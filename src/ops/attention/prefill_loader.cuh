@@ -1,5 +1,5 @@
 // A loading warp of the wgmma kernel. It copies whole tiles by itself, so it can wait for each to land while
-// the other three keep memory busy. Unlike TMA, cp.async takes any strides and can stop at a request's last
+// the others keep memory busy. Unlike TMA, cp.async takes any strides and can stop at a request's last
 // token.
 #pragma once
 
@@ -12,12 +12,14 @@
 
 namespace samebits::attention::prefill {
 
-template <class Half>
+template <class Half, int HeadSize>
 class Loader {
  public:
-  __device__ Loader(const Params& p, Memory& memory, int stage) : p_(p), memory_(memory), stage_(stage) {}
+  __device__ Loader(const Params& p, Memory<HeadSize>& memory, int stage)
+      : p_(p), memory_(memory), stage_(stage) {}
 
   __device__ __forceinline__ void run() const {
+    if (kStages < kLoadingWarps && stage_ >= kStages) return;
     const Share& share = memory_.share;
     const Cache& cache = p_.call.cache;
 #pragma unroll 1
@@ -40,9 +42,10 @@ class Loader {
   }
 
  private:
+  static constexpr int kStages = WgmmaShape<HeadSize>::kStages;
   static constexpr int kRunKeys = 16;  // These lie in one page.
   static constexpr int kRuns = kTileKeys / kRunKeys;
-  static constexpr int kHeadChunks = kHeadSize * 2 / kChunkBytes;
+  static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
   static constexpr int kKeysInCopy = kWarpSize / kHeadChunks;
   static constexpr int kNoSlot = -1;
 
@@ -109,7 +112,7 @@ class Loader {
   }
 
   const Params& p_;
-  Memory& memory_;
+  Memory<HeadSize>& memory_;
   int stage_;
   int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
   int kv_head_ = own_kv_head(p_.call);

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "ops/attention/prefill_block.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/wgmma_halves.cuh"
 
@@ -34,10 +35,10 @@ struct Turns {
   }
 };
 
-template <class Half>
+template <class Half, int HeadSize>
 class Multiplier {
  public:
-  __device__ Multiplier(const Params& p, Memory& memory, int warpgroup)
+  __device__ Multiplier(const Params& p, Memory<HeadSize>& memory, int warpgroup)
       : p_(p), memory_(memory), turns_{p.in_turns, warpgroup} {}
 
   __device__ __forceinline__ void run() {
@@ -47,6 +48,11 @@ class Multiplier {
       lengths_[which] = query.live ? p_.call.length(memory_.share.request, query.row) : kPaddingRow;
       fetch(query, which);
     }
+    if constexpr (Shape::kSharesQueries) {
+      ptx::wait_for_all_copies();
+      ptx::publish_to_async_readers();
+      ptx::sync_numbered<kMathThreads>(kQueriesBarrier);
+    }
     // The shuffle tells the compiler that this is the same in all lanes.
     const int tiles = __shfl_sync(kAllLanes, ceil_div(memory_.share.keys, kTileKeys), 0);
     if (tiles > 0) walk(tiles);
@@ -55,10 +61,12 @@ class Multiplier {
   }
 
  private:
-  using Values = ptx::Fragment<kHeadSize>;
+  using Shape = WgmmaShape<HeadSize>;
+  using Values = ptx::Fragment<kWarpgroupColumns>;
   using Scores = ptx::Fragment<kTileKeys>;
-  static constexpr int kHeadSteps = kHeadSize / kStep;
+  static constexpr int kHeadSteps = kWarpgroupColumns / kStep;  // With queries in registers.
   static constexpr int kKeySteps = kTileKeys / kStep;
+  static constexpr int kQueriesBarrier = 3;  // After those of Turns.
 
   struct Query {
     int row;  // Counted from the request's first.
@@ -98,7 +106,7 @@ class Multiplier {
       finish_sums(tile - 1);
       if (!sums_started) {
         merge_segment();
-        next_segment_tile = segment_start(++segment + 1, kHeadSize) / kTileKeys;
+        next_segment_tile = segment_start(++segment + 1, HeadSize) / kTileKeys;
       } else if (__any_sync(kAllLanes, level[0] != level_[0] || level[1] != level_[1])) {
         raise_sums(level);
       }
@@ -125,17 +133,25 @@ class Multiplier {
   }
 
   __device__ __forceinline__ void start_scores(unsigned tile) {
-    const ptx::SwizzledRows k = ptx::SwizzledRows::at(memory_.k) + tile % kStages * kTileBytes;
+    const ptx::SwizzledRows k = ptx::SwizzledRows::at(memory_.k) + tile % Shape::kStages * Shape::kTileBytes;
 #pragma unroll
     for (int step = 0; step < kHeadSteps; ++step) {
       ptx::wgmma_half_step<Half>(scores_, q_[step],
                                  k + (step / 4 * kPanelBytes + step % 4 * ptx::kWgmmaStepBytes), step > 0);
     }
+    if constexpr (Shape::kSharesQueries) {
+#pragma unroll
+      for (int panel = 0; panel < kWarpgroupPanels; ++panel) {
+        ptx::wgmma_slab<Half>(scores_, ptx::SwizzledRows::at(memory_.q).skip_rows(panel * ptx::kWgmmaRows),
+                              k + (kWarpgroupPanels + panel) * kPanelBytes, true);
+      }
+    }
     ptx::wgmma_commit();
   }
 
   __device__ __forceinline__ void start_sums(unsigned tile, bool keep) {
-    const ptx::SwizzledRows v = ptx::SwizzledRows::at(memory_.v) + tile % kStages * kTileBytes;
+    const ptx::SwizzledRows v = ptx::SwizzledRows::at(memory_.v) + tile % Shape::kStages * Shape::kTileBytes +
+                                column_part() * kWarpgroupPanels * kPanelBytes;
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       ptx::wgmma_half_step<Half>(weight_, weights_[step], ptx::SwizzledRows::at(memory_.ones),
@@ -226,11 +242,20 @@ class Multiplier {
   // The first of the thread's two neighbouring columns in each eight.
   [[nodiscard]] static __device__ int first_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
 
+  // Which kWarpgroupColumns of the head this warpgroup sums.
+  [[nodiscard]] __device__ int column_part() const { return Shape::kSharesQueries ? turns_.warpgroup : 0; }
+
+  // Among the block's queries.
+  [[nodiscard]] static __device__ int own_place(int thread, int which) {
+    if (Shape::kSharesQueries) thread %= ptx::kWarpgroupThreads;
+    return thread / kWarpSize * 16 + thread % kWarpSize / 4 + 8 * which;
+  }
+
   [[nodiscard]] __device__ __forceinline__ Query locate(int which) const {
     // Otherwise the output's addresses would be worked out before the walk, and take registers from it.
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
     const Share& share = memory_.share;
-    const int place = share.first_query + thread / kWarpSize * 16 + thread % kWarpSize / 4 + 8 * which;
+    const int place = share.first_query + own_place(thread, which);
     const int query = min(place, share.request.rows * p_.group.value - 1);
     const int row = p_.group.divide(query);
     return {row, (own_kv_head(p_.call) - row) * p_.group.value + query, place == query};
@@ -242,6 +267,15 @@ class Multiplier {
 #pragma unroll
     for (int piece = 0; piece < 2 * kHeadSteps; ++piece)
       q_[piece / 2].pairs[piece % 2 * 2 + which] = pairs[piece * 4 + first_column() / 2];
+    if constexpr (Shape::kSharesQueries) {
+      // Each warpgroup copies one panel of the other columns.
+      const int place = own_place(static_cast<int>(threadIdx.x), which);
+      auto* row = reinterpret_cast<std::uint32_t*>(memory_.q[turns_.warpgroup] + place * kRowBytes);
+      pairs += (kWarpgroupColumns + turns_.warpgroup * kPanelColumns + first_column()) / 2;
+#pragma unroll
+      for (int piece = 0; piece < kPanelColumns / 8; ++piece)
+        ptx::copy_word_async(row + (piece ^ place % 8) * 4 + first_column() / 2, pairs + piece * 4);
+    }
   }
 
   __device__ __forceinline__ void store(int which) const {
@@ -256,8 +290,8 @@ class Multiplier {
     };
     std::byte* out = p_.call.out.at(memory_.share.request.first_row + query.row, query.head);
 #pragma unroll
-    for (int piece = 0; piece < kHeadSize / 8; ++piece) {
-      const int column = piece * 8 + first_column();
+    for (int piece = 0; piece < kWarpgroupColumns / 8; ++piece) {
+      const int column = column_part() * kWarpgroupColumns + piece * 8 + first_column();
       const float* sums = totals_ + 4 * piece + 2 * which;
       const float2 pair{result(sums[0], column), result(sums[1], column + 1)};
       if (p_.call.out_dtype == DType::f32) {
@@ -269,7 +303,7 @@ class Multiplier {
   }
 
   const Params& p_;
-  Memory& memory_;
+  Memory<HeadSize>& memory_;
   Turns turns_;
   int lengths_[2] = {};
   ptx::Matrices q_[kHeadSteps] = {};

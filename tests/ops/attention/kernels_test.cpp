@@ -19,7 +19,7 @@ constexpr std::array kGeometries{Geometry{DType::bf16, 64, 3, 3},   Geometry{DTy
 void expect_twins_bits(const Batch& batch, DType out_dtype = DType::f32, int max_sms = 0) {
   const Tensor expected = batch.attend(Device::cpu(), {}, out_dtype);
   std::vector<std::string_view> names{"split", "walk", "split_wide", "walk_wide"};
-  if (batch.geometry.head_size == 128) names.insert(names.end(), {"walk_wgmma", "walk_wgmma_turns"});
+  if (batch.geometry.head_size >= 128) names.insert(names.end(), {"walk_wgmma", "walk_wgmma_turns"});
   for (const std::string_view variant : names) {
     EXPECT_TRUE(same_bits(batch.attend(Device::cuda(), {.variant = variant, .max_sms = max_sms}, out_dtype),
                           expected))
@@ -87,7 +87,7 @@ TEST(AttentionGpu, NonFiniteValuesInSeveralTilesOfABlock) {
 
 // The wgmma kernel has a loader and a search for requests of its own.
 class AttentionGpuAtHeadSize : public ::testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, AttentionGpuAtHeadSize, ::testing::Values(64, 128),
+INSTANTIATE_TEST_SUITE_P(, AttentionGpuAtHeadSize, ::testing::Values(64, 128, 256),
                          ::testing::PrintToStringParamName());
 
 // Sums that are subnormal or signed zeros, in rows whose neighbours go on into another segment.
