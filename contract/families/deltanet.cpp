@@ -131,8 +131,8 @@ class NetReference {
       if (request.is_invalid) std::fill_n(&out_.exact[index * each], each, kNan);
       if (request.is_invalid || request.is_padding) continue;
       std::vector<Values> convolved;
-      for (int position = request.settled_before; position < request.first + shape_.batch.rows_each;
-           ++position) {
+      for (int position = in_matrix(request.settled_before);
+           position < request.first + shape_.batch.rows_each; ++position) {
         convolved.push_back(
             reference::causal_taps([&](int n) { return inputs_.at(index, position - n); }, conv_weight_, 1));
         for (double& value : convolved.back()) value *= reference::logistic(value);
@@ -147,13 +147,8 @@ class NetReference {
     return reference::delta_decay(inputs_.at(index, position)[shape_.channels() + head], a_log_[head],
                                   dt_bias_[head]);
   }
-  // A stored matrix lacks this factor.
-  [[nodiscard]] double pending_decay(int index, std::int64_t head, int tokens) const {
-    double product = 1;
-    for (int position = tokens / 4 * 4; position < tokens; ++position)
-      product *= std::max(alpha(index, head, position), kF32Roundoff);
-    return product;
-  }
+  // A stored matrix has taken in whole quads.
+  static int in_matrix(int settled) { return settled / 4 * 4; }
   // Of element i of a matrix that is laid out by value columns.
   [[nodiscard]] std::int64_t stored(int index, std::int64_t head, std::int64_t i) const {
     return (index * shape_.heads + head) * kSize * kSize + i / kSize * kSize + i / 4 % 2 * 64 +
@@ -165,11 +160,10 @@ class NetReference {
     const std::int64_t key_head = head * shape_.key_heads / shape_.heads;
     Values matrix(kSize * kSize);
     Values errors(kSize);  // The length of each column's.
-    const double lacking =
-        request.settled_before > 0 ? pending_decay(index, head, request.settled_before) : 0;
-    for (std::int64_t i = 0; i < kSize * kSize; ++i)
-      matrix[i] = lacking * matrices_.exact[stored(index, head, i)];
-    int position = request.settled_before;
+    if (in_matrix(request.settled_before) > 0) {
+      for (std::int64_t i = 0; i < kSize * kSize; ++i) matrix[i] = matrices_.exact[stored(index, head, i)];
+    }
+    int position = in_matrix(request.settled_before);
     for (const Values& token : convolved) {
       const auto part = [&](std::int64_t number) { return std::span(token).subspan(number * kSize, kSize); };
       const Values q = reference::with_length(part(key_head), 1 / std::sqrt(kSize));
@@ -188,11 +182,10 @@ class NetReference {
         const std::int64_t row = std::int64_t{index} * shape_.batch.rows_each + position - request.first;
         expect_output((row * shape_.heads + head) * kSize, mixed, errors);
       }
-      if (++position != request.settled_after) continue;
-      const double pending = pending_decay(index, head, position);
+      if (++position != in_matrix(request.settled_after)) continue;
       for (std::int64_t i = 0; i < kSize * kSize; ++i) {
-        matrices_.exact[stored(index, head, i)] = matrix[i] / pending;
-        matrices_.bound[stored(index, head, i)] = 2 * errors[i / kSize] / pending;
+        matrices_.exact[stored(index, head, i)] = matrix[i];
+        matrices_.bound[stored(index, head, i)] = 2 * errors[i / kSize];
       }
     }
   }

@@ -27,6 +27,7 @@ namespace samebits {
 
 inline constexpr int kConvTaps = 4;
 inline constexpr int kDeltaHeadSize = 128;
+inline constexpr int kDeltaQuad = 4;
 inline constexpr int kMaxRecurrentDrafts = 16;
 
 // out[t] = silu(the sum over i of weight[:, i] * x[t - (3 - i) * dilation]), with zeros before position 0.
@@ -75,10 +76,11 @@ struct GatedNorm {
 // All of a delta-net layer between its projections: CausalConv of qkv into f32, the gated delta rule, and
 // GatedNorm. Hv is a multiple of Hk and at most 1024, and value head i uses key head i / (Hv / Hk).
 //
-// A request's matrices have taken in its first settled_before tokens; with 0 they count as zero, whatever
-// they hold. The tokens from there to its first row were drafts of earlier calls, and are replayed from
-// `history`. The matrices are stored as of settled_after tokens. With `first` and `end` the positions of its
-// rows, a request is invalid unless
+// A request's slot has taken in its first settled_before tokens for good; with 0 it counts as empty, whatever
+// it holds. The tokens from there to its first row were drafts of earlier calls. Afterwards it has taken in
+// settled_after tokens. `matrices` hold the settled tokens up to a multiple of kDeltaQuad, and all later ones
+// are replayed from `history`, so the two belong together. With `first` and `end` the positions of its rows,
+// a request is invalid unless
 //
 //   0 <= settled_before <= first <= settled_before + max_drafts, and
 //   settled_before <= settled_after <= end <= settled_after + max_drafts.
@@ -115,7 +117,7 @@ inline Dims delta_matrices_shape(std::int64_t slots, std::int64_t value_heads) {
 inline Dims delta_history_shape(std::int64_t slots, std::int64_t key_heads, std::int64_t value_heads,
                                 int max_drafts) {
   const std::int64_t width = (2 * key_heads + value_heads) * kDeltaHeadSize + (2 * value_heads + 7) / 8 * 8;
-  return conv_history_shape(slots, width, 1, max_drafts);
+  return conv_history_shape(slots, width, 1, max_drafts + kDeltaQuad - 1);
 }
 
 }  // namespace samebits

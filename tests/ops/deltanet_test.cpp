@@ -272,7 +272,7 @@ TEST(DeltaNet, RefusesBadArguments) {
   refuses_with(net, &GatedDeltaNet::qkv, net.qkv.slice(1, 0, kChannels - kDeltaHeadSize), "qkv must have");
   refuses_with(net, &GatedDeltaNet::z, net.z.slice(1, 0, 8), "z must have");
   refuses_with(net, &GatedDeltaNet::a, Tensor(f32, net.a.shape).view(), "a must");
-  refuses_with(net, &GatedDeltaNet::history, net.history.slice(1, 0, 2), "rings must hold 3 to 19");
+  refuses_with(net, &GatedDeltaNet::history, net.history.slice(1, 0, 2), "rings must hold 6 to 22");
   refuses_with(net, &GatedDeltaNet::matrices, net.matrices.slice(0, 0, 1), "matrices");
   refuses_with(net, &GatedDeltaNet::settled_after, net.qo_indptr, "settled_after");
   refuses_with(net, &GatedDeltaNet::output, GatedOutput{}, "output needs out");

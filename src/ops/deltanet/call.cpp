@@ -60,7 +60,7 @@ NetCall::NetCall(const GatedDeltaNet& op, float* mixed)
       group(Divisor::of(static_cast<int>(group_of(op)))) {
   requests.settled_before = op.settled_before.as<int>();
   requests.settled_after = op.settled_after.as<int>();
-  requests.max_drafts = qkv.ring_size.value - (kConvTaps - 1);
+  requests.max_drafts = qkv.ring_size.value - kNetReach;
 }
 
 }  // namespace samebits::deltanet

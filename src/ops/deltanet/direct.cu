@@ -25,10 +25,34 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
   if (slot < 0 || slot >= call.requests.slots || settled <= 0) return;
   constexpr int kFloatsEach = Columns * Share::kValues;
   ptx::prefetch_to_l2(call.stored_column(slot, head, first_column) + threadIdx.x * kFloatsEach);
-  const int position = max(settled - 1 - static_cast<int>(threadIdx.x / kWarpLanes) % kQuad, 0);
-  ptx::prefetch_to_l2(address_of(call.qkv.kept(slot, position), call.qkv.rows.dtype, channel));
-  ptx::prefetch_to_l2(address_of(call.a.kept(slot, position), call.a.rows.dtype, head));
+#pragma unroll
+  for (int back = 1; back <= kNetReach; back += kQuad) {
+    const int position = max(settled - back - static_cast<int>(threadIdx.x / kWarpLanes) % kQuad, 0);
+    ptx::prefetch_to_l2(address_of(call.qkv.kept(slot, position), call.qkv.rows.dtype, channel));
+    ptx::prefetch_to_l2(address_of(call.a.kept(slot, position), call.a.rows.dtype, head));
+    ptx::prefetch_to_l2(address_of(call.b.kept(slot, position), call.b.rows.dtype, head));
+  }
 }
+
+// The sums of one vector with a lane's columns as the quad found them, and with the quad's keys.
+template <int Columns>
+struct Sums {
+  // The columns of a warp each take one token's key.
+  static_assert(kWarpColumns == kQuad);
+
+  __device__ __forceinline__ Sums(const float4* vector, const Share (&shares)[Columns],
+                                  const Share& own_key) {
+    const Share share = Share::at(vector + lane_in_column());
+#pragma unroll
+    for (int i = 0; i < Columns; ++i) columns[i] = column_sum(shares[i].dot(share));
+    const float own = column_sum(own_key.dot(share));
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) overlaps[i] = __shfl_sync(kAllLanes, own, i);
+  }
+
+  float columns[Columns];
+  float overlaps[kQuad];
+};
 
 template <int Columns>
 __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
@@ -59,10 +83,9 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     shares[i] = settled_share(call, request, head, first_column + column + i * kColumnStep);
 
 #pragma unroll 1
-  for (int start = request.settled_before / kQuad * kQuad; start < request.end(); start += kQuad) {
-    const int first = max(request.settled_before - start, 0);
+  for (int start = request.stored_before; start < request.end(); start += kQuad) {
     const int end = min(request.end() - start, kQuad);
-    if (own_token >= first && own_token < end) {
+    if (own_token < end) {
       const ConvWindow<1> window(call.qkv, call.conv_weight, request, start + own_token, 1, channel);
       const QuadGates quad(call, request, start, head);
       Octet x[1];
@@ -81,30 +104,47 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     }
     __syncthreads();
 
+    // Tokens that the request lacks repeat its last, so that no branch keeps the sums from overlapping.
+    const Share own_key = Share::at(heads[min(lane % kQuad, end - 1)].key + lane_in_column());
+    float changes[Columns][kQuad];
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) {
+      const int source = min(token, end - 1);
+      const Sums<Columns> sums(heads[source].key, shares, own_key);
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) {
+        changes[i][token] =
+            fmaf(-gates[source].beta, caught_up(sums.columns[i], sums.overlaps, changes[i], token),
+                 targets[source][column + i * kColumnStep]);
+      }
+    }
 #pragma unroll 1
-    for (int token = first; token < end; ++token) {
-      const int position = start + token;
+    for (int token = max(request.first - start, 0); token < end; ++token) {
+      const Sums<Columns> sums(heads[token].query, shares, own_key);
+      float* mixed = call.mixed_head(request.row_of(start + token), head) + first_column + column;
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) {
+        float sum = sums.columns[i];
+        // A constant count keeps the arrays in registers.
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j)
+          sum = j <= token ? caught_up(sum, &sums.overlaps[j], &changes[i][j], 1) : sum;
+        if (lane_in_column() == 0) mixed[i * kColumnStep] = sum * gates[token].scale;
+      }
+    }
+    if (end < kQuad) return;
+
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) {
       const Share key = Share::at(heads[token].key + lane_in_column());
-      const Share query = Share::at(heads[token].query + lane_in_column());
-      const TokenGates own = gates[token];
-      const float folded = ends_quad(token) ? own.scale : 1.0F;
-      const float pending = ends_quad(token) ? 1.0F : own.scale;
-      float mixed[Columns];
 #pragma unroll
-      for (int i = 0; i < Columns; ++i) {
-        shares[i].add(key, change_of(shares[i], key, own.beta, targets[token][column + i * kColumnStep]));
-        shares[i].multiply(folded);
-        mixed[i] = column_sum(shares[i].dot(query)) * pending;
-      }
+      for (int i = 0; i < Columns; ++i) shares[i].add(key, changes[i][token]);
+    }
 #pragma unroll
-      for (int i = 0; i < Columns; ++i) {
-        const int own_column = first_column + column + i * kColumnStep;
-        if (position >= request.first && lane_in_column() == 0) {
-          call.mixed_head(request.row_of(position), head)[own_column] = mixed[i];
-        }
-        if (position + 1 == request.settled_after)
-          shares[i].store(stored_share(call, request.slot, head, own_column));
-      }
+    for (int i = 0; i < Columns; ++i) {
+      shares[i].multiply(gates[kQuad - 1].scale);
+      if (start + kQuad == request.stored_after)
+        shares[i].store(stored_share(call, request.slot, head, first_column + column + i * kColumnStep));
     }
     __syncthreads();
   }

@@ -21,14 +21,16 @@ __device__ __forceinline__ RawOctet load_octet(const void* row, DType dtype, int
 }
 
 // For a whole warp.
-__device__ __forceinline__ float sum_of_squares(const Octet& x) {
-  float sum = x[0] * x[0];
+__device__ __forceinline__ float sum_of_products(const Octet& x, const Octet& y) {
+  float sum = x[0] * y[0];
 #pragma unroll
-  for (int i = 1; i < kOctet; ++i) sum = fmaf(x[i], x[i], sum);
+  for (int i = 1; i < kOctet; ++i) sum = fmaf(x[i], y[i], sum);
 #pragma unroll
   for (int half = kChains / 2; half > 0; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
   return sum;
 }
+
+__device__ __forceinline__ float sum_of_squares(const Octet& x) { return sum_of_products(x, x); }
 
 // Out of line, so that the usual path is one short run of instructions.
 inline __device__ __noinline__ Octet gates_apart(NormGate gate, Octet z) {

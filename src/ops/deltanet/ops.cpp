@@ -131,7 +131,7 @@ struct OpTraits<GatedDeltaNet> {
     check.weights("dt_bias", op.dt_bias, {heads});
     check.weights("norm_weight", op.norm_weight, {kSize}).aligned(16);
 
-    check.batch(op, op.qkv, delta_history_shape(1, key_heads, heads, 0)[-1], kConvTaps - 1);
+    check.batch(op, op.qkv, delta_history_shape(1, key_heads, heads, 0)[-1], deltanet::kNetReach);
     check.indices("settled_before", op.settled_before).shape(op.states.shape);
     check.indices("settled_after", op.settled_after).shape(op.states.shape);
     const std::int64_t slots = op.history.shape[0];
@@ -156,7 +156,7 @@ struct OpTraits<GatedDeltaNet> {
               {"value_heads", op.a.shape[1]},
               {"requests", requests}}}};
   }
-  // Staging pays by its loop over whole quads, which a shorter request never enters.
+  // The direct kernels convolve a whole quad at once, so staging cannot pay for a shorter request.
   static std::string_view choose(const GatedDeltaNet& op) {
     if (op.z.shape[0] <= deltanet::kQuad * op.states.shape[0]) return "direct_32";
     const std::int64_t group = deltanet::group_of(op);

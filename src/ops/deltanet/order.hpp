@@ -13,8 +13,10 @@ inline constexpr int kSize = kDeltaHeadSize;
 // A sum over a head is made of chains of this many adjacent terms, which are then added as a tree.
 inline constexpr int kChainTerms = 8;
 inline constexpr int kChains = kSize / kChainTerms;
-// The decay is multiplied into the matrix once for each quad: this many tokens, from a multiple of it.
-inline constexpr int kQuad = 4;
+// The matrix changes once for each quad: this many tokens, from a multiple of it.
+inline constexpr int kQuad = kDeltaQuad;
+// What a ring holds besides drafts: a quad's earlier tokens, and the taps of the first.
+inline constexpr int kNetReach = kQuad - 1 + kConvTaps - 1;
 // Keeps a quad's decay, and what is divided by it, well within the range of f32.
 inline constexpr float kLeastDecay = 0x1p-24F;
 
@@ -34,6 +36,13 @@ SAMEBITS_HD float decay(float a, float a_log, float dt_bias) {
 }
 
 SAMEBITS_HD bool ends_quad(int position) { return position % kQuad == kQuad - 1; }
+
+// Turns a sum over a column as the quad found it into the sum after the quad's first `tokens` changes.
+// `overlaps` are the sums of the same vector with those tokens' keys.
+SAMEBITS_HD float caught_up(float sum, const float* overlaps, const float* changes, int tokens) {
+  for (int i = 0; i < tokens; ++i) sum = std::fma(overlaps[i], changes[i], sum);
+  return sum;
+}
 
 SAMEBITS_HD float norm_factor(float squares, float epsilon) {
   return 1.0F / std::sqrt(std::fma(squares, 1.0F / kSize, epsilon));

@@ -7,6 +7,7 @@
 #include "core/divisor.hpp"
 #include "core/matrix.hpp"
 #include "core/portable.hpp"
+#include "ops/deltanet/order.hpp"
 #include "ops/rows/rows.hpp"
 
 namespace samebits::deltanet {
@@ -21,8 +22,9 @@ struct Request {
   int rows = 0;
   int slot = 0;
   int first = 0;  // The position of its first row.
-  int settled_before = 0;
-  int settled_after = 0;
+  // The tokens that its stored matrices have taken in: the whole quads of those that are settled.
+  int stored_before = 0;
+  int stored_after = 0;
 
   [[nodiscard]] SAMEBITS_HD bool is_live() const { return kind == Kind::live; }
   [[nodiscard]] SAMEBITS_HD bool owns(int row) const { return row >= first_row && row < first_row + rows; }
@@ -68,7 +70,8 @@ struct Requests {
     if (first_row < 0 || first_row >= end_row || end_row > rows) return {};
     if (first_row != index) first = positions[first_row];
 
-    Request request{Kind::padding, first_row, end_row - first_row, slot, first, before, after};
+    Request request{Kind::padding, first_row,       end_row - first_row, slot,
+                    first,         before & -kQuad, after & -kQuad};
     if (slot < 0 || first < 0) return request;
     const auto within_drafts = [this](int settled, int position) {
       return settled >= 0 && settled <= position && position - settled <= max_drafts;

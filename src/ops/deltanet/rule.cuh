@@ -69,18 +69,13 @@ __device__ __forceinline__ float column_sum(float part) {
   return part;
 }
 
-// `target` is the column's value times the token's gain.
-__device__ __forceinline__ float change_of(const Share& column, const Share& key, float beta, float target) {
-  return fmaf(-beta, column_sum(column.dot(key)), target);
-}
-
 __device__ __forceinline__ float4* stored_share(const NetCall& call, int slot, int head, int column) {
   return reinterpret_cast<float4*>(call.stored_column(slot, head, column)) + lane_in_column();
 }
 
 __device__ __forceinline__ Share settled_share(const NetCall& call, const Request& request, int head,
                                                int column) {
-  return request.settled_before > 0 ? Share::at(stored_share(call, request.slot, head, column)) : Share{};
+  return request.stored_before > 0 ? Share::at(stored_share(call, request.slot, head, column)) : Share{};
 }
 
 // A token's query and key, ready for Share::at().
@@ -88,12 +83,14 @@ struct TokenHeads {
   float4 query[kHeadPieces];
   float4 key[kHeadPieces];
 
-  // For a whole warp, each half of which holds a head.
-  __device__ __forceinline__ void put(const Octet& x, bool is_key) {
+  // For a whole warp, each half of which holds a head. Gives x its length first.
+  __device__ __forceinline__ void put(Octet& x, bool is_key) {
     const float factor = length_factor(sum_of_squares(x), is_key ? kKeyLength : kQueryLength);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) x[i] *= factor;
     float4* own = (is_key ? key : query) + threadIdx.x % kChains;
-    own[0] = {x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor};
-    own[kChains] = {x[4] * factor, x[5] * factor, x[6] * factor, x[7] * factor};
+    own[0] = {x[0], x[1], x[2], x[3]};
+    own[kChains] = {x[4], x[5], x[6], x[7]};
   }
 };
 

@@ -1,5 +1,5 @@
 // The delta rule for long requests. A block takes one slice of `Heads` value heads that share their keys.
-// Four math warps, one for each scheduler, do only what the next token waits for, and the queries' products
+// Four math warps, one for each scheduler, do only what the next quad waits for, and the queries' products
 // in the shadow of the shuffles. Four helper warps load the chunks and finish the queries' sums.
 #include <array>
 
@@ -15,7 +15,7 @@ namespace {
 constexpr int kMathThreads = kSliceColumns * kColumnLanes;
 constexpr int kChunkQuads = 8;
 constexpr int kMathWarps = kMathThreads / kWarpLanes;
-constexpr int kHelperThreads = kChunkQuads * kQuad * kMathWarps;
+constexpr int kHelperThreads = kChunkQuads * kSliceColumns;
 constexpr int kThreads = kMathThreads + kHelperThreads;
 constexpr int kBuffers = 2;
 
@@ -28,16 +28,15 @@ struct Chunk {
   QuadHeads heads[kChunkQuads];
   QuadSlice slices[Heads][kChunkQuads];
   // Each math lane's part of the queries' sums. The padding spreads the helpers over the banks.
-  alignas(float4) float parts[Heads][kChunkQuads * kQuad][kMathWarps][kWarpLanes + kWarpColumns];
+  Four parts[kChunkQuads][Heads][kMathWarps][kWarpLanes + kWarpColumns];
+  Four changes[kChunkQuads][Heads][kSliceColumns];
   ptx::Barrier landed;
 };
 
-__device__ __forceinline__ float of_token(const float4& quad, int token) {
-  return token == 0 ? quad.x : (token == 1 ? quad.y : (token == 2 ? quad.z : quad.w));
-}
-
-__device__ __forceinline__ float4 plus(const float4& a, const float4& b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+__device__ __forceinline__ Four plus(Four a, Four b) {
+#pragma unroll
+  for (int token = 0; token < kQuad; ++token) a.of[token] += b.of[token];
+  return a;
 }
 
 // A block's share of a live request.
@@ -47,14 +46,14 @@ struct Task {
   int slice;
 
   [[nodiscard]] __device__ int quads() const {
-    return ceil_div(request.end(), kQuad) - request.settled_before / kQuad;
+    return ceil_div(request.end(), kQuad) - request.stored_before / kQuad;
   }
   [[nodiscard]] __device__ int chunks() const { return ceil_div(quads(), kChunkQuads); }
   [[nodiscard]] __device__ int quads_in(int chunk) const {
     return min(quads() - chunk * kChunkQuads, kChunkQuads);
   }
   [[nodiscard]] __device__ int start_of(int chunk, int quad) const {
-    return (request.settled_before / kQuad + chunk * kChunkQuads + quad) * kQuad;
+    return request.stored_before + (chunk * kChunkQuads + quad) * kQuad;
   }
 };
 
@@ -63,30 +62,26 @@ class MathLane {
  public:
   __device__ __forceinline__ MathLane(const NetCall& call, const Task& task) : call_(call), task_(task) {
 #pragma unroll
-    for (int h = 0; h < Heads; ++h)
+    for (int h = 0; h < Heads; ++h) {
       shares_[h] = settled_share(call, task.request, task.first_head + h, head_column());
+      // Frees the values from the registers of the wide loads, to which each turn would else move them back.
+#pragma unroll
+      for (float& value : shares_[h].values) value = narrow<float>(value);
+      // With keys of zero, these leave even the sign of a zero as it is.
+      changes_[h] = {-0.0F, -0.0F, -0.0F, -0.0F};
+      scales_[h] = 1;
+    }
   }
 
   __device__ __forceinline__ void take_chunk(Chunk<Heads>& chunk, int index) {
-    const Request& request = task_.request;
     const int quads = task_.quads_in(index);
+    const int until_stored = (task_.request.stored_after - task_.start_of(index, 0)) / kQuad;
 #pragma unroll 1
     for (int quad = 0; quad < quads;) {
-      const int start = task_.start_of(index, quad);
-      const int stop = request.settled_after > start ? request.settled_after : request.end();
-      const int whole = start < request.settled_before ? 0 : min(quads - quad, (stop - start) / kQuad);
-      if (whole > 0) {
-        take_quads(chunk, quad, quad + whole);
-        store_if_settled(start + whole * kQuad);
-      } else {
+      const int end = until_stored > quad ? min(until_stored, quads) : quads;
 #pragma unroll 1
-        for (int position = max(start, request.settled_before); position < min(start + kQuad, request.end());
-             ++position) {
-          take_token(chunk, quad, position - start);
-          store_if_settled(position + 1);
-        }
-      }
-      quad += max(whole, 1);
+      for (; quad < end; ++quad) take_quad(chunk, quad);
+      if (end == until_stored) store();
     }
   }
 
@@ -95,95 +90,79 @@ class MathLane {
     return task_.slice * kSliceColumns + column_;
   }
 
-  __device__ __forceinline__ void store_if_settled(int tokens) const {
-    if (tokens != task_.request.settled_after) return;
+  __device__ __forceinline__ void store() const {
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
-      shares_[h].store(stored_share(call_, task_.request.slot, task_.first_head + h, head_column()));
+      Share share = shares_[h];
+#pragma unroll
+      for (int token = 0; token < kQuad; ++token) share.add(keys_[token], changes_[h].of[token]);
+      share.multiply(scales_[h]);
+      share.store(stored_share(call_, task_.request.slot, task_.first_head + h, head_column()));
     }
   }
 
-  __device__ __forceinline__ void take_token(Chunk<Heads>& chunk, int quad, int token) {
-    const Share key = Share::at(chunk.heads[quad].tokens[token].key + lane_);
-    const Share query = Share::at(chunk.heads[quad].tokens[token].query + lane_);
+  // A turn starts by applying the changes of the turn before. That leaves the compiler no later place for the
+  // queries' products than among the shuffles. What stands in for tokens that the last quad lacks reaches no
+  // earlier token, and is never stored.
+  __device__ __forceinline__ void take_quad(Chunk<Heads>& chunk, int quad) {
+    const QuadHeads& heads = chunk.heads[quad];
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) {
+#pragma unroll
+      for (int h = 0; h < Heads; ++h) shares_[h].add(keys_[token], changes_[h].of[token]);
+      keys_[token] = Share::at(heads.tokens[token].key + lane_);
+    }
+#pragma unroll
+    for (int h = 0; h < Heads; ++h) shares_[h].multiply(scales_[h]);
+
+    Share queries[kQuad];
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) queries[token] = Share::at(heads.tokens[token].query + lane_);
+    Four sums[Heads];
+    for_each_sum([&](int h, int token) { sums[h].of[token] = shares_[h].dot(keys_[token]); });
+    const auto add_lanes = [&](int distance) {
+      for_each_sum([&](int h, int token) {
+        sums[h].of[token] += __shfl_xor_sync(kAllLanes, sums[h].of[token], distance * kWarpColumns);
+      });
+    };
+    static_assert(kColumnLanes == 8);
+    add_lanes(4);
+    Four betas[Heads];
+    Four targets[Heads];
+    Four overlaps[kQuad];
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
       const QuadSlice& slice = chunk.slices[h][quad];
-      shares_[h].add(key, change_of(shares_[h], key, of_token(slice.beta, token),
-                                    of_token(slice.targets[place_], token)));
-      if (ends_quad(token)) shares_[h].multiply(slice.scale.w);
-      part(chunk, h, quad, token) = shares_[h].dot(query);
+      targets[h] = slice.targets[place_];
+      betas[h] = slice.beta;
+      scales_[h] = slice.scale.of[kQuad - 1];
     }
-  }
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) overlaps[token] = heads.key_overlaps[token];
+    add_lanes(2);
+    add_lanes(1);
 
-  // The same steps, rotated: a turn of the loop starts with its first change known, and ends with the next.
-  // No other warp hides a wait, so each level of shuffles is followed by one head's products with the query.
-  __device__ __forceinline__ void take_quads(Chunk<Heads>& chunk, int first, int end) {
-    Share keys[2] = {Share::at(chunk.heads[first].tokens[0].key + lane_),
-                     Share::at(chunk.heads[first].tokens[1].key + lane_)};
-    Share query = Share::at(chunk.heads[first].tokens[0].query + lane_);
-    float changes[Heads];
+    Four parts[Heads];
+    for_each_sum([&](int h, int token) { parts[h].of[token] = shares_[h].dot(queries[token]); });
+    for_each_sum([&](int h, int token) {
+      const float known = caught_up(sums[h].of[token], overlaps[token].of, changes_[h].of, token);
+      changes_[h].of[token] = fmaf(-betas[h].of[token], known, targets[h].of[token]);
+    });
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
-      const QuadSlice& slice = chunk.slices[h][first];
-      changes[h] = change_of(shares_[h], keys[0], slice.beta.x, slice.targets[place_].x);
-    }
-#pragma unroll 1
-    for (int quad = first; quad < end; ++quad) {
-      // What the last turn loads ahead is not used.
-      const int next_quad = min(quad + 1, end - 1);
-      float4 betas[Heads];
-      float4 targets[Heads];
-      float scales[Heads];
-#pragma unroll
-      for (int h = 0; h < Heads; ++h) {
-        const QuadSlice& slice = chunk.slices[h][quad];
-        const QuadSlice& next = chunk.slices[h][next_quad];
-        betas[h] = slice.beta;
-        targets[h] = slice.targets[place_];
-        betas[h].x = next.beta.x;
-        targets[h].x = next.targets[place_].x;
-        scales[h] = slice.scale.w;
-      }
-#pragma unroll
-      for (int token = 0; token < kQuad; ++token) {
-        const auto ahead = [&](int tokens) -> const TokenHeads& {
-          return chunk.heads[token + tokens < kQuad ? quad : next_quad].tokens[(token + tokens) % kQuad];
-        };
-        float sums[Heads];
-#pragma unroll
-        for (int h = 0; h < Heads; ++h) {
-          shares_[h].add(keys[token % 2], changes[h]);
-          if (ends_quad(token)) shares_[h].multiply(scales[h]);
-          sums[h] = shares_[h].dot(keys[(token + 1) % 2]);
-        }
-#pragma unroll
-        for (int level = 0; level < kLevels; ++level) {
-          float others[Heads];
-#pragma unroll
-          for (int h = 0; h < Heads; ++h)
-            others[h] = __shfl_xor_sync(kAllLanes, sums[h], kWarpLanes / 2 >> level);
-          if (level == 0) keys[token % 2] = Share::at(ahead(2).key + lane_);
-          if (level < Heads) part(chunk, level, quad, token) = shares_[level].dot(query);
-          if (level == kLevels - 1) query = Share::at(ahead(1).query + lane_);
-#pragma unroll
-          for (int h = 0; h < Heads; ++h) sums[h] += others[h];
-        }
-#pragma unroll
-        for (int h = 0; h < Heads; ++h) {
-          changes[h] = fmaf(-of_token(betas[h], (token + 1) % kQuad), sums[h],
-                            of_token(targets[h], (token + 1) % kQuad));
-        }
-      }
+      chunk.parts[quad][h][threadIdx.x / kWarpLanes][threadIdx.x % kWarpLanes] = parts[h];
+      if (lane_ == 0) chunk.changes[quad][h][column_] = changes_[h];
     }
   }
 
-  static __device__ __forceinline__ float& part(Chunk<Heads>& chunk, int head, int quad, int token) {
-    return chunk.parts[head][quad * kQuad + token][threadIdx.x / kWarpLanes][threadIdx.x % kWarpLanes];
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_sum(const Visit& visit) {
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) {
+#pragma unroll
+      for (int h = 0; h < Heads; ++h) visit(h, token);
+    }
   }
-
-  static constexpr int kLevels = 3;
-  static_assert(1 << kLevels == kColumnLanes && Heads <= kLevels);
 
   const NetCall& call_;
   const Task& task_;
@@ -191,6 +170,10 @@ class MathLane {
   int column_ = column_in_block();
   int place_ = QuadSlice::place(column_);
   Share shares_[Heads];
+  // Of the latest quad, which shares_ still lack.
+  Share keys_[kQuad] = {};
+  Four changes_[Heads];
+  float scales_[Heads];
 };
 
 // For one thread.
@@ -211,30 +194,36 @@ __device__ __forceinline__ void load_chunk(const NetCall& call, const Staging& s
   }
 }
 
-// A helper takes one math warp's columns of one token.
+// A helper takes one column of one quad.
 template <int Heads>
 __device__ __forceinline__ void write_chunk(const NetCall& call, const Task& task, const Chunk<Heads>& chunk,
                                             int index) {
-  const int token = static_cast<int>(threadIdx.x - kMathThreads) / kMathWarps;
-  const int warp = static_cast<int>(threadIdx.x % kMathWarps);
-  const int position = task.start_of(index, 0) + token;
-  if (position < task.request.first || position >= task.request.end()) return;
+  const int quad = static_cast<int>(threadIdx.x - kMathThreads) / kSliceColumns;
+  const int column = static_cast<int>(threadIdx.x % kSliceColumns);
+  if (quad >= task.quads_in(index)) return;
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
-    const auto* parts = reinterpret_cast<const float4*>(chunk.parts[h][token][warp]);
-    const auto pair = [parts](int lane) { return plus(parts[lane], parts[lane + kColumnLanes / 2]); };
-    const float4 sum = plus(plus(pair(0), pair(2)), plus(pair(1), pair(3)));
-    const float pending =
-        ends_quad(token) ? 1.0F : of_token(chunk.slices[h][token / kQuad].scale, token % kQuad);
-    float* mixed =
-        call.mixed_head(task.request.row_of(position), task.first_head + h) + task.slice * kSliceColumns;
-    reinterpret_cast<float4*>(mixed)[warp] = {sum.x * pending, sum.y * pending, sum.z * pending,
-                                              sum.w * pending};
+    const Four* parts = &chunk.parts[quad][h][column / kWarpColumns][column % kWarpColumns];
+    const auto pair = [parts](int lane) {
+      return plus(parts[lane * kWarpColumns], parts[lane * kWarpColumns + kWarpLanes / 2]);
+    };
+    const Four sums = plus(plus(pair(0), pair(2)), plus(pair(1), pair(3)));
+    const Four changes = chunk.changes[quad][h][column];
+    const Four scale = chunk.slices[h][quad].scale;
+#pragma unroll
+    for (int token = 0; token < kQuad; ++token) {
+      const int position = task.start_of(index, quad) + token;
+      const Four overlaps = chunk.heads[quad].query_overlaps[token];
+      const float result = caught_up(sums.of[token], overlaps.of, changes.of, token + 1) * scale.of[token];
+      if (position >= task.request.first && position < task.request.end())
+        call.mixed_head(task.request.row_of(position),
+                        task.first_head + h)[task.slice * kSliceColumns + column] = result;
+    }
   }
 }
 
 template <int Heads>
-__global__ void __launch_bounds__(kThreads, Heads == 1 ? 2 : 1) recur_staged(NetCall call, Staging staging) {
+__global__ void __launch_bounds__(kThreads, 1) recur_staged(NetCall call, Staging staging) {
   extern __shared__ float4 shared[];
   auto* chunks = reinterpret_cast<Chunk<Heads>*>(shared);
   ptx::allow_next_kernel();

@@ -10,9 +10,25 @@ constexpr int kThreads = 128;
 constexpr int kBlockHeads = kThreads / kChains;
 
 // Of a value that each of four adjacent lanes has for its own token.
-__device__ __forceinline__ float4 of_quad(float own) {
+__device__ __forceinline__ Four of_quad(float own) {
   const auto of_token = [own](int token) { return __shfl_sync(kAllLanes, own, token, kQuad); };
   return {of_token(0), of_token(1), of_token(2), of_token(3)};
+}
+
+// For a whole warp, whose first half holds a head's queries and whose second half holds its keys.
+__device__ __forceinline__ void put_heads(Octet (&x)[kQuad], bool is_key, QuadHeads& heads) {
+  Octet keys[kQuad];
+#pragma unroll
+  for (int token = 0; token < kQuad; ++token) {
+    heads.tokens[token].put(x[token], is_key);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i)
+      keys[token][i] = __shfl_sync(kAllLanes, x[token][i], static_cast<int>(kChains + threadIdx.x % kChains));
+    Four overlaps{};
+#pragma unroll
+    for (int i = 0; i <= token; ++i) overlaps.of[i] = sum_of_products(x[token], keys[i]);
+    if (threadIdx.x % kChains == 0) (is_key ? heads.key_overlaps : heads.query_overlaps)[token] = overlaps;
+  }
 }
 
 // A thread takes eight channels of one quad. Tokens that the request lacks get values that nothing uses.
@@ -31,32 +47,32 @@ __global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging
   const Request request = call.requests.at(index);
   const int skipped = quad - staging.first_quad(index, request.first_row);
   if (!request.is_live() || skipped < 0) return;
-  if (request.settled_before / kQuad + skipped >= ceil_div(request.end(), kQuad)) return;
-  const int start = (request.settled_before / kQuad + skipped) * kQuad;
+  if (request.stored_before / kQuad + skipped >= ceil_div(request.end(), kQuad)) return;
+  const int start = request.stored_before + skipped * kQuad;
 
-  // Queries and keys together fill whole warps, so a warp never has both them and values.
+  // The first warps each take a key head's queries and keys, so a warp never has both them and values.
   const int value_head = head - call.value_of(0);
-  const ConvWindow<kQuad> window(call.qkv, call.conv_weight, request, start, 1, head * kSize + lane * kOctet);
+  const bool is_key = head % 2 == 1;
+  const int source = value_head < 0 ? head / 2 + (is_key ? call.key_heads : 0) : head;
+  const ConvWindow<kQuad> window(call.qkv, call.conv_weight, request, start, 1,
+                                 source * kSize + lane * kOctet);
   Octet x[kQuad];
   if (value_head < 0) {
     window.convolve(x);
-    const bool is_key = head >= call.key_heads;
-    QuadHeads* heads = staging.heads_of(is_key ? head - call.key_heads : head, quad);
-#pragma unroll
-    for (int token = 0; token < kQuad; ++token) heads->tokens[token].put(x[token], is_key);
+    put_heads(x, is_key, *staging.heads_of(head / 2, quad));
     return;
   }
   const TokenGates own = QuadGates(call, request, start, value_head).own(call);
-  const float4 beta = of_quad(own.beta);
-  const float4 scale = of_quad(own.scale);
-  const float4 gain = of_quad(own.gain);
+  const Four beta = of_quad(own.beta);
+  const Four scale = of_quad(own.scale);
+  const Four gain = of_quad(own.gain);
   window.convolve(x);
   if (own_head > last_head) return;
   QuadSlice* slice = staging.slice_of(value_head, lane / 2, quad);
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    slice->targets[QuadSlice::place(lane % 2 * kOctet + i)] = {gain.x * x[0][i], gain.y * x[1][i],
-                                                               gain.z * x[2][i], gain.w * x[3][i]};
+    slice->targets[QuadSlice::place(lane % 2 * kOctet + i)] = {gain.of[0] * x[0][i], gain.of[1] * x[1][i],
+                                                               gain.of[2] * x[2][i], gain.of[3] * x[3][i]};
   }
   *(lane % 2 == 0 ? &slice->beta : &slice->scale) = lane % 2 == 0 ? beta : scale;
 }

@@ -12,15 +12,22 @@ namespace samebits::deltanet {
 inline constexpr int kSliceColumns = 16;
 inline constexpr int kSlices = kSize / kSliceColumns;
 
-struct QuadHeads {
-  TokenHeads tokens[kQuad];
+// A value for each token of a quad, moved as one piece.
+struct alignas(float4) Four {
+  float of[kQuad];
 };
 
-// Each float4 has the quad's four tokens.
+struct QuadHeads {
+  TokenHeads tokens[kQuad];
+  // Of each token's query and key with the keys up to its own.
+  Four query_overlaps[kQuad];
+  Four key_overlaps[kQuad];
+};
+
 struct QuadSlice {
-  float4 targets[kSliceColumns];
-  float4 beta;
-  float4 scale;
+  Four targets[kSliceColumns];
+  Four beta;
+  Four scale;
 
   // The two lanes that make a slice then write whole sectors.
   static __device__ __forceinline__ int place(int column) { return column % kOctet * 2 + column / kOctet; }
@@ -33,7 +40,7 @@ struct Staging {
         heads(memory.take<QuadHeads>(std::int64_t{call.key_heads} * quads)),
         slices(memory.take<QuadSlice>(std::int64_t{call.value_heads()} * kSlices * quads)) {}
 
-  // A request's quads start with that of settled_before.
+  // A request's quads start with that of stored_before.
   [[nodiscard]] __device__ __forceinline__ int first_quad(int request, int first_row) const {
     return first_row / kQuad + request * spare_quads;
   }

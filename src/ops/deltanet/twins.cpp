@@ -57,9 +57,11 @@ std::array<float, Width> head_sum(const Term& term, const float* factors) {
   return sums[0];
 }
 
-float sum_of_squares(const float* head) {
-  return head_sum<1>([head](int i) { return head + i; }, head)[0];
+float sum_of_products(const float* x, const float* y) {
+  return head_sum<1>([x](int i) { return x + i; }, y)[0];
 }
+
+float sum_of_squares(const float* head) { return sum_of_products(head, head); }
 
 // Up to a head's worth of channels, from `first` on.
 SAMEBITS_CPU_CLONES void convolve(const Inputs& x, const Matrix& weight, const Request& request, int position,
@@ -141,7 +143,7 @@ void apply_norm(const NormCall& call, const GatedOutput& output, const Requests*
   if (output.q && output.scale) run(Fp8Quantize{normed, *output.q, *output.scale, output.ue8m0});
 }
 
-// The delta rule of one request, from settled_before on.
+// The delta rule of one request, from stored_before on.
 class Recurrence {
  public:
   // Value columns that are taken through the tokens together. Their part of the matrix stays in L1.
@@ -151,13 +153,18 @@ class Recurrence {
       : call_(call),
         request_(request),
         heads_(DType::f32, {call.value_of(call.value_heads()), tokens(), kSize}),
-        gates_(call.value_heads() * tokens()) {}
+        gates_(call.value_heads() * tokens()),
+        overlaps_(call.value_of(0) * tokens()) {}
 
   void run() {
     const std::int64_t heads = heads_.view().shape[0];
     parallel_for(heads, rows_per_piece(tokens() * kSize), [this](std::int64_t first, std::int64_t end) {
       for (int head = static_cast<int>(first); head < end; ++head) prepare(head);
     });
+    parallel_for(call_.value_of(0), rows_per_piece(tokens() * kSize),
+                 [this](std::int64_t first, std::int64_t end) {
+                   for (int head = static_cast<int>(first); head < end; ++head) prepare_overlaps(head);
+                 });
     constexpr int kParts = kSize / kColumns;
     parallel_for(std::int64_t{call_.value_heads()} * kParts, kParts,
                  [this](std::int64_t first, std::int64_t end) {
@@ -168,15 +175,16 @@ class Recurrence {
 
  private:
   using Row = std::array<float, kColumns>;
+  using Four = std::array<float, kQuad>;
 
   struct Gates {
     float beta;
     float scale;  // The product of the quad's decays so far.
   };
 
-  [[nodiscard]] std::int64_t tokens() const { return request_.end() - request_.settled_before; }
+  [[nodiscard]] std::int64_t tokens() const { return request_.end() - request_.stored_before; }
   [[nodiscard]] std::int64_t index(int head, int position) const {
-    return head * tokens() + position - request_.settled_before;
+    return head * tokens() + position - request_.stored_before;
   }
   [[nodiscard]] float* head_at(int head, int position) const {
     return heads_.as<float>() + index(head, position) * kSize;
@@ -185,7 +193,7 @@ class Recurrence {
   // For a head of qkv.
   void prepare(int head) {
     const int value_head = head - call_.value_of(0);
-    for (int position = request_.settled_before; position < request_.end(); ++position) {
+    for (int position = request_.stored_before; position < request_.end(); ++position) {
       float* values = head_at(head, position);
       convolve(call_.qkv, call_.conv_weight, request_, position, 1, head * kSize, kSize, values);
       if (value_head >= 0) continue;
@@ -200,16 +208,26 @@ class Recurrence {
     const float a_log = load_float(call_.a_log.data, call_.a_log.dtype, head);
     const float dt_bias = load_float(call_.dt_bias.data, call_.dt_bias.dtype, head);
     float scale = 1;
-    for (int position = request_.settled_before / kQuad * kQuad; position < request_.end(); ++position) {
+    for (int position = request_.stored_before; position < request_.end(); ++position) {
       const auto raw = [&](const Inputs& input) {
         float value = 0;
         widen_into(&value, input.at(request_, position), input.rows.dtype, head, 1);
         return value;
       };
       scale *= decay(raw(call_.a), a_log, dt_bias);
-      if (position >= request_.settled_before)
-        gates_[index(head, position)] = {elementary::sigmoid(raw(call_.b)), scale};
+      gates_[index(head, position)] = {elementary::sigmoid(raw(call_.b)), scale};
       if (ends_quad(position)) scale = 1;
+    }
+  }
+
+  // For a head of queries or keys.
+  SAMEBITS_CPU_CLONES void prepare_overlaps(int head) {
+    const int key_head = call_.key_heads + head % call_.key_heads;
+    for (int position = request_.stored_before; position < request_.end(); ++position) {
+      for (int earlier = position / kQuad * kQuad; earlier <= position; ++earlier) {
+        overlaps_[index(head, position)][earlier % kQuad] =
+            sum_of_products(head_at(head, position), head_at(key_head, earlier));
+      }
     }
   }
 
@@ -222,37 +240,55 @@ class Recurrence {
       }
     };
     const auto matrix_row = [&](int row) { return matrix[row].data(); };
-    if (request_.settled_before > 0) with_stored([](float& own, float stored) { own = stored; });
+    if (request_.stored_before > 0) with_stored([](float& own, float stored) { own = stored; });
 
-    for (int position = request_.settled_before; position < request_.end(); ++position) {
+    std::array<Four, kColumns> changes{};
+    for (int position = request_.stored_before; position < request_.end(); ++position) {
+      const int token = position % kQuad;
+      // With the matrix as it would be after the quad's first `count` tokens.
+      const auto sums_with = [&](int vectors, int count) {
+        Row sums = head_sum<kColumns>(matrix_row, head_at(vectors, position));
+        const Four& overlaps = overlaps_[index(vectors, position)];
+        for (int i = 0; i < kColumns; ++i)
+          sums[i] = caught_up(sums[i], overlaps.data(), changes[i].data(), count);
+        return sums;
+      };
       const auto [beta, scale] = gates_[index(head, position)];
-      const float* key = head_at(call_.key_of(head), position);
       const float* value = head_at(call_.value_of(head), position) + first_column;
       const float gain = beta / scale;
-      Row change = head_sum<kColumns>(matrix_row, key);
-      for (int i = 0; i < kColumns; ++i) change[i] = std::fma(-beta, change[i], gain * value[i]);
-      // A product with 1 changes nothing.
-      const float folded = ends_quad(position) ? scale : 1.0F;
-      for (int row = 0; row < kSize; ++row) {
-        const float weight = key[row];
-        for (int i = 0; i < kColumns; ++i)
-          matrix[row][i] = std::fma(weight, change[i], matrix[row][i]) * folded;
+      const Row known = sums_with(call_.key_of(head), token);
+      for (int i = 0; i < kColumns; ++i) changes[i][token] = std::fma(-beta, known[i], gain * value[i]);
+      if (position >= request_.first) {
+        const Row read = sums_with(call_.query_of(head), token + 1);
+        float* mixed = call_.mixed_head(request_.row_of(position), head) + first_column;
+        for (int i = 0; i < kColumns; ++i) mixed[i] = read[i] * scale;
       }
-      if (position + 1 == request_.settled_after) {
+      if (!ends_quad(position)) continue;
+      for (int j = 0; j < kQuad; ++j) {
+        Row change;
+        for (int i = 0; i < kColumns; ++i) change[i] = changes[i][j];
+        // A product with 1 changes nothing.
+        add_change(matrix, head_at(call_.key_of(head), position - token + j), change,
+                   ends_quad(j) ? scale : 1.0F);
+      }
+      if (position + 1 == request_.stored_after) {
         with_stored([](float own, float& stored) { stored = narrow<float>(own); });
       }
-      if (position < request_.first) continue;
-      const Row read = head_sum<kColumns>(matrix_row, head_at(call_.query_of(head), position));
-      const float pending = ends_quad(position) ? 1.0F : scale;
-      float* mixed = call_.mixed_head(request_.row_of(position), head) + first_column;
-      for (int i = 0; i < kColumns; ++i) mixed[i] = read[i] * pending;
+    }
+  }
+
+  static void add_change(std::array<Row, kSize>& matrix, const float* key, const Row& change, float scale) {
+    for (int row = 0; row < kSize; ++row) {
+      const float weight = key[row];
+      for (int i = 0; i < kColumns; ++i) matrix[row][i] = std::fma(weight, change[i], matrix[row][i]) * scale;
     }
   }
 
   const NetCall& call_;
   Request request_;
-  Tensor heads_;              // [heads of qkv, tokens, 128], convolved and normalised.
-  std::vector<Gates> gates_;  // [value heads, tokens]
+  Tensor heads_;                // [heads of qkv, tokens, 128], convolved and normalised.
+  std::vector<Gates> gates_;    // [value heads, tokens]
+  std::vector<Four> overlaps_;  // [heads of queries and keys, tokens], with the quad's keys so far.
 };
 
 }  // namespace
