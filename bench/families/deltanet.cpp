@@ -11,7 +11,8 @@ namespace {
 using enum DType;
 
 constexpr std::int64_t kKeyHeads = 16;
-constexpr std::int32_t kContext = 1025;
+// The first token ends a quad. That is the dearest step of decoding: it replays three, and writes the state.
+constexpr std::int32_t kContext = 1027;
 
 // Copies that each start with the same random values.
 Copies updated_copies(Pools& pools, Outputs& outputs, DType dtype, const Dims& shape, int copies) {
