@@ -8,18 +8,12 @@ import samebits
 from cut_model import cut_model
 from h100_hashes import CASES, CUT, RECORDED, Case
 
-pytestmark = pytest.mark.skipif(
-    not RECORDED.exists(), reason=f"run h100_hashes.py on an H100 to record {RECORDED.name}"
-)
-
 
 @pytest.mark.parametrize(("model", "quant"), CASES)
 def test_the_cpu_gives_the_recorded_hashes(model, quant, tmp_path):
     recorded = json.loads(RECORDED.read_text())
     assert recorded["numerics_version"] == samebits.NUMERICS_VERSION
     case = Case(model, quant, cut_model(tmp_path / CUT) if model == CUT else None, tmp_path)
-    if case.name not in recorded["sha256"]:
-        pytest.skip(f"run h100_hashes.py on an H100 to record {case.name}")
     hashes = recorded["sha256"][case.name]
     assert case.weights_sha256() == hashes["weights"], "these are not the weights that the H100 ran"
     assert case.logits("cpu", 100)["logits_sha256"] == hashes["logits"]

@@ -8,9 +8,6 @@ from h100_receipts import MODELS, RECEIPTS, RUNS
 
 @pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.glob("*.json"))}))
 def test_the_cpu_confirms_a_receipt(name, tmp_path):
-    path = RECEIPTS / f"{name}.json"
-    if not path.exists():
-        pytest.skip(f"run h100_receipts.py on an H100 to record {name}")
-    receipt = samebits.Receipt.load(path)
+    receipt = samebits.Receipt.load(RECEIPTS / f"{name}.json")
     folder = MODELS[receipt.model]().save(tmp_path)
     assert samebits.replay(receipt, folder, device="cpu").differences == []
