@@ -1,18 +1,14 @@
 #include "engine/cache_size.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/free_memory.hpp"
 #include "core/portable.hpp"
+#include "core/power_of_two.hpp"
 #include "core/refuse.hpp"
 
 namespace samebits {
 namespace {
-
-std::int64_t power_of_two(std::int64_t count) {
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
-}
 
 // A small gain is not worth emptying the cache.
 std::int64_t grown(std::int64_t now, std::int64_t possible) {

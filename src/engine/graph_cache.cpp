@@ -1,9 +1,9 @@
 #include "engine/graph_cache.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/portable.hpp"
+#include "core/power_of_two.hpp"
 #include "core/stream.hpp"
 
 namespace samebits {
@@ -11,10 +11,6 @@ namespace {
 
 constexpr std::size_t kMaxGraphs = 64;  // Each takes a few megabytes of the GPU.
 constexpr std::int64_t kShortestContext = 256;
-
-std::int64_t power_of_two(std::int64_t count) {
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
-}
 
 // 1, 2, 4, 8, and from there four steps to each doubling, of at least 8.
 std::int64_t padded_rows(std::int64_t rows) {

@@ -8,34 +8,19 @@
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/exl3/order.hpp"
+#include "ops/exl3/trellis.hpp"
 
 namespace samebits {
 namespace {
 
 constexpr int kStateBits = 16;
 
-// The mul1 codebook, whose values depend only on the sum of a product's bytes.
-class Codebook {
- public:
-  Codebook() {
-    for (int sum = 0; sum < std::ssize(of_sum_); ++sum)
-      of_sum_[sum] = widen(narrow<F16>(static_cast<float>((1024 + sum) * 1774 - 2721792) * 0x1p-18F));
-  }
-
-  float operator()(std::uint16_t state) const {
-    const std::uint32_t x = state * exl3::kMul1Multiplier;
-    return of_sum_[(x & 0xFF) + (x >> 8 & 0xFF) + (x >> 16 & 0xFF) + (x >> 24)];
-  }
-
- private:
-  std::array<float, 4 * 255 + 1> of_sum_{};
-};
-
 // Each code is shifted into the state from below. The codes form a ring, so the last ones start the state.
 template <class Out>
 void decode_row(const F16* row, std::int64_t bits, std::int64_t width, const float* bias, Out* out) {
-  static const Codebook codebook;
+  const auto codebook = [](std::uint16_t state) {
+    return widen(exl3::decode_state(Exl3Codebook::mul1, state));
+  };
   const auto word = [&](std::int64_t bit) -> std::uint32_t {
     return std::bit_cast<std::uint16_t>(row[1 + bit / 16]);
   };

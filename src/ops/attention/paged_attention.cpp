@@ -1,8 +1,8 @@
 #include <array>
-#include <bit>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "core/power_of_two.hpp"
 #include "ops/attention/backends.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
@@ -42,14 +42,13 @@ struct OpTraits<PagedAttention> {
   static std::span<const Variant<PagedAttention>> kernels() { return attention::paged_attention_kernels(); }
   // Lengths and batches change at every step, so a shape stands for all those up to a power of two.
   static TuningKey key(const PagedAttention& op) {
-    const auto bucket = [](std::uint64_t size) { return static_cast<std::int64_t>(std::bit_ceil(size)); };
     return {PagedAttention::kName,
             op.q.shape[0],
             {{{"heads", op.q.shape[1]},
               {"kv_heads", op.k_cache.shape[2]},
               {"head_size", op.q.shape[2]},
-              {"context", bucket(op.max_kv_length)},
-              {"requests", bucket(op.kv_last_page_len.shape[0])}}}};
+              {"context", power_of_two(op.max_kv_length)},
+              {"requests", power_of_two(op.kv_last_page_len.shape[0])}}}};
   }
   static std::string_view choose(const PagedAttention& op) { return attention::choose_paged_attention(op); }
 };

@@ -1,8 +1,8 @@
 // Checks and dispatch of the family's ops.
-#include <bit>
 #include <cmath>
 
 #include "core/dispatch.hpp"
+#include "core/power_of_two.hpp"
 #include "ops/deltanet/backends.hpp"
 #include "ops/fp8/quantize_check.hpp"
 
@@ -149,7 +149,7 @@ struct OpTraits<GatedDeltaNet> {
   static void twin(const GatedDeltaNet& op) { deltanet::net_twin(op); }
   static auto kernels() { return deltanet::net_kernels(); }
   static TuningKey key(const GatedDeltaNet& op) {
-    const auto requests = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(op.states.shape[0]));
+    const std::int64_t requests = power_of_two(op.states.shape[0]);
     return {GatedDeltaNet::kName,
             op.z.shape[0],
             {{{"key_heads", deltanet::key_heads_of(op)},

@@ -82,6 +82,8 @@ constexpr auto kTileDecoders = []<int... HalfBits>(std::integer_sequence<int, Ha
 
 }  // namespace
 
+F16 decode_state(Exl3Codebook codebook, std::uint16_t state) { return table_of(codebook)[state]; }
+
 void decode_slab(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k, std::int64_t first_n,
                  F16* out, std::int64_t stride) {
   const Table& table = table_of(codebook);

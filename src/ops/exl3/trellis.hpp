@@ -19,6 +19,9 @@ constexpr bool is_valid_record(std::int64_t record, Exl3Codebook codebook) {
 inline constexpr std::string_view kValidRecords =
     "16 times a width of 1 to 8 bits, or of 1.5, 2.5 or 3.5 with the mul1 codebook";
 
+// What a state stands for. Call it inside parallel_for.
+F16 decode_state(Exl3Codebook codebook, std::uint16_t state);
+
 // Decodes the slab of rows from `first_k` of the 16 columns of Q from `first_n`, transposed and sorted by
 // step: Q[first_k + k, first_n + n] goes to out[n * stride + place_in_slab(k)]. Call it inside parallel_for.
 void decode_slab(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k, std::int64_t first_n,

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <span>
 #include <string_view>
 
+#include "core/power_of_two.hpp"
 #include "core/tuning_key.hpp"
 #include "core/variant.hpp"
 #include "ops/indexer/scores.hpp"
@@ -40,10 +40,10 @@ constexpr auto variant_for_each_schedule(Variant<Op> variant) {
 // Lengths and batches change at every step, so a shape stands for all those up to a power of two.
 template <class Op>
 TuningKey scoring_key(const Op& op) {
-  const auto bucket = [](std::uint64_t size) { return static_cast<std::int64_t>(std::bit_ceil(size)); };
   return {Op::kName,
           op.q.shape[0],
-          {{{"context", bucket(op.max_kv_length)}, {"requests", bucket(op.kv_last_page_len.shape[0])}}}};
+          {{{"context", power_of_two(op.max_kv_length)},
+            {"requests", power_of_two(op.kv_last_page_len.shape[0])}}}};
 }
 
 // For shapes that were not swept: the tallest tile that the average request fills. It rests on no timing.

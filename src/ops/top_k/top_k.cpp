@@ -1,12 +1,12 @@
 // Checks, twin and dispatch of top-k.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <functional>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/parallel.hpp"
+#include "core/power_of_two.hpp"
 #include "ops/rows/rows.hpp"
 #include "ops/top_k/call.hpp"
 #include "ops/top_k/kernels.hpp"
@@ -39,10 +39,6 @@ void choose_in_row(const top_k::Call& call, std::int64_t row) {
   std::ranges::sort(indices);
 }
 
-std::int64_t next_power_of_two(std::int64_t size) {
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(size)));
-}
-
 }  // namespace
 
 template <>
@@ -73,7 +69,7 @@ struct OpTraits<TopK> {
   }
   static auto kernels() { return top_k::kernels(); }
   static TuningKey key(const TopK& op) {
-    return {TopK::kName, op.scores.shape[0], {{{"n", next_power_of_two(op.scores.shape[1])}}}};
+    return {TopK::kName, op.scores.shape[0], {{{"n", power_of_two(op.scores.shape[1])}}}};
   }
 };
 
