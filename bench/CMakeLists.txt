@@ -2,6 +2,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp families/*.cpp)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
 if(SAMEBITS_HAS_CUDA)
   list(APPEND sources gpu/data.cu gpu/timer.cpp)
+  set_source_files_properties(gpu/data.cu PROPERTIES COMPILE_OPTIONS "${portable_targets}")
 endif()
 
 # Objects, not an archive: nothing refers to a family, which registers itself.

@@ -1,8 +1,9 @@
 #include "samebits/device.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include "core/gpu.hpp"
+#include "core/kernel_set.hpp"
 #include "samebits/error.hpp"
 
 namespace samebits {
@@ -12,7 +13,6 @@ std::string to_string(Device device) {
 }
 
 std::string why_unusable(Device device) {
-  constexpr int kHopper = 90;
   if (!device.is_cuda()) return {};
   if (!kHasCuda) return "this build of samebits has no GPU kernels: CUDA 13's nvcc was not used to build it";
   if (gpu_count() == 0) return "no CUDA GPU was found, or its driver is older than CUDA 13";
@@ -20,9 +20,10 @@ std::string why_unusable(Device device) {
     return fmt::format("there is no {}: this machine has {} GPUs", to_string(device), gpu_count());
   }
   const GpuInfo& gpu = gpu_info(device.index);
-  if (gpu.compute_capability == kHopper) return {};
-  return fmt::format("{} ({}) is sm_{}, and the kernels need a Hopper GPU (sm_90)", to_string(device),
-                     gpu.name, gpu.compute_capability);
+  if (has_kernels_for(gpu.compute_capability)) return {};
+  return fmt::format("{} ({}) is sm_{}, and this build of samebits has kernels only for {}",
+                     to_string(device), gpu.name, gpu.compute_capability,
+                     fmt::join(compiled_architectures(), ", "));
 }
 
 void require_usable(Device device) {

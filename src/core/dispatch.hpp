@@ -8,7 +8,8 @@
 //   TuningKey key(const Op&)                  optional; what to look up in the table of swept winners
 //   std::string_view choose(const Op&)        optional; for calls that the table does not cover
 //
-// Without choose(), such a call takes the nearest swept shape's variant, or else the first that can take it.
+// If choose() names no variant that can take the call in the GPU's kernel set, the call takes the nearest
+// swept shape's variant, or else the first that can take it.
 #pragma once
 
 #include <algorithm>
@@ -38,28 +39,28 @@ namespace detail {
 void check_launch(std::string_view op, const Plan& plan, const Launch& launch);
 
 template <class Op>
-std::span<const Variant<Op>> kernels_on(Device device) {
-  require_usable(device);
+std::span<const Variant<Op>> kernels_of() {
   if constexpr (kHasCuda) return OpTraits<Op>::kernels();
   return {};
 }
 
-// Empty leaves it to the order of `kernels`.
+// Empty leaves it to the order of the kernels.
 template <class Op>
-std::string_view default_variant(const Op& op, std::span<const Variant<Op>> kernels) {
-  constexpr bool kHasChoose = requires { OpTraits<Op>::choose(op); };
-  if constexpr (requires { OpTraits<Op>::key(op); }) {
-    const TuningTable& table = active_tuning_table();
-    const TuningKey key = OpTraits<Op>::key(op);
-    const auto usable = [&](std::string_view name) {
-      const auto kernel = std::ranges::find(kernels, name, &Variant<Op>::name);
-      return kernel != kernels.end() && kernel->takes(op);
-    };
-    const std::string_view swept = kHasChoose ? table.find(key, usable) : table.find_nearest(key, usable);
-    if (!swept.empty()) return swept;
+std::string_view default_variant(const Op& op, KernelSet set) {
+  const auto usable = [&](std::string_view name) {
+    return std::ranges::any_of(kernels_of<Op>(), [&](const Variant<Op>& kernel) {
+      return kernel.name == name && kernel.takes(op, set);
+    });
+  };
+  const std::optional<TuningKey> key = tuning_key(op);
+  if (key) {
+    if (const std::string_view swept = active_tuning_table(set).find(*key, usable); !swept.empty())
+      return swept;
   }
-  if constexpr (kHasChoose) return OpTraits<Op>::choose(op);
-  return {};
+  if constexpr (requires { OpTraits<Op>::choose(op); }) {
+    if (const std::string_view chosen = OpTraits<Op>::choose(op); usable(chosen)) return chosen;
+  }
+  return key ? active_tuning_table(set).find_nearest(*key, usable) : std::string_view{};
 }
 
 // Null stands for the twin.
@@ -69,12 +70,12 @@ const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
     if (name.empty() || name == kTwinVariant) return nullptr;
     refuse_variant(Op::kName, name, device, {kTwinVariant});
   }
-  const auto kernels = kernels_on<Op>(device);
+  const KernelSet set = kernel_set(device);
   if constexpr (kHasCuda) {
-    if (name.empty()) name = default_variant(op, kernels);
+    if (name.empty()) name = default_variant(op, set);
   }
-  for (const Variant<Op>& kernel : kernels) {
-    if ((name.empty() || kernel.name == name) && kernel.takes(op)) return &kernel;
+  for (const Variant<Op>& kernel : kernels_of<Op>()) {
+    if ((name.empty() || kernel.name == name) && kernel.takes(op, set)) return &kernel;
   }
   refuse_variant(Op::kName, name, device, variants(op));
 }
@@ -93,8 +94,9 @@ std::vector<std::string_view> variants(const Op& op) {
   const Device device = OpTraits<Op>::check(op);
   if (!device.is_cuda()) return {kTwinVariant};
   std::vector<std::string_view> names;
-  for (const Variant<Op>& kernel : detail::kernels_on<Op>(device)) {
-    if (kernel.takes(op)) names.push_back(kernel.name);
+  const KernelSet set = kernel_set(device);
+  for (const Variant<Op>& kernel : detail::kernels_of<Op>()) {
+    if (kernel.takes(op, set)) names.push_back(kernel.name);
   }
   return names;
 }

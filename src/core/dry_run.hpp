@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "samebits/device.hpp"
+
 namespace samebits {
 
 template <auto Kernel>
@@ -18,17 +20,20 @@ struct KernelLaunch {
   unsigned cluster;
 };
 
-// While one lives, its thread sees an H100 as cuda:0, and launches are noted here instead of being made. No
+// While one lives, its thread sees `gpu` as cuda:0, and launches are noted here instead of being made. No
 // tensor is touched, so views may hold made-up addresses. Only a build with CUDA has anything to launch.
 class DryRun {
  public:
-  DryRun() : outer_(innermost) { innermost = this; }
+  explicit DryRun(const GpuInfo& gpu = {"NVIDIA H100 80GB HBM3", 90, 132}) : gpus{gpu}, outer_(innermost) {
+    innermost = this;
+  }
   DryRun(const DryRun&) = delete;
   DryRun& operator=(const DryRun&) = delete;
   ~DryRun() { innermost = outer_; }
 
   static DryRun* active() { return innermost; }
 
+  const std::vector<GpuInfo> gpus;
   std::vector<KernelLaunch> launches;
 
  private:

@@ -12,8 +12,7 @@ namespace samebits {
 namespace {
 
 const std::vector<GpuInfo>& all_gpus() {
-  static const std::vector<GpuInfo> stand_in{{"NVIDIA H100 80GB HBM3", 90, 132}};
-  if (DryRun::active() != nullptr) return stand_in;
+  if (const DryRun* dry_run = DryRun::active()) return dry_run->gpus;
   static const std::vector<GpuInfo> gpus = [] {
     std::vector<GpuInfo> found;
     int count = 0;

@@ -12,35 +12,45 @@
 
 namespace samebits {
 
-extern const std::string_view kH100TuningTable;  // The build makes it from tuning_h100.txt.
+// The build makes these from the text files of the same names.
+extern const std::string_view kH100TuningTable;
+extern const std::string_view kPortableTuningTable;
 
 namespace {
 
 constexpr const char* kVariable = "SAMEBITS_TUNING_TABLE";
 
-std::atomic<const TuningTable*> active{nullptr};
+struct Tables {
+  TuningTable hopper;
+  TuningTable portable;
+};
+
+std::atomic<const Tables*> active{nullptr};
 
 // Another thread may be reading any table that was ever in use, even while the program exits.
-const TuningTable* keep_forever(TuningTable table) {
+const Tables* keep_forever(Tables tables) {
   static std::mutex mutex;
-  static auto* const tables = new std::deque<TuningTable>;
+  static auto* const kept = new std::deque<Tables>;
   const std::scoped_lock lock(mutex);
-  return &tables->emplace_back(std::move(table));
+  return &kept->emplace_back(std::move(tables));
 }
 
-const TuningTable* built_in() {
-  static const TuningTable* const table =
-      keep_forever(TuningTable::parse(kH100TuningTable, "tuning_h100.txt"));
-  return table;
+const Tables* built_in() {
+  static const Tables* const tables =
+      keep_forever({TuningTable::parse(kH100TuningTable, "tuning_h100.txt"),
+                    TuningTable::parse(kPortableTuningTable, "tuning_portable.txt")});
+  return tables;
 }
 
-const TuningTable* from_file(const std::filesystem::path& file) {
-  TuningTable table = TuningTable::parse(read_text_file(file), file.string());
-  table.fill_from(*built_in());
-  return keep_forever(std::move(table));
+const Tables* from_file(const std::filesystem::path& file) {
+  const TuningTable loaded = TuningTable::parse(read_text_file(file), file.string());
+  Tables tables{loaded, loaded};
+  tables.hopper.fill_from(built_in()->hopper);
+  tables.portable.fill_from(built_in()->portable);
+  return keep_forever(std::move(tables));
 }
 
-const TuningTable* from_environment() {
+const Tables* from_environment() {
   const char* file = std::getenv(kVariable);
   if (file == nullptr || *file == '\0') return built_in();
   try {
@@ -50,18 +60,22 @@ const TuningTable* from_environment() {
   }
 }
 
-}  // namespace
-
-const TuningTable& active_tuning_table() {
-  if (const TuningTable* table = active.load()) return *table;
-  static const TuningTable* const initial = from_environment();
-  const TuningTable* none = nullptr;
+const Tables& active_tables() {
+  if (const Tables* tables = active.load()) return *tables;
+  static const Tables* const initial = from_environment();
+  const Tables* none = nullptr;
   active.compare_exchange_strong(none, initial);
   return *active.load();
 }
 
+}  // namespace
+
+const TuningTable& active_tuning_table(KernelSet set) {
+  return set == KernelSet::hopper ? active_tables().hopper : active_tables().portable;
+}
+
 void load_tuning_table(const std::filesystem::path& file) { active = from_file(file); }
 void unload_tuning_table() { active = built_in(); }
-std::string tuning_table_card() { return active_tuning_table().card(); }
+std::string tuning_table_card() { return active_tables().hopper.card(); }
 
 }  // namespace samebits

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/tuning_key.hpp"
+#include "samebits/hardware.hpp"
 
 namespace samebits {
 
@@ -56,6 +57,6 @@ class TuningTable {
 };
 
 // The table in use. It is never changed or freed, so it may be read without a lock.
-const TuningTable& active_tuning_table();
+const TuningTable& active_tuning_table(KernelSet set);
 
 }  // namespace samebits

@@ -1,11 +1,20 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 
+#include "samebits/hardware.hpp"
 #include "samebits/op.hpp"
 
 namespace samebits {
+
+// The kernel sets that a variant belongs to.
+enum class Sets : std::uint8_t {
+  both,
+  hopper,    // It needs Hopper's instructions or shared memory.
+  portable,  // It gives other bits than Hopper's variants, or would never be chosen there.
+};
 
 // One GPU schedule of an op. A .cu file lists its variants; core/dispatch.hpp picks among them.
 template <class Op>
@@ -16,8 +25,18 @@ struct Variant {
   void (*launch)(const Op&, const Launch&);
   bool (*supports)(const Op&) = nullptr;                // Null: every valid call.
   std::size_t (*workspace_bytes)(const Op&) = nullptr;  // Null: none.
+  Sets sets = Sets::both;
 
-  [[nodiscard]] bool takes(const Op& op) const { return supports == nullptr || supports(op); }
+  [[nodiscard]] bool takes(const Op& op, KernelSet set) const {
+    const Sets other = set == KernelSet::hopper ? Sets::portable : Sets::hopper;
+    return sets != other && (supports == nullptr || supports(op));
+  }
 };
+
+template <class Op>
+constexpr Variant<Op> only_in(Sets sets, Variant<Op> variant) {
+  variant.sets = sets;
+  return variant;
+}
 
 }  // namespace samebits

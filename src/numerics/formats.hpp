@@ -52,7 +52,7 @@ namespace detail {
 
 // The magnitude bits of `value` in a format with the given fields. Past its range they keep counting up.
 template <int MantissaBits, int Bias>
-inline std::uint32_t round_magnitude(float value) {
+SAMEBITS_HD std::uint32_t round_magnitude(float value) {
   constexpr int kDropped = 23 - MantissaBits;
   constexpr std::uint32_t kLeastNormal = std::uint32_t{128 - Bias} << 23;
   const std::uint32_t magnitude = bits_of(value) & 0x7FFFFFFF;
@@ -143,7 +143,7 @@ SAMEBITS_HD F16 narrow<F16>(float value) {
 
 template <>
 SAMEBITS_HD E4m3 narrow<E4m3>(float value) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
   std::uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
   return {static_cast<std::uint8_t>(pair)};

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "ptx/target.cuh"
+
 namespace samebits::ptx {
 
 // Where `local` lies in the shared memory of the cluster's block `rank`.
@@ -33,8 +35,13 @@ struct Barrier {
   }
   // A new barrier counts as having just ended a phase of parity 1.
   __device__ __forceinline__ void wait(std::uint32_t parity) {
+#if SAMEBITS_HOPPER_CODE
     while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
     }
+#else
+    while (!has_ended(parity)) {
+    }
+#endif
   }
 };
 
@@ -46,7 +53,9 @@ __device__ __forceinline__ void arrive_at(std::uint32_t barrier) {
 
 // After init(), and before the synchronisation that lets other threads, blocks or the copy engine use them.
 __device__ __forceinline__ void publish_barriers() {
+#if SAMEBITS_HOPPER_CODE
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+#endif
 }
 
 __device__ __forceinline__ void cluster_arrive() {

@@ -8,6 +8,7 @@
 
 #include "ptx/barrier.cuh"
 #include "ptx/eviction.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace samebits::ptx {
 
@@ -49,15 +50,11 @@ __device__ __forceinline__ void multicast_box(void* target, const CUtensorMap& m
       : "memory");
 }
 
-// L2 is coherent, so these two are safe even while an earlier kernel still writes the memory.
+// L2 is coherent, so this is safe even while an earlier kernel still writes the memory.
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const BoxCorner& corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(corner[0]),
                "r"(corner[1]), "r"(corner[2])
                : "memory");
-}
-
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ void store_box(const CUtensorMap& map, const BoxCorner& corner,

@@ -80,7 +80,8 @@ TEST_F(Tuning, ARefusedFileChangesNothing) {
 TEST_F(Tuning, TheBuiltInTableIsTheRepositorys) {
   unload_tuning_table();
   const std::string file = "src/core/tuning_h100.txt";
-  EXPECT_EQ(active_tuning_table().text(), TuningTable::parse(read_text_file(file), file).text());
+  EXPECT_EQ(active_tuning_table(KernelSet::hopper).text(),
+            TuningTable::parse(read_text_file(file), file).text());
 }
 
 TEST_F(Tuning, TablesMayChangeWhileOtherThreadsDispatch) {

@@ -199,7 +199,7 @@ class TileWorker {
         ptx::wgmma_commit();
         if (step == 0) load_more();
         if (Rows <= 64 && Format::kWords != 3 && step == 2 && slab % 2 == 0)
-          ptx::prefetch_line(runs[min(slab + ahead, last)]);
+          ptx::prefetch_to_l2(runs[min(slab + ahead, last)]);
         ptx::wgmma_wait<1>();
         if (step == 0 && held >= 0 && lane_ == 0) memory_.barriers[held].empty.arrive();
       }

@@ -5,7 +5,7 @@
 #include "ops/exl3/hadamard.cuh"
 #include "ops/exl3/stages.hpp"
 #include "ptx/dependent_launch.cuh"
-#include "ptx/tma.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace samebits::exl3 {
 namespace {
@@ -40,7 +40,7 @@ __device__ __forceinline__ bool is_repeat(int width) {
 // early crowd onto the few SMs that are free.
 __device__ __forceinline__ void await_rows(const Side& side, int column) {
   if (side.rows.rows <= kFewRows) ptx::allow_next_kernel();
-  ptx::prefetch_line(side.scales + column);
+  ptx::prefetch_to_l2(side.scales + column);
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
 }

@@ -107,7 +107,7 @@ class RunColumn {
 
   __device__ __forceinline__ void prefetch(int slabs) const {
 #pragma unroll 4
-    for (int slab = 0; slab < slabs; ++slab) ptx::prefetch_line((*this)[slab]);
+    for (int slab = 0; slab < slabs; ++slab) ptx::prefetch_to_l2((*this)[slab]);
   }
 
  private:

@@ -91,7 +91,7 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
   Group::with_trellis(p.weights, [&]<class Format>(Format) {
     const auto use = [&](const typename Format::Run& run, int slab) {
       if (Prefetches && (slab % 2 == 0 || Format::kWords > 4))
-        ptx::prefetch_line(runs[min(slab + ahead, slabs - 1)]);
+        ptx::prefetch_to_l2(runs[min(slab + ahead, slabs - 1)]);
       const auto stream = Format::open(run);
       uint4 two_steps[RowTiles];
 #pragma unroll
@@ -129,7 +129,7 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
 
   ptx::allow_next_kernel();
   if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
-    ptx::prefetch_line(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
+    ptx::prefetch_to_l2(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
   if (first_tile < end_tile)
     RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : RowTiles, slabs));
   ptx::wait_for_prior_kernels();

@@ -108,8 +108,8 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
     };
     // They come from DRAM, and each chunk would wait for its own.
     for (int block = lane * kScaleChunk; block < p.slabs; block += 32 * kScaleChunk) {
-      ptx::prefetch_line(weight_scales(0) + block);
-      if (kRuns > 1) ptx::prefetch_line(weight_scales(kRuns - 1) + block);
+      ptx::prefetch_to_l2(weight_scales(0) + block);
+      if (kRuns > 1) ptx::prefetch_to_l2(weight_scales(kRuns - 1) + block);
     }
 #pragma unroll 1
     for (int first = 0; first < p.slabs; first += kScaleChunk, chunk.advance(p.scale_chunks)) {

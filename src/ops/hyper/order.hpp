@@ -30,7 +30,7 @@ SAMEBITS_HD float injection_of(float sum) {
 
 // The sigmoid of a logit that is held within the limit.
 SAMEBITS_HD float gate_of(float logit) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
   float held;
   asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(held) : "f"(logit), "f"(kLogitLimit));
   const elementary::detail::Power power = elementary::detail::power_of_e(-held);

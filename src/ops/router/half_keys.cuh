@@ -7,6 +7,7 @@
 
 #include "ops/router/order.hpp"
 #include "ops/rows/octet.cuh"
+#include "ptx/target.cuh"
 
 namespace samebits::router {
 
@@ -14,7 +15,11 @@ namespace samebits::router {
 template <class Half>
 __device__ __forceinline__ std::uint32_t ranks_of_pair(std::uint32_t pair) {
   if constexpr (std::is_same_v<Half, Bf16>) {
+#if SAMEBITS_HOPPER_CODE
     asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+#else
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3F803F80), "r"(0));  // Times one, plus zero.
+#endif
   } else {
     asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
   }

@@ -73,8 +73,8 @@ class RowShare {
   // Beside this much shared memory, L1 has room for few loads in flight, so they should not wait for DRAM.
   static __device__ __forceinline__ void prefetch(const Mix& mix, int row) {
     const Half* source = start_of(mix, row, quad_lane());
-    ptx::prefetch_line(source + first_column());
-    ptx::prefetch_line(source + min(first_column() + kColumns, mix.width) - 1);
+    ptx::prefetch_to_l2(source + first_column());
+    ptx::prefetch_to_l2(source + min(first_column() + kColumns, mix.width) - 1);
   }
 
   // `half` is 0 for the upper of the thread's two rows.
