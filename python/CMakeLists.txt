@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(samebits_python NB_SUPPRESS_WARNINGS bindings/divergence.cpp bindings/engine.cpp bindings/model.cpp
-                    bindings/module.cpp)
+file(GLOB_RECURSE bindings CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(samebits_python NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(samebits_python PRIVATE samebits samebits_flags)
 target_compile_definitions(samebits_python PRIVATE SAMEBITS_VERSION="${PROJECT_VERSION}")
 # Keeps our static CUDA runtime apart from any other in the process.

@@ -10,6 +10,7 @@ namespace nb = nanobind;
 void bind_model(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_divergence(nb::module_& module);
+void bind_hardware(nb::module_& module);
 
 // Needs the GIL.
 inline void raise_pending_signal() {

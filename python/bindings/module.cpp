@@ -47,6 +47,7 @@ void bind(nb::module_& module) {
   bind_model(module);
   bind_engine(module);
   bind_divergence(module);
+  bind_hardware(module);
 }
 
 }  // namespace
