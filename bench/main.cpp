@@ -11,6 +11,7 @@
 #include "core/gpu.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
+#include "samebits/hardware.hpp"
 #include "samebits/tuning.hpp"
 
 namespace samebits::bench {
@@ -51,6 +52,7 @@ int run_program(int argc, char** argv) {
   bool sweep = false;
   bool list = false;
   bool segments = false;
+  bool portable = false;
   CLI::App app(
       "Times the kernels and whole models on the first GPU, against cuBLASLt and the peers' recorded times.",
       "samebits bench");
@@ -69,11 +71,13 @@ int run_program(int argc, char** argv) {
       ->excludes("FILTER", "--json", "--variant", "--list", "--sweep", "--table");
   app.add_flag("--profile", options.profile, "Run whole models only, and give each step's time by kernel")
       ->excludes("--variant", "--list", "--sweep", "--segments");
+  app.add_flag("--portable", portable, "On a Hopper GPU, take the kernels that other GPUs run");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
+  if (portable) force_portable_kernels(true);
   return run_on_gpu(options, sweep, list, segments);
 }
 

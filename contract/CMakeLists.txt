@@ -5,7 +5,7 @@ set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 set(script ${PROJECT_SOURCE_DIR}/cmake/EmbedRecords.cmake)
 set(toolchain "")
 if(SAMEBITS_HAS_CUDA)
-  set(toolchain "sm_90a, nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
+  set(toolchain "nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
 endif()
 add_custom_command(
   OUTPUT ${embedded}

@@ -6,10 +6,11 @@
 #include <charconv>
 #include <cstdio>
 
+#include "core/kernel_set.hpp"
 #include "core/refuse.hpp"
 #include "families/families.hpp"
 #include "harness/contract.hpp"
-#include "harness/resources.hpp"
+#include "harness/resource_gates.hpp"
 
 namespace samebits::contract {
 namespace {
@@ -22,6 +23,7 @@ struct Arguments {
   std::string device = "auto";
   bool json = false;
   bool small = false;
+  bool portable = false;
   bool list = false;
   bool verbose = false;
   std::string hashes_path;
@@ -58,10 +60,12 @@ void list_cases(const Arguments& arguments) {
 void record_resources(const std::string& path) {
   if (!kHasCuda) refuse("--record-resources needs a build with CUDA");
   Record record = parse_record(embedded::kResources);
-  const Section& kernels = record[std::string(embedded::kToolchain)] =
-      as_section(parse_ptxas_report(embedded::kPtxasReport));
+  for (const auto& [toolchain, kernels] : built_resources()) {
+    record[toolchain] = kernels;
+    fmt::print(stderr, "{} kernels for {}\n", kernels.size(), toolchain);
+  }
   write_record(record, path);
-  fmt::print(stderr, "Recorded {} kernels for {} in {}.\n", kernels.size(), embedded::kToolchain, path);
+  fmt::print(stderr, "Recorded in {}.\n", path);
 }
 
 // Failures are shown as they come, in case a kernel hangs later.
@@ -90,7 +94,8 @@ int check(const Arguments& arguments) {
                         .resources = parse_record(embedded::kResources),
                         .on_case = progress(arguments.verbose)};
   if (recording) {
-    if (!options.device.is_cuda()) refuse("--record-hashes needs a GPU");
+    if (!options.device.is_cuda() || is_portable(options.device))
+      refuse("--record-hashes needs a GPU with Hopper's kernels");
     require_writable(arguments.hashes_path);
   }
   const Report report = run_contract(all_specs(), options);
@@ -118,6 +123,7 @@ int run_program(int count, char** words) {
   app.add_flag("--json", arguments.json, "Print the result as one JSON object");
   auto* small =
       app.add_flag("--small", arguments.small, "Only small shapes and few trials, for compute-sanitizer");
+  app.add_flag("--portable", arguments.portable, "On a Hopper GPU, check the kernels that other GPUs run");
   auto* list = app.add_flag("--list", arguments.list, "Name the cases, and run nothing");
   app.add_flag("--verbose", arguments.verbose, "Name each case on stderr as it starts");
   auto* hashes = app.add_option("--record-hashes", arguments.hashes_path,
@@ -133,6 +139,7 @@ int run_program(int count, char** words) {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
+  if (arguments.portable) force_portable_kernels(true);
   if (arguments.list) {
     list_cases(arguments);
   } else if (!arguments.resources_path.empty()) {

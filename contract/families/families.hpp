@@ -52,13 +52,18 @@ Spec causal_conv_spec();
 Spec gated_norm_spec();
 Spec gated_delta_net_spec();
 
+inline Spec multiplying(Products products, Spec spec) {
+  spec.products = products;
+  return spec;
+}
+
 inline std::vector<Spec> all_specs() {
-  return {fp8_gemm_spec(),
-          dense_gemm_spec(),
-          fp8_grouped_gemm_spec(),
-          fp8_masked_gemm_spec(),
-          fp8_moe_spec(),
-          dense_moe_spec(),
+  return {multiplying(Products::fp8, fp8_gemm_spec()),
+          multiplying(Products::sixteen_bit, dense_gemm_spec()),
+          multiplying(Products::fp8, fp8_grouped_gemm_spec()),
+          multiplying(Products::fp8, fp8_masked_gemm_spec()),
+          multiplying(Products::fp8, fp8_moe_spec()),
+          multiplying(Products::sixteen_bit, dense_moe_spec()),
           fp8_quantize_spec(),
           fp8_quantize_weight_spec(),
           rms_norm_spec(),
@@ -68,7 +73,7 @@ inline std::vector<Spec> all_specs() {
           hyper_inject_spec(),
           hyper_gates_spec(),
           hyper_mean_spec(),
-          hyper_mix_spec(),
+          multiplying(Products::sixteen_bit, hyper_mix_spec()),
           route_spec(),
           top_k_spec(),
           rope_spec(),
@@ -81,22 +86,22 @@ inline std::vector<Spec> all_specs() {
           greedy_choice_spec(),
           sample_spec(),
           cache_write_spec(),
-          paged_attention_spec(),
+          multiplying(Products::sixteen_bit, paged_attention_spec()),
           expand_blocks_spec(),
           resolve_slots_spec(),
-          sparse_attention_spec(),
-          sparse_partials_spec(),
+          multiplying(Products::sixteen_bit, sparse_attention_spec()),
+          multiplying(Products::sixteen_bit, sparse_partials_spec()),
           merge_partials_spec(),
           index_prepare_spec(),
-          index_scores_spec(),
-          index_select_spec(),
+          multiplying(Products::sixteen_bit, index_scores_spec()),
+          multiplying(Products::sixteen_bit, index_select_spec()),
           causal_conv_spec(),
           gated_norm_spec(),
           gated_delta_net_spec(),
-          exl3_moe_spec(),
-          exl3_linears_spec(),
+          multiplying(Products::sixteen_bit, exl3_moe_spec()),
+          multiplying(Products::sixteen_bit, exl3_linears_spec()),
           exl3_decode_spec(),
-          exl3_linear_spec()};
+          multiplying(Products::sixteen_bit, exl3_linear_spec())};
 }
 
 }  // namespace samebits::contract

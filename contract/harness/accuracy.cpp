@@ -86,4 +86,27 @@ void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Pi
   }
 }
 
+void check_near_twin(const Case& shape, const std::vector<Piece>& results, const std::vector<Piece>& twin,
+                     const std::string& subject, Report& report) {
+  // Experts quantize their activations again, which turns a last bit into an eighth of a few values.
+  constexpr double kMaxDistance = 0.03;
+  for (std::size_t piece = 0; piece < results.size(); ++piece) {
+    if (results[piece].values.view().dtype == DType::i32) continue;  // A near tie may go either way.
+    const std::vector<double> got = values_of(results[piece].values);
+    const std::vector<double> wanted = values_of(twin.at(piece).values);
+    double error = 0;
+    double size = 0;
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      if (!std::isfinite(got[i]) && !std::isfinite(wanted[i])) continue;
+      error += (got[i] - wanted[i]) * (got[i] - wanted[i]);
+      size += wanted[i] * wanted[i];
+    }
+    const bool is_near = std::isfinite(error) && error <= kMaxDistance * kMaxDistance * size;
+    report.note(Gate::accuracy, subject,
+                is_near ? ""
+                        : fmt::format("{} is {:.3g} from the twin's in relative L2",
+                                      shape.operands[results[piece].operand].name, std::sqrt(error / size)));
+  }
+}
+
 }  // namespace samebits::contract

@@ -22,4 +22,9 @@ std::vector<double> relative_bound(std::vector<double> exact, double share);
 void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Piece>& results,
                     const std::string& subject, Report& report, OpSummary& summary);
 
+// For a device that the twin does not model, on cases that are too large for float64. It finds wrong
+// indices, and no wrong rounding.
+void check_near_twin(const Case& shape, const std::vector<Piece>& results, const std::vector<Piece>& twin,
+                     const std::string& subject, Report& report);
+
 }  // namespace samebits::contract

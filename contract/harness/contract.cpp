@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/kernel_set.hpp"
 #include "core/refuse.hpp"
 #include "harness/accuracy.hpp"
-#include "harness/resources.hpp"
+#include "harness/resource_gates.hpp"
 #include "harness/trials.hpp"
 
 namespace samebits::contract {
@@ -34,21 +35,17 @@ void check_registration(const Spec& spec) {
   }
 }
 
-const Section* find_section(const Record& record, std::string_view name) {
-  const auto section = record.find(std::string(name));
-  return section == record.end() ? nullptr : &section->second;
-}
-
 class Run {
  public:
   explicit Run(const Options& options)
       : options_(options),
         on_gpu_(options.device.is_cuda()),
+        portable_(on_gpu_ && is_portable(options.device)),
         session_(options.device),
-        resources_(parse_ptxas_report(embedded::kPtxasReport),
-                   find_section(options.resources, embedded::kToolchain)) {
+        resources_(options.resources) {
     report_.device = to_string(options.device);
     if (on_gpu_) report_.device += fmt::format(" ({})", gpu_info(options.device.index).name);
+    if (portable_) report_.device += " with the portable kernels";
     report_.filter = options.filter;
     report_.small = options.small;
     report_.toolchain = embedded::kToolchain;
@@ -71,6 +68,14 @@ class Run {
 
  private:
   [[nodiscard]] bool is_complete() const { return options_.filter.empty() && !options_.small; }
+
+  [[nodiscard]] bool on_hopper() const { return on_gpu_ && !portable_; }
+
+  [[nodiscard]] bool twin_models_device(const Spec& spec) const {
+    if (!portable_ || spec.products == Products::none) return true;
+    return spec.products == Products::sixteen_bit &&
+           gpu_info(options_.device.index).compute_capability == kHopperCapability;
+  }
 
   // Returns false if the GPU is lost.
   bool check_op(const Spec& spec) {
@@ -110,21 +115,24 @@ class Run {
     if (kHasCuda) resources_.check_launches(label_, shape, report_);
     const Truth truth(shape, 0);
     check_hash(truth.results, report_);
-    if (shape.reference) check_accuracy(shape, truth.inputs, truth.results, label_, report_, summary_);
+    const bool has_twin = twin_models_device(spec);
+    if (has_twin && shape.reference)
+      check_accuracy(shape, truth.inputs, truth.results, label_, report_, summary_);
     if (!on_gpu_ && (!shape.samples.empty() || Layout(shape).is_far())) {
       summary_.kernels.emplace("twin");
       report_.skipped.insert("all but the hashes of the very large shapes: they need a GPU");
       return;
     }
 
-    Stage stage(shape, session_);
+    Stage stage(shape, session_, has_twin);
     stage.load(truth);
+    if (!has_twin) check_without_twin(spec, shape, stage, truth);
     Trials trials(label_, shape, stage, session_, report_);
     trials.check_bits();
     if (options_.keep_hashes) report_.hashes[label_] = sha256_of(results_of(nullptr, stage, truth));
     for (const Baseline& baseline : spec.baselines) {
       const bool takes = baseline.takes != nullptr ? baseline.takes(shape) : shape.samples.empty();
-      if (takes && (on_gpu_ || !baseline.needs_gpu) && trials.check_replacement(baseline))
+      if (takes && (on_hopper() || !baseline.needs_gpu) && trials.check_replacement(baseline))
         used_baselines_.insert(baseline.name);
     }
     if (options_.small) {
@@ -139,6 +147,15 @@ class Run {
     for (const Fault& fault : spec.faults) {
       if (fault.case_name == shape.name && !options_.small) check_fault(spec, fault, shape, stage, truth);
     }
+  }
+
+  // The other gates hold every variant to dispatch's choice, so that one is held to float64.
+  void check_without_twin(const Spec& spec, const Case& shape, Stage& stage, const Truth& truth) {
+    report_.skipped.insert(
+        fmt::format("the twin's bits for {}: this arithmetic profile has no twin", spec.op));
+    const std::vector<Piece> results = results_of(nullptr, stage, truth);
+    if (shape.reference) return check_accuracy(shape, truth.inputs, results, label_, report_, summary_);
+    check_near_twin(shape, results, truth.results, label_, report_);
   }
 
   static void check_invariance(Trials& trials, const Case& shape, bool vary_sms) {
@@ -179,6 +196,8 @@ class Run {
       report_.controls.push_back({name, fault.gate, Control::Outcome::skipped, why});
     };
     if (!on_gpu_ && (fault.needs_gpu || fault.gate == Gate::graphs)) return skip("it needs a GPU");
+    if (portable_ && fault.needs_gpu) return skip("it is a kernel for Hopper");
+    if (fault.gate == Gate::hashes && !twin_models_device(spec)) return skip("this profile has no hashes");
     if (fault.gate == Gate::hashes && !options_.hashes.contains(label_))
       return skip("its case has no hash yet");
     Report trial;
@@ -201,8 +220,8 @@ class Run {
   void check_baselines_were_used(const Spec& spec) {
     for (const Baseline& baseline : spec.baselines) {
       const std::string name = fmt::format("{}: {}", spec.op, baseline.name);
-      if (baseline.needs_gpu && !on_gpu_) {
-        report_.skipped.insert(fmt::format("the baseline '{}': it needs a GPU", name));
+      if (baseline.needs_gpu && !on_hopper()) {
+        report_.skipped.insert(fmt::format("the baseline '{}': it needs a GPU with Hopper's kernels", name));
       } else if (is_complete() && !used_baselines_.contains(baseline.name)) {
         report_.fail({Gate::replacement, name, "no variant was held to this baseline"});
       }
@@ -215,8 +234,9 @@ class Run {
 
   const Options& options_;
   bool on_gpu_;
+  bool portable_;
   Session session_;
-  ResourceGate resources_;
+  ResourceGates resources_;
   Report report_;
   OpSummary summary_;
   std::string label_;

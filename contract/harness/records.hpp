@@ -12,7 +12,7 @@ namespace embedded {
 extern const std::string_view kHashes;
 extern const std::string_view kResources;
 extern const std::string_view kPtxasReport;
-extern const std::string_view kToolchain;  // Such as "sm_90a, nvcc 13.0.88". Empty without CUDA.
+extern const std::string_view kToolchain;  // Such as "nvcc 13.0.88". Empty without CUDA.
 }  // namespace embedded
 
 // A record file is a JSON object of sections, each an object of strings.

@@ -7,16 +7,12 @@
 #include <memory>
 #include <sstream>
 
+#include "core/kernel_set.hpp"
+#include "core/portable.hpp"
 #include "core/refuse.hpp"
-#include "harness/layout.hpp"
-#include "harness/trials.hpp"
 
 namespace samebits::contract {
-namespace {
 
-constexpr int kRegistersOfSm = 65536;
-
-// From the mangled name of a kernel or of its KernelTag, without the parameters.
 std::string kernel_name(const std::string& mangled) {
   const std::unique_ptr<char, decltype(&std::free)> plain(
       abi::__cxa_demangle(mangled.c_str(), nullptr, nullptr, nullptr), &std::free);
@@ -35,6 +31,10 @@ std::string kernel_name(const std::string& mangled) {
   }
   return name;
 }
+
+namespace {
+
+constexpr int kRegistersOfSm = 65536;
 
 // The number that ends just before `words`, or 0 if the line lacks them.
 int number_before(const std::string& line, std::string_view words) {
@@ -58,29 +58,34 @@ std::string to_string(const KernelResources& kernel) {
 
 }  // namespace
 
-CompiledKernels parse_ptxas_report(std::string_view report) {
-  CompiledKernels kernels;
+std::map<std::string, CompiledKernels> parse_ptxas_report(std::string_view report) {
+  std::map<std::string, CompiledKernels> architectures;
   std::string compiling;
   std::string described;  // May be a function that the kernel calls.
+  KernelResources* kernel = nullptr;
   std::istringstream lines{std::string(report)};
   for (std::string line; std::getline(lines, line);) {
     if (line.find("wgmma") != std::string::npos && line.find("serialized") != std::string::npos) {
-      kernels[name_after(line, "function '")].serialises_wgmma = true;
+      architectures["sm_90a"][name_after(line, "function '")].serialises_wgmma = true;
     } else if (line.find("Compiling entry function") != std::string::npos) {
       compiling = name_after(line, "function '");
-      if (kernels[compiling].registers > 0) refuse("two kernels are named {}", compiling);
+      const std::size_t architecture = line.rfind("sm_");
+      kernel = &architectures[line.substr(architecture, line.rfind('\'') - architecture)][compiling];
+      if (kernel->registers > 0) refuse("two kernels are named {}", compiling);
     } else if (line.find("Function properties") != std::string::npos) {
       described = name_after(line, "properties for ");
+    } else if (kernel == nullptr) {
+      continue;
     } else if (line.find("bytes stack frame") != std::string::npos && described == compiling) {
-      kernels[compiling].stack_bytes = number_before(line, " bytes stack frame");
-      kernels[compiling].spill_store_bytes = number_before(line, " bytes spill stores");
-      kernels[compiling].spill_load_bytes = number_before(line, " bytes spill loads");
+      kernel->stack_bytes = number_before(line, " bytes stack frame");
+      kernel->spill_store_bytes = number_before(line, " bytes spill stores");
+      kernel->spill_load_bytes = number_before(line, " bytes spill loads");
     } else if (line.find(": Used ") != std::string::npos) {
-      kernels[compiling].registers = number_before(line, " registers");
-      kernels[compiling].shared_bytes = number_before(line, " bytes smem");
+      kernel->registers = number_before(line, " registers");
+      kernel->shared_bytes = number_before(line, " bytes smem");
     }
   }
-  return kernels;
+  return architectures;
 }
 
 Section as_section(const CompiledKernels& kernels) {
@@ -89,9 +94,10 @@ Section as_section(const CompiledKernels& kernels) {
   return section;
 }
 
-std::string launch_problem(const KernelResources& kernel, const KernelLaunch& launch) {
+std::string launch_problem(const KernelResources& kernel, const KernelLaunch& launch, KernelSet set) {
   constexpr unsigned kMaxThreads = 1024;
-  constexpr unsigned kMaxCluster = 8;
+  const unsigned max_cluster = set == KernelSet::hopper ? 8 : 1;
+  const std::size_t max_shared = set == KernelSet::hopper ? kMaxSharedBytes : kPortableSharedBytes;
   constexpr unsigned kMaxOuterBlocks = 65535;
   const auto [x, y, z] = launch.blocks;
   if (launch.threads == 0 || launch.threads > kMaxThreads)
@@ -102,100 +108,83 @@ std::string launch_problem(const KernelResources& kernel, const KernelLaunch& la
     return fmt::format("{} threads of {} registers take {}, and an SM has {}", launch.threads,
                        kernel.registers, registers, kRegistersOfSm);
   }
-  if (kernel.shared_bytes + launch.shared_bytes > kMaxSharedBytes) {
+  if (kernel.shared_bytes + launch.shared_bytes > max_shared) {
     return fmt::format("{} static and {} dynamic bytes of shared memory are more than {}",
-                       kernel.shared_bytes, launch.shared_bytes, kMaxSharedBytes);
+                       kernel.shared_bytes, launch.shared_bytes, max_shared);
   }
   if (std::min({x, y, z, launch.cluster}) == 0 || x > INT32_MAX || std::max(y, z) > kMaxOuterBlocks ||
-      launch.cluster > kMaxCluster || x % launch.cluster != 0) {
+      launch.cluster > max_cluster || x % launch.cluster != 0) {
     return fmt::format("the grid is {} x {} x {} blocks in clusters of {}", x, y, z, launch.cluster);
   }
   return {};
 }
 
-void ResourceGate::check_launch(const std::string& subject, const KernelLaunch& launch, Report& report) {
-  std::string& name = names_[launch.tag];
-  if (name.empty()) name = kernel_name(launch.tag);
-  const auto kernel = compiled_.find(name);
-  if (kernel == compiled_.end())
-    return report.fail({Gate::resources, subject, "ptxas did not report on " + name});
-  launched_.emplace(name, launch);
-  report.note(Gate::resources, subject, launch_problem(kernel->second, launch));
+void ResourceGate::check_launch(const std::string& subject, const std::string& kernel,
+                                const KernelLaunch& launch, KernelSet set, Report& report) const {
+  const std::string problem =
+      has(kernel) ? launch_problem(compiled_.at(kernel), launch, set) : kernel + " is not compiled";
+  report.note(Gate::resources, subject, problem.empty() ? "" : fmt::format("{}: {}", architecture_, problem));
 }
 
-void ResourceGate::check_launches(const std::string& label, const Case& shape, Report& report) {
-  DryRun dry_run;
-  const Layout layout(shape);
-  auto* nowhere = reinterpret_cast<std::byte*>(std::uintptr_t{1} << 40);
-  const Views views = layout.views_at(nowhere, Device::cuda());
-  std::vector<Window> windows = windows_of(shape);
-  windows.push_back(shape.whole());
-  for (const Window window : windows) {
-    const Call call = shape.bind(shape.narrowed(views, 0, window));
-    for (const std::string_view variant : call.variants()) {
-      for (const int max_sms : {0, 1}) {
-        Launch launch{.variant = variant, .max_sms = max_sms};
-        launch.workspace = {nowhere + layout.bytes(), call.plan(launch).workspace_bytes};
-        call.run(launch);
-      }
-      const std::string subject = fmt::format("{} {} on {} rows", label, variant, window.count);
-      for (const KernelLaunch& launch : dry_run.launches) check_launch(subject, launch, report);
-      dry_run.launches.clear();
-    }
-  }
-}
-
-void ResourceGate::check_kernels(bool complete, Report& report) const {
+void ResourceGate::check_kernels(const std::set<std::string>& launched, bool complete, Report& report) const {
   for (const auto& [name, kernel] : compiled_) {
-    if (!launched_.contains(name)) {
+    const std::string subject = fmt::format("{} for {}", name, architecture_);
+    if (!launched.contains(name)) {
       if (!complete) continue;
-      report.fail({Gate::resources, name, "no case launches this kernel"});
+      report.fail({Gate::resources, subject, "no case launches this kernel"});
     }
-    report.note(Gate::resources, name,
+    report.note(Gate::resources, subject,
                 kernel.serialises_wgmma ? "ptxas serialised its wgmma instructions" : "");
     if (recorded_ == nullptr) {
-      report.postpone(Gate::resources, fmt::format("no resources are recorded for {}", report.toolchain));
+      report.postpone(Gate::resources,
+                      fmt::format("no resources are recorded for {}, {}", architecture_, report.toolchain));
       continue;
     }
     const std::string built = to_string(kernel);
     const std::string recorded = recorded_->contains(name) ? recorded_->at(name) : "nothing";
-    report.note(Gate::resources, name,
+    report.note(Gate::resources, subject,
                 built == recorded ? "" : fmt::format("it has {}; the record has {}", built, recorded));
   }
   if (!complete || recorded_ == nullptr) return;
   for (const auto& [name, text] : *recorded_) {
-    if (!compiled_.contains(name))
-      report.fail({Gate::resources, name, "it is in the record, but not in the build"});
+    if (!has(name))
+      report.fail({Gate::resources, name, "it is in the record, but not in the build for " + architecture_});
   }
 }
 
-void ResourceGate::run_controls(Report& report) const {
-  if (launched_.empty()) return;
-  const auto& [name, real_launch] = *launched_.begin();
-  const KernelResources real{.registers = 128, .shared_bytes = 64};
+void run_resource_controls(Report& report) {
+  struct Trial {
+    KernelResources kernel{.registers = 128, .shared_bytes = 64};
+    KernelResources recorded = kernel;
+    KernelLaunch launch{"", {2, 1, 1}, 512, 0, 1};
+    std::string launched = "kernel";
+  };
   // Each starts from a kernel, record and launch that agree, and spoils one.
-  const auto control = [&, &kernel_name = name, &start = real_launch](const char* title, const auto& spoil) {
-    KernelResources kernel = real;
-    KernelResources recorded = real;
-    KernelLaunch launch{start.tag, {1, 1, 1}, 512, kMaxSharedBytes - real.shared_bytes, 1};
-    const auto trial = [&] {
-      const Section record{{kernel_name, to_string(recorded)}};
-      ResourceGate gate({{kernel_name, kernel}}, &record);
+  const auto control = [&](const char* title, KernelSet set, void (*spoil)(Trial&)) {
+    Trial trial;
+    trial.launch.shared_bytes =
+        (set == KernelSet::hopper ? kMaxSharedBytes : kPortableSharedBytes) - trial.kernel.shared_bytes;
+    const auto attempt = [&] {
+      const Section record{{"kernel", to_string(trial.recorded)}};
+      const ResourceGate gate("a control", {{"kernel", trial.kernel}}, &record);
       Report result;
-      gate.check_launch(kernel_name, launch, result);
-      gate.check_kernels(true, result);
+      gate.check_launch(title, trial.launched, trial.launch, set, result);
+      gate.check_kernels({"kernel"}, true, result);
       return result;
     };
-    const bool starts_green = trial().passed();
-    spoil(kernel, recorded, launch);
-    report.add_control(title, Gate::resources, starts_green ? trial() : Report{});
+    const bool starts_green = attempt().passed();
+    spoil(trial);
+    report.add_control(title, Gate::resources, starts_green ? attempt() : Report{});
   };
-  control("a spill that the record lacks", [](auto& kernel, auto&, auto&) { kernel.spill_store_bytes = 4; });
-  control("a wrong count of registers in the record",
-          [](auto&, auto& recorded, auto&) { --recorded.registers; });
-  control("serialised wgmma", [](auto& kernel, auto&, auto&) { kernel.serialises_wgmma = true; });
-  control("a warp too many for the registers", [](auto&, auto&, auto& launch) { launch.threads += 32; });
-  control("a byte too much shared memory", [](auto&, auto&, auto& launch) { ++launch.shared_bytes; });
+  using enum KernelSet;
+  control("a spill that the record lacks", hopper, [](Trial& t) { t.kernel.spill_store_bytes = 4; });
+  control("a wrong count of registers in the record", hopper, [](Trial& t) { --t.recorded.registers; });
+  control("serialised wgmma", hopper, [](Trial& t) { t.kernel.serialises_wgmma = true; });
+  control("a warp too many for the registers", hopper, [](Trial& t) { t.launch.threads += 32; });
+  control("a byte too much shared memory", hopper, [](Trial& t) { ++t.launch.shared_bytes; });
+  control("a byte too much for a consumer card", portable, [](Trial& t) { ++t.launch.shared_bytes; });
+  control("a cluster in the portable set", portable, [](Trial& t) { t.launch.cluster = 2; });
+  control("a Hopper kernel in the portable set", portable, [](Trial& t) { t.launched = "another"; });
 }
 
 }  // namespace samebits::contract

@@ -9,6 +9,7 @@
 #include "core/dry_run.hpp"
 #include "harness/records.hpp"
 #include "harness/report.hpp"
+#include "samebits/hardware.hpp"
 
 namespace samebits::contract {
 
@@ -21,33 +22,38 @@ struct KernelResources {
   bool serialises_wgmma = false;
 };
 
+// From the mangled name of a kernel or of its KernelTag, without the parameters.
+std::string kernel_name(const std::string& mangled);
+
 // By kernel name, such as "split_gemm<8>" with its namespace inside samebits.
 using CompiledKernels = std::map<std::string, KernelResources>;
-CompiledKernels parse_ptxas_report(std::string_view report);
+// By architecture, such as "sm_86".
+std::map<std::string, CompiledKernels> parse_ptxas_report(std::string_view report);
 Section as_section(const CompiledKernels& kernels);
 
-// Why a Hopper GPU would refuse the launch; empty if it would not.
-std::string launch_problem(const KernelResources& kernel, const KernelLaunch& launch);
+// Why a GPU with this kernel set would refuse the launch; empty if it would not.
+std::string launch_problem(const KernelResources& kernel, const KernelLaunch& launch, KernelSet set);
 
+// For one architecture.
 class ResourceGate {
  public:
   // `recorded` is null for a toolchain that has no record.
-  ResourceGate(CompiledKernels compiled, const Section* recorded)
-      : compiled_(std::move(compiled)), recorded_(recorded) {}
+  ResourceGate(std::string architecture, CompiledKernels compiled, const Section* recorded)
+      : architecture_(std::move(architecture)), compiled_(std::move(compiled)), recorded_(recorded) {}
 
-  // Checks what every variant would launch for the case.
-  void check_launches(const std::string& label, const Case& shape, Report& report);
+  [[nodiscard]] bool is_hopper() const { return architecture_ == "sm_90a"; }
+  [[nodiscard]] bool has(const std::string& kernel) const { return compiled_.contains(kernel); }
+  void check_launch(const std::string& subject, const std::string& kernel, const KernelLaunch& launch,
+                    KernelSet set, Report& report) const;
   // Checks the kernels that were launched. After a complete run, those must be all of them.
-  void check_kernels(bool complete, Report& report) const;
-  void run_controls(Report& report) const;
+  void check_kernels(const std::set<std::string>& launched, bool complete, Report& report) const;
 
  private:
-  void check_launch(const std::string& subject, const KernelLaunch& launch, Report& report);
-
+  std::string architecture_;
   CompiledKernels compiled_;
   const Section* recorded_;
-  std::map<const char*, std::string> names_;  // By tag.
-  std::map<std::string, KernelLaunch> launched_;
 };
+
+void run_resource_controls(Report& report);
 
 }  // namespace samebits::contract

@@ -37,7 +37,7 @@ struct Fault {
   Gate gate;
   std::string case_name;
   Routine routine;
-  bool needs_gpu = false;
+  bool needs_gpu = false;  // It is a kernel of its own, for Hopper.
 };
 
 // A kernel that is not shipped, and that shipped variants replace: they are held to its bits.
@@ -49,11 +49,15 @@ struct Baseline {
   bool (*takes)(const Case&) = nullptr;  // Null: every case that the twin computes whole.
 };
 
+// What an op multiplies on tensor cores. That decides on which GPUs its twin gives the kernels' bits.
+enum class Products : std::uint8_t { none, sixteen_bit, fp8 };
+
 struct Spec {
   std::string_view op;
   std::vector<Case> cases;
   std::vector<Fault> faults;
   std::vector<Baseline> baselines;
+  Products products = Products::none;
 };
 
 }  // namespace samebits::contract

@@ -7,7 +7,8 @@
 
 namespace samebits::contract {
 
-Stage::Stage(const Case& shape, Session& session) : case_(shape), session_(session), layout_(shape) {
+Stage::Stage(const Case& shape, Session& session, bool has_twin)
+    : case_(shape), session_(session), has_twin_(has_twin), layout_(shape) {
   const auto packed_bytes = [](const Operand& operand) {
     return round_up(operand.shape.product() * static_cast<std::int64_t>(size_of(operand.dtype)),
                     kAllocationAlignment);
@@ -55,17 +56,18 @@ void Stage::load(const Truth& truth) {
   }
   repair();
   select(case_.whole());
-  if (!case_.samples.empty()) return adopt_result(truth);
+  if (!has_twin_) return adopt_result({});
+  if (!case_.samples.empty()) return adopt_result(truth.results);
   for (const Piece& piece : truth.results) session_.copy(piece.values, after_[piece.operand]);
 }
 
-void Stage::adopt_result(const Truth& truth) {
+void Stage::adopt_result(std::span<const Piece> overrides) {
   session_.begin_trial();
   session_.run(call());
   for (std::size_t i = 0; i < after_.size(); ++i) {
     if (after_[i].data != nullptr) session_.restore(std::array{region(i, after_[i], live(i))});
   }
-  for (const auto& [operand, sample, values] : truth.results) {
+  for (const auto& [operand, sample, values] : overrides) {
     const TensorView uploaded = session_.scratch(values.view().dtype, values.view().shape);
     session_.copy(values, uploaded);
     const TensorView place = cropped(after_[operand], case_.operands[operand].name, sample);

@@ -18,7 +18,8 @@ struct Finding {
 // after.
 class Stage {
  public:
-  Stage(const Case& shape, Session& session);
+  // Without `has_twin`, the twin has other bits than this device, and its results are not used.
+  Stage(const Case& shape, Session& session, bool has_twin = true);
 
   // Sets every byte, and selects the whole batch. Outside the twin's samples, the result of dispatch's choice
   // is what the other variants are held to.
@@ -47,13 +48,14 @@ class Stage {
 
   [[nodiscard]] const TensorView& live(std::size_t operand) const { return live_.entries[operand].second; }
   [[nodiscard]] Region region(std::size_t operand, const TensorView& view, const TensorView& wanted) const;
-  void adopt_result(const Truth& truth);
+  void adopt_result(std::span<const Piece> overrides);
   void add_guards(std::size_t operand);
   void add_written(std::size_t operand, const Sample& rows);
   [[nodiscard]] Finding describe(const Check& check, const Difference& difference) const;
 
   const Case& case_;
   Session& session_;
+  bool has_twin_;
   Layout layout_;
   Tensor memory_;
   Views live_;

@@ -1,3 +1,4 @@
+#include "samebits/hardware.hpp"
 #include "samebits/model.hpp"
 
 #include <nanobind/ndarray.h>
@@ -88,6 +89,7 @@ void bind_model(nb::module_& module) {
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("architecture", &ModelInfo::architecture)
       .def_prop_ro("device", [](const ModelInfo& info) { return to_string(info.device); })
+      .def_prop_ro("profile", [](const ModelInfo& info) { return arithmetic_profile(info.device); })
       .def_prop_ro("dtype", [](const ModelInfo& info) { return to_string(info.dtype); })
       .def_ro("fp8", &ModelInfo::fp8)
       .def_ro("exl3", &ModelInfo::exl3)

@@ -11,6 +11,7 @@ NUMERICS_VERSION: int
 class ModelInfo:
     architecture: str
     device: str
+    profile: str
     dtype: str
     fp8: bool
     exl3: bool

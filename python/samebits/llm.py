@@ -27,6 +27,7 @@ ModelName = str | os.PathLike[str]
 DEFAULT_STREAMS = 64
 DEFAULT_DRAFT_TOKENS = 4
 NGRAM = "ngram"
+CPU_PROFILE = "hopper"
 _CPU = -1
 _FAULTS = {fault.name: fault for fault in _native.PlantedFault}
 
@@ -82,7 +83,7 @@ class LLM:
     Of the options, only `quant` and `fault` change any bit.
 
     Args:
-        device: "auto" (a Hopper GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
+        device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
         streams: The most requests in a step, up to 512.
         chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.

@@ -20,7 +20,6 @@ from samebits.results import Generation
 
 FORMAT = "samebits-receipt"
 FORMAT_VERSION = 1
-PROFILE = "hopper"  # The only arithmetic that the kernels and their twins have.
 # Running hashes only locate a difference. The full hash of all rows is what proves equality.
 RUNNING_HASH_DIGITS = 16
 _MAX_BYTES = 1_000_000_000
@@ -139,7 +138,7 @@ class Receipt:
         if any(generation.weights_version != llm.weights_version for generation in listed):
             raise InvalidArgument("the weights have been updated since: make a receipt before update_weights")
         config = config_sha256(llm.config)
-        return cls(_native.NUMERICS_VERSION, PROFILE, llm.name, weights, config, llm.quant, records)
+        return cls(_native.NUMERICS_VERSION, llm.info.profile, llm.name, weights, config, llm.quant, records)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from samebits import _native
 from samebits.errors import InvalidArgument
-from samebits.llm import LLM, ModelName, naming
-from samebits.receipt import PROFILE, Receipt, Record, config_sha256
+from samebits.llm import LLM, ModelName, choose_gpu, naming
+from samebits.receipt import Receipt, Record, config_sha256
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,26 @@ def check_arithmetic(receipt: Receipt) -> None:
             f"the receipt has numerics version {receipt.numerics_version}, but samebits {_native.VERSION} "
             f"computes version {_native.NUMERICS_VERSION}: replay it with a release of its version"
         )
-    if receipt.profile != PROFILE:
-        raise InvalidArgument(
-            f"the receipt has the arithmetic profile {receipt.profile!r}, but samebits {_native.VERSION} "
-            f"computes only {PROFILE!r}"
-        )
+
+
+def device_for(receipt: Receipt, device: str) -> str:
+    """Refuses a device with other arithmetic than the receipt's. "auto" finds one that has it."""
+    names = ["cuda", "cpu"] if choose_gpu(device) >= 0 and device == "auto" else [device]
+    for name in names:
+        if _native.arithmetic_profile(choose_gpu(name)) == receipt.profile:
+            return name
+    raise _other_profile(receipt, names[0], _native.arithmetic_profile(choose_gpu(names[0])))
+
+
+def _other_profile(receipt: Receipt, device: str, profile: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"the receipt has the arithmetic profile {receipt.profile!r}, but device {device} computes {profile!r}"
+    )
 
 
 def _check_model(receipt: Receipt, llm: LLM) -> None:
+    if llm.info.profile != receipt.profile:
+        raise _other_profile(receipt, llm.info.device, llm.info.profile)
     if llm.quant != receipt.quant:
         raise InvalidArgument(f"the receipt has quant {receipt.quant}, but the model has quant {llm.quant}")
     if (weights := llm.weights_sha256()) != receipt.weights_sha256:
@@ -101,11 +113,12 @@ def replay(
 
     Raises:
         InvalidArgument: If the receipt cannot be judged: it is damaged, or of other weights, another config
-            or another version.
+            or another version or arithmetic profile.
     """
     receipt = receipt if isinstance(receipt, Receipt) else Receipt.load(receipt)
     check_arithmetic(receipt)
     if not isinstance(model, LLM):
+        device = device_for(receipt, device)
         model = LLM(receipt.model if model is None else model, device=device, quant=receipt.quant)
     _check_model(receipt, model)
 

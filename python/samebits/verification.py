@@ -10,7 +10,7 @@ from typing import Literal
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.first_difference import Answer, Mismatch, first_difference
-from samebits.llm import LLM
+from samebits.llm import CPU_PROFILE, LLM
 from samebits.request import whole_number
 from samebits.verify_modes import Mode, Run, cpu_mode, other_modes, qsa_budget, solo_mode
 from samebits.verify_prompts import COUNT, Prompt, seeded_prompts
@@ -103,9 +103,13 @@ def _check_models(llm: LLM, longest: int, cpu_model: LLM | None) -> None:
         )
     if cpu_model and cpu_model.info.device != "cpu":
         raise InvalidArgument(f"cpu_model is on {cpu_model.info.device}")
+    if cpu_model and llm.info.profile != CPU_PROFILE:
+        raise InvalidArgument(f"a CPU does not reproduce the arithmetic profile {llm.info.profile}")
 
 
 def _left_out(llm: LLM, compares_devices: bool) -> list[ModeResult]:
+    if llm.info.profile != CPU_PROFILE:
+        return [ModeResult("cpu", "not_exercised", f"it does not reproduce the profile {llm.info.profile}")]
     if llm.info.device != "cpu":
         return [] if compares_devices else [ModeResult("cpu", "not_exercised", "left out")]
     cause = "there is no usable GPU" if _native.why_gpu_unusable(0) else "the model is on the CPU"

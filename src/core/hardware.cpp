@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "core/dry_run.hpp"
 #include "core/kernel_set.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
@@ -37,6 +38,7 @@ std::atomic<bool>& portable_is_forced() {
 }  // namespace
 
 bool has_kernels_for(int capability) {
+  if (DryRun::active() != nullptr) return kHasCuda;
   return kHasCuda && (capability == kHopperCapability || has_portable_code_for(capability));
 }
 

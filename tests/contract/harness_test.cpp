@@ -2,8 +2,9 @@
 #include <algorithm>
 
 #include "families/families.hpp"
+#include "harness/accuracy.hpp"
 #include "harness/contract.hpp"
-#include "harness/resources.hpp"
+#include "harness/resource_gates.hpp"
 #include "harness/trials.hpp"
 #include "samebits/activation.hpp"
 #include "support/tensors.hpp"
@@ -101,6 +102,28 @@ TEST(Contract, SamplesOverrideTheVariantThatOthersAreHeldTo) {
   EXPECT_NE(report.failures[0].text.find("[1][305]"), std::string::npos) << report.failures[0].text;
 }
 
+TEST(Contract, WithoutATwinVariantsAreHeldToDispatchsChoiceAndThatToTheTwinsNeighbourhood) {
+  const Case shape = case_named(fp8_gemm_spec(), "m40_n328_k1000");
+  const Truth truth(shape, 0);
+  float& value = truth.results[0].values.as<float>()[7];
+  value *= 1.001F;
+  Session session(Device::cpu());
+  Stage stage(shape, session, false);
+  stage.load(truth);
+  Report report;
+  Trials(shape.name, shape, stage, session, report).check_bits();
+  const std::vector<Piece> results = stage.download(truth.results);
+  check_near_twin(shape, results, truth.results, shape.name, report);
+  EXPECT_TRUE(report.passed()) << as_text(report);
+
+  for (const float wrong : {1e9F, kNan}) {
+    value = wrong;
+    Report spoiled;
+    check_near_twin(shape, results, truth.results, shape.name, spoiled);
+    EXPECT_EQ(spoiled.tally(Gate::accuracy).failed, 1);
+  }
+}
+
 TEST(Contract, WorkersShareARegionBetweenThem) {
   constexpr int kWorkers = 7;
   for (const std::int64_t width : {48, 45}) {
@@ -138,7 +161,7 @@ TEST(Contract, FindsDispatchThresholdsByAskingForPlans) {
 }
 
 TEST(Contract, ReadsPtxasReports) {
-  const CompiledKernels kernels = parse_ptxas_report(
+  const auto architectures = parse_ptxas_report(
       "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized due "
       "to "
       "insufficient register resources for the wgmma pipeline in the function '_ZN8samebits4tileILi8EEEvPf'\n"
@@ -147,7 +170,11 @@ TEST(Contract, ReadsPtxasReports) {
       "    16 bytes stack frame, 12 bytes spill stores, 8 bytes spill loads\n"
       "ptxas info    : Used 168 registers, used 1 barriers, 16 bytes cumulative stack size, 64 bytes smem\n"
       "ptxas info    : Function properties for _Z6calledv\n"
-      "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n");
+      "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n"
+      "ptxas info    : Compiling entry function '_ZN8samebits4tileILi8EEEvPf' for 'sm_86'\n"
+      "ptxas info    : Used 40 registers, used 1 barriers, 376 bytes cmem[0]\n");
+  EXPECT_EQ(architectures.at("sm_86").at("tile<8>").registers, 40);
+  const CompiledKernels& kernels = architectures.at("sm_90a");
   EXPECT_EQ(as_section(kernels),
             (Section{{"tile<8>", "registers 168, shared 64, stack 16, spill stores 12, spill loads 8"}}));
   EXPECT_TRUE(kernels.at("tile<8>").serialises_wgmma);
@@ -159,7 +186,7 @@ TEST(Contract, AToolchainWithoutARecordIsPendingAndAnIncompleteRecordFails) {
   Report report = run_contract({swiglu_spec()}, options);
   EXPECT_TRUE(report.passed());
   EXPECT_GT(report.tally(Gate::resources).pending, 0);
-  options.resources[std::string(embedded::kToolchain)] = {};
+  for (const auto& [toolchain, kernels] : built_resources()) options.resources[toolchain] = {};
   EXPECT_GT(run_contract({swiglu_spec()}, options).tally(Gate::resources).failed, 0);
 }
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progres
 
 from samebits import _native
 from samebits.hub import model_folder
-from samebits.llm import LLM, NGRAM, choose_gpu, naming
+from samebits.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu, naming
 
 
 def positive(text: str) -> int:
@@ -28,7 +28,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a Hopper GPU if there is one"
+        "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a supported GPU if there is one"
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
@@ -75,6 +75,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
         "numerics_version": _native.NUMERICS_VERSION,
+        "profile": info.profile,
     }
 
 
@@ -84,5 +85,7 @@ def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]
     note(
         "{architecture}, {weights} weights, on {device}".format(**facts) + (f" ({detail})" if detail else "")
     )
+    if facts["profile"] != CPU_PROFILE:
+        note(f"arithmetic profile {facts['profile']}: a CPU or an H100 gives other bits")
     if facts["gpu"]:
         note("kernels: " + "; ".join(f"{op} {', '.join(names)}" for op, names in variants.items()))

@@ -6,7 +6,7 @@ from pathlib import Path
 from samebits.cli.model import add_common_arguments, model_facts, note_what_ran, open_model
 from samebits.llm import naming
 from samebits.receipt import Receipt
-from samebits.replaying import check_arithmetic, replay
+from samebits.replaying import check_arithmetic, device_for, replay
 
 SUMMARY = "Confirm a receipt on any device, or name the first position that differs."
 
@@ -23,10 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     receipt = Receipt.load(arguments.receipt)
     check_arithmetic(receipt)
+    device = device_for(receipt, arguments.device)
     named = arguments.model is not None
     with naming(None if named else "the receipt's model (--model names another)"):
         model = arguments.model if named else receipt.model
-        llm = open_model(model, device=arguments.device, quant=arguments.quant or receipt.quant)
+        llm = open_model(model, device=device, quant=arguments.quant or receipt.quant)
     result, variants = replay(receipt, llm), llm.stats().variants
 
     generations, tokens = len(receipt.generations), sum(len(each.tokens) for each in receipt.generations)

@@ -11,6 +11,7 @@ from samebits.cli.model import (
     positive,
     progress_bar,
 )
+from samebits.llm import CPU_PROFILE
 from samebits.verification import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT_TOKENS, ModeResult, Verification, verify
 from samebits.verify_prompts import COUNT
 
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
         None if arguments.draft_model is None else open_model(arguments.draft_model, device=llm.info.device)
     )
     cpu_model = None
-    if llm.info.device != "cpu" and arguments.cpu_prompts:
+    if llm.info.device != "cpu" and llm.info.profile == CPU_PROFILE and arguments.cpu_prompts:
         cpu_model = open_model(str(llm.folder), device="cpu", quant=arguments.quant, fault=arguments.plant)
     with progress_bar("Tokens", in_bytes=False) as on_progress:
         result = verify(
