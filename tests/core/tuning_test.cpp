@@ -25,21 +25,30 @@ template <bool Chooses>
 struct OpTraits<Toy<Chooses>> {
   static TuningKey key(const Toy<Chooses>& op) { return {"toy", op.rows, {{{"width", op.width}}}}; }
   static std::string_view choose(const Toy<Chooses>& /*op*/) requires Chooses { return "chosen"; }
+  static std::span<const Variant<Toy<Chooses>>> kernels() {
+    using Op = Toy<Chooses>;
+    static constexpr Variant<Op> kVariants[] = {
+        {"plain"},
+        {"even", nullptr, [](const Op& op) { return op.rows % 2 == 0; }},
+        only_in<Op>(Sets::hopper, {"chosen"}),
+        only_in<Op>(Sets::portable, {"spare"})};
+    return kVariants;
+  }
 };
 
 namespace testing {
 namespace {
 
 template <bool Chooses>
-std::string_view variant_for(std::int64_t rows, std::int64_t width) {
-  using Op = Toy<Chooses>;
-  static constexpr Variant<Op> kVariants[] = {
-      {"plain"}, {"even", nullptr, [](const Op& op) { return op.rows % 2 == 0; }}};
-  return detail::default_variant<Op>({rows, width}, kVariants);
+std::string_view variant_for(std::int64_t rows, std::int64_t width, KernelSet set = KernelSet::hopper) {
+  return detail::default_variant(Toy<Chooses>{rows, width}, set);
 }
 
 class Tuning : public ::testing::Test {
  protected:
+  void SetUp() override {
+    if (!kHasCuda) GTEST_SKIP() << "this build dispatches no kernels";
+  }
   void TearDown() override { unload_tuning_table(); }
 
   [[nodiscard]] std::filesystem::path table(const std::string& entries) const {
@@ -66,6 +75,13 @@ TEST_F(Tuning, WithoutChooseItFallsToTheNearestShape) {
   load_tuning_table(table("toy width=8 rows=4 even\ntoy width=64 rows=4 plain\n"));
   EXPECT_EQ(variant_for<false>(100, 9), "even");
   EXPECT_EQ(variant_for<false>(3, 8), "plain");
+}
+
+TEST_F(Tuning, AVariantOfTheOtherKernelSetIsPassedOver) {
+  load_tuning_table(table("toy width=8 rows=4 spare\n"));
+  EXPECT_EQ(variant_for<true>(2, 8), "chosen");
+  EXPECT_EQ(variant_for<true>(2, 8, KernelSet::portable), "spare");
+  EXPECT_EQ(variant_for<true>(2, 9, KernelSet::portable), "spare") << "choose() names Hopper's";
 }
 
 TEST_F(Tuning, ARefusedFileChangesNothing) {
