@@ -1,4 +1,3 @@
-#include "samebits/hardware.hpp"
 #include "samebits/model.hpp"
 
 #include <nanobind/ndarray.h>
@@ -6,11 +5,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include <array>
 #include <vector>
 
 #include "bindings.hpp"
 #include "core/refuse.hpp"
+#include "dlpack.hpp"
+#include "samebits/hardware.hpp"
 
 namespace samebits {
 namespace {
@@ -32,37 +32,11 @@ Model load(const std::filesystem::path& folder, int gpu, bool fp8, bool copy_wei
                         .on_progress = report});
 }
 
-DType dtype_of(std::string_view name, nb::dlpack::dtype type) {
-  // DLPack's type codes. Older releases of nanobind have no names for the 8-bit floats.
-  enum Code : std::uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kE4m3 = 10, kE8m0 = 14 };
-  constexpr auto kTypes = std::to_array<std::pair<Code, DType>>({{kFloat, DType::f16},
-                                                                 {kFloat, DType::f32},
-                                                                 {kFloat, DType::f64},
-                                                                 {kBfloat, DType::bf16},
-                                                                 {kE4m3, DType::e4m3},
-                                                                 {kE8m0, DType::e8m0},
-                                                                 {kUnsigned, DType::u8},
-                                                                 {kInt, DType::i16},
-                                                                 {kInt, DType::i32},
-                                                                 {kInt, DType::i64}});
-  for (const auto& [code, dtype] : kTypes) {
-    if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
-  }
-  refuse("tensor {} has an unsupported dtype: DLPack's code {} with {} bits", name, type.code, type.bits);
-}
-
-Device device_of(std::string_view name, const Array& array) {
-  const int type = array.device_type();
-  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return Device::cpu();
-  if (type == nb::device::cuda::value) return Device::cuda(array.device_id());
-  refuse("tensor {} is neither on the CPU nor on a CUDA GPU", name);
-}
-
 TensorView view_of(std::string_view name, const Array& array) {
   if (array.ndim() > Dims::kMaxRank) refuse("tensor {} has {} axes", name, array.ndim());
   return {.data = const_cast<void*>(array.data()),
           .dtype = dtype_of(name, array.dtype()),
-          .device = device_of(name, array),
+          .device = device_of(name, array.device_type(), array.device_id()),
           .shape = Dims(std::span(array.shape_ptr(), array.ndim())),
           .strides = Dims(std::span(array.stride_ptr(), array.ndim()))};
 }

@@ -47,6 +47,8 @@ void bind(nb::module_& module) {
   bind_model(module);
   bind_engine(module);
   bind_divergence(module);
+  bind_ops(module);
+  bind_op_inputs(module);
   bind_hardware(module);
 }
 

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 VERSION: str
 NUMERICS_VERSION: int
+OP_NAMES: list[str]
 
 class ModelInfo:
     architecture: str
@@ -167,6 +170,22 @@ class SavedLogits:
     def read(self, first: int, count: int, /) -> bytes:
         """Rows as f32."""
 
+class BoundOp:
+    def __init__(self, name: str, names: Sequence[str], written: Sequence[int], /) -> None: ...
+    def call(self, values: tuple[object, ...], dispatched: bool, /) -> bool:
+        """False if a tensor needs PyTorch's dispatcher, and then nothing ran."""
+
+def last_call() -> tuple[str, str, str, int] | None: ...
+def make_rope_table(*config: float | None) -> Tensor: ...
+def gather_exl3_experts(
+    layers: list[tuple[Tensor, Tensor, Tensor, str, Tensor | None]], pieces: int, /
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, int]:
+    """Takes gate, up and down of each expert. Gives the tensors of Exl3ExpertViews, and its max_half_bits."""
+
+def exl3_input_exponent(suh: Tensor, /) -> int: ...
+def exl3_unpack_signs(packed: Tensor, /) -> Tensor: ...
+def attention_segments(width: int, head_size: int, /) -> int: ...
+def attention_segment_start(segment: int, head_size: int, /) -> int: ...
 def check_config(folder: Path, /) -> None: ...
 def why_gpu_unusable(gpu: int, /) -> str: ...
 def gpu_name(gpu: int, /) -> str: ...

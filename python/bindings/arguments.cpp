@@ -1,0 +1,105 @@
+#include "arguments.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+#include "core/refuse.hpp"
+#include "torch.hpp"
+
+namespace samebits {
+
+nb::handle Arguments::at(std::size_t index) const {
+  if (!element_) return values_[index];
+  return PySequence_Fast_GET_ITEM(values_[index], static_cast<Py_ssize_t>(*element_));
+}
+
+void Arguments::refuse_last(std::string_view expected) const {
+  const nb::handle value = at(next_ - 1);
+  const bool is_short = value.is_none() || PyLong_Check(value.ptr()) || PyUnicode_Check(value.ptr());
+  const nb::str found = is_short ? nb::repr(value) : nb::inst_name(value);
+  refuse("{} must be {}, not {:.40}", names_[next_ - 1], expected, found.c_str());
+}
+
+template <class Number>
+Number Arguments::take_number(std::string_view expected) {
+  Number number{};
+  if (!nb::try_cast(take(), number)) refuse_last(expected);
+  return number;
+}
+
+std::size_t Arguments::take_choice(std::initializer_list<std::string_view> choices) {
+  std::string_view text;
+  const auto* found = nb::try_cast(take(), text) ? std::ranges::find(choices, text) : choices.end();
+  if (found == choices.end()) refuse_last(fmt::format("'{}'", fmt::join(choices, "' or '")));
+  return found - choices.begin();
+}
+
+bool Arguments::skip_nones(std::size_t count) {
+  for (std::size_t i = next_; i < next_ + count; ++i) {
+    if (!at(i).is_none()) return false;
+  }
+  next_ += count;
+  return true;
+}
+
+std::size_t Arguments::common_length(std::size_t count) const {
+  for (std::size_t i = next_; i < next_ + count; ++i) {
+    if (!PyList_Check(values_[i]) && !PyTuple_Check(values_[i])) refuse("{} must be a list", names_[i]);
+    if (nb::len(values_[i]) != nb::len(values_[next_]))
+      refuse("{} and {} must have the same length", names_[next_], names_[i]);
+  }
+  return nb::len(values_[next_]);
+}
+
+void Arguments::read(TensorView& field) {
+  const std::string& name = names_[next_];
+  const nb::handle value = take();
+  const bool is_plain = torch::is_plain_tensor(value);
+  if (!is_plain && !torch::is_tensor(value)) refuse_last("a torch.Tensor");
+  const std::optional<TensorView> view =
+      is_plain || takes_subclasses_ ? torch::borrow(value, name) : std::nullopt;
+  if (view) {
+    field = *view;
+    device_ = view->device;
+  } else {
+    unreadable_ = name;
+  }
+}
+
+void Arguments::read(bool& field) { field = take_number<bool>("True or False"); }
+void Arguments::read(int& field) { field = take_number<int>("a 32-bit integer"); }
+void Arguments::read(std::int64_t& field) { field = take_number<std::int64_t>("a 64-bit integer"); }
+void Arguments::read(float& field) { field = static_cast<float>(take_number<double>("a number")); }
+void Arguments::read(double& field) { field = take_number<double>("a number"); }
+
+void Arguments::read(std::string_view& field) {
+  if (!nb::try_cast(take(), field)) refuse_last("a string");
+}
+
+void Arguments::read(DType& field) {
+  const nb::str text(take());
+  const std::string_view name = text.c_str();
+  if (name != "torch.bfloat16" && name != "torch.float16")
+    refuse("{} must be torch.bfloat16 or torch.float16, not {:.40}", names_[next_ - 1], name);
+  field = name == "torch.float16" ? DType::f16 : DType::bf16;
+}
+
+// The choices are in the order of the enumerators.
+void Arguments::read(Activation::Kind& field) {
+  field = static_cast<Activation::Kind>(take_choice({"swiglu", "clamped_swiglu", "gelu", "gelu_tanh"}));
+}
+
+void Arguments::read(Exl3Codebook& field) {
+  field = static_cast<Exl3Codebook>(take_choice({"3inst", "mcg", "mul1"}));
+}
+
+void Arguments::read(NormGate& field) { field = static_cast<NormGate>(take_choice({"silu", "sigmoid"})); }
+
+void Arguments::read(Scoring& field) {
+  field = static_cast<Scoring>(take_choice({"softmax", "sigmoid", "sqrt_softplus"}));
+}
+
+}  // namespace samebits

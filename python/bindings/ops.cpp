@@ -1,0 +1,163 @@
+// Every op on PyTorch's tensors. samebits/ops/_op.py is the other half.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "core/refuse.hpp"
+#include "fp8_linear.hpp"
+#include "ops/all_ops.hpp"
+#include "torch.hpp"
+
+namespace samebits {
+namespace {
+
+struct LastCall {
+  std::string_view op;
+  Plan plan;
+};
+
+thread_local std::optional<LastCall> last_call;
+
+// An op's struct with its type erased, so that each op adds little code.
+struct FilledOp {
+  const void* op;
+  Plan (*plan)(const void* op, const Launch& launch);
+  Plan (*run)(const void* op, const Launch& launch);
+};
+
+class BoundOp {
+ public:
+  // `names` are those of the struct's values and of the variant; `written` lists places among them.
+  BoundOp(std::string_view name, std::vector<std::string> names, std::vector<std::size_t> written)
+      : names_(std::move(names)), written_(std::move(written)) {
+    const auto bind = [&]<class Op>() {
+      if (name == Op::kName) bind_to(Op::kName, kValueCount<Op>, &BoundOp::call_as<Op>);
+    };
+    AllOps::for_each(bind);
+    OpList<Fp8Linear>::for_each(bind);
+    if (call_ == nullptr) refuse("there is no op {}", name);
+    plans_first_ = name == Fp8Linear::kName;
+  }
+
+  // Does nothing and returns false if a tensor needs PyTorch's dispatcher, unless the call came from there.
+  bool call(const nb::tuple& values, bool dispatched) {
+    if (values.size() != names_.size()) refuse("{}: takes {} arguments", name_, names_.size());
+    Arguments arguments(names_, {PySequence_Fast_ITEMS(values.ptr()), values.size()});
+    if (dispatched) arguments.take_subclasses();
+    if (!(this->*call_)(arguments)) {
+      if (!dispatched) return false;
+      refuse("{}: {} must be a strided tensor on the CPU or a CUDA GPU", name_, arguments.unreadable());
+    }
+    mark_written(values);
+    return true;
+  }
+
+ private:
+  using Call = bool (BoundOp::*)(Arguments&);
+
+  void bind_to(std::string_view name, std::size_t values, Call caller) {
+    if (names_.size() != values + 1) refuse("{} takes {} values and a variant", name, values);
+    name_ = name;
+    call_ = caller;
+  }
+
+  template <class Op>
+  bool call_as(Arguments& arguments) {
+    Op op;
+    try {
+      arguments.read(op);
+    } catch (const InvalidArgument& error) {
+      refuse_named(error);
+    }
+    return launch(
+        {.op = &op,
+         .plan = [](const void* any, const Launch& how) { return plan(*static_cast<const Op*>(any), how); },
+         .run = [](const void* any, const Launch& how) { return run(*static_cast<const Op*>(any), how); }},
+        arguments);
+  }
+
+  [[noreturn]] void refuse_named(const InvalidArgument& error) const {
+    refuse("{}: {}", name_, error.what());
+  }
+
+  bool launch(const FilledOp& filled, Arguments& arguments) {
+    std::optional<std::string_view> variant;
+    arguments.read(variant);
+    if (!arguments.unreadable().empty()) return false;
+    const Device device = arguments.device();
+    const Launch how{.stream = torch::current_stream(device), .variant = variant.value_or("")};
+    last_call = {name_, plans_first_ ? plan_and_run(filled, how) : run_hopefully(filled, how, device)};
+    return true;
+  }
+
+  // Most ops never need a workspace, and are spared a second round of checks.
+  Plan run_hopefully(const FilledOp& filled, const Launch& how, Device device) {
+    try {
+      return run_on(device, filled, how);
+    } catch (const InvalidArgument&) {
+      // Nothing was launched. For any other cause than the workspace, planning throws too.
+      const Plan ran = plan_and_run(filled, how);
+      plans_first_ = true;
+      return ran;
+    }
+  }
+
+  static Plan plan_and_run(const FilledOp& filled, Launch how) {
+    const Plan planned = filled.plan(filled.op, how);
+    const torch::Workspace workspace(planned.device, planned.workspace_bytes);
+    how.workspace = workspace.bytes();
+    how.variant = planned.variant;
+    return run_on(planned.device, filled, how);
+  }
+
+  static Plan run_on(Device device, const FilledOp& filled, const Launch& how) {
+    if (device.is_cuda()) return filled.run(filled.op, how);
+    const nb::gil_scoped_release unlocked;
+    return filled.run(filled.op, how);
+  }
+
+  void mark_written(const nb::tuple& values) const {
+    nb::list tensors;
+    for (const std::size_t place : written_) {
+      const nb::handle value = values[place];
+      if (torch::is_tensor(value)) {
+        tensors.append(value);
+      } else if (!value.is_none()) {
+        tensors.extend(value);
+      }
+    }
+    torch::mark_written(tensors);
+  }
+
+  std::string_view name_;
+  std::vector<std::string> names_;
+  std::vector<std::size_t> written_;
+  Call call_ = nullptr;
+  bool plans_first_ = false;
+};
+
+nb::object describe_last_call() {
+  if (!last_call) return nb::none();
+  const Plan& ran = last_call->plan;
+  return nb::make_tuple(last_call->op, to_string(ran.device), ran.variant, ran.workspace_bytes);
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  std::vector<std::string_view> names;
+  AllOps::for_each([&]<class Op>() { names.push_back(Op::kName); });
+  module.attr("OP_NAMES") = names;
+  nb::class_<BoundOp>(module, "BoundOp")
+      .def(nb::init<std::string_view, std::vector<std::string>, std::vector<std::size_t>>())
+      .def("call", &BoundOp::call);
+  module.def("last_call", describe_last_call);
+}
+
+}  // namespace samebits

@@ -1,0 +1,88 @@
+"""Declares an op to PyTorch and to the extension, and picks the way that a call takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits import _native
+from samebits.errors import InvalidArgument
+
+_LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+
+
+class Call(NamedTuple):
+    """What an op ran."""
+
+    op: str
+    device: str
+    variant: str
+    """It is "twin" on the CPU."""
+    workspace_bytes: int
+
+
+def last_call() -> Call | None:
+    """The latest op that this thread ran or queued. Replaying a CUDA graph does not count."""
+    ran = _native.last_call()
+    return None if ran is None else Call(*ran)
+
+
+def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()) -> Callable[..., None]:
+    """Registers `torch.ops.samebits.<name>`, and returns a function of its arguments, all by position.
+
+    `fields` is the schema of the C++ op `struct` (by default `name`), as bindings/arguments.hpp spreads it out.
+    The variant comes last. The custom op also takes the tensors named in `fp8` as bytes.
+    """
+    _LIBRARY.define(f"{name}({fields}, str? variant) -> ()", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    custom_op = getattr(torch.ops.samebits, name).default
+    parameters = custom_op._schema.arguments
+    names = [parameter.name for parameter in parameters]
+    written = [place for place, parameter in enumerate(parameters) if parameter.is_write]
+    fp8_places = [names.index(field) for field in fp8]
+    run = _native.BoundOp(struct or name, names, written).call
+
+    def run_dispatched(*values: Any) -> None:
+        typed = list(values)
+        for place in fp8_places:
+            if values[place] is not None and values[place].dtype == torch.uint8:
+                typed[place] = values[place].view(torch.float8_e4m3fn)
+        run(tuple(typed), True)
+
+    def run_fake(*values: Any) -> None:
+        # One meta tensor brings a call here, and real outputs would then be left unwritten.
+        tensors = [
+            (field, tensor)
+            for field, value in zip(names, values, strict=True)
+            for tensor in (value if isinstance(value, list) else [value])
+            if isinstance(tensor, Tensor)
+        ]
+        for field, tensor in tensors:
+            if tensor.device != tensors[0][1].device:
+                raise InvalidArgument(
+                    f"{name}: {field} is on {tensor.device}, but {tensors[0][0]} is on {tensors[0][1].device}"
+                )
+
+    _LIBRARY.impl(name, run_dispatched, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(custom_op, run_fake, lib=_LIBRARY)
+
+    def call(*values: Any) -> None:
+        # The dispatcher costs more than all the rest, so it only gets the calls that something wants to see.
+        if (
+            _is_compiling()
+            or _dispatch_modes()
+            or _has_function_mode()
+            or _is_transforming()
+            or _is_tracing()
+            or not run(values, False)
+        ):
+            custom_op(*values)
+
+    return call
