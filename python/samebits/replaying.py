@@ -54,7 +54,7 @@ def device_for(receipt: Receipt, device: str) -> str:
 
 def _other_profile(receipt: Receipt, device: str, profile: str) -> InvalidArgument:
     return InvalidArgument(
-        f"the receipt has the arithmetic profile {receipt.profile!r}, but device {device} computes {profile!r}"
+        f"the receipt has the arithmetic profile {receipt.profile!r}, but {device} computes {profile!r}"
     )
 
 
