@@ -1,4 +1,4 @@
-// Each variant here wins somewhere in the sweep. The tiles are compiled in gemm_tiles_*.cu.
+// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in gemm_tiles_*.cu.
 #include "ops/dense/gemm_variants.hpp"
 
 #if SAMEBITS_HAS_CUDA
@@ -44,6 +44,7 @@ const Schedules& schedules() {
     add_tile<128, 224, 1>(list, {k2x1});
     add_tile<128, 256, 1>(list, {kAlone, k2x1});
     add_tile<256, 128, 1>(list, {k2x1});
+    list.add_portable();
     return list;
   }();
   return all;

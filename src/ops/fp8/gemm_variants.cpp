@@ -1,4 +1,4 @@
-// Each variant here wins somewhere in the sweep. The tiles are compiled in gemm_tiles_*.cu.
+// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in gemm_tiles_*.cu.
 #include "ops/fp8/gemm_variants.hpp"
 
 #if SAMEBITS_HAS_CUDA
@@ -49,6 +49,7 @@ const Schedules& schedules() {
     add_split<2>(list);
     add_split<4>(list);
     add_split<8>(list);
+    list.add_portable();
     return list;
   }();
   return all;

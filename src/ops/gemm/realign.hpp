@@ -1,5 +1,5 @@
-// The copy engine needs rows that start on 16-byte boundaries. Other operands, such as packed FP8 with K =
-// 3884, are first copied to the workspace, still in their own format.
+// The copy engine and cp.async need rows that start on 16-byte boundaries. Other operands, such as packed FP8
+// with K = 3884, are first copied to the workspace, still in their own format.
 #pragma once
 
 #include <cstddef>

@@ -8,16 +8,19 @@
 #include <string>
 #include <vector>
 
+#include "core/kernel_set.hpp"
 #include "core/variant.hpp"
 #include "ops/gemm/realign.hpp"
 #include "ops/gemm/tile_schedule.hpp"
+#include "ops/grouped/one_group.hpp"
 
 namespace samebits::gemm {
 
 struct Schedule {
   std::string name;
   std::function<void(const Problem&, const Launch&)> launch;
-  std::function<double(const Problem&, int sms)> estimate_us;
+  std::function<double(const Problem&, int sms)> estimate_us;  // Only Hopper's have one.
+  Sets sets = Sets::hopper;
 };
 
 // The ways to run one compiled tile: alone, with half a ring, or in a cluster of rows by columns.
@@ -50,6 +53,17 @@ class Schedules {
     }
   }
 
+  // The portable kernel is that of the grouped GEMMs.
+  void add_portable() {
+    for (const grouped::Schedule& schedule : grouped::kSchedules) {
+      if (schedule.sets != Sets::portable) continue;
+      const auto run = [&schedule](const Problem& problem, const Launch& launch) {
+        grouped::launch_one_group(problem, schedule, launch);
+      };
+      add({.name = std::string(schedule.name), .launch = run, .sets = Sets::portable});
+    }
+  }
+
   // `All` returns the op's schedules, which live as long as the program.
   template <const Schedules& (*All)()>
   static std::vector<Variant<Op>> variants() {
@@ -61,17 +75,20 @@ class Schedules {
     std::vector<Variant<Op>> list;
     list.reserve(All().schedules_.size());
     for (std::size_t i = 0; i < All().schedules_.size(); ++i) {
-      list.push_back({All().schedules_[i].name, launch, All().supports_[i], workspace_bytes});
+      const Schedule& schedule = All().schedules_[i];
+      list.push_back({schedule.name, launch, All().supports_[i], workspace_bytes, schedule.sets});
     }
     return list;
   }
 
   [[nodiscard]] std::string_view best_estimated(const Op& op) const {
     const Problem problem = problem_of(op);
+    if (is_portable(op.out.device))
+      return grouped::schedule_for({problem.a.rows, problem.b.rows}, op.out.device);
     std::size_t best = 0;
     double least_us = std::numeric_limits<double>::infinity();
     for (std::size_t i = 0; i < schedules_.size() && op.out.elements() > 0; ++i) {
-      if (supports_[i] != nullptr && !supports_[i](op)) continue;
+      if (schedules_[i].sets != Sets::hopper || (supports_[i] != nullptr && !supports_[i](op))) continue;
       const double us = schedules_[i].estimate_us(problem, gpu_info(op.out.device.index).sm_count);
       if (us < least_us) best = i;
       least_us = std::min(least_us, us);

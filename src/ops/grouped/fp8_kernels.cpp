@@ -9,23 +9,29 @@ namespace samebits::grouped {
 namespace {
 
 // Any ids may come, so each row may be a block of its own.
-int max_blocks(const Fp8GroupedGemm& op) { return static_cast<int>(op.a.shape[0]); }
+int max_blocks(const Fp8GroupedGemm& op, int /*block_rows*/) { return static_cast<int>(op.a.shape[0]); }
 
-int max_blocks(const Fp8MaskedGemm& op) {
-  return static_cast<int>(op.a.shape[0] * ceil_div(op.a.shape[1], kShortTile.max_rows));
+int max_blocks(const Fp8MaskedGemm& op, int block_rows) {
+  return static_cast<int>(op.a.shape[0] * ceil_div(op.a.shape[1], block_rows));
+}
+
+// With room for the lowest blocks of any schedule.
+template <class Op>
+ListBuffers list_in(WorkspaceCursor& workspace, const Op& op) {
+  return ListBuffers::in(workspace, max_blocks(op, kMmaTiles.front().max_rows));
 }
 
 template <class Op>
 std::size_t workspace_bytes(const Op& op) {
   WorkspaceCursor workspace;
-  ListBuffers::in(workspace, max_blocks(op));
+  list_in(workspace, op);
   return workspace.bytes();
 }
 
 template <class Op>
 void launch_grouped(const Op& op, const Schedule& schedule, const Launch& launch) {
   WorkspaceCursor workspace(launch.workspace.data());
-  const ListBuffers list = ListBuffers::in(workspace, max_blocks(op));
+  const ListBuffers list = list_in(workspace, op);
   const auto groups = static_cast<int>(op.b.shape[0]);
   const auto rows = static_cast<int>(op.a.shape[-2]);
   const int block_rows = schedule.block_rows(rows);
@@ -36,12 +42,13 @@ void launch_grouped(const Op& op, const Schedule& schedule, const Launch& launch
   }
   const Projection projection{
       .weight = gemm::as_stack(op.b), .scale = gemm::as_stack(op.b_scale), .out = as_matrix(op.out)};
-  launch_product({.a = as_matrix(op.a),
-                  .a_scale = as_matrix(op.a_scale),
-                  .projections = {&projection, 1},
-                  .groups = groups,
-                  .list = {list.blocks, list.count, max_blocks(op), block_rows, list.claimed, false}},
-                 schedule, launch);
+  launch_product(
+      {.a = as_matrix(op.a),
+       .a_scale = as_matrix(op.a_scale),
+       .projections = {&projection, 1},
+       .groups = groups,
+       .list = {list.blocks, list.count, max_blocks(op, block_rows), block_rows, list.claimed, false}},
+      schedule, launch);
 }
 
 }  // namespace

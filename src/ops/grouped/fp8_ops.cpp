@@ -98,7 +98,7 @@ struct OpTraits<Fp8GroupedGemm> {
   static auto kernels() { return grouped::contiguous_variants(); }
   static TuningKey key(const Fp8GroupedGemm& op) { return key_of(op, op.a.shape[0]); }
   static std::string_view choose(const Fp8GroupedGemm& op) {
-    return grouped::schedule_for(op.a.shape[0], op.b.shape[0]).name;
+    return grouped::schedule_for({op.a.shape[0], op.b.shape[1], op.b.shape[0]}, op.out.device);
   }
 };
 
@@ -123,7 +123,8 @@ struct OpTraits<Fp8MaskedGemm> {
   static auto kernels() { return grouped::masked_variants(); }
   static TuningKey key(const Fp8MaskedGemm& op) { return key_of(op, expected_rows(op)); }
   static std::string_view choose(const Fp8MaskedGemm& op) {
-    return grouped::schedule_for(expected_rows(op) * op.b.shape[0], op.b.shape[0]).name;
+    return grouped::schedule_for({expected_rows(op) * op.b.shape[0], op.b.shape[1], op.b.shape[0]},
+                                 op.out.device);
   }
 };
 

@@ -50,21 +50,10 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
 }
 
 void launch_product(const Product& product, const Schedule& schedule, const Launch& launch) {
+  if (schedule.sets == Sets::portable) return launch_mma_product(product, schedule, launch);
   if (product.a.dtype == DType::e4m3) return launch_format<E4m3>(product, schedule, launch);
   if (product.a.dtype == DType::bf16) return launch_format<Bf16>(product, schedule, launch);
   launch_format<F16>(product, schedule, launch);
-}
-
-const Schedule& schedule_for(std::int64_t rows, std::int64_t groups) {
-  // So few rows are bound by the gaps between launches.
-  constexpr std::int64_t kFewRows = 16;
-  // Groups differ in size, so a tile should be a third taller than the mean.
-  const std::int64_t tall_group = rows * 4 / 3 / groups;
-  const std::string_view name = rows <= kFewRows                     ? "tile_64x64x1_half"
-                                : tall_group <= kShortTile.max_rows  ? "tile_64x64x1_claim"
-                                : tall_group <= kMiddleTile.max_rows ? "tile_128x128x1_claim"
-                                                                     : "tile_256x128x1_claim";
-  return *std::ranges::find(kSchedules, name, &Schedule::name);
 }
 
 }  // namespace samebits::grouped

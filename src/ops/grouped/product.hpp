@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/variant.hpp"
 #include "ops/gemm/stack.hpp"
 #include "ops/gemm/tile_schedule.hpp"
 #include "ops/moe/packing.hpp"
@@ -23,7 +24,7 @@ struct Projection {
 };
 
 struct BlockList {
-  const RowBlock* blocks;
+  const RowBlock* blocks;  // The portable kernel takes null for `max_count` blocks that cover all rows.
   const int* count;
   int max_count;
   int max_rows;  // Of a block: a multiple of 8.
@@ -43,7 +44,7 @@ struct Product {
   BlockList list;
 };
 
-// None of these choices changes a bit.
+// Within a kernel set, none of these choices changes a bit.
 struct Schedule {
   std::string_view name;
   gemm::TileShape shape;
@@ -51,6 +52,8 @@ struct Schedule {
   // A block takes the next free tile instead of a fixed share, which pays where tiles differ in cost.
   bool claims_tiles = false;
   int prefetch_steps = 0;  // How far ahead of their loads weights are brought into L2.
+  Sets sets = Sets::hopper;
+  bool deep_ring = false;  // Of the portable kernel: twice the stages.
 
   // The height of blocks, where no group has more than `rows` rows.
   [[nodiscard]] int block_rows(std::int64_t rows) const {
@@ -62,6 +65,10 @@ inline constexpr gemm::TileShape kShortTile{64, 64, 1};
 inline constexpr gemm::TileShape kMiddleTile{128, 128, 1};
 inline constexpr gemm::TileShape kTallTile{256, 128, 1};
 
+// Those of the portable kernel, by rising size.
+inline constexpr std::array<gemm::TileShape, 4> kMmaTiles{
+    {{16, 16, 4}, {32, 32, 2}, {64, 64, 1}, {128, 128, 1}}};
+
 inline constexpr std::array kSchedules{
     Schedule{.name = "tile_64x64x1_half", .shape = kShortTile, .half_ring = true},
     Schedule{.name = "tile_64x64x1_claim", .shape = kShortTile, .claims_tiles = true},
@@ -70,14 +77,30 @@ inline constexpr std::array kSchedules{
     Schedule{.name = "tile_256x128x1_claim", .shape = kTallTile, .claims_tiles = true},
     Schedule{
         .name = "tile_256x128x1_claim_ahead", .shape = kTallTile, .claims_tiles = true, .prefetch_steps = 4},
+    Schedule{.name = "mma_16x16x4", .shape = kMmaTiles[0], .sets = Sets::portable},
+    Schedule{.name = "mma_16x16x4_deep", .shape = kMmaTiles[0], .sets = Sets::portable, .deep_ring = true},
+    Schedule{.name = "mma_32x32x2", .shape = kMmaTiles[1], .sets = Sets::portable},
+    Schedule{.name = "mma_32x32x2_deep", .shape = kMmaTiles[1], .sets = Sets::portable, .deep_ring = true},
+    Schedule{.name = "mma_64x64x1", .shape = kMmaTiles[2], .sets = Sets::portable},
+    Schedule{.name = "mma_64x64x1_deep", .shape = kMmaTiles[2], .sets = Sets::portable, .deep_ring = true},
+    Schedule{.name = "mma_128x128x1", .shape = kMmaTiles[3], .sets = Sets::portable},
 };
 
-// For a shape that no sweep has measured.
-const Schedule& schedule_for(std::int64_t rows, std::int64_t groups);
+struct Extent {
+  std::int64_t rows;  // Of all groups together.
+  std::int64_t columns;
+  std::int64_t groups = 1;
+};
+
+// The name of one, for a shape that no sweep has measured.
+std::string_view schedule_for(const Extent& extent, Device gpu);
 
 void launch_product(const Product& product, const Schedule& schedule, const Launch& launch);
 
-// Defined in kernel.cuh, and compiled for each format in a file of its own.
+// For the portable schedules.
+void launch_mma_product(const Product& product, const Schedule& schedule, const Launch& launch);
+
+// For Hopper's. Defined in kernel.cuh, and compiled for each format in a file of its own.
 template <class Input>
 void launch_format(const Product& product, const Schedule& schedule, const Launch& launch);
 

@@ -19,7 +19,7 @@ std::span<const Variant<Op>> variants_of(std::size_t (*workspace_bytes)(const Op
     };
     std::array<Variant<Op>, kSchedules.size()> list;
     for (std::size_t i = 0; i < list.size(); ++i)
-      list[i] = {kSchedules[i].name, launch, nullptr, workspace_bytes};
+      list[i] = {kSchedules[i].name, launch, nullptr, workspace_bytes, kSchedules[i].sets};
     return list;
   }();
   return all;

@@ -60,8 +60,10 @@ struct StackedTraits {
   static std::span<const Variant<Op>> kernels() { return stacked_variants<Op>(); }
   static TuningKey key(const Op& op) { return key_of(Op::kName, op.tokens, layer_of(op).sizes()); }
   static std::string_view choose(const Op& op) {
-    const Call call = call_of(op.tokens, layer_of(op).sizes());
-    return grouped::schedule_for(call.routes(), call.experts()).name;
+    const Sizes sizes = layer_of(op).sizes();
+    const Call call = call_of(op.tokens, sizes);
+    const std::int64_t narrower = std::min(2 * sizes.intermediate, sizes.hidden);  // Of the two products.
+    return grouped::schedule_for({call.routes(), narrower, call.experts()}, op.tokens.out.device);
   }
 };
 

@@ -57,6 +57,7 @@ __device__ __forceinline__ void reset_claims(const PackedOperand& target) {
 
 // DRAM would idle until the packing has ended and FC1 has started, so further blocks of the gather fetch the
 // first rows of the first token's experts. Its ids are complete once the packing lets this kernel start.
+// Only Hopper's kernels start early.
 struct Prefetch {
   gemm::Stack weights;
   int rows = 0;
@@ -68,7 +69,7 @@ struct Prefetch {
     constexpr int kBlocks = 128;
     constexpr int kBytes = 8 << 20;  // What DRAM delivers in that time.
     const int row_bytes = static_cast<int>(weights.first.columns * size_of(weights.first.dtype)) / 16 * 16;
-    if (call.tokens() > kMaxTokens || row_bytes == 0) return {};
+    if (call.tokens() > kMaxTokens || row_bytes == 0 || is_portable(current_gpu())) return {};
     const int slots = call.slots.value;
     return {weights, std::min(static_cast<int>(weights.first.rows), kBytes / slots / row_bytes), row_bytes,
             kBlocks / slots};
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kRowGridThreads)
   const int token = static_cast<int>(blockIdx.x);
   if (token >= call.tokens()) {
     ptx::allow_next_kernel();  // The tokens' blocks still hold it back.
-    if (blockIdx.y == 0) prefetch.run(call, token - call.tokens());
+    if (SAMEBITS_HOPPER_CODE && blockIdx.y == 0) prefetch.run(call, token - call.tokens());
     return;
   }
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);

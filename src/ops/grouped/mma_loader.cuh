@@ -1,0 +1,98 @@
+// One thread's share of the copies that fill the portable GEMM kernel's ring.
+#pragma once
+
+#include "ops/grouped/mma_tile.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/registers.cuh"
+
+namespace samebits::grouped {
+
+// Rows that do not exist are not copied. They multiply whatever is in shared memory, and are never stored.
+template <class Tile>
+class MmaLoader {
+ public:
+  __device__ __forceinline__ MmaLoader(const Matrix& a, const Matrix& a_scale, const Projection& projection,
+                                       const MmaPlace& place)
+      : depth_bytes_(static_cast<int>(a.columns * sizeof(typename Tile::Input))),
+        weights_(own_rows(projection.weight[place.block.expert], place.column, place.columns)),
+        rows_(own_rows(a, place.block.first_row, place.block.rows)) {
+    if constexpr (Tile::kScaled) {
+      static_assert((Tile::kRows + 1) * Tile::kSlabs <= Tile::kThreads, "a thread for each scale of a stage");
+      if (scale_line() < place.block.rows) {
+        scales_ = a_scale.row<const float>(place.block.first_row + scale_line());
+      } else if (scale_line() == Tile::Scales::kOfWeights) {
+        scales_ = projection.scale[place.block.expert].row<const float>(place.column / kFp8Block);
+      }
+    }
+  }
+
+  // Past the end of K, values are zero and scales are left as they were.
+  __device__ __forceinline__ void load(int first_slab, typename Tile::Stage& stage,
+                                       typename Tile::Scales& scales) const {
+    const int start = first_slab * kSlabBytes;
+    if (start + Tile::kSlabs * kSlabBytes <= depth_bytes_) {
+      // A constant size and constant distances take far fewer instructions.
+      const OwnRows weights = weights_.after(start + chunk() * kChunkBytes);
+      const OwnRows rows = rows_.after(start + chunk() * kChunkBytes);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        copy<Tile::kColumns>(stage.slabs[slab].weights, weights.after(slab * kSlabBytes), kChunkBytes);
+        copy<Tile::kRows>(stage.slabs[slab].rows, rows.after(slab * kSlabBytes), kChunkBytes);
+      }
+    } else {
+#pragma unroll 1
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        const int own = start + slab * kSlabBytes + chunk() * kChunkBytes;
+        const int bytes = min(max(depth_bytes_ - own, 0), kChunkBytes);
+        const int offset = bytes > 0 ? own : 0;
+        copy<Tile::kColumns>(stage.slabs[slab].weights, weights_.after(offset), bytes);
+        copy<Tile::kRows>(stage.slabs[slab].rows, rows_.after(offset), bytes);
+      }
+    }
+    if constexpr (Tile::kScaled) {
+      const int slab = static_cast<int>(threadIdx.x % Tile::kSlabs);
+      if (scales_ != nullptr && (first_slab + slab) * kSlabBytes < depth_bytes_)
+        ptx::copy_word_async(&scales.slabs[slab][scale_line()], scales_ + first_slab + slab);
+    }
+  }
+
+ private:
+  // The rows that the block's threads copy at once.
+  static constexpr int kPassRows = Tile::kThreads / kSlabChunks;
+
+  struct OwnRows {
+    const std::byte* first;
+    std::int64_t row_bytes;
+    int count;  // From the first to the end of the tile.
+
+    [[nodiscard]] __device__ __forceinline__ OwnRows after(int bytes) const {
+      return {first + bytes, row_bytes, count};
+    }
+  };
+
+  static __device__ __forceinline__ int row() { return static_cast<int>(threadIdx.x / kSlabChunks); }
+  static __device__ __forceinline__ int chunk() { return static_cast<int>(threadIdx.x % kSlabChunks); }
+  static __device__ __forceinline__ int scale_line() { return static_cast<int>(threadIdx.x / Tile::kSlabs); }
+
+  static __device__ __forceinline__ OwnRows own_rows(const Matrix& matrix, int first, int count) {
+    return {ptx::computed_once_global(matrix.row(first + row())), matrix.row_bytes, count - row()};
+  }
+
+  template <int Rows>
+  static __device__ __forceinline__ void copy(std::byte* slab, const OwnRows& source, int bytes) {
+    static_assert(Rows % kPassRows == 0 && kPassRows % kSlabChunks == 0, "whole passes, all swizzled alike");
+    std::byte* target = slab + swizzled(row(), chunk());
+#pragma unroll
+    for (int below = 0; below < Rows; below += kPassRows) {
+      if (below < source.count)
+        ptx::copy_16_async(target + below * kSlabBytes, source.first + below * source.row_bytes, bytes);
+    }
+  }
+
+  int depth_bytes_;
+  OwnRows weights_;
+  OwnRows rows_;
+  const float* scales_ = nullptr;
+};
+
+}  // namespace samebits::grouped
