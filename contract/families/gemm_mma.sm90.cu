@@ -20,27 +20,15 @@ __device__ std::uint32_t load_word(const Matrix& matrix, int row, int first, int
   return word;
 }
 
-// Bytes `first` and `first` + 1 as a pair of f16, by way of f32.
-__device__ std::uint32_t widen_pair(std::uint32_t word, int first) {
-  const auto value = [word](int byte) { return widen(E4m3{static_cast<std::uint8_t>(word >> (8 * byte))}); };
-  return narrow_pair<F16>(value(first), value(first + 1));
-}
-
-__device__ void widened_step(float (&d)[4], std::uint32_t a_top, std::uint32_t a_bottom, std::uint32_t b) {
-  const ptx::Matrices a{
-      {widen_pair(a_top, 0), widen_pair(a_bottom, 0), widen_pair(a_top, 2), widen_pair(a_bottom, 2)}};
-  const std::uint32_t b_left = widen_pair(b, 0);
-  const std::uint32_t b_right = widen_pair(b, 2);
-  __syncwarp();
-  ptx::mma_16x8x16<F16>(d, a, b_left, b_right);
-}
-
-// Over 32 bytes of K, which are two steps in FP8.
+// Counted in bytes, the fragments of both widths have one layout.
 template <class T>
 __device__ void step(float (&d)[4], const ptx::Matrices& a, std::uint32_t b_left, std::uint32_t b_right) {
   if constexpr (std::is_same_v<T, E4m3>) {
-    widened_step(d, a.pairs[0], a.pairs[1], b_left);
-    widened_step(d, a.pairs[2], a.pairs[3], b_right);
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_left), "r"(b_right));
   } else {
     ptx::mma_16x8x16<T>(d, a, b_left, b_right);
   }
