@@ -5,6 +5,7 @@
 #include "core/launch.cuh"
 #include "ops/norm/share.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/send_word.cuh"
 
@@ -38,24 +39,24 @@ struct ResidualCluster : ResidualBlock {
 
 static_assert(BlockScalar::kOctets * kMaxThreads * kOctet == kMaxNormWidth, "it must take every row");
 
-// `BlockColumns` is how much of a row each block of a cluster takes.
-template <class Schedule, int BlockColumns = 0>
-bool takes(const NormOperands& op) {
+// `block_columns` is how much of a row each block of a cluster takes.
+template <class Schedule>
+bool takes(const NormOperands& op, int block_columns = 0) {
   if (op.width > Schedule::kOctets * kMaxThreads * kOctet) return false;
   if (Schedule::kVector && !whole_aligned_octets(op.width, op.x, op.delta, op.weight, op.out)) return false;
   if (Schedule::kResidual && (op.x.dtype != DType::f32 || op.delta.dtype != DType::f32 || op.heads > 1))
     return false;
   if constexpr (Schedule::kCluster) {
-    const int blocks = ceil_div(op.width, BlockColumns);
+    const int blocks = ceil_div(op.width, block_columns);
     return blocks > 1 && blocks <= kMaxClusterBlocks && op.rows <= kMaxClusterRows;
   } else {
     return true;
   }
 }
 
-template <class Schedule, int BlockColumns = 0>
-Grid grid_of(const NormOperands& op) {
-  const int columns = Schedule::kCluster ? BlockColumns : op.width;
+template <class Schedule>
+Grid grid_of(const NormOperands& op, int block_columns) {
+  const int columns = Schedule::kCluster ? block_columns : op.width;
   const unsigned blocks = ceil_div(op.width, columns);
   return {.blocks = dim3(op.rows * blocks),
           .threads = dim3(ceil_div(columns, Schedule::kOctets * kWarpColumns) * kWarpLanes),
@@ -140,7 +141,7 @@ class LongRow {
   using Shared = typename RowSum<Schedule>::Shared;
 
   __device__ __forceinline__ LongRow(const NormOperands& op, Shared& shared)
-      : op_(op), sum_(shared, thread(), Schedule::kCluster ? __clusterSizeInBlocks() : 1) {
+      : op_(op), sum_(shared, thread(), Schedule::kCluster ? ptx::cluster_blocks() : 1) {
     if constexpr (Schedule::kResidual) {
       // They are so already, but now the compiler knows it.
       op_.x.dtype = op_.delta.dtype = DType::f32;
@@ -154,7 +155,7 @@ class LongRow {
   }
 
   static __device__ __forceinline__ unsigned row() {
-    return Schedule::kCluster ? __clusterIdx().x : blockIdx.x;
+    return Schedule::kCluster ? ptx::cluster_index() : blockIdx.x;
   }
   static __device__ __forceinline__ int column(int octet) { return (octet * blockDim.x + thread()) * kOctet; }
 
@@ -179,7 +180,7 @@ class LongRow {
 
  private:
   static __device__ __forceinline__ unsigned thread() {
-    return (Schedule::kCluster ? __clusterRelativeBlockRank() * blockDim.x : 0) + threadIdx.x;
+    return (Schedule::kCluster ? ptx::rank_in_cluster() * blockDim.x : 0) + threadIdx.x;
   }
 
   NormOperands op_;

@@ -72,9 +72,9 @@ class CutoffSearch {
   }
 
   // The fewest of the best tokens that reach the goal, or else all from `low` up. None is above `high`.
-  template <bool Vector>
-  __device__ __forceinline__ Kept find(const Team& team, const Tokens<Vector>& tokens, const Softmax& softmax,
-                                       Key low, Key high, Tally goal) {
+  template <bool Vector, bool Clustered>
+  __device__ __forceinline__ Kept find(const Team<Clustered>& team, const Tokens<Vector>& tokens,
+                                       const Softmax& softmax, Key low, Key high, Tally goal) {
     // Most keys are those of logits near zero, so the first pass looks only at eight octaves below the best.
     constexpr Key kFirstReach = (Key{8} << (23 + kIdBits)) - 1;
     Key from = high - min(high - low, kFirstReach);
@@ -103,7 +103,8 @@ class CutoffSearch {
   }
 
  private:
-  __device__ __forceinline__ Finding finish_pass(const Team& team, Tally above, Tally goal) {
+  template <bool Clustered>
+  __device__ __forceinline__ Finding finish_pass(const Team<Clustered>& team, Tally above, Tally goal) {
     const unsigned bin = threadIdx.x;
     team.sync();
     if (bin < kBins) {

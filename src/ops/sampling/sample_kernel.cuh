@@ -1,7 +1,8 @@
-// The sampler's kernel. A cluster shares each row, and the row's settings decide on the device which passes
-// it makes, so one captured graph serves all settings. See docs/orders/sampling.md.
+// The sampler's kernel. A block or a cluster takes each row, and the row's settings decide on the device
+// which passes it makes, so one captured graph serves all settings. See docs/orders/sampling.md.
 #pragma once
 
+#include "core/launch.cuh"
 #include "ops/sampling/cutoff.cuh"
 #include "ops/sampling/sample_passes.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -9,17 +10,17 @@
 namespace samebits::sampling {
 
 struct BlockMemory {
-  Team::Memory team;
+  TeamMemory team;
   CutoffSearch::Memory search;
   Shortlist shortlist;
 };
 
-template <bool Vector>
+template <bool Vector, bool Clustered>
 __device__ __forceinline__ void sample_as_team(const Call& call, int blocks, BlockMemory& memory) {
-  Team team(memory.team, blocks);
+  Team<Clustered> team(memory.team, blocks);
   CutoffSearch search(memory.search);
   if (threadIdx.x == 0) memory.shortlist.count = 0;
-  const unsigned row = blockIdx.x / blocks;
+  const unsigned row = blockIdx.x / team.blocks();
   Tokens<Vector> tokens{{call.logits.row<float>(row), static_cast<int>(call.logits.columns), team}, {}};
   ptx::wait_for_prior_kernels();
 
@@ -66,5 +67,27 @@ __device__ __forceinline__ void sample_as_team(const Call& call, int blocks, Blo
                {id, has_distribution, best, second, totals.raw, kept});
   }
 }
+
+template <bool Vector, bool Clustered>
+__global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ Call call, int blocks) {
+  __shared__ BlockMemory memory;
+  ptx::allow_next_kernel();
+  sample_as_team<Vector, Clustered>(call, blocks, memory);
+}
+
+template <bool Clustered>
+void launch_rows(const Sample& op, int blocks, Stream stream) {
+  const Call call(op);
+  const Grid grid{.blocks = dim3(call.logits.rows * blocks),
+                  .threads = dim3(kThreads),
+                  .cluster = static_cast<unsigned>(blocks)};
+  if (whole_aligned_octets(call.logits.columns, call.logits)) {
+    launch_kernel<sample_rows<true, Clustered>>(grid, stream, call, blocks);
+  } else {
+    launch_kernel<sample_rows<false, Clustered>>(grid, stream, call, blocks);
+  }
+}
+
+extern template void launch_rows<true>(const Sample&, int, Stream);
 
 }  // namespace samebits::sampling

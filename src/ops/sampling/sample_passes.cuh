@@ -43,8 +43,9 @@ __device__ __forceinline__ Rank rank_reached_by(int count, Rank mine) {
 }
 
 // For a row that is cut, enough tokens reach Peak::list_from, or else all finite ones do.
-template <bool Vector>
-__device__ __forceinline__ Peak find_peak(Team& team, const RowShare<Vector>& row, const Settings& asked) {
+template <bool Vector, bool Clustered>
+__device__ __forceinline__ Peak find_peak(Team<Clustered>& team, const RowShare<Vector>& row,
+                                          const Settings& asked) {
   float best = -kInfinity;
   float second = -kInfinity;
   bool has_nan = false;
@@ -97,10 +98,10 @@ struct Chores {
   float list_from;
 };
 
-template <bool Vector>
-__device__ __forceinline__ Totals sum_and_list(Team& team, const RowShare<Vector>& row, const Softmax& raw,
-                                               const Softmax& tempered, float best, Chores chores,
-                                               Shortlist& shortlist) {
+template <bool Vector, bool Clustered>
+__device__ __forceinline__ Totals sum_and_list(Team<Clustered>& team, const RowShare<Vector>& row,
+                                               const Softmax& raw, const Softmax& tempered, float best,
+                                               Chores chores, Shortlist& shortlist) {
   Totals mine = Totals::none();
   row.for_each_octet([&](const Octet& logits, int first) {
 #pragma unroll
@@ -128,11 +129,12 @@ __device__ __forceinline__ Totals sum_and_list(Team& team, const RowShare<Vector
 }
 
 // Appends the other blocks' lists to that of the first, straight after sum_and_list().
-__device__ __forceinline__ void gather_shortlist(const Team& team, Shortlist& shortlist) {
+template <bool Clustered>
+__device__ __forceinline__ void gather_shortlist(const Team<Clustered>& team, Shortlist& shortlist) {
   if (team.blocks() == 1) return;
   if (team.block() > 0) {
     std::uint32_t start = 0;
-    for (int block = 0; block < team.block(); ++block) start += team.part_of<Totals>(block).listed;
+    for (int block = 0; block < team.block(); ++block) start += team.template part_of<Totals>(block).listed;
     Key* target = team.in_block(shortlist, 0).keys + start;
     for (unsigned i = threadIdx.x; i < shortlist.count; i += kThreads) {
       target[i] = shortlist.keys[i];
@@ -180,9 +182,9 @@ __device__ __forceinline__ Draw best_draw(const Tokens<Vector>& tokens, const So
 
 // Only a few tokens may reach the bar, and if the best of them does, it beats all the others. Kept::least
 // must be the key of a finite logit.
-template <bool Vector>
-__device__ __forceinline__ int draw(Team& team, const Tokens<Vector>& tokens, const Softmax& softmax,
-                                    const Noise& noise, Kept kept) {
+template <bool Vector, bool Clustered>
+__device__ __forceinline__ int draw(Team<Clustered>& team, const Tokens<Vector>& tokens,
+                                    const Softmax& softmax, const Noise& noise, Kept kept) {
   float bar = softmax.likely_score(kept.mass);
   while (true) {
     const Draw winner = team.combine(best_draw(tokens, softmax, noise, kept.least, bar));

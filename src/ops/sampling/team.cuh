@@ -1,63 +1,68 @@
 // The blocks that share a row, and how their threads combine values.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <cstring>
 
 #include "ops/rows/octet.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/cluster.cuh"
 
 namespace samebits::sampling {
 
 // More would spill registers, and repeat the work on a row's scalars more often.
 inline constexpr int kWarps = 16;
 inline constexpr int kThreads = kWarps * kWarpLanes;
-inline constexpr int kMaxBlocks = 8;  // The largest portable cluster.
+inline constexpr int kMaxBlocks = 8;  // The largest cluster that needs no opting in.
 
-// Values travel as asynchronous stores, because a cluster's barrier would empty L1, which holds the row.
-class Team {
- public:
+struct TeamMemory {
   struct Slot {
     float4 quads[2];
   };
-  struct Memory {
-    Slot of_warps[kWarps];
-    // Two inboxes are enough: nobody sends round r + 2 before all have sent r + 1, and so have read r.
-    Slot inboxes[2][kMaxBlocks];
-    Slot result;
-    ptx::Barrier landed[2];
-  };
 
+  Slot of_warps[kWarps];
+  // Two inboxes are enough: nobody sends round r + 2 before all have sent r + 1, and so have read r.
+  Slot inboxes[2][kMaxBlocks];
+  Slot result;
+  ptx::Barrier landed[2];
+};
+
+// One block, or a cluster. Values travel as asynchronous stores, because a cluster's barrier would empty L1,
+// which holds the row.
+template <bool Clustered>
+class Team {
+ public:
   // `blocks` is the cluster's size, a power of two.
-  __device__ __forceinline__ Team(Memory& memory, int blocks)
+  __device__ __forceinline__ Team(TeamMemory& memory, int blocks)
       : memory_(memory), blocks_(blocks), block_(static_cast<int>(blockIdx.x) & (blocks - 1)) {
-    if (blocks == 1) return;
-    if (threadIdx.x == 0) {
-      for (ptx::Barrier& barrier : memory.landed) barrier.init(1);
-      ptx::publish_barriers();
+    if constexpr (Clustered) {
+      if (threadIdx.x == 0) {
+        for (ptx::Barrier& barrier : memory.landed) barrier.init(1);
+        ptx::publish_barriers();
+      }
+      __syncwarp();
+      ptx::cluster_arrive();
+      ptx::cluster_wait();
     }
-    __syncwarp();
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
   }
 
-  [[nodiscard]] __device__ __forceinline__ int blocks() const { return blocks_; }
-  [[nodiscard]] __device__ __forceinline__ int block() const { return block_; }
+  [[nodiscard]] __device__ __forceinline__ int blocks() const { return Clustered ? blocks_ : 1; }
+  [[nodiscard]] __device__ __forceinline__ int block() const { return Clustered ? block_ : 0; }
   // For the first block, once the others have no more to do.
   __device__ __forceinline__ void go_on_alone() { blocks_ = 1; }
 
   __device__ __forceinline__ void sync() const {
-    if (blocks_ > 1) {
-      cooperative_groups::this_cluster().sync();
-    } else {
-      __syncthreads();
+    if constexpr (Clustered) {
+      if (blocks_ > 1) return ptx::sync_cluster();
     }
+    __syncthreads();
   }
 
   template <class T>
   [[nodiscard]] __device__ __forceinline__ T& in_block(T& shared, int block) const {
-    return blocks_ > 1 ? *cooperative_groups::this_cluster().map_shared_rank(&shared, block) : shared;
+    if constexpr (Clustered) {
+      if (blocks_ > 1) return *ptx::in_cluster_block(&shared, block);
+    }
+    return shared;
   }
 
   // Gives every thread the combination of all threads' values. T has an identity T::none(), and a function
@@ -69,7 +74,9 @@ class Team {
     __syncthreads();
     if (threadIdx.x < kWarpLanes) {
       T all = across_warp(threadIdx.x < kWarps ? unpacked<T>(memory_.of_warps[threadIdx.x]) : T::none());
-      if (blocks_ > 1) all = across_warp(exchange(all));
+      if constexpr (Clustered) {
+        if (blocks_ > 1) all = across_warp(exchange(all));
+      }
       if (threadIdx.x == 0) memory_.result = packed(all);
     }
     ++round_;
@@ -84,6 +91,8 @@ class Team {
   }
 
  private:
+  using Slot = TeamMemory::Slot;
+
   template <class T>
   static __device__ __forceinline__ Slot packed(const T& value) {
     static_assert(sizeof(T) <= sizeof(Slot));
@@ -118,7 +127,7 @@ class Team {
     return lane < blocks_ ? unpacked<T>(inbox[lane]) : T::none();
   }
 
-  Memory& memory_;
+  TeamMemory& memory_;
   int blocks_;
   int block_;
   int round_ = 0;

@@ -23,7 +23,8 @@ __device__ __forceinline__ float largest(const Octet& logits) {
 template <bool Vector>
 class RowShare {
  public:
-  __device__ __forceinline__ RowShare(const float* row, int width, const Team& team)
+  template <bool Clustered>
+  __device__ __forceinline__ RowShare(const float* row, int width, const Team<Clustered>& team)
       : row_(row), width_(width), stride_(team.blocks() * kThreads * kOctet) {
     const int thread = static_cast<int>(threadIdx.x);
     const int warp = thread / kWarpLanes * team.blocks() + team.block();

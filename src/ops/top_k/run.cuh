@@ -44,7 +44,8 @@ class Run {
 
   [[nodiscard]] __device__ __forceinline__ int first() const { return first_; }
 
-  __device__ __forceinline__ void count(const Interval& interval, Search& search) {
+  template <bool Clustered>
+  __device__ __forceinline__ void count(const Interval& interval, Search<Clustered>& search) {
 #pragma unroll
     for (int i = 0; i < Scores; ++i) search.count(interval, at(i));
   }

@@ -2,7 +2,9 @@
 // holds the k-th becomes the next interval. No score is copied, so there is no buffer that could overflow.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "numerics/rank.hpp"
 #include "ops/top_k/writer.cuh"
@@ -53,12 +55,13 @@ struct alignas(16) Interval {
 };
 
 // The shared memory of a block's search. Its first warp does all but the counting, with 8 bins in each lane.
+template <bool Clustered>
 class Search {
  public:
-  // For the whole cluster, or block if `clustered` is false.
-  __device__ __forceinline__ void prepare(bool clustered) {
+  // For the whole cluster or block.
+  __device__ __forceinline__ void prepare() {
     if (threadIdx.x < kWarpLanes) clear_counts();
-    if (clustered) {
+    if constexpr (Clustered) {
       if (threadIdx.x == 0) {
         for (Inbox& inbox : inboxes_) inbox.landed.init(1);
         ptx::publish_barriers();
@@ -82,11 +85,15 @@ class Search {
     __syncthreads();
     if (threadIdx.x < kWarpLanes) {
       LaneBins at_least = take_counts();
-      // Two inboxes are enough: nobody can send pass p + 2 before all have sent p + 1, and so have read p.
-      Inbox& inbox = inboxes_[interval.passes & 1];
-      if (blocks > 1) at_least = inbox.sum_over_blocks(at_least, interval.passes >> 1 & 1, block, blocks);
-      const int bin = narrow(interval, at_least);
-      if (blocks > 1) inbox.count_earlier_blocks(interval.before, bin, block);
+      if constexpr (Clustered) {
+        // Two inboxes are enough: nobody can send pass p + 2 before all have sent p + 1, and so have read p.
+        Inbox& inbox = inboxes_[interval.passes & 1];
+        if (blocks > 1) at_least = inbox.sum_over_blocks(at_least, interval.passes >> 1 & 1, block, blocks);
+        const int bin = narrow(interval, at_least);
+        if (blocks > 1) inbox.count_earlier_blocks(interval.before, bin, block);
+      } else {
+        narrow(interval, at_least);
+      }
       if (threadIdx.x == 0) narrowed_ = interval;
     }
     __syncthreads();
@@ -186,7 +193,7 @@ class Search {
 
   alignas(16) std::uint32_t counts_[kBins + kWarpLanes];
   Interval narrowed_;
-  Inbox inboxes_[2];
+  std::conditional_t<Clustered, Inbox, std::byte> inboxes_[2];
 };
 
 }  // namespace samebits::top_k

@@ -3,6 +3,7 @@
 // tiles in every pass.
 #pragma once
 
+#include "core/launch.cuh"
 #include "ops/top_k/run.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -16,15 +17,16 @@ struct Team {
   int log2_tile;  // The block's threads, times the scores of each.
 };
 
-template <int Scores>
+template <int Scores, bool Clustered>
 __global__ void __launch_bounds__(kMaxTileThreads) choose_in_tiles(Call call, Team team) {
-  __shared__ Search search;
+  __shared__ Search<Clustered> search;
   __shared__ Writer::WarpCounts of_warps;
+  if (!Clustered) team.log2_blocks = 0;  // It is so already, but now the compiler knows it.
   const int thread = static_cast<int>(threadIdx.x);
   const unsigned row = blockIdx.x >> team.log2_blocks;
   const int block = static_cast<int>(blockIdx.x - (row << team.log2_blocks));
   ptx::allow_next_kernel();
-  search.prepare(team.log2_blocks > 0);
+  search.prepare();
   ptx::wait_for_prior_kernels();
 
   // The first block's loads do not wait for the length. Those of the others do, or short rows would cost as
@@ -72,5 +74,17 @@ __global__ void __launch_bounds__(kMaxTileThreads) choose_in_tiles(Call call, Te
     writer.write_tile(first, is_live ? run.masks(interval) : AboveAndTied{});
   });
 }
+
+template <int Scores, bool Clustered>
+void launch_tiles(const TopK& op, Team team, Stream stream) {
+  const unsigned blocks = 1U << team.log2_blocks;
+  launch_kernel<choose_in_tiles<Scores, Clustered>>({.blocks = dim3(op.scores.shape[0] * blocks),
+                                                     .threads = dim3((1U << team.log2_tile) / Scores),
+                                                     .cluster = blocks},
+                                                    stream, call_of(op), team);
+}
+
+extern template void launch_tiles<8, true>(const TopK&, Team, Stream);
+extern template void launch_tiles<16, true>(const TopK&, Team, Stream);
 
 }  // namespace samebits::top_k

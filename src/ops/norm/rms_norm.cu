@@ -1,8 +1,8 @@
-// The kernels of RMSNorm.
+// The variants of RMSNorm, and the kernel for short rows.
 #include <bit>
 
 #include "ops/norm/kernels.hpp"
-#include "ops/norm/long_row.cuh"
+#include "ops/norm/long_row_kernels.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {
@@ -41,18 +41,6 @@ __global__ void __launch_bounds__(kShortRowThreads) normalize_short_rows(NormOpe
   }
 }
 
-template <class Schedule>
-__global__ void __launch_bounds__(kMaxThreads) normalize_long_row(NormOperands op) {
-  __shared__ typename LongRow<Schedule>::Shared shared;
-  ptx::allow_next_kernel();
-  LongRow<Schedule> row(op, shared);
-  ptx::wait_for_prior_kernels();
-
-  const float inverse = row.inverse();
-#pragma unroll
-  for (int i = 0; i < Schedule::kOctets; ++i) row.store(i, row.result(i, inverse), op.out.dtype);
-}
-
 template <int Rows, bool Vector>
 constexpr Variant<RmsNorm> short_rows(std::string_view name) {
   return {name,
@@ -73,11 +61,9 @@ template <class Schedule, int BlockColumns = 0>
 constexpr Variant<RmsNorm> long_row(std::string_view name) {
   return {name,
           [](const RmsNorm& op, const Launch& launch) {
-            const NormOperands operands = operands_of(op);
-            launch_kernel<normalize_long_row<Schedule>>(grid_of<Schedule, BlockColumns>(operands),
-                                                        launch.stream, operands);
+            launch_plain<Schedule>(operands_of(op), BlockColumns, launch.stream);
           },
-          [](const RmsNorm& op) { return takes<Schedule, BlockColumns>(operands_of(op)); }};
+          [](const RmsNorm& op) { return takes<Schedule>(operands_of(op), BlockColumns); }};
 }
 
 constexpr Variant<RmsNorm> kVariants[] = {
@@ -85,8 +71,8 @@ constexpr Variant<RmsNorm> kVariants[] = {
     long_row<Block>("block"),
     long_row<BlockTwoOctets>("block_two_octets"),
     long_row<ResidualBlock>("residual_block"),
-    long_row<ResidualCluster, 1024>("residual_cluster_1024"),
-    long_row<ResidualCluster, 512>("residual_cluster_512"),
+    only_in(Sets::hopper, long_row<ResidualCluster, 1024>("residual_cluster_1024")),
+    only_in(Sets::hopper, long_row<ResidualCluster, 512>("residual_cluster_512")),
     short_rows<1, false>("warp_scalar"),
     long_row<BlockScalar>("block_scalar"),
 };

@@ -18,16 +18,15 @@ template <unsigned Blocks, unsigned Threads, unsigned Scores>
 constexpr Variant<TopK> tiled(std::string_view name) {
   static_assert(std::has_single_bit(Blocks * Threads * Scores), "a Team holds logarithms");
   static_assert(Blocks <= kMaxClusterBlocks && Threads >= kWarpLanes && Threads <= kMaxTileThreads);
-  const auto launch_tiles = [](const TopK& op, const Launch& launch) {
-    launch_kernel<choose_in_tiles<Scores>>(
-        {.blocks = dim3(op.scores.shape[0] * Blocks), .threads = dim3(Threads), .cluster = Blocks},
-        launch.stream, call_of(op), Team{std::countr_zero(Blocks), std::countr_zero(Threads * Scores)});
+  const auto launch_team = [](const TopK& op, const Launch& launch) {
+    launch_tiles<Scores, (Blocks > 1)>(op, {std::countr_zero(Blocks), std::countr_zero(Threads * Scores)},
+                                       launch.stream);
   };
   // In a cluster, more than half of the blocks must have a tile of the widest row.
   const auto supports = [](const TopK& op) {
     return op.scores.shape[0] <= INT32_MAX / Blocks && op.scores.shape[1] > Blocks / 2 * Threads * Scores;
   };
-  return {name, launch_tiles, supports};
+  return only_in<TopK>(Blocks > 1 ? Sets::hopper : Sets::both, {name, launch_team, supports});
 }
 
 }  // namespace

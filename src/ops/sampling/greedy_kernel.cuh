@@ -1,21 +1,22 @@
 // The kernel of the greedy choice. A cluster shares each row, since one SM alone reads a row slowly; its
 // blocks meet in shared memory, so no workspace is needed.
-#include <cooperative_groups.h>
+#pragma once
 
 #include "core/launch.cuh"
 #include "core/matrix.hpp"
 #include "ops/rows/octet.cuh"
-#include "ops/sampling/kernels.hpp"
 #include "ops/sampling/order.hpp"
+#include "ptx/barrier.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "samebits/sampling.hpp"
 
-namespace samebits {
-namespace {
+namespace samebits::greedy {
 
-constexpr int kThreads = kWarpLanes * kWarpLanes;
-constexpr int kClusterBlocks = 8;  // The largest portable size.
+inline constexpr int kThreads = kWarpLanes * kWarpLanes;
+inline constexpr int kClusterBlocks = 8;  // The most that needs no opting in.
 // A cluster then reads a vocabulary of up to 163840 in one round trip.
-constexpr int kLoadsInFlight = 20;
+inline constexpr int kLoadsInFlight = 20;
 
 struct Candidate {
   std::uint32_t rank;  // Orders like the logit, with NaN at 0 and both zeros equal.
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) choose_greedily(Matrix logits, std::
   constexpr int kStride = Blocks * kThreads;
   __shared__ Candidate of_warps[kWarpLanes];
   ptx::allow_next_kernel();
-  if constexpr (Blocks > 1) __cluster_barrier_arrive_relaxed();
+  if constexpr (Blocks > 1) ptx::cluster_arrive();
   const unsigned row = blockIdx.x / Blocks;
   const int block = blockIdx.x % Blocks;
   const int width = static_cast<int>(logits.columns);
@@ -63,10 +64,9 @@ __global__ void __launch_bounds__(kThreads) choose_greedily(Matrix logits, std::
 
   if constexpr (Blocks > 1) {
     __shared__ Candidate of_blocks[Blocks];
-    const auto cluster = cooperative_groups::this_cluster();
-    __cluster_barrier_wait();  // Block 0 has started, so its shared memory exists.
-    if (threadIdx.x == 0) cluster.map_shared_rank(of_blocks, 0)[block] = winner;
-    cluster.sync();
+    ptx::cluster_wait();  // Block 0 has started, so its shared memory exists.
+    if (threadIdx.x == 0) ptx::in_cluster_block(of_blocks, 0)[block] = winner;
+    ptx::sync_cluster();
     if (block == 0) winner = best_in_warp(of_blocks[threadIdx.x % Blocks]);
   }
   if (block == 0 && threadIdx.x == 0) ids[row] = static_cast<std::int32_t>(winner.index);
@@ -79,18 +79,6 @@ void launch_choice(const GreedyChoice& op, const Launch& launch) {
       launch.stream, as_matrix(op.logits), op.ids.as<std::int32_t>());
 }
 
-bool has_work_for_cluster(const GreedyChoice& op) {
-  return op.logits.shape[1] > kThreads && op.logits.shape[0] <= INT32_MAX / kClusterBlocks;
-}
+extern template void launch_choice<kClusterBlocks>(const GreedyChoice&, const Launch&);
 
-}  // namespace
-
-std::span<const Variant<GreedyChoice>> greedy_choice_kernels() {
-  static constexpr Variant<GreedyChoice> kVariants[] = {
-      {"cluster", launch_choice<kClusterBlocks>, has_work_for_cluster},
-      {"block", launch_choice<1>},
-  };
-  return kVariants;
-}
-
-}  // namespace samebits
+}  // namespace samebits::greedy

@@ -1,0 +1,9 @@
+// The norms by a cluster.
+#include "ops/norm/long_row_kernels.cuh"
+
+namespace samebits::norm {
+
+template void launch_plain<ResidualCluster>(const NormOperands&, int, Stream);
+template void launch_quantizing<ResidualCluster>(const NormOperands&, const QuantizedRows&, int, Stream);
+
+}  // namespace samebits::norm

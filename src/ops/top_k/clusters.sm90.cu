@@ -1,0 +1,9 @@
+// The kernels in which a cluster shares each row.
+#include "ops/top_k/tile_kernel.cuh"
+
+namespace samebits::top_k {
+
+template void launch_tiles<8, true>(const TopK&, Team, Stream);
+template void launch_tiles<16, true>(const TopK&, Team, Stream);
+
+}  // namespace samebits::top_k
