@@ -4,10 +4,12 @@
 // warps. The warps of a team, its slices, share out a tile's keys for q k^T, and V's columns for p v.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
+#include "core/kernel_set.hpp"
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
 #include "ptx/barrier.cuh"
@@ -30,7 +32,7 @@ struct BlockShape {
   static constexpr int kWarps = Wide ? 8 : 4;
   static constexpr bool kHasLoaders = !Wide;
   static constexpr int kSlices = Wide ? (HeadSize == 256 ? 2 : 1) : 4;
-  static constexpr int kStages = HeadSize == 64 ? 4 : (Wide && HeadSize == 256 ? 2 : 3);
+  static constexpr int kMaxStages = HeadSize == 64 ? 4 : (Wide && HeadSize == 256 ? 2 : 3);
   static constexpr int kBlocksPerSm = Wide || HeadSize == 256 ? 1 : 2;
 
   static constexpr int kThreads = kWarps * kWarpSize;  // That multiply, and that load.
@@ -105,17 +107,33 @@ struct StageBarriers {
   ptx::Barrier empty;
 };
 
+// It must end a block's shared memory, which may lack the last stages.
 template <class Shape>
 struct BlockMemory {
   static constexpr int kExchangingTeams = Shape::kSlices > 1 ? Shape::kTeams : 1;
 
-  Stage<Shape> stages[Shape::kStages];
   SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
-  StageBarriers barriers[Shape::kStages];
+  StageBarriers barriers[Shape::kMaxStages];
   // What the slices of a team tell each other.
-  uint4 weights[kExchangingTeams][kTileKeys / kStep][kWarpSize];
   float2 top_scores[kExchangingTeams][Shape::kSlices][8];
   std::uint8_t first_non_finite_key[Shape::kHeadSize];
+  Stage<Shape> stages[Shape::kMaxStages];
 };
+
+struct Ring {
+  int stages;
+  std::size_t shared_bytes;
+};
+
+// The longest ring that the GPU has room for. `Memory` ends with a BlockMemory.
+template <class Shape, class Memory>
+Ring ring_on(Device gpu) {
+  constexpr std::size_t kStageBytes = sizeof(Stage<Shape>);
+  constexpr std::size_t kOtherBytes = sizeof(Memory) - Shape::kMaxStages * kStageBytes;
+  static_assert(kOtherBytes + kStageBytes <= kPortableSharedBytes, "every GPU must have room for one stage");
+  const int stages =
+      std::min(static_cast<int>((max_shared_bytes(gpu) - kOtherBytes) / kStageBytes), int{Shape::kMaxStages});
+  return {stages, kOtherBytes + stages * kStageBytes};
+}
 
 }  // namespace samebits::attention

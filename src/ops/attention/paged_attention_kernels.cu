@@ -55,9 +55,11 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
     static_assert(Shape::kBlocksPerSm * (sizeof(PagedMemory<Shape>) + kReservedBytes) <=
                       kMaxSharedBytes + kReservedBytes,
                   "the blocks of an SM must fit its shared memory");
+    const Ring ring = ring_on<Shape, PagedMemory<Shape>>(op.q.device);
+    schedule.stages = ring.stages;
     launch_kernel<attend_to_pages<Shape>>(
-        {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads), sizeof(PagedMemory<Shape>)}, launch.stream,
-        call, schedule);
+        {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, call,
+        schedule);
   });
   if (Split) {
     launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size / kMergedColumns)},
@@ -75,8 +77,9 @@ std::span<const Variant<PagedAttention>> paged_attention_kernels() {
       {"walk", launch_variant<false, false>, fits_grid<false>},
       {"split_wide", launch_variant<true, true>, fits_grid<true>, partials_bytes},
       {"walk_wide", launch_variant<true, false>, fits_grid<true>},
-      {"walk_wgmma", prefill::launch_freely, prefill::supports},
-      {"walk_wgmma_turns", prefill::launch_in_turns, prefill::supports},
+      only_in<PagedAttention>(Sets::hopper, {"walk_wgmma", prefill::launch_freely, prefill::supports}),
+      only_in<PagedAttention>(Sets::hopper,
+                              {"walk_wgmma_turns", prefill::launch_in_turns, prefill::supports}),
   }};
   return kVariants;
 }

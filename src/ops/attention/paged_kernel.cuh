@@ -30,6 +30,7 @@ struct Schedule {
   ptx::Eviction eviction = eviction_of_keys(split);
   Divisor pieces;
   Partials partials;
+  int stages = 0;
 };
 
 struct Bundle {
@@ -39,8 +40,8 @@ struct Bundle {
 
 template <class Shape>
 struct PagedMemory {
-  BlockMemory<Shape> block;
   Bundle bundle;
+  BlockMemory<Shape> block;
 };
 
 template <class Shape>
@@ -136,19 +137,19 @@ class PagedBlock {
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
     if (start >= end) return;
-    TileFeed<Shape, Loader> feed(memory_.block,
+    TileFeed<Shape, Loader> feed(memory_.block, schedule_.stages,
                                  Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end), start,
                                  end, schedule_.eviction);
     if constexpr (!Shape::kHasLoaders) {
       fetch_queries();  // While the page numbers are on their way.
 #pragma unroll 1
-      for (int i = 1; i < Shape::kStages; ++i) feed.fill_next();
+      for (int i = 1; i < schedule_.stages; ++i) feed.fill_next();
     } else if (Shape::only_loads()) {
       fetch_queries();
       return feed.fill_all();
     }
 
-    TileQueue<Shape> tiles(memory_.block);
+    TileQueue<Shape> tiles(memory_.block, schedule_.stages);
     const TileMath<Shape> math(memory_.block, call_.scale);
     const int keys_seen_by_all =
         call_.keys_up_to(bundle_.request, schedule_.group.divide(bundle_.first_query));

@@ -38,8 +38,11 @@ class PagedLoader {
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
     const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
       if (!cache_.has_page(page)) {
+        // The warp's rows are adjacent, and swizzling moves no chunk out of its row.
+        uint4* run = tile.chunks[seat_.warp * kWarpKeys];
+        const int chunks = seat_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
 #pragma unroll 1
-        for (int copy = 0; copy < kCopies; ++copy) *target(tile, copy) = {missing, missing, missing, missing};
+        for (int i = 0; i < chunks; ++i) run[i] = {missing, missing, missing, missing};
         return;
       }
       const std::byte* source = pages.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;

@@ -144,7 +144,7 @@ class TileMath {
     sums.level[1] = level[1];
 
     ptx::Matrices weights[kKeySteps];
-    weigh(scores, level, weights);
+    weigh(stage, scores, level, weights);
     tiles.await_values();
     accumulate(stage, weights, sums);
   }
@@ -199,8 +199,8 @@ class TileMath {
   }
 
   // Two neighbouring pieces of scores have the layout of one left operand.
-  __device__ __forceinline__ void weigh(const float (&scores)[kScorePieces][4], const float (&level)[2],
-                                        ptx::Matrices (&weights)[kKeySteps]) const {
+  __device__ __forceinline__ void weigh(Stage<Shape>& stage, const float (&scores)[kScorePieces][4],
+                                        const float (&level)[2], ptx::Matrices (&weights)[kKeySteps]) const {
     const Weigher<Half> weighers[2] = {{level[0], to_logit_}, {level[1], to_logit_}};
 #pragma unroll
     for (int keys = 0; keys < kSliceKeySteps; ++keys) {
@@ -211,7 +211,11 @@ class TileMath {
       }
     }
     if constexpr (Shape::kSlices > 1) {
-      auto& shared = memory_.weights[seat_.team];
+      // The slices exchange weights in the place of the keys, which are dead since the barrier of
+      // top_scores().
+      using TeamWeights = uint4[kKeySteps][kWarpSize];
+      static_assert(Shape::kTeams * sizeof(TeamWeights) <= sizeof(stage.k));
+      TeamWeights& shared = reinterpret_cast<TeamWeights*>(&stage.k)[seat_.team];
 #pragma unroll
       for (int keys = 0; keys < kSliceKeySteps; ++keys) {
         const auto& pairs = weights[keys].pairs;

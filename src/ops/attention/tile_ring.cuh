@@ -10,11 +10,11 @@ namespace samebits::attention {
 // For the whole block, which must then pass a barrier.
 template <class Shape>
 __device__ __forceinline__ void init_ring(BlockMemory<Shape>& memory) {
-  if (threadIdx.x >= Shape::kStages) return;
-  // Each thread arrives once its copies land, and each warp once for its ordinary stores.
+  if (threadIdx.x >= Shape::kMaxStages) return;
+  // Each thread arrives once its copies land, and the first of each warp once more for its ordinary stores.
   memory.barriers[threadIdx.x].keys.init(Shape::kThreads + Shape::kWarps);
   memory.barriers[threadIdx.x].values.init(Shape::kThreads + Shape::kWarps);
-  memory.barriers[threadIdx.x].empty.init(1);
+  memory.barriers[threadIdx.x].empty.init(Shape::kThreads);
 }
 
 // Where keys are split, they would push the segments' sums out of L2 before those are merged.
@@ -24,13 +24,14 @@ constexpr ptx::Eviction eviction_of_keys(bool split) {
 
 // The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
 // look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction,
-// between) copies the keys of one, calls between(), and copies its values.
+// between) copies the keys of one, calls between(), and copies its values. Only a warp's first lane may store
+// otherwise.
 template <class Shape, class Source>
 class TileFeed {
  public:
-  __device__ TileFeed(BlockMemory<Shape>& memory, const Source& source, int start, int end,
+  __device__ TileFeed(BlockMemory<Shape>& memory, int stages, const Source& source, int start, int end,
                       ptx::Eviction eviction)
-      : memory_(memory), source_(source), eviction_(eviction), tile_(start), end_(end) {
+      : memory_(memory), stages_(stages), source_(source), eviction_(eviction), tile_(start), end_(end) {
     source_.look_up(start);
   }
 
@@ -38,10 +39,11 @@ class TileFeed {
   __device__ __forceinline__ void fill_next() {
     if (tile_ >= end_) return;
     StageBarriers& barriers = memory_.barriers[at_.index];
-    barriers.empty.wait(at_.lap ^ 1);
+    // Where the same threads multiply, the barrier of pop() has freed the stage.
+    if constexpr (Shape::kHasLoaders) barriers.empty.wait(at_.lap ^ 1);
     source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_, [&] { publish(barriers.keys); });
     publish(barriers.values);
-    at_.advance(Shape::kStages);
+    at_.advance(stages_);
     tile_ += kTileKeys;
     which_ = (which_ + 1) % Source::kTiles;
     if (which_ == 0) source_.look_up(tile_);
@@ -55,11 +57,11 @@ class TileFeed {
  private:
   static __device__ __forceinline__ void publish(ptx::Barrier& landed) {
     landed.arrive_after_copies();
-    __syncwarp();
     if (threadIdx.x % kWarpSize == 0) landed.arrive();
   }
 
   BlockMemory<Shape>& memory_;
+  int stages_;
   Source source_;
   ptx::Eviction eviction_;
   ptx::Stage at_;
@@ -72,7 +74,7 @@ class TileFeed {
 template <class Shape>
 class TileQueue {
  public:
-  __device__ explicit TileQueue(BlockMemory<Shape>& memory) : memory_(memory) {}
+  __device__ TileQueue(BlockMemory<Shape>& memory, int stages) : memory_(memory), stages_(stages) {}
 
   // Once its keys have landed.
   __device__ __forceinline__ Stage<Shape>& front() const {
@@ -86,12 +88,14 @@ class TileQueue {
   __device__ __forceinline__ void pop() {
     // An arrival alone could overtake an ldmatrix, which would then read the refill.
     Shape::sync();
-    if (threadIdx.x == 0) memory_.barriers[at_.index].empty.arrive();
-    at_.advance(Shape::kStages);
+    // One thread could arrive for all, but racecheck would credit only that one.
+    if constexpr (Shape::kHasLoaders) memory_.barriers[at_.index].empty.arrive();
+    at_.advance(stages_);
   }
 
  private:
   BlockMemory<Shape>& memory_;
+  int stages_;
   ptx::Stage at_;
 };
 

@@ -28,6 +28,7 @@ struct Job {
   Divisor pieces;
   // One, or all: how many rows come before the next KV head. Rows of one request then find more in L2.
   Divisor rows_in_turn;
+  int stages = 0;
 
   [[nodiscard]] std::int64_t blocks() const {
     return std::int64_t{queries.rows()} * kv_heads.value * bundles.value;
@@ -79,15 +80,15 @@ class ListBlock {
     const int start = attention::segment_start(segment, kHeadSize);
     if (start >= end) return false;
     if (Shape::only_loads()) {
-      attention::TileFeed<Shape, Loader> feed(memory_, Loader(job_.queries, list, kv_head_, end), start, end,
-                                              job_.eviction);
+      attention::TileFeed<Shape, Loader> feed(memory_, job_.stages, Loader(job_.queries, list, kv_head_, end),
+                                              start, end, job_.eviction);
       fetch_queries();  // While the slots are on their way.
       feed.fill_all();
       return false;
     }
 
     if (blockIdx.y == 0) prefetch_gates();
-    attention::TileQueue<Shape> tiles(memory_);
+    attention::TileQueue<Shape> tiles(memory_, job_.stages);
     const attention::TileMath<Shape> math(memory_, job_.queries.scale);
     bool met_keys = false;
     for (int tile = start; tile < end; ++segment) {
@@ -173,7 +174,7 @@ class ListBlock {
       alignas(16) float values[Shape::kQueries][kHeadSize];
       float factors[Shape::kQueries];
     };
-    static_assert(sizeof(Totals) <= sizeof(memory_.stages));
+    static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]));
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
     const Output& output = job_.output;
     constexpr int kHeadOctets = kHeadSize / kOctet;
@@ -243,9 +244,10 @@ void launch_lists(Job job, const typename List::Table& table, const Launch& laun
   const std::int64_t room = usable_sms(launch) * Shape::kBlocksPerSm / job.blocks();
   const std::int64_t pieces = job.walks ? 1 : std::clamp<std::int64_t>(room, 1, job.partials.segments);
   job.pieces = Divisor::of(static_cast<int>(pieces));
+  const attention::Ring ring = attention::ring_on<Shape, attention::BlockMemory<Shape>>(current_gpu());
+  job.stages = ring.stages;
   launch_kernel<attend_to_lists<Shape, List>>(
-      {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), sizeof(attention::BlockMemory<Shape>)},
-      launch.stream, job, table);
+      {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, job, table);
 }
 
 }  // namespace samebits::sparse

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "samebits/attention.hpp"
+#include "samebits/hardware.hpp"
 #include "support/tensors.hpp"
 
 namespace samebits::testing {
@@ -82,5 +84,13 @@ struct Batch {
 };
 
 Tensor int_tensor(const std::vector<int>& values, Device device = Device::cpu());
+
+// Those that the first GPU must have for this head size.
+inline std::vector<std::string_view> gpu_variants(int head_size) {
+  std::vector<std::string_view> names{"split", "walk", "split_wide", "walk_wide"};
+  if (head_size >= 128 && kernel_set(Device::cuda()) == KernelSet::hopper)
+    names.insert(names.end(), {"walk_wgmma", "walk_wgmma_turns"});
+  return names;
+}
 
 }  // namespace samebits::testing

@@ -18,9 +18,7 @@ constexpr std::array kGeometries{Geometry{DType::bf16, 64, 3, 3},   Geometry{DTy
 
 void expect_twins_bits(const Batch& batch, DType out_dtype = DType::f32, int max_sms = 0) {
   const Tensor expected = batch.attend(Device::cpu(), {}, out_dtype);
-  std::vector<std::string_view> names{"split", "walk", "split_wide", "walk_wide"};
-  if (batch.geometry.head_size >= 128) names.insert(names.end(), {"walk_wgmma", "walk_wgmma_turns"});
-  for (const std::string_view variant : names) {
+  for (const std::string_view variant : gpu_variants(batch.geometry.head_size)) {
     EXPECT_TRUE(same_bits(batch.attend(Device::cuda(), {.variant = variant, .max_sms = max_sms}, out_dtype),
                           expected))
         << variant << ", " << to_string(batch.geometry) << ", out " << to_string(out_dtype);

@@ -50,8 +50,7 @@ TEST(AttentionTwin, ReachesPagesPastTwoToThe31Elements) {
 
 TEST(AttentionGpu, ReachesPagesPastTwoToThe31Elements) {
   SKIP_WITHOUT_GPU();
-  check_far_pages(Tensor(kGeometry.dtype, kStorageShape, Device::cuda()),
-                  {"split", "walk", "split_wide", "walk_wide", "walk_wgmma", "walk_wgmma_turns"});
+  check_far_pages(Tensor(kGeometry.dtype, kStorageShape, Device::cuda()), gpu_variants(kGeometry.head_size));
 }
 
 }  // namespace
