@@ -16,9 +16,8 @@ std::span<const Variant<CausalConv>> conv_kernels();
 std::span<const Variant<GatedNorm>> norm_kernels();
 std::span<const Variant<GatedDeltaNet>> net_kernels();
 
-// The launches of a delta net. One of the first two fills call.norm.x and updates the matrices.
+// The launches of a delta net that are not staged. The first fills call.norm.x and updates the matrices.
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream);
-void launch_staged(const NetCall& call, int heads_per_block, std::byte* staging, Stream stream);
 // Applies the norm, and only now updates the rings, since nothing reads them any more.
 void launch_finish(const NetCall& call, bool beside_gemm, Stream stream);
 

@@ -1,6 +1,7 @@
 // The schedules of a delta net. The workspace holds the delta rule's result, and then any staging.
 #include "core/workspace.hpp"
 #include "ops/deltanet/backends.hpp"
+#include "ops/deltanet/staged_kernel.cuh"
 
 namespace samebits::deltanet {
 namespace {
@@ -20,11 +21,15 @@ void direct(const GatedDeltaNet& op, const Launch& launch) {
   launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
 
-template <int Heads>
+template <int Heads, bool Bulk>
 void staged(const GatedDeltaNet& op, const Launch& launch) {
   const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
-  if (call.requests.count > 0)
-    launch_staged(call, Heads, launch.workspace.data() + direct_bytes(op), launch.stream);
+  if (call.requests.count > 0) {
+    WorkspaceCursor memory(launch.workspace.data() + direct_bytes(op));
+    const Staging staging(call, memory);
+    launch_staging(call, staging, launch.stream);
+    launch_shape<StagedShape<Heads, Bulk>>(call, staging, launch.stream);
+  }
   launch_finish(call, /*beside_gemm=*/false, launch.stream);
 }
 
@@ -39,9 +44,11 @@ std::span<const Variant<GatedDeltaNet>> net_kernels() {
   static constexpr Variant<GatedDeltaNet> kVariants[] = {
       {"direct_32", direct<1>, nullptr, direct_bytes},
       {"direct_64", direct<2>, nullptr, direct_bytes},
-      {"staged_1", staged<1>, nullptr, staged_bytes},
-      {"staged_2", staged<2>, share_keys<2>, staged_bytes},
-      {"staged_3", staged<3>, share_keys<3>, staged_bytes},
+      {"staged_1", staged<1, true>, nullptr, staged_bytes, Sets::hopper},
+      {"staged_2", staged<2, true>, share_keys<2>, staged_bytes, Sets::hopper},
+      {"staged_3", staged<3, true>, share_keys<3>, staged_bytes, Sets::hopper},
+      {"small_staged_1", staged<1, false>, nullptr, staged_bytes, Sets::portable},
+      {"small_staged_2", staged<2, false>, share_keys<2>, staged_bytes, Sets::portable},
   };
   return kVariants;
 }

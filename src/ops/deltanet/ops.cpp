@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/dispatch.hpp"
+#include "core/kernel_set.hpp"
 #include "core/power_of_two.hpp"
 #include "ops/deltanet/backends.hpp"
 #include "ops/fp8/quantize_check.hpp"
@@ -160,6 +161,7 @@ struct OpTraits<GatedDeltaNet> {
   static std::string_view choose(const GatedDeltaNet& op) {
     if (op.z.shape[0] <= deltanet::kQuad * op.states.shape[0]) return "direct_32";
     const std::int64_t group = deltanet::group_of(op);
+    if (is_portable(op.z.device)) return group % 2 == 0 ? "small_staged_2" : "small_staged_1";
     return group % 3 == 0 ? "staged_3" : (group % 2 == 0 ? "staged_2" : "staged_1");
   }
 };

@@ -41,4 +41,17 @@ void launch_tile_down(const Mix& mix, const Launch& launch);
 void launch_gates(const Gates& gates, const Launch& launch);
 void launch_tile_up(const Mix& mix, const Launch& launch);
 
+// For any GPU: the same two projections on mma.sync, by blocks that take `Rows` rows, 16 or 64.
+template <int Rows>
+struct MmaTile {
+  static constexpr int kDownColumns = Rows == 16 ? 32 : 64;
+
+  static constexpr std::int64_t down_blocks(std::int64_t rows, std::int64_t columns) {
+    return ceil_div(rows, Rows) * ceil_div(columns, kDownColumns) * kStreams;
+  }
+};
+// All that follows launch_norm().
+template <int Rows>
+void launch_mma_products(const Mix& mix, const Launch& launch);
+
 }  // namespace samebits::hyper

@@ -51,29 +51,38 @@ __device__ __forceinline__ float score_of(const ptx::Fragment<Columns>& dots, in
 }
 
 // A warp reads only its own keys, so it need not wait for the other warps' copies.
-template <class Half>
-__device__ __forceinline__ Dots<kQuadRows> multiply_in_warp(KeyTile& keys, QueryTile<kQuadRows>& queries) {
+template <class Half, int Columns>
+__device__ __forceinline__ void multiply_in_warp(ptx::Fragment<Columns>& dots, KeyTile& keys,
+                                                 SwizzledHeads<Columns>& queries) {
+  constexpr int kQuadColumns = kQuadRows * kIndexHeads;
+  constexpr int kSlabSteps = kSlabChunks / 2;
   const unsigned lane = threadIdx.x % kWarpLanes;
   const unsigned key = threadIdx.x / kWarpLanes * kWarpBlocks + lane % 16;
-  const unsigned column = lane / 16 * 8 + lane % 8;
-  // All loads come first, so that the chain of products never waits for one.
-  constexpr int kSlabSteps = kSlabChunks / 2;
   ptx::Matrices a[kSlabs * kSlabSteps];
-  ptx::Matrices b[kSlabs * kSlabSteps];
 #pragma unroll
-  for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
-    const int chunk = step % kSlabSteps * 2;
-    a[step] = ptx::load_matrices(keys.at(step / kSlabSteps, key, chunk + lane / 16));
-    b[step] = ptx::load_matrices(queries.at(step / kSlabSteps, column, chunk + lane / 8 % 2));
-  }
-  float left[4] = {};
-  float right[4] = {};
+  for (int quad = 0; quad < Columns / kQuadColumns; ++quad) {
+    const unsigned column = quad * kQuadColumns + lane / 16 * 8 + lane % 8;
+    // All loads come first, so that the chain of products never waits for one.
+    ptx::Matrices b[kSlabs * kSlabSteps];
 #pragma unroll
-  for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
-    ptx::mma_16x8x16<Half>(left, a[step], b[step].pairs[0], b[step].pairs[1]);
-    ptx::mma_16x8x16<Half>(right, a[step], b[step].pairs[2], b[step].pairs[3]);
+    for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
+      const int chunk = step % kSlabSteps * 2;
+      if (quad == 0) a[step] = ptx::load_matrices(keys.at(step / kSlabSteps, key, chunk + lane / 16));
+      b[step] = ptx::load_matrices(queries.at(step / kSlabSteps, column, chunk + lane / 8 % 2));
+    }
+    float left[4] = {};
+    float right[4] = {};
+#pragma unroll
+    for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
+      ptx::mma_16x8x16<Half>(left, a[step], b[step].pairs[0], b[step].pairs[1]);
+      ptx::mma_16x8x16<Half>(right, a[step], b[step].pairs[2], b[step].pairs[3]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      dots.values[8 * quad + i] = left[i];
+      dots.values[8 * quad + 4 + i] = right[i];
+    }
   }
-  return {{left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]}};
 }
 
 template <class Half, int Columns>

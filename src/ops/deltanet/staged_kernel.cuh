@@ -1,35 +1,42 @@
 // The delta rule for long requests. A block takes one slice of `Heads` value heads that share their keys.
 // Four math warps, one for each scheduler, do only what the next quad waits for, and the queries' products
-// in the shadow of the shuffles. Four helper warps load the chunks and finish the queries' sums.
-#include <array>
+// in the shadow of the shuffles. Helper warps load the chunks and finish the queries' sums.
+#pragma once
 
 #include "core/launch.cuh"
 #include "ops/deltanet/backends.hpp"
 #include "ops/deltanet/staging.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::deltanet {
-namespace {
 
-constexpr int kMathThreads = kSliceColumns * kColumnLanes;
-constexpr int kChunkQuads = 8;
-constexpr int kMathWarps = kMathThreads / kWarpLanes;
-constexpr int kHelperThreads = kChunkQuads * kSliceColumns;
-constexpr int kThreads = kMathThreads + kHelperThreads;
-constexpr int kBuffers = 2;
+inline constexpr int kMathThreads = kSliceColumns * kColumnLanes;
+inline constexpr int kMathWarps = kMathThreads / kWarpLanes;
+inline constexpr int kBuffers = 2;
+
+// Without `Bulk`, every helper copies a share of each chunk, and chunks fit any GPU's shared memory.
+template <int Heads, bool Bulk>
+struct StagedShape {
+  static constexpr int kHeads = Heads;
+  static constexpr bool kBulk = Bulk;
+  static constexpr int kChunkQuads = Bulk ? 8 : 4;
+  static constexpr int kHelperThreads = kChunkQuads * kSliceColumns;
+  static constexpr int kThreads = kMathThreads + kHelperThreads;
+};
 
 // Numbered barriers.
-constexpr int kChunkComputed = 1;
-constexpr int kChunkWritten = 2;
+inline constexpr int kChunkComputed = 1;
+inline constexpr int kChunkWritten = 2;
 
-template <int Heads>
+template <class Shape>
 struct Chunk {
-  QuadHeads heads[kChunkQuads];
-  QuadSlice slices[Heads][kChunkQuads];
+  QuadHeads heads[Shape::kChunkQuads];
+  QuadSlice slices[Shape::kHeads][Shape::kChunkQuads];
   // Each math lane's part of the queries' sums. The padding spreads the helpers over the banks.
-  Four parts[kChunkQuads][Heads][kMathWarps][kWarpLanes + kWarpColumns];
-  Four changes[kChunkQuads][Heads][kSliceColumns];
+  Four parts[Shape::kChunkQuads][Shape::kHeads][kMathWarps][kWarpLanes + kWarpColumns];
+  Four changes[Shape::kChunkQuads][Shape::kHeads][kSliceColumns];
   ptx::Barrier landed;
 };
 
@@ -40,6 +47,7 @@ __device__ __forceinline__ Four plus(Four a, Four b) {
 }
 
 // A block's share of a live request.
+template <class Shape>
 struct Task {
   Request request;
   int first_head;
@@ -48,21 +56,22 @@ struct Task {
   [[nodiscard]] __device__ int quads() const {
     return ceil_div(request.end(), kQuad) - request.stored_before / kQuad;
   }
-  [[nodiscard]] __device__ int chunks() const { return ceil_div(quads(), kChunkQuads); }
+  [[nodiscard]] __device__ int chunks() const { return ceil_div(quads(), Shape::kChunkQuads); }
   [[nodiscard]] __device__ int quads_in(int chunk) const {
-    return min(quads() - chunk * kChunkQuads, kChunkQuads);
+    return min(quads() - chunk * Shape::kChunkQuads, Shape::kChunkQuads);
   }
   [[nodiscard]] __device__ int start_of(int chunk, int quad) const {
-    return request.stored_before + (chunk * kChunkQuads + quad) * kQuad;
+    return request.stored_before + (chunk * Shape::kChunkQuads + quad) * kQuad;
   }
 };
 
-template <int Heads>
+template <class Shape>
 class MathLane {
  public:
-  __device__ __forceinline__ MathLane(const NetCall& call, const Task& task) : call_(call), task_(task) {
+  __device__ __forceinline__ MathLane(const NetCall& call, const Task<Shape>& task)
+      : call_(call), task_(task) {
 #pragma unroll
-    for (int h = 0; h < Heads; ++h) {
+    for (int h = 0; h < Shape::kHeads; ++h) {
       shares_[h] = settled_share(call, task.request, task.first_head + h, head_column());
       // Frees the values from the registers of the wide loads, to which each turn would else move them back.
 #pragma unroll
@@ -73,7 +82,7 @@ class MathLane {
     }
   }
 
-  __device__ __forceinline__ void take_chunk(Chunk<Heads>& chunk, int index) {
+  __device__ __forceinline__ void take_chunk(Chunk<Shape>& chunk, int index) {
     const int quads = task_.quads_in(index);
     const int until_stored = (task_.request.stored_after - task_.start_of(index, 0)) / kQuad;
 #pragma unroll 1
@@ -92,7 +101,7 @@ class MathLane {
 
   __device__ __forceinline__ void store() const {
 #pragma unroll
-    for (int h = 0; h < Heads; ++h) {
+    for (int h = 0; h < Shape::kHeads; ++h) {
       Share share = shares_[h];
 #pragma unroll
       for (int token = 0; token < kQuad; ++token) share.add(keys_[token], changes_[h].of[token]);
@@ -104,21 +113,21 @@ class MathLane {
   // A turn starts by applying the changes of the turn before. That leaves the compiler no later place for the
   // queries' products than among the shuffles. What stands in for tokens that the last quad lacks reaches no
   // earlier token, and is never stored.
-  __device__ __forceinline__ void take_quad(Chunk<Heads>& chunk, int quad) {
+  __device__ __forceinline__ void take_quad(Chunk<Shape>& chunk, int quad) {
     const QuadHeads& heads = chunk.heads[quad];
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
 #pragma unroll
-      for (int h = 0; h < Heads; ++h) shares_[h].add(keys_[token], changes_[h].of[token]);
+      for (int h = 0; h < Shape::kHeads; ++h) shares_[h].add(keys_[token], changes_[h].of[token]);
       keys_[token] = Share::at(heads.tokens[token].key + lane_);
     }
 #pragma unroll
-    for (int h = 0; h < Heads; ++h) shares_[h].multiply(scales_[h]);
+    for (int h = 0; h < Shape::kHeads; ++h) shares_[h].multiply(scales_[h]);
 
     Share queries[kQuad];
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) queries[token] = Share::at(heads.tokens[token].query + lane_);
-    Four sums[Heads];
+    Four sums[Shape::kHeads];
     for_each_sum([&](int h, int token) { sums[h].of[token] = shares_[h].dot(keys_[token]); });
     const auto add_lanes = [&](int distance) {
       for_each_sum([&](int h, int token) {
@@ -127,11 +136,11 @@ class MathLane {
     };
     static_assert(kColumnLanes == 8);
     add_lanes(4);
-    Four betas[Heads];
-    Four targets[Heads];
+    Four betas[Shape::kHeads];
+    Four targets[Shape::kHeads];
     Four overlaps[kQuad];
 #pragma unroll
-    for (int h = 0; h < Heads; ++h) {
+    for (int h = 0; h < Shape::kHeads; ++h) {
       const QuadSlice& slice = chunk.slices[h][quad];
       targets[h] = slice.targets[place_];
       betas[h] = slice.beta;
@@ -142,14 +151,14 @@ class MathLane {
     add_lanes(2);
     add_lanes(1);
 
-    Four parts[Heads];
+    Four parts[Shape::kHeads];
     for_each_sum([&](int h, int token) { parts[h].of[token] = shares_[h].dot(queries[token]); });
     for_each_sum([&](int h, int token) {
       const float known = caught_up(sums[h].of[token], overlaps[token].of, changes_[h].of, token);
       changes_[h].of[token] = fmaf(-betas[h].of[token], known, targets[h].of[token]);
     });
 #pragma unroll
-    for (int h = 0; h < Heads; ++h) {
+    for (int h = 0; h < Shape::kHeads; ++h) {
       chunk.parts[quad][h][threadIdx.x / kWarpLanes][threadIdx.x % kWarpLanes] = parts[h];
       if (lane_ == 0) chunk.changes[quad][h][column_] = changes_[h];
     }
@@ -160,49 +169,64 @@ class MathLane {
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
 #pragma unroll
-      for (int h = 0; h < Heads; ++h) visit(h, token);
+      for (int h = 0; h < Shape::kHeads; ++h) visit(h, token);
     }
   }
 
   const NetCall& call_;
-  const Task& task_;
+  const Task<Shape>& task_;
   int lane_ = lane_in_column();
   int column_ = column_in_block();
   int place_ = QuadSlice::place(column_);
-  Share shares_[Heads];
+  Share shares_[Shape::kHeads];
   // Of the latest quad, which shares_ still lack.
   Share keys_[kQuad] = {};
-  Four changes_[Heads];
-  float scales_[Heads];
+  Four changes_[Shape::kHeads];
+  float scales_[Shape::kHeads];
 };
 
-// For one thread.
-template <int Heads>
-__device__ __forceinline__ void load_chunk(const NetCall& call, const Staging& staging, const Task& task,
-                                           Chunk<Heads>& chunk, int index) {
-  if (index >= task.chunks()) return;
-  const int first =
-      staging.first_quad(static_cast<int>(blockIdx.z), task.request.first_row) + index * kChunkQuads;
-  const unsigned quads = task.quads_in(index);
-  chunk.landed.arrive_expecting(quads * (sizeof(QuadHeads) + Heads * sizeof(QuadSlice)));
-  ptx::load_bytes(chunk.heads, staging.heads_of(call.query_of(task.first_head), first),
-                  quads * sizeof(QuadHeads), chunk.landed);
-#pragma unroll
-  for (int h = 0; h < Heads; ++h) {
-    ptx::load_bytes(chunk.slices[h], staging.slice_of(task.first_head + h, task.slice, first),
-                    quads * sizeof(QuadSlice), chunk.landed);
+// For one thread if the copies are bulk, and else for all helpers. `bytes` is a multiple of 16.
+template <class Shape>
+__device__ __forceinline__ void copy_to_chunk(void* target, const void* source, unsigned bytes,
+                                              ptx::Barrier& landed) {
+  if constexpr (Shape::kBulk) {
+    ptx::load_bytes(target, source, bytes, landed);
+  } else {
+#pragma unroll 2
+    for (unsigned i = threadIdx.x - kMathThreads; i < bytes / sizeof(uint4); i += Shape::kHelperThreads)
+      ptx::copy_16_async(static_cast<uint4*>(target) + i, static_cast<const uint4*>(source) + i,
+                         sizeof(uint4));
   }
 }
 
+template <class Shape>
+__device__ __forceinline__ void load_chunk(const NetCall& call, const Staging& staging,
+                                           const Task<Shape>& task, Chunk<Shape>& chunk, int index) {
+  if (index >= task.chunks()) return;
+  const int first =
+      staging.first_quad(static_cast<int>(blockIdx.z), task.request.first_row) + index * Shape::kChunkQuads;
+  const unsigned quads = task.quads_in(index);
+  if constexpr (Shape::kBulk)
+    chunk.landed.arrive_expecting(quads * (sizeof(QuadHeads) + Shape::kHeads * sizeof(QuadSlice)));
+  copy_to_chunk<Shape>(chunk.heads, staging.heads_of(call.query_of(task.first_head), first),
+                       quads * sizeof(QuadHeads), chunk.landed);
+#pragma unroll
+  for (int h = 0; h < Shape::kHeads; ++h) {
+    copy_to_chunk<Shape>(chunk.slices[h], staging.slice_of(task.first_head + h, task.slice, first),
+                         quads * sizeof(QuadSlice), chunk.landed);
+  }
+  if constexpr (!Shape::kBulk) chunk.landed.arrive_after_copies();
+}
+
 // A helper takes one column of one quad.
-template <int Heads>
-__device__ __forceinline__ void write_chunk(const NetCall& call, const Task& task, const Chunk<Heads>& chunk,
-                                            int index) {
+template <class Shape>
+__device__ __forceinline__ void write_chunk(const NetCall& call, const Task<Shape>& task,
+                                            const Chunk<Shape>& chunk, int index) {
   const int quad = static_cast<int>(threadIdx.x - kMathThreads) / kSliceColumns;
   const int column = static_cast<int>(threadIdx.x % kSliceColumns);
   if (quad >= task.quads_in(index)) return;
 #pragma unroll
-  for (int h = 0; h < Heads; ++h) {
+  for (int h = 0; h < Shape::kHeads; ++h) {
     const Four* parts = &chunk.parts[quad][h][column / kWarpColumns][column % kWarpColumns];
     const auto pair = [parts](int lane) {
       return plus(parts[lane * kWarpColumns], parts[lane * kWarpColumns + kWarpLanes / 2]);
@@ -222,31 +246,32 @@ __device__ __forceinline__ void write_chunk(const NetCall& call, const Task& tas
   }
 }
 
-template <int Heads>
-__global__ void __launch_bounds__(kThreads, 1) recur_staged(NetCall call, Staging staging) {
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1) recur_staged(NetCall call, Staging staging) {
   extern __shared__ float4 shared[];
-  auto* chunks = reinterpret_cast<Chunk<Heads>*>(shared);
+  auto* chunks = reinterpret_cast<Chunk<Shape>*>(shared);
   ptx::allow_next_kernel();
-  const bool loads = threadIdx.x == kMathThreads;
-  if (loads) {
-    for (int i = 0; i < kBuffers; ++i) chunks[i].landed.init(1);
+  const bool leads = threadIdx.x == kMathThreads;
+  const bool loads = leads || !Shape::kBulk;
+  if (leads) {
+    for (int i = 0; i < kBuffers; ++i) chunks[i].landed.init(Shape::kBulk ? 1 : Shape::kHelperThreads);
     ptx::publish_barriers();
   }
   __syncthreads();
   ptx::wait_for_prior_kernels();
 
-  const Task task{call.requests.at(static_cast<int>(blockIdx.z)), static_cast<int>(blockIdx.y) * Heads,
-                  static_cast<int>(blockIdx.x)};
+  const Task<Shape> task{call.requests.at(static_cast<int>(blockIdx.z)),
+                         static_cast<int>(blockIdx.y) * Shape::kHeads, static_cast<int>(blockIdx.x)};
   if (!task.request.is_live()) return;
   // The shuffle tells the compiler that warps stay whole.
   if (__shfl_sync(kAllLanes, threadIdx.x / kWarpLanes, 0) < kMathWarps) {
-    MathLane<Heads> lane(call, task);
+    MathLane<Shape> lane(call, task);
 #pragma unroll 1
     for (int index = 0; index < task.chunks(); ++index) {
-      Chunk<Heads>& chunk = chunks[index % kBuffers];
+      Chunk<Shape>& chunk = chunks[index % kBuffers];
       chunk.landed.wait(index / kBuffers % 2);
       lane.take_chunk(chunk, index);
-      ptx::sync_numbered<kThreads>(kChunkComputed);
+      ptx::sync_numbered<Shape::kThreads>(kChunkComputed);
     }
     return;
   }
@@ -255,33 +280,28 @@ __global__ void __launch_bounds__(kThreads, 1) recur_staged(NetCall call, Stagin
   }
 #pragma unroll 1
   for (int index = 0; index < task.chunks(); ++index) {
-    Chunk<Heads>& chunk = chunks[index % kBuffers];
+    Chunk<Shape>& chunk = chunks[index % kBuffers];
     __syncwarp();
-    ptx::sync_numbered<kThreads>(kChunkComputed);
+    ptx::sync_numbered<Shape::kThreads>(kChunkComputed);
     chunk.landed.wait(index / kBuffers % 2);
     write_chunk(call, task, chunk, index);
     __syncwarp();
-    ptx::sync_numbered<kHelperThreads>(kChunkWritten);
+    ptx::sync_numbered<Shape::kHelperThreads>(kChunkWritten);
     if (loads) load_chunk(call, staging, task, chunk, index + kBuffers);
   }
 }
 
-template <int Heads>
-void launch_heads(const NetCall& call, const Staging& staging, Stream stream) {
-  const Grid grid{.blocks = dim3(kSlices, call.value_heads() / Heads, call.requests.count),
-                  .threads = dim3(kThreads),
-                  .shared_bytes = kBuffers * sizeof(Chunk<Heads>)};
-  launch_kernel<recur_staged<Heads>>(grid, stream, call, staging);
+template <class Shape>
+void launch_shape(const NetCall& call, const Staging& staging, Stream stream) {
+  static_assert(Shape::kBulk || kBuffers * sizeof(Chunk<Shape>) <= kPortableSharedBytes);
+  const Grid grid{.blocks = dim3(kSlices, call.value_heads() / Shape::kHeads, call.requests.count),
+                  .threads = dim3(Shape::kThreads),
+                  .shared_bytes = kBuffers * sizeof(Chunk<Shape>)};
+  launch_kernel<recur_staged<Shape>>(grid, stream, call, staging);
 }
 
-}  // namespace
-
-void launch_staged(const NetCall& call, int heads_per_block, std::byte* staging, Stream stream) {
-  WorkspaceCursor memory(staging);
-  const Staging staged(call, memory);
-  launch_staging(call, staged, stream);
-  constexpr std::array kLaunches{launch_heads<1>, launch_heads<2>, launch_heads<3>};
-  kLaunches.at(heads_per_block - 1)(call, staged, stream);
-}
+extern template void launch_shape<StagedShape<1, true>>(const NetCall&, const Staging&, Stream);
+extern template void launch_shape<StagedShape<2, true>>(const NetCall&, const Staging&, Stream);
+extern template void launch_shape<StagedShape<3, true>>(const NetCall&, const Staging&, Stream);
 
 }  // namespace samebits::deltanet

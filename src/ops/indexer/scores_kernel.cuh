@@ -1,5 +1,7 @@
 // The kernel of scoring. Block (x, y) takes group x of a request's rows, and every gridDim.y-th tile of its
 // keys from tile y on, so a short context under a high max_kv_length still spreads over the blocks.
+#pragma once
+
 #include <algorithm>
 
 #include "core/launch.cuh"
@@ -11,21 +13,20 @@
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::indexer {
-namespace {
 
-constexpr int kThreads = ptx::kWarpgroupThreads;
-constexpr int kChunkBytes = sizeof(uint4);
-constexpr int kSlabBytes = kSlabChunks * kChunkBytes;
+inline constexpr int kThreads = ptx::kWarpgroupThreads;
+inline constexpr int kChunkBytes = sizeof(uint4);
+inline constexpr int kSlabBytes = kSlabChunks * kChunkBytes;
 // Eight threads copy this many consecutive keys. Pages hold a multiple of it, so they need one page.
-constexpr int kThreadKeys = kTileBlocks * kSlabChunks / kThreads;
+inline constexpr int kThreadKeys = kTileBlocks * kSlabChunks / kThreads;
 
 static_assert(kThreadKeys == 4 && kWarpLanes / kSlabChunks * kThreadKeys == kWarpBlocks,
               "a warp copies the keys that it multiplies");
 
-template <int Rows>
+template <int Rows, bool Wgmma>
 struct Memory {
-  // The tallest tile has room for two blocks on an SM only with two stages.
-  static constexpr int kStages = Rows == 64 ? 2 : 3;
+  // With a third, an SM would have no room for two blocks of its GPU's tallest tile.
+  static constexpr int kStages = Rows == (Wgmma ? 64 : 16) ? 2 : 3;
 
   QueryTile<Rows> queries;
   KeyTile stages[kStages];
@@ -126,13 +127,12 @@ __device__ __forceinline__ void store_lengths(const ScoreCall& call, const Found
   }
 }
 
-template <class Half, int Rows>
+template <class Half, int Rows, bool Wgmma>
 __global__ void __launch_bounds__(kThreads, Rows == 64 ? 2 : 4)
     score_blocks(const __grid_constant__ ScoreCall call) {
-  constexpr int kStages = Memory<Rows>::kStages;
-  constexpr bool kUsesWgmma = Rows > kQuadRows;
+  constexpr int kStages = Memory<Rows, Wgmma>::kStages;
   extern __shared__ __align__(1024) std::byte shared_memory[];
-  Memory<Rows>& memory = *reinterpret_cast<Memory<Rows>*>(shared_memory);
+  Memory<Rows, Wgmma>& memory = *reinterpret_cast<Memory<Rows, Wgmma>*>(shared_memory);
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
 
@@ -160,8 +160,8 @@ __global__ void __launch_bounds__(kThreads, Rows == 64 ? 2 : 4)
   for (int start = first; start < end; start += step) {
     // Past this barrier the tile has landed, and the one before it has been multiplied.
     ptx::wait_for_copy_groups<kStages - 2>();
-    if constexpr (kUsesWgmma) ptx::publish_to_async_readers();
-    if (kUsesWgmma || start == first) {
+    if constexpr (Wgmma) ptx::publish_to_async_readers();
+    if (Wgmma || start == first) {
       __syncthreads();
     } else {
       __syncwarp();
@@ -169,10 +169,10 @@ __global__ void __launch_bounds__(kThreads, Rows == 64 ? 2 : 4)
     loader.fetch(start + (kStages - 1) * step, next_page, memory.stages[free_stage]);
     next_page = loader.locate(start + kStages * step);
 
-    if constexpr (kUsesWgmma) {
+    if constexpr (Wgmma) {
       multiply_in_warpgroup<Half>(dots, memory.stages[stage], memory.queries);
     } else {
-      dots = multiply_in_warp<Half>(memory.stages[stage], memory.queries);
+      multiply_in_warp<Half>(dots, memory.stages[stage], memory.queries);
     }
     store_scores<Rows>(call, run, start, dots);
     free_stage = stage;
@@ -180,28 +180,22 @@ __global__ void __launch_bounds__(kThreads, Rows == 64 ? 2 : 4)
   }
 }
 
-template <int Rows>
+template <int Rows, bool Wgmma>
 void launch_rows(const ScoreCall& call, const Schedule& schedule, const Launch& launch) {
   const int groups = max_row_groups(call.batch, Rows);
   const int tiles = std::max(ceil_div(visible_blocks(call.batch.max_context), kTileBlocks), 1);
   const int most_splits = std::clamp(schedule.blocks_per_sm * usable_sms(launch) / groups, 1, tiles);
   // The fewest that leave no block more tiles than that many would.
   const int splits = ceil_div(tiles, ceil_div(tiles, most_splits));
-  const Grid grid{dim3(groups, splits), dim3(kThreads), sizeof(Memory<Rows>)};
+  const Grid grid{dim3(groups, splits), dim3(kThreads), sizeof(Memory<Rows, Wgmma>)};
   if (call.q.dtype == DType::bf16) {
-    launch_kernel<score_blocks<Bf16, Rows>>(grid, launch.stream, call);
+    launch_kernel<score_blocks<Bf16, Rows, Wgmma>>(grid, launch.stream, call);
   } else {
-    launch_kernel<score_blocks<F16, Rows>>(grid, launch.stream, call);
+    launch_kernel<score_blocks<F16, Rows, Wgmma>>(grid, launch.stream, call);
   }
 }
 
-}  // namespace
-
-void launch_scores(const ScoreCall& call, const Launch& launch) {
-  const Schedule& schedule = *std::ranges::find(kSchedules, launch.variant, &Schedule::name);
-  if (schedule.rows == 64) return launch_rows<64>(call, schedule, launch);
-  if (schedule.rows == 16) return launch_rows<16>(call, schedule, launch);
-  launch_rows<kQuadRows>(call, schedule, launch);
-}
+extern template void launch_rows<16, true>(const ScoreCall&, const Schedule&, const Launch&);
+extern template void launch_rows<64, true>(const ScoreCall&, const Schedule&, const Launch&);
 
 }  // namespace samebits::indexer
