@@ -42,6 +42,7 @@ Problem exl3_problem(Pools& pools, std::int64_t m, Size size, int segments) {
   Problem problem{.rotation = layers.rotation, .work = layers.work, .outputs = {{layers.common.out}}};
   std::size_t bytes = 0;
   for (const exl3::Schedule& schedule : exl3::linear_schedules()) {
+    if (schedule.sets == Sets::portable) continue;
     if (!is_plausible(schedule.route, m) || !schedule.takes(cut(0))) continue;
     problem.variants.push_back(schedule.name);
     bytes = std::max(bytes, exl3::workspace_bytes(cut(0), schedule.route));

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ops/exl3/problem.hpp"
+#include "ptx/target.cuh"
 
 namespace samebits::exl3 {
 
@@ -14,7 +15,7 @@ __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint3
     return __dp4a(state * kMul1Multiplier, 0x01010101U, 0x6400U);
   };
   std::uint32_t other = 0;
-  if (by_differences) {
+  if (by_differences && SAMEBITS_HOPPER_CODE != 0) {  // sm_120 takes five instructions over this one.
     asm("vabsdiff4.u32.u32.u32.add %0, %1, %2, %3;"
         : "=r"(other)
         : "r"(high * kMul1Multiplier), "r"(0), "r"(0x6400));

@@ -18,6 +18,7 @@ struct Schedule {
   Route route;
   void (*product)(Jobs, const Launch&);
   bool (*takes)(const Problem&);
+  Sets sets = Sets::hopper;
 };
 
 std::span<const Schedule> linear_schedules();

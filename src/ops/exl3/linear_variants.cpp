@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/kernel_set.hpp"
 #include "ops/exl3/kernels.hpp"
 
 #if SAMEBITS_HAS_CUDA
@@ -12,30 +13,66 @@ namespace {
 // Beyond this, decoding the weights again for every block of rows never pays.
 constexpr int kMaxWarpRows = 64;
 
+template <int Rows, std::size_t SharedBytes>
+bool fits_warps(const Problem& problem) {
+  return problem.rows() <= kMaxWarpRows && staged_bytes(problem, Rows) <= SharedBytes;
+}
+
+template <int MaxRows>
+bool has_at_most(const Problem& problem) {
+  return problem.rows() <= MaxRows;
+}
+
+bool takes_all(const Problem& /*problem*/) { return true; }
+
 template <int Rows>
 constexpr Schedule on_warps(std::string_view name, bool transforms_input) {
   return {name,
           {InputLayout::fragments, Rows, transforms_input, true},
           [](Jobs jobs, const Launch& launch) { launch_warp_product(jobs, launch, Rows); },
-          [](const Problem& problem) {
-            return problem.rows() <= kMaxWarpRows && warp_product_fits(problem, Rows);
-          }};
+          fits_warps<Rows, kMaxSharedBytes>};
+}
+
+constexpr Schedule on_portable_warps(std::string_view name, bool transforms_input) {
+  return {name,
+          {InputLayout::fragments, 8, transforms_input, true},
+          launch_portable_warp_product,
+          fits_warps<8, kPortableSharedBytes>,
+          Sets::portable};
 }
 
 template <int Rows>
 constexpr Schedule on_tiles(std::string_view name, bool splits) {
-  return {name,
-          {InputLayout::sorted_rows, Rows, false, splits},
-          launch_tile_product<Rows, false>,
-          [](const Problem&) { return true; }};
+  return {name, {InputLayout::sorted_rows, Rows, false, splits}, launch_tile_product<Rows, false>, takes_all};
 }
 
-constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),   on_warps<8>("warps_8", false),
-                                on_warps<16>("warps_16_fused", true), on_warps<16>("warps_16", false),
-                                on_tiles<256>("tile_256", false),     on_tiles<256>("tile_256_split", true),
-                                on_tiles<128>("tile_128", false),     on_tiles<128>("tile_128_split", true),
-                                on_tiles<64>("tile_64", false),       on_tiles<64>("tile_64_split", true),
-                                on_tiles<32>("tile_32", false),       on_tiles<32>("tile_32_split", true)};
+template <int Rows>
+constexpr Schedule on_mma_tiles(std::string_view name, bool splits,
+                                bool (*takes)(const Problem&) = takes_all) {
+  return {
+      name, {InputLayout::sorted_rows, Rows, false, splits}, launch_mma_product<Rows>, takes, Sets::portable};
+}
+
+constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),
+                                on_warps<8>("warps_8", false),
+                                on_warps<16>("warps_16_fused", true),
+                                on_warps<16>("warps_16", false),
+                                on_tiles<256>("tile_256", false),
+                                on_tiles<256>("tile_256_split", true),
+                                on_tiles<128>("tile_128", false),
+                                on_tiles<128>("tile_128_split", true),
+                                on_tiles<64>("tile_64", false),
+                                on_tiles<64>("tile_64_split", true),
+                                on_tiles<32>("tile_32", false),
+                                on_tiles<32>("tile_32_split", true),
+                                on_portable_warps("mma_warps_fused", true),
+                                on_portable_warps("mma_warps", false),
+                                on_mma_tiles<64>("mma_64", false),
+                                on_mma_tiles<64>("mma_64_split", true),
+                                on_mma_tiles<32>("mma_32", false),
+                                on_mma_tiles<32>("mma_32_split", true),
+                                on_mma_tiles<16>("mma_16", false),
+                                on_mma_tiles<16>("mma_16_split", true)};
 
 template <std::size_t Index>
 constexpr Variant<Exl3Linear> variant_at() {
@@ -44,17 +81,13 @@ constexpr Variant<Exl3Linear> variant_at() {
             launch_route(problem_of(op), kSchedules[Index].route, kSchedules[Index].product, launch);
           },
           [](const Exl3Linear& op) { return kSchedules[Index].takes(problem_of(op)); },
-          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].route); }};
+          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].route); },
+          kSchedules[Index].sets};
 }
 
 template <std::size_t... Index>
 constexpr auto variants_at(std::index_sequence<Index...> /*indices*/) {
   return std::array{variant_at<Index>()...};
-}
-
-template <int MaxRows>
-bool has_at_most(const Problem& problem) {
-  return problem.rows() <= MaxRows;
 }
 
 constexpr Schedule together_on_warps(std::string_view name, bool transforms_input) {
@@ -63,7 +96,7 @@ constexpr Schedule together_on_warps(std::string_view name, bool transforms_inpu
   return schedule;
 }
 
-// The limits on rows bound the workspace. Tall tiles share only the transform's launch.
+// The limits on rows bound the workspace. Hopper's tall tiles share only the transform's launch.
 constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
                                together_on_warps("warps_8", false),
                                Schedule{"tile_32_split",
@@ -89,7 +122,14 @@ constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
                                Schedule{"tile_256",
                                         {InputLayout::sorted_rows, 256, false, false},
                                         launch_tile_product<256, false>,
-                                        has_at_most<8192>}};
+                                        has_at_most<8192>},
+                               on_portable_warps("mma_warps_fused", true),
+                               on_portable_warps("mma_warps", false),
+                               on_mma_tiles<16>("mma_16_split", true, has_at_most<256>),
+                               on_mma_tiles<32>("mma_32_split", true, has_at_most<256>),
+                               on_mma_tiles<32>("mma_32", false, has_at_most<256>),
+                               on_mma_tiles<64>("mma_64_split", true, has_at_most<256>),
+                               on_mma_tiles<64>("mma_64", false, has_at_most<8192>)};
 
 std::vector<Problem> problems_of(const Exl3Linears& op) {
   std::vector<Problem> problems(op.layers.size());
@@ -99,14 +139,14 @@ std::vector<Problem> problems_of(const Exl3Linears& op) {
 
 template <std::size_t Index>
 constexpr Variant<Exl3Linears> together_at() {
-  return {kTogether[Index].name,
-          [](const Exl3Linears& op, const Launch& launch) {
-            launch_together(problems_of(op), kTogether[Index].route, kTogether[Index].product, launch);
-          },
-          [](const Exl3Linears& op) { return kTogether[Index].takes(problem_of(op.layers.front())); },
-          [](const Exl3Linears& op) {
-            return workspace_bytes_together(problems_of(op), kTogether[Index].route);
-          }};
+  return {
+      kTogether[Index].name,
+      [](const Exl3Linears& op, const Launch& launch) {
+        launch_together(problems_of(op), kTogether[Index].route, kTogether[Index].product, launch);
+      },
+      [](const Exl3Linears& op) { return kTogether[Index].takes(problem_of(op.layers.front())); },
+      [](const Exl3Linears& op) { return workspace_bytes_together(problems_of(op), kTogether[Index].route); },
+      kTogether[Index].sets};
 }
 
 constexpr Variant<Exl3Linears> kInTurn{

@@ -44,12 +44,21 @@ void launch_warp_product(Jobs jobs, const Launch& launch, int rows);
 // The same for several layers at once, in blocks of 8 rows.
 void launch_shared_warp_product(Jobs jobs, const Launch& launch);
 
-// Whether a segment of that many rows fits in shared memory.
-bool warp_product_fits(const Problem& problem, int rows);
+// That again for the portable set, as one kernel for all widths.
+void launch_portable_warp_product(Jobs jobs, const Launch& launch);
+
+// The shared memory that these three need: a segment of that many rows.
+inline std::size_t staged_bytes(const Problem& problem, int rows) {
+  return sizeof(F16) * problem.segments.slabs * kSlabSize * rows;
+}
 
 // On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
 // Unless it is Shared, the layers take turns.
 template <int Rows, bool Shared>
 void launch_tile_product(Jobs jobs, const Launch& launch);
+
+// The same tiles on mma.sync, for the portable set. `Rows` is 16, 32 or 64. The layers share one launch.
+template <int Rows>
+void launch_mma_product(Jobs jobs, const Launch& launch);
 
 }  // namespace samebits::exl3

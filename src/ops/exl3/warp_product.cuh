@@ -168,14 +168,16 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
   }
 }
 
-inline std::int64_t staged_bytes(const Problem& problem, int rows) {
-  return std::int64_t{2} * problem.segments.slabs * kSlabSize * rows;
-}
+template <int Capacity>
+struct WarpLaunch {
+  SharedLaunch<WarpParams, Capacity> all;
+  Grid grid;
+  bool has_few_warps;
+};
 
-template <class Loading, class Group, int RowTiles, int Capacity = 1>
-void launch_warps(Jobs jobs, const Launch& launch) {
-  // An SM has registers for 28 warps. Asking for over half of the shared memory
-  // spreads the blocks one to an SM.
+template <int RowTiles, int Capacity>
+WarpLaunch<Capacity> share_out_warps(Jobs jobs, const Launch& launch) {
+  // An SM has registers for 28 warps.
   constexpr int kMinWarps = 16;
   constexpr int kFusedWarps = 24;  // The idle ones transform the activations.
   constexpr int kMaxWarps = 28;
@@ -197,10 +199,17 @@ void launch_warps(Jobs jobs, const Launch& launch) {
              warps - busy_warps >= 8 ? busy_warps : 0},
             ceil_div(tiles_of(job), tiles_in_block));
   }
-  const auto shared_bytes =
-      std::max<std::size_t>(staged_bytes(first, RowTiles * 8), kMaxSharedBytes / 2 + 1024);
-  const Grid grid{dim3(all.blocks(), segments.count, row_blocks), 32U * warps, shared_bytes};
-  if (busy_warps <= kMinWarps)
+  return {all,
+          {dim3(all.blocks(), segments.count, row_blocks), 32U * warps, staged_bytes(first, RowTiles * 8)},
+          busy_warps <= kMinWarps};
+}
+
+template <class Loading, class Group, int RowTiles, int Capacity = 1>
+void launch_warps(Jobs jobs, const Launch& launch) {
+  auto [all, grid, has_few_warps] = share_out_warps<RowTiles, Capacity>(jobs, launch);
+  // Asking for over half of the shared memory spreads the blocks one to an SM.
+  grid.shared_bytes = std::max(grid.shared_bytes, kMaxSharedBytes / 2 + 1024);
+  if (has_few_warps)
     return launch_kernel<warp_product<Loading, Group, RowTiles, true, Capacity>>(grid, launch.stream, all);
   launch_kernel<warp_product<Loading, Group, RowTiles, false, Capacity>>(grid, launch.stream, all);
 }

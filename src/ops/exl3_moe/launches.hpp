@@ -12,6 +12,10 @@ namespace samebits::exl3_moe {
 template <int Rows>
 void launch_product(const Layer& layer, const Product& product, const Launch& launch);
 
+// The same on mma.sync, for the portable set. `Rows` is 16, 32 or 64.
+template <int Rows>
+void launch_mma_product(const Layer& layer, const Product& product, const Launch& launch);
+
 using ProductLauncher = std::function<void(const Layer&, const Product&, const Launch&)>;
 
 // A dependent launch for each phase.

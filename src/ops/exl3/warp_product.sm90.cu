@@ -2,10 +2,6 @@
 
 namespace samebits::exl3 {
 
-bool warp_product_fits(const Problem& problem, int rows) {
-  return staged_bytes(problem, rows) <= static_cast<std::int64_t>(kMaxSharedBytes);
-}
-
 void launch_warp_product(Jobs jobs, const Launch& launch, int rows) {
   with_width_group(jobs.front().problem.weights, [&]<class Group>(Group) {
     if (rows == 8) return launch_warps<LoadAhead<2>, Group, 1>(jobs, launch);

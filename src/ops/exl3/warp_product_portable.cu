@@ -1,0 +1,11 @@
+#include "ops/exl3/warp_product.cuh"
+
+namespace samebits::exl3 {
+
+void launch_portable_warp_product(Jobs jobs, const Launch& launch) {
+  const WarpLaunch warps = share_out_warps<1, kMaxJobs>(jobs, launch);
+  launch_kernel<warp_product<LoadAhead<2>, AllWidths, 1, true, kMaxJobs>>(warps.grid, launch.stream,
+                                                                          warps.all);
+}
+
+}  // namespace samebits::exl3
