@@ -1,0 +1,11 @@
+"""Runs transformers' models on samebits. The import registers an attention function and an EXL3 loader."""
+
+from samebits.transformers import attention, quantizer
+from samebits.transformers.loading import from_pretrained
+from samebits.transformers.patching import patch
+from samebits.transformers.report import Report
+
+__all__ = ["Report", "from_pretrained", "patch"]
+
+attention.register()
+quantizer.register()

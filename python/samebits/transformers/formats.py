@@ -1,0 +1,85 @@
+"""What a config says of quantization. Which modules are quantized is never taken from it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from samebits.errors import InvalidArgument
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+FLOAT_TYPES = (torch.float32, *HALF_TYPES)
+BLOCK = 128
+
+# Small matrices whose errors matter much, as in the engine.
+_NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "index_qk_proj"}
+
+
+def blocks(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def _scheme(config: PreTrainedConfig) -> dict[str, Any]:
+    return dict(getattr(config, "quantization_config", None) or {})
+
+
+@dataclass(frozen=True)
+class Formats:
+    exl3: bool
+    ue8m0: bool
+    quantizes: bool
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, quant: str | None) -> Self:
+        if quant not in (None, "fp8"):
+            raise InvalidArgument(f"quant must be 'fp8' or None, not {quant!r}")
+        scheme = _scheme(config)
+        tail = getattr(config, "hybrid_tr3_tail", None)
+        in_pieces = isinstance(tail, dict) and tail.get("format") == "exl3-trellis"
+        exl3 = in_pieces or scheme.get("quant_method") == "exl3"
+        if quant and exl3:
+            raise InvalidArgument("an EXL3 model is already quantized, and cannot be quantized to fp8")
+        return cls(exl3, scheme.get("scale_fmt") == "ue8m0", quant is not None)
+
+    def quantizes_module(self, path: str) -> bool:
+        in_a_layer = re.search(r"(^|\.)\d+\.", path) is not None
+        return self.quantizes and in_a_layer and path.rpartition(".")[2] not in _NEVER_QUANTIZED
+
+    def note_in(self, config: PreTrainedConfig) -> None:
+        """So that save_pretrained writes an FP8 checkpoint."""
+        if not _scheme(config):
+            scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
+            config.quantization_config = scheme | {"weight_block_size": [BLOCK, BLOCK]}
+
+
+def _require(section: Any, path: str, **options: list[object]) -> None:
+    for key, allowed in options.items():
+        value = section.get(key) if isinstance(section, dict) else None
+        if value not in allowed:
+            raise InvalidArgument(f"{path}.{key} is {value!r}, but must be {allowed[0]!r}")
+
+
+def require_loadable(config: PreTrainedConfig) -> None:
+    scheme, path = _scheme(config), "quantization_config"
+    method = scheme.get("quant_method")
+    if Formats.of(config, None).exl3:
+        # A codebook without a marker would pass for 3inst.
+        _require(scheme, path, codebook=["3inst", "mcg", "mul1", None])
+    elif method == "fp8":
+        _require(scheme, path, weight_block_size=[[BLOCK, BLOCK]], activation_scheme=["dynamic", None])
+        _require(scheme, path, fmt=["e4m3", None], scale_fmt=["float", "ue8m0", None])
+    elif method == "compressed-tensors":
+        _require(scheme, path, format=["float-quantized", None], kv_cache_scheme=[None])
+        _require(scheme, path, transform_config=[None, {}])
+        for name, group in (scheme.get("config_groups") or {"group_0": {}}).items():
+            where = f"{path}.config_groups.{name}"
+            _require(group, where, output_activations=[None])
+            _require(group.get("weights"), f"{where}.weights", block_structure=[[BLOCK, BLOCK]])
+            inputs = group.get("input_activations")
+            _require(inputs, f"{where}.input_activations", group_size=[BLOCK], dynamic=[True], type=["float"])
+    elif scheme:
+        raise InvalidArgument(
+            f"{path}.quant_method is {method!r}, but must be fp8, compressed-tensors or exl3"
+        )

@@ -1,0 +1,237 @@
+"""Fills a model that has no memory yet from a checkpoint, one module at a time."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from samebits.errors import DeviceError, InvalidArgument
+from samebits.json_files import read_settings
+from samebits.transformers import replacements
+from samebits.transformers.checkpoint import INDEX, Checkpoint, weight_files
+from samebits.transformers.experts import Router, StackedExperts
+from samebits.transformers.formats import FLOAT_TYPES, HALF_TYPES, Formats, require_loadable
+from samebits.transformers.layers import RmsNorm
+from samebits.transformers.linear import Linear
+from samebits.transformers.module import frozen
+from samebits.transformers.patching import children_first, patch, replace
+from samebits.transformers.weight_reader import WeightReader
+
+
+def from_pretrained(
+    model: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    quant: str | None = None,
+    revision: str | None = None,
+) -> PreTrainedModel:
+    """A patched causal language model, from a 16-bit, block-FP8 or EXL3 checkpoint.
+
+    `model` is a folder or a Hugging Face id. Quantized weights stay as they are stored, and no code from the
+    checkpoint runs. `quant="fp8"` quantizes 16-bit matrices as they are read.
+    """
+    place = usable_device(device)
+    folder = _folder(model, revision)
+    empty = empty_model(folder)
+    empty.config.name_or_path = os.fspath(model)
+    return load(empty, [folder / name for name in weight_files(folder)], place, quant)
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InvalidArgument(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f"PyTorch finds no GPU {device}")
+    return device
+
+
+def _folder(model: str | os.PathLike[str], revision: str | None) -> Path:
+    path = Path(os.path.expanduser(model))
+    if model and path.is_dir():
+        return path
+    if not isinstance(model, str):
+        raise InvalidArgument(f"there is no folder {os.fspath(model)!r}")
+    # An unsupported model is refused before its weights are fetched.
+    folder = _fetch(model, ["config.json", "generation_config.json", INDEX], revision)
+    _config(folder)
+    files = weight_files(folder)
+    return folder if all((folder / name).is_file() for name in files) else _fetch(model, files, folder.name)
+
+
+def _fetch(hub_id: str, files: list[str], revision: str | None) -> Path:
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=files, revision=revision))
+    except Exception as error:  # Those of whichever HTTP library the client uses.
+        raise InvalidArgument(
+            f"{hub_id!r} is no folder, and cannot be fetched: {_one_line(error)}"
+        ) from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _config(folder: Path) -> PreTrainedConfig:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise InvalidArgument(f"{folder} has no config.json")
+    settings = read_settings(path)
+    if "auto_map" in settings:
+        raise InvalidArgument(f"{path} has an auto_map, but no code from a checkpoint is run")
+    if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InvalidArgument(f"{path} has model_type {kind!r}, which is no causal model of transformers")
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each config class validates in its own way.
+        raise InvalidArgument(f"{path} is refused by transformers: {_one_line(error)}") from error
+    require_loadable(config)
+    return config
+
+
+def empty_model(folder: Path) -> PreTrainedModel:
+    """The checkpoint's architecture on the meta device."""
+    config = _config(folder)
+    with torch.device("meta"):
+        # Whatever the config asks for, these two fetch no kernel from the hub.
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config,
+            dtype=torch.bfloat16,
+            trust_remote_code=False,
+            attn_implementation=None,
+            experts_implementation=None,
+        )
+    if scheme := getattr(config, "quantization_config", None):
+        model.config.quantization_config = scheme  # The text model of a multimodal config lacks it.
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def load(
+    model: PreTrainedModel, files: list[Path], device: torch.device, quant: str | None
+) -> PreTrainedModel:
+    """Fills a model on the meta device, and patches it."""
+    Loader(model, Checkpoint(files), device, quant).load()
+    patch(model, quant)
+    return model
+
+
+class Loader:
+    def __init__(
+        self, model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device, quant: str | None = None
+    ) -> None:
+        self.model = model
+        self.checkpoint = checkpoint
+        self.device = device
+        embedding = model.get_input_embeddings()
+        path = next(path for path, module in model.named_modules() if module is embedding)
+        self._root = next((root for root in self._roots() if self._under(root, path) in checkpoint), None)
+        self._embedding = self.stored_name(f"{path}.weight")
+        dtype = checkpoint.peek(self._embedding).dtype
+        if dtype not in HALF_TYPES:
+            raise InvalidArgument(f"tensor {self._embedding} is {dtype}, but must be bf16 or f16")
+        self.reader = WeightReader(checkpoint, Formats.of(model.config, quant), dtype)
+
+    def _roots(self) -> list[str]:
+        base = self.model.base_model_prefix
+        return [f"{base}.", f"{base}.language_model.", ""]
+
+    def _under(self, root: str, path: str) -> str:
+        return f"{root}{path.removeprefix(f'{self.model.base_model_prefix}.')}.weight"
+
+    def stored_name(self, path: str) -> str:
+        """Checkpoints differ in what they put before the decoder's names."""
+        base = f"{self.model.base_model_prefix}."
+        if self._root is None or not (path.startswith(base) or self.model.base_model is self.model):
+            return path
+        return self._root + path.removeprefix(base)
+
+    def load(self) -> None:
+        model = self.model
+        model.config.dtype = self.reader.dtype
+        model._weight_conversions = []  # Tensors are saved as they are held.
+        self._compute_buffers()
+        tied = self._tied_modules()
+        for owner, name, path in children_first(model):
+            if path not in tied:
+                self._load_module(owner, name, path)
+        self._load_tensors(model, "")
+        for path, source in tied.items():
+            self._tie(path, source)
+        for name in self.checkpoint.untaken():
+            if name.endswith("rotary_emb.inv_freq") or name.startswith("mtp.") or ".visual." in name:
+                self.checkpoint.drop(name)
+        self.checkpoint.refuse_untaken()
+        model.eval()
+
+    def _compute_buffers(self) -> None:
+        """Those that are never stored, such as RoPE's frequencies."""
+        for path, buffer in list(self.model.named_non_persistent_buffers()):
+            owner, _, name = path.rpartition(".")
+            setattr(self.model.get_submodule(owner), name, torch.empty_like(buffer, device=self.device))
+        self.model.initialize_weights()
+
+    def _tied_modules(self) -> dict[str, str]:
+        """exllamav3's converter stores a head of its own even where the config ties it."""
+        tied = {
+            key.removesuffix(".weight"): source for key, source in self.model.all_tied_weights_keys.items()
+        }
+        stored = [f"{path}.{kind}" in self.checkpoint for path in tied for kind in ("trellis", "weight")]
+        if self.reader.formats.exl3 and any(stored):
+            self.model.config.tie_word_embeddings = False
+            self.model.all_tied_weights_keys = {}
+            return {}
+        return tied
+
+    def _tie(self, path: str, source: str) -> None:
+        module, weight = self.model.get_submodule(path), self.model.get_parameter(source)
+        if (name := f"{path}.weight") in self.checkpoint:
+            repeat = self.checkpoint.take(name, weight.shape, [weight.dtype])
+            if not torch.equal(repeat.to(self.device), weight):
+                raise InvalidArgument(f"config.json ties tensor {name} to the embeddings, but it differs")
+        module.weight = weight
+        self._load_tensors(module, f"{path}.")
+
+    def _load_module(self, owner: nn.Module, name: str, path: str) -> None:
+        empty: Any = replacements.replacement(owner, name)
+        if type(empty) in (Linear, Router):
+            layer = self.linear(path, empty)
+            replace(
+                owner, name, layer if type(empty) is Linear else Router(layer, empty.k, empty.renormalize)
+            )
+        elif isinstance(empty, StackedExperts):
+            replace(owner, name, self.experts(path, empty))
+        else:
+            self._load_tensors(getattr(owner, name), f"{path}.", as_stored=isinstance(empty, RmsNorm))
+
+    def linear(self, path: str, empty: Linear) -> Linear:
+        name = self.stored_name(path)
+        layer = self.reader.linear(name, empty.in_features, empty.out_features, empty.bias is not None)
+        return self.reader.placed(layer, path, self.device)
+
+    def experts(self, path: str, empty: StackedExperts) -> nn.Module:
+        count, hidden, intermediate = empty.down_proj.shape
+        name = self.stored_name(path)
+        return self.reader.experts(name, count, hidden, intermediate, self.device, empty.activation)
+
+    def _load_tensors(self, module: nn.Module, prefix: str, as_stored: bool = False) -> None:
+        """Its own tensors that are still empty. PyTorch's code needs its parameters in one dtype."""
+        for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if not empty.is_meta:
+                continue
+            dtypes = FLOAT_TYPES if empty.is_floating_point() else [empty.dtype]
+            stored = self.checkpoint.take(self.stored_name(prefix + name), empty.shape, dtypes)
+            dtype = self.reader.dtype if empty.dtype in HALF_TYPES else empty.dtype
+            tensor = stored.to(self.device, stored.dtype if as_stored else dtype, copy=True)
+            setattr(module, name, frozen(tensor) if isinstance(empty, nn.Parameter) else tensor)
