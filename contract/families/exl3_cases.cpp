@@ -89,8 +89,6 @@ constexpr Shape kShapes[] = {
     {{mul1, 4}, 19, 200, 500, f16, f32, f32, Kind::non_finite},
     {{mcg, 4}, 24, 128, 512, bf16, f32, kNoBias, Kind::tiny},
     {{three_inst, 1}, 2, 128, 16384, f32, f32, kNoBias, Kind::long_sum},
-    // A segment of 8 rows fits in Hopper's shared memory, and not in that of other GPUs.
-    {{mcg, 2}, 3, 128, 25600},
 };
 
 std::vector<Shape> all_shapes() {
@@ -108,6 +106,8 @@ std::vector<Shape> all_shapes() {
       shapes.push_back({format, m, n, k, f16, turn % 3 == 0 ? f16 : f32, kNoBias, Kind::sampled});
     }
   }
+  // A segment of 8 rows fits in Hopper's shared memory, and not in that of other GPUs.
+  shapes.push_back({{mcg, 2}, 3, 128, 25600});
   return shapes;
 }
 
