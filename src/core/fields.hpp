@@ -1,4 +1,4 @@
-// The fields of a plain struct as a tuple, so that a binding is written once for every op.
+// The fields of a plain struct, so that a binding is written once for every op.
 #pragma once
 
 #include <cstddef>
@@ -29,43 +29,49 @@ consteval std::size_t count_fields() {
 template <class Struct>
 inline constexpr std::size_t kFieldCount = detail::count_fields<std::remove_cv_t<Struct>>();
 
-// References to the fields, in order. They are const if `value` is.
-template <class Struct>
-constexpr auto tie_fields(Struct& value) {
+// Returns use(the fields, in order). They are const if `value` is. Far quicker to compile than a tuple.
+template <class Struct, class Use>
+constexpr auto apply_fields(Struct& value, const Use& use) {
   static_assert(std::is_aggregate_v<Struct>);
   static_assert(kFieldCount<Struct> >= 1 && kFieldCount<Struct> <= 20, "add a line below");
-#define SAMEBITS_TIE(count, ...)                  \
+#define SAMEBITS_APPLY(count, ...)                \
   if constexpr (kFieldCount<Struct> == (count)) { \
     auto& [__VA_ARGS__] = value;                  \
-    return std::tie(__VA_ARGS__);                 \
+    return use(__VA_ARGS__);                      \
   }
-  SAMEBITS_TIE(1, a)
-  SAMEBITS_TIE(2, a, b)
-  SAMEBITS_TIE(3, a, b, c)
-  SAMEBITS_TIE(4, a, b, c, d)
-  SAMEBITS_TIE(5, a, b, c, d, e)
-  SAMEBITS_TIE(6, a, b, c, d, e, f)
-  SAMEBITS_TIE(7, a, b, c, d, e, f, g)
-  SAMEBITS_TIE(8, a, b, c, d, e, f, g, h)
-  SAMEBITS_TIE(9, a, b, c, d, e, f, g, h, i)
-  SAMEBITS_TIE(10, a, b, c, d, e, f, g, h, i, j)
-  SAMEBITS_TIE(11, a, b, c, d, e, f, g, h, i, j, k)
-  SAMEBITS_TIE(12, a, b, c, d, e, f, g, h, i, j, k, l)
-  SAMEBITS_TIE(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
-  SAMEBITS_TIE(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
-  SAMEBITS_TIE(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
-  SAMEBITS_TIE(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
-  SAMEBITS_TIE(17, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q)
-  SAMEBITS_TIE(18, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r)
-  SAMEBITS_TIE(19, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s)
-  SAMEBITS_TIE(20, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t)
-#undef SAMEBITS_TIE
+  SAMEBITS_APPLY(1, a)
+  SAMEBITS_APPLY(2, a, b)
+  SAMEBITS_APPLY(3, a, b, c)
+  SAMEBITS_APPLY(4, a, b, c, d)
+  SAMEBITS_APPLY(5, a, b, c, d, e)
+  SAMEBITS_APPLY(6, a, b, c, d, e, f)
+  SAMEBITS_APPLY(7, a, b, c, d, e, f, g)
+  SAMEBITS_APPLY(8, a, b, c, d, e, f, g, h)
+  SAMEBITS_APPLY(9, a, b, c, d, e, f, g, h, i)
+  SAMEBITS_APPLY(10, a, b, c, d, e, f, g, h, i, j)
+  SAMEBITS_APPLY(11, a, b, c, d, e, f, g, h, i, j, k)
+  SAMEBITS_APPLY(12, a, b, c, d, e, f, g, h, i, j, k, l)
+  SAMEBITS_APPLY(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
+  SAMEBITS_APPLY(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+  SAMEBITS_APPLY(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
+  SAMEBITS_APPLY(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+  SAMEBITS_APPLY(17, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q)
+  SAMEBITS_APPLY(18, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r)
+  SAMEBITS_APPLY(19, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s)
+  SAMEBITS_APPLY(20, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t)
+#undef SAMEBITS_APPLY
+}
+
+// References to the fields.
+template <class Struct>
+constexpr auto tie_fields(Struct& value) {
+  return apply_fields(value, [](auto&... fields) { return std::tie(fields...); });
 }
 
 // Calls visit(field) for each field, in order.
 template <class Struct, class Visit>
 constexpr void for_each_field(Struct& value, Visit&& visit) {
-  std::apply([&](auto&... fields) { (visit(fields), ...); }, tie_fields(value));
+  apply_fields(value, [&](auto&... fields) { (visit(fields), ...); });
 }
 
 }  // namespace samebits
