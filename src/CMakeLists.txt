@@ -1,10 +1,12 @@
 samebits_glob_sources(sources)
 add_library(samebits STATIC ${sources})
-add_library(samebits::samebits ALIAS samebits)
 samebits_embed_text(samebits kH100TuningTable core/tuning_h100.txt)
 samebits_embed_text(samebits kPortableTuningTable core/tuning_portable.txt)
 list(JOIN SAMEBITS_PORTABLE_ARCHITECTURES "," capabilities)
 set_source_files_properties(core/hardware.cpp PROPERTIES COMPILE_DEFINITIONS SAMEBITS_PORTABLE_CAPABILITIES=${capabilities})
+set_source_files_properties(capi/boundary.cpp PROPERTIES COMPILE_DEFINITIONS SAMEBITS_VERSION="${PROJECT_VERSION}")
+# It only copies fields, for every op, and takes far longer to compile at a higher level.
+set_source_files_properties(capi/ops.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(samebits PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits PRIVATE samebits_flags fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
                                        OpenSSL::Crypto)
