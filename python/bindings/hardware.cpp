@@ -6,10 +6,12 @@
 
 #include "bindings.hpp"
 #include "numerics/tensor_core.hpp"
+#include "samebits/samebits.h"
 
 namespace samebits {
 
 void bind_hardware(nb::module_& module) {
+  module.attr("ABI_VERSION") = SAMEBITS_ABI_VERSION;
   module.def("gpu_count", gpu_count);
   module.def("gpu_capability", [](int gpu) { return gpu_info(gpu).compute_capability; });
   module.def("gpu_sm_count", [](int gpu) { return gpu_info(gpu).sm_count; });

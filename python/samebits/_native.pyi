@@ -10,6 +10,7 @@ from torch import Tensor
 VERSION: str
 NUMERICS_VERSION: int
 OP_NAMES: list[str]
+ABI_VERSION: int
 
 class ModelInfo:
     architecture: str

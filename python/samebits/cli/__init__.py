@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samebits import _native
-from samebits.cli import kld, logits, native, replay, run, verify
+from samebits.cli import info, kld, logits, native, replay, run, verify
 from samebits.errors import Error, InvalidArgument
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "replay": replay,
     "verify": verify,
     "kld": kld,
+    "info": info,
 }
 _REFUSED = 2
 _BY_SIGNAL = 128
