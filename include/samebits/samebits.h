@@ -13,8 +13,8 @@
 //
 // Any function may be called from any thread. Structs and lists are read only during the call. All text that
 // comes back, except samebits_last_error()'s, lives as long as the library.
-#ifndef SAMEBITS_SAMEBITS_H_
-#define SAMEBITS_SAMEBITS_H_
+#ifndef SAMEBITS_H
+#define SAMEBITS_H
 
 // NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C.
 #include <stddef.h>

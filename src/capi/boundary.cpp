@@ -25,7 +25,7 @@ struct StatusError : Error {
 };
 
 samebits_status report(samebits_status status, std::string_view text) noexcept {
-  text = {text.data(), std::min(text.size(), last_error.size() - 1)};
+  text.remove_suffix(text.size() - std::min(text.size(), last_error.size() - 1));
   const auto is_control = [](unsigned char letter) { return letter < ' '; };
   *std::replace_copy_if(text.begin(), text.end(), last_error.begin(), is_control, ' ') = '\0';
   return status;

@@ -40,7 +40,7 @@ consteval auto name_of_field() {
 struct Addresses {
   template <class... Fields>
   constexpr auto operator()(const Fields&... fields) const {
-    return std::array<const void*, sizeof...(Fields)>{&fields...};
+    return std::array<const void*, sizeof...(Fields)>{static_cast<const void*>(&fields)...};
   }
 };
 
