@@ -1,12 +1,11 @@
 // The steps that every quantizing kernel applies to its octets.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <cstdint>
 
 #include "ops/fp8/quantize_order.hpp"
 #include "ops/rows/octet.cuh"
+#include "ptx/target.cuh"
 
 namespace samebits {
 
@@ -30,6 +29,17 @@ __device__ __forceinline__ std::uint32_t largest_magnitude(const RawOctet (&raw)
   return bits_of(dtype == DType::bf16 ? widen(Bf16{bits}) : widen(F16{bits}));
 }
 
+// `low` in the low byte. CUDA's own conversion goes through float64 where a GPU lacks the instruction.
+__device__ __forceinline__ std::uint16_t narrow_fp8_pair(float low, float high) {
+#if SAMEBITS_HOPPER_CODE
+  std::uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return narrow<E4m3>(low).bits | narrow<E4m3>(high).bits << 8;
+#endif
+}
+
 // Stores octet / scale as e4m3 in the columns before `width`. Vector needs rows aligned to 8 bytes.
 template <bool Vector>
 __device__ __forceinline__ void store_quantized(E4m3* row, int column, int width, const Octet& octet,
@@ -37,9 +47,8 @@ __device__ __forceinline__ void store_quantized(E4m3* row, int column, int width
   std::uint32_t pairs[kOctet / 2];
 #pragma unroll
   for (int i = 0; i < kOctet; i += 2) {
-    pairs[i / 2] = __nv_cvt_float2_to_fp8x2({corrected_quotient(octet[i], scale, reciprocal),
-                                             corrected_quotient(octet[i + 1], scale, reciprocal)},
-                                            __NV_SATFINITE, __NV_E4M3);
+    pairs[i / 2] = narrow_fp8_pair(corrected_quotient(octet[i], scale, reciprocal),
+                                   corrected_quotient(octet[i + 1], scale, reciprocal));
   }
   if constexpr (Vector) {
     if (column < width) {
