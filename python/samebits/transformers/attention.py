@@ -59,7 +59,9 @@ def why_unsupported(model: Any) -> str:
     if others:
         return f"the model has layers of {min(others)}, which samebits attention does not support"
     layers = [module for module in model.modules() if is_attention(module)]
-    if not layers or not model._supports_attention_backend or not model._can_set_attn_implementation():
+    # Such a model hands its mask on without looking into it.
+    passes_mask = model._supports_attention_backend or model._supports_flash_attn
+    if not layers or not passes_mask or not model._can_set_attn_implementation():
         return "the model's attention function cannot be replaced"
     if not getattr(config, "is_causal", True) or not all(getattr(x, "is_causal", False) for x in layers):
         return "samebits attention is only causal"

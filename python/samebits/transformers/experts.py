@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits import ops
 from samebits.errors import InvalidArgument
 from samebits.ops.activation import Activation
-from samebits.transformers.formats import blocks
+from samebits.transformers.formats import BLOCK, blocks
 from samebits.transformers.linear import Linear
 from samebits.transformers.module import Module, frozen
 
@@ -67,6 +67,31 @@ class Experts(Module):
             shared=shared,
             shared_gate=shared_gate,
         )
+
+    def _separate(self) -> dict[str, Linear]:
+        """Views of each expert's layers, by prefix, if a checkpoint cannot store them as they are held."""
+        return {}
+
+    def _after_loading(self, layers: Sequence[Linear]) -> None:
+        pass
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not (layers := self._separate()):
+            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name, layer in layers.items():
+            layer.state_dict(destination=destination, prefix=prefix + name)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any) -> None:
+        if not (layers := self._separate()):
+            super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+            return
+        unused = {key: tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        for name, layer in layers.items():
+            own = {key: unused.pop(key) for key in layer.state_dict(prefix=prefix + name) if key in unused}
+            layer._load_from_state_dict(own, prefix + name, {}, *arguments)  # Views can only be copied into.
+        _strict, _missing, unexpected, _errors = arguments
+        unexpected.extend(unused)
+        self._after_loading(list(layers.values()))
 
     @property
     def description(self) -> str:
@@ -144,6 +169,15 @@ class StackedExperts(Experts):
             for stack, layer in zip(self._scales(), expert, strict=True):
                 stack[index].copy_(layer.weight_scale_inv)
 
+    def _separate(self) -> dict[str, Linear]:
+        if self.format != "FP8" or self.down_proj.shape[2] % BLOCK == 0:
+            return {}
+        return {
+            f"{index}.{name}.": Linear.fp8(weights[index], scales[index])
+            for name, weights, scales in zip(PROJECTIONS, self._stacks(), self._scales(), strict=True)
+            for index in range(self.num_experts)
+        }
+
     def _stacks(self) -> list[Tensor]:
         return [*self.gate_up_proj.chunk(2, 1), self.down_proj]
 
@@ -191,8 +225,8 @@ class Exl3Experts(Experts):
     def operand(self) -> ops.Experts:
         return self._options.with_tensors(self._buffers)  # type: ignore[arg-type]
 
-    def _unpacked(self) -> dict[str, Linear]:
-        """Views of the packed tensors, which include/samebits/exl3_experts.hpp describes."""
+    def _separate(self) -> dict[str, Linear]:
+        """include/samebits/exl3_experts.hpp describes the packed tensors."""
         layers = {}
         trellises = self.trellises.split([shape.numel() for shape in self._trellis_shapes])
         for index, shape in enumerate(self._trellis_shapes):
@@ -212,21 +246,8 @@ class Exl3Experts(Experts):
             )
         return layers
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, layer in self._unpacked().items():
-            layer.state_dict(destination=destination, prefix=prefix + name)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        layers = self._unpacked()
-        for name, layer in layers.items():
-            own = {
-                key: state_dict[key] for key in layer.state_dict(prefix=prefix + name) if key in state_dict
-            }
-            layer._load_from_state_dict(own, prefix + name, *arguments)
-        known = {key for name, layer in layers.items() for key in layer.state_dict(prefix=prefix + name)}
-        *_, unexpected, _ = arguments
-        unexpected.extend(key for key in state_dict if key.startswith(prefix) and key not in known)
-        self._pack(list(layers.values()))
+    def _after_loading(self, layers: Sequence[Linear]) -> None:
+        self._pack(layers)  # The table depends on the scales.
 
 
 class SharedExpertBlock(Module):

@@ -47,11 +47,14 @@ class Formats:
         in_a_layer = re.search(r"(^|\.)\d+\.", path) is not None
         return self.quantizes and in_a_layer and path.rpartition(".")[2] not in _NEVER_QUANTIZED
 
-    def note_in(self, config: PreTrainedConfig) -> None:
+    def note_in(self, config: PreTrainedConfig, unquantized: list[str]) -> None:
         """So that save_pretrained writes an FP8 checkpoint."""
         if not _scheme(config):
             scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
-            config.quantization_config = scheme | {"weight_block_size": [BLOCK, BLOCK]}
+            config.quantization_config = scheme | {
+                "weight_block_size": [BLOCK, BLOCK],
+                "modules_to_not_convert": unquantized,
+            }
 
 
 def _require(section: Any, path: str, **options: list[object]) -> None:

@@ -1,5 +1,9 @@
 """Norms and gated MLPs."""
 
+from collections.abc import Callable
+from typing import Self
+
+import torch
 from torch import Tensor, nn
 
 from samebits import ops
@@ -17,6 +21,11 @@ class RmsNorm(Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         weight = self.weight.float() + 1 if self.adds_one else self.weight
         return ops.rms_norm(hidden_states.contiguous(), weight, self.epsilon, self.out_dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.out_dtype:  # That of the model's activations, which a cast changes.
+            self.out_dtype = fn(torch.empty(0, dtype=self.out_dtype)).dtype
+        return super()._apply(fn, recurse)
 
     @property
     def description(self) -> str:

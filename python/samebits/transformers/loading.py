@@ -1,6 +1,8 @@
 """Fills a model that has no memory yet from a checkpoint, one module at a time."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +84,14 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each architecture validates in its own way.
+        raise InvalidArgument(f"{path} is refused by transformers: {_one_line(error)}") from error
+
+
 def _config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
     if not path.is_file():
@@ -91,10 +101,8 @@ def _config(folder: Path) -> PreTrainedConfig:
         raise InvalidArgument(f"{path} has an auto_map, but no code from a checkpoint is run")
     if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InvalidArgument(f"{path} has model_type {kind!r}, which is no causal model of transformers")
-    try:
+    with _refusing(path):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Each config class validates in its own way.
-        raise InvalidArgument(f"{path} is refused by transformers: {_one_line(error)}") from error
     require_loadable(config)
     return config
 
@@ -102,9 +110,9 @@ def _config(folder: Path) -> PreTrainedConfig:
 def empty_model(folder: Path) -> PreTrainedModel:
     """The checkpoint's architecture on the meta device."""
     config = _config(folder)
-    with torch.device("meta"):
-        # Whatever the config asks for, these two fetch no kernel from the hub.
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+    with _refusing(folder / "config.json"), torch.device("meta"):
+        # A config could otherwise name implementations, which transformers would fetch from the hub.
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config,
             dtype=torch.bfloat16,
             trust_remote_code=False,
@@ -113,8 +121,9 @@ def empty_model(folder: Path) -> PreTrainedModel:
         )
     if scheme := getattr(config, "quantization_config", None):
         model.config.quantization_config = scheme  # The text model of a multimodal config lacks it.
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
+    if (path := folder / "generation_config.json").is_file():
+        with _refusing(path):
+            model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
 
 
@@ -175,11 +184,15 @@ class Loader:
         self.checkpoint.refuse_untaken()
         model.eval()
 
+    def _dtype_for(self, empty: torch.Tensor) -> torch.dtype:
+        return self.reader.dtype if empty.dtype in HALF_TYPES else empty.dtype
+
     def _compute_buffers(self) -> None:
         """Those that are never stored, such as RoPE's frequencies."""
         for path, buffer in list(self.model.named_non_persistent_buffers()):
             owner, _, name = path.rpartition(".")
-            setattr(self.model.get_submodule(owner), name, torch.empty_like(buffer, device=self.device))
+            room = torch.empty_like(buffer, dtype=self._dtype_for(buffer), device=self.device)
+            setattr(self.model.get_submodule(owner), name, room)
         self.model.initialize_weights()
 
     def _tied_modules(self) -> dict[str, str]:
@@ -232,6 +245,5 @@ class Loader:
                 continue
             dtypes = FLOAT_TYPES if empty.is_floating_point() else [empty.dtype]
             stored = self.checkpoint.take(self.stored_name(prefix + name), empty.shape, dtypes)
-            dtype = self.reader.dtype if empty.dtype in HALF_TYPES else empty.dtype
-            tensor = stored.to(self.device, stored.dtype if as_stored else dtype, copy=True)
+            tensor = stored.to(self.device, stored.dtype if as_stored else self._dtype_for(empty), copy=True)
             setattr(module, name, frozen(tensor) if isinstance(empty, nn.Parameter) else tensor)

@@ -4,8 +4,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from samebits.transformers.formats import HALF_TYPES
-
 
 class Module(nn.Module):
     """The base of the modules that samebits puts in a model.
@@ -29,8 +27,6 @@ class Module(nn.Module):
                     return tensor.to(sample.device)
             return fn(tensor)
 
-        if self.out_dtype in HALF_TYPES:  # That of the model's activations, which a cast changes.
-            self.out_dtype = fn(torch.empty(0, dtype=self.out_dtype)).dtype
         super()._apply(keeping_format, recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -35,8 +35,7 @@ _EXACT = {
     "qwen3_moe": Qwen3MoeAttention,
 }
 _NO_ARITHMETIC = (nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList)
-_HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-_HOOKS += ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")  # type: ignore[assignment]
+_HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 
 
 def patch(model: PreTrainedModel, quant: str | None = None) -> Report:
@@ -113,7 +112,8 @@ def _quantize(model: PreTrainedModel, formats: Formats) -> None:
     for path, module in model.named_modules():
         if isinstance(module, Linear | StackedExperts) and formats.quantizes_module(path):
             module.quantize(formats.ue8m0)
-    formats.note_in(model.config)
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
+    formats.note_in(model.config, [path for path, layer in linears.items() if layer.format != "FP8"])
     # Saving would otherwise split fused experts without their scales.
     model._weight_conversions = []
 

@@ -29,6 +29,9 @@ class Exl3Quantizer(HfQuantizer):
     requires_calibration = True  # It cannot quantize.
     _device: Any = "cpu"
 
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16  # Of the empty model. The stored embeddings decide.
+
     def update_device_map(self, device_map: Any) -> None:
         places = list(device_map.values()) if isinstance(device_map, dict) else [device_map or "cpu"]
         if len(set(places)) != 1:
@@ -49,7 +52,7 @@ class Exl3Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> PreTrainedModel:
         vars(model).update(vars(self).pop("_hidden"))
-        return load(model.to(torch.bfloat16), self._files, self._device, quant=None)
+        return load(model, self._files, self._device, quant=None)
 
     def is_serializable(self) -> bool:
         return True

@@ -1,0 +1,130 @@
+"""Other architectures: what is moved keeps its meaning, and the rest is listed."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import samebits.transformers
+from running import assert_same_bits
+from test_transformers import SEQUENCES, alone, load, padded
+
+SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 128}
+SIZES |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+HYBRID |= {"linear_num_value_heads": 1}
+# Every expert is chosen, since a rounding that changes a choice changes the logits by much.
+MIXTURE = {"num_experts": 3, "num_experts_per_tok": 3}
+MIXTURE |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+ROPE = {"rotary_emb": "only with the whole model"}
+DELTA_NET = {
+    "linear_attn": "GatedDeltaNet",
+    "conv1d": "Conv1d",
+    "norm": "RMSNormGated",
+    "rotary_emb": "part of",
+}
+GPT2 = {"ln_1": "LayerNorm", "ln_2": "LayerNorm", "ln_f": "LayerNorm", "act": "GELU"}
+
+# The model type, its options, and part of the reason for each module that stays.
+CASES = {
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, GPT2),
+    "mistral": ("mistral", {"sliding_window": None}, {}),
+    "mistral_window": ("mistral", {"sliding_window": 8}, ROPE | {"self_attn": "sliding_attention"}),
+    "mixtral": ("mixtral", {"num_local_experts": 2}, ROPE),
+    "gemma": ("gemma", {}, ROPE | {"embed_tokens": "ScaledWordEmbedding"}),
+    "gemma2": ("gemma2", {}, ROPE | {"embed_tokens": "ScaledWordEmbedding", "self_attn": "soft-capped"}),
+    "qwen3_5": ("qwen3_5_text", HYBRID, DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | MIXTURE, DELTA_NET),
+    "llama_yarn": ("llama", {"rope_parameters": YARN}, {"rotary_emb": "yarn"}),
+    "llama_small_heads": ("llama", {"head_dim": 32}, ROPE | {"self_attn": "head size is 32"}),
+    "llama_relu": ("llama", {"hidden_act": "relu"}, ROPE | {"act_fn": "ReLU"}),
+}
+
+
+def tiny(model_type, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | copy.deepcopy(options))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(torch.randn_like(parameter) / (4 if parameter.ndim == 1 else 24))
+    return model.eval()
+
+
+def error(logits, expected):
+    return float((logits.float().cpu() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_meaning_is_kept_and_the_rest_is_listed(name, device):
+    model_type, options, reasons = CASES[name]
+    model, sequences = tiny(model_type, **options), [SEQUENCES[0][:20], SEQUENCES[1]]
+    reference = copy.deepcopy(model).float()
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    report = samebits.transformers.patch(model.to(device))
+
+    left = {path.rpartition(".")[2]: reason for path, reason in report.left.items()}
+    assert left.keys() == reasons.keys()
+    assert all(reasons[module] in reason and reason in str(report) for module, reason in left.items())
+    assert report.exact == (not reasons)
+    assert {key: tensor.shape for key, tensor in model.state_dict().items()} == shapes
+
+    batch = padded(sequences, "left", device)
+    result = model.generate(
+        **batch, max_new_tokens=2, pad_token_id=7, output_logits=True, return_dict_in_generate=True
+    )
+    prompts = model(**batch).logits
+    for row, tokens in enumerate(sequences):
+        expected = reference(torch.tensor([[*tokens, result.sequences[row, -2]]])).logits[0]
+        assert error(prompts[row, -len(tokens) :], expected[:-1]) < 0.03
+        assert error(result.logits[1][row], expected[-1]) < 0.03
+
+
+@pytest.mark.parametrize("name", ["gemma", "qwen3_5_moe"])
+def test_an_fp8_checkpoint_of_another_architecture(name, tmp_path):
+    model = tiny(CASES[name][0], **CASES[name][1])
+    report = samebits.transformers.patch(model, "fp8")
+    assert "FP8 linear" in report.moved.values()
+    model.save_pretrained(tmp_path)
+    ids = torch.tensor([SEQUENCES[1]])
+    assert torch.equal(load(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_code_that_only_looks_familiar_is_left():
+    class Doubling(LlamaRMSNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Peeking(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return x @ self.inner.weight.T
+
+    model = tiny("llama")
+    model.model.norm.__class__ = Doubling
+    attention = model.model.layers[0].self_attn
+    attention.q_proj = Peeking(attention.q_proj)
+    attention.k_proj.forward = attention.k_proj.forward
+    report = samebits.transformers.patch(model, "fp8")
+    assert not report.exact
+    assert "Doubling" in report.left["model.norm"]
+    assert "reads its weight" in report.left["model.layers.0.self_attn.q_proj.inner"]
+    assert "wrapped" in report.left["model.layers.0.self_attn.k_proj"]
+    assert model(torch.tensor([SEQUENCES[1]])).logits.isfinite().all()
+
+
+def test_a_bare_decoder_and_a_classifier():
+    model = tiny("llama")
+    decoder = copy.deepcopy(model.model)
+    classifier = transformers.LlamaForTokenClassification(copy.deepcopy(model.config)).bfloat16().eval()
+    assert all(samebits.transformers.patch(each).exact for each in (model, decoder, classifier))
+    batch = padded([SEQUENCES[0][:20], SEQUENCES[1]], "left")
+    assert_same_bits(model.lm_head(decoder(**batch).last_hidden_state)[1, -9:].numpy(), alone(model))
+    assert_same_bits(classifier(**batch).logits[1, -9:].numpy(), alone(classifier))
