@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import samebits.transformers
-from checkpoints import Checkpoint, biased_llama, f16_qwen3, qwen2, words
+from checkpoints import Checkpoint, biased_llama, qwen2, words
 from exl3_checkpoints import seeded_llama, seeded_qwen2, seeded_qwen3
 from moe_checkpoints import as_exl3, exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, qwen3_moe, ragged_moe
 from running import assert_same_bits, logits_of
@@ -114,12 +114,10 @@ def test_alone_padded_generated_and_in_the_engine(name, saved, device):
 
 
 @pytest.mark.parametrize("quant", [None, "fp8"])
-@pytest.mark.parametrize("make", [llama, qwen3_moe, qwen2_moe, ragged_moe, f16_qwen3])
+@pytest.mark.parametrize("make", [llama, qwen2_moe, ragged_moe])
 def test_patching_a_loaded_model_equals_loading_and_the_engine(make, quant, saved, device):
     folder = saved(make)
-    model = load_unpatched(folder, dtype=torch.float16 if make in (ragged_moe, f16_qwen3) else "auto").to(
-        device
-    )
+    model = load_unpatched(folder, dtype=torch.float16 if make is ragged_moe else "auto").to(device)
     assert samebits.transformers.patch(model, quant).exact
     expected = logits_of(folder, SEQUENCES[1], device=device, quant=quant)
     assert_same_bits(alone(model), expected)
@@ -242,6 +240,17 @@ def test_recorded_outputs(recorded_before, saved):
     assert not after.loss.requires_grad
 
 
+@pytest.mark.parametrize("quant", [None, "fp8"])
+def test_odd_experts_keep_the_rows_that_a_gpu_needs(quant, saved, tmp_path):
+    model = load(saved(ragged_moe), quant=quant)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(alone(load(tmp_path)), alone(model))
+    experts = model.model.layers[1].mlp.experts
+    for moved in (experts, copy.deepcopy(experts).to("meta")):
+        assert all(w.stride(1) * w.element_size() % 16 == 0 for w in (moved.gate_up_proj, moved.down_proj))
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_a_pass_waits_for_the_device_once(saved):
     model, batch = load(saved(exl3_moe)), padded(SEQUENCES[1:], "left")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

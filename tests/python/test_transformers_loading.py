@@ -10,6 +10,7 @@ import torch
 import samebits.transformers
 from checkpoints import MODELS, REAL_MODEL, Stored, vector_model, words, zeros
 from exl3_checkpoints import dequantize, marker, seeded_qwen2, seeded_qwen3
+from hybrid_checkpoints import exl3_hybrid, qwen3_5, wrapped
 from moe_checkpoints import exl3_per_rank, fused, qwen3_moe, ragged_moe
 from running import assert_same_bits, logits_of
 from samebits import InvalidArgument
@@ -68,13 +69,26 @@ def test_checkpoints_from_other_tools(name, device):
     assert_same_bits(alone(load(folder, device)), logits_of(folder, SEQUENCES[1], device=device))
 
 
+def test_a_quantized_text_model_inside_a_multimodal_checkpoint(tmp_path):
+    folder = wrapped(exl3_hybrid(qwen3_5())).save(tmp_path)
+    expected = logits_of(folder, SEQUENCES[1])
+    for model in (load(folder), load_unpatched(folder)):
+        assert np.linalg.norm(model(IDS).logits[0].float().numpy() - expected) < 0.05 * np.linalg.norm(
+            expected
+        )
+
+
 BAD_CHECKPOINTS = {
-    f"{UP}.weight is e4m3, but has no": lambda: llama().quantize(modules=[UP]).change(UP, {".weight_scale_inv": None}),
+    f"{UP}.weight is e4m3, but has no": lambda: (
+        llama().quantize(modules=[UP]).change(UP, {".weight_scale_inv": None})
+    ),
     f"{UP}.scale is a scale": lambda: llama().change(UP, {".scale": zeros("F32", 3, 2)}),
     f"{UP}.weight has shape [3, 2]": lambda: llama().change(UP, {".weight": zeros("BF16", 3, 2)}),
     "no tensor model.norm.weight": lambda: llama().change("model.norm", {".weight": None}),
     f"does not use: {UP}.input_scale": lambda: llama().change(UP, {".input_scale": zeros("F32")}),
-    "lm_head.weight to the embeddings": lambda: llama().change("lm_head", {".weight": zeros("BF16", 256, 256)}),
+    "lm_head.weight to the embeddings": lambda: llama().change(
+        "lm_head", {".weight": zeros("BF16", 256, 256)}
+    ),
     "weight_block_size is None": lambda: configured(llama(), quantization_config={"quant_method": "fp8"}),
     "quant_method is 'awq'": lambda: configured(llama(), quantization_config={"quant_method": "awq"}),
     "auto_map": lambda: configured(llama(), auto_map={"AutoConfig": "code.Config"}),
@@ -85,7 +99,7 @@ BAD_CHECKPOINTS = {
     "codebook differs": lambda: exl3_per_rank().change(EXPERT, {".rank0.mcg": None}),
     "must share a format": lambda: qwen3_moe().quantize(modules=[EXPERT]),
     "spans gate and up": lambda: fused(ragged_moe().quantize()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", BAD_CHECKPOINTS)

@@ -35,7 +35,7 @@ class Checkpoint:
         self._untaken: dict[str, Any] = {}
         for path in files:
             try:
-                file = safe_open(path, framework="pt")
+                file: Any = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise InvalidArgument(f"cannot read {path}: {error}") from error
             for name in file.keys():  # noqa: SIM118

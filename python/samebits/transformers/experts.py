@@ -1,6 +1,6 @@
 """The parts of a mixture-of-experts layer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -77,7 +77,7 @@ class Experts(Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not (layers := self._separate()):
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, layer in layers.items():
             layer.state_dict(destination=destination, prefix=prefix + name)
 
@@ -115,6 +115,21 @@ class StackedExperts(Experts):
         self.ue8m0 = False
         self.gate_up_proj = frozen(gate_up)
         self.down_proj = frozen(down)
+        self._align_rows()
+
+    def _align_rows(self) -> None:
+        """The GPU's kernels need rows that start on 16-byte boundaries."""
+        for weight in (self.gate_up_proj, self.down_proj):
+            count, rows, columns = weight.shape
+            unit = 16 // weight.element_size()
+            if weight.stride(1) % unit:
+                room = weight.new_empty(count, rows, columns + -columns % unit)
+                weight.data = room[..., :columns].copy_(weight.detach())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._align_rows()
+        return self
 
     @classmethod
     def gather(
@@ -161,6 +176,7 @@ class StackedExperts(Experts):
         ]:
             self.register_buffer(name, weight)
             self.register_buffer(f"{name}_scale_inv", weight.new_empty(grid, dtype=torch.float32))
+        self._align_rows()
 
     def _write(self, index: int, expert: Projections) -> None:
         for stack, layer in zip(self._stacks(), expert, strict=True):
@@ -228,7 +244,7 @@ class Exl3Experts(Experts):
     def _separate(self) -> dict[str, Linear]:
         """include/samebits/exl3_experts.hpp describes the packed tensors."""
         layers = {}
-        trellises = self.trellises.split([shape.numel() for shape in self._trellis_shapes])
+        trellises = torch.split(self.trellises, [shape.numel() for shape in self._trellis_shapes])
         for index, shape in enumerate(self._trellis_shapes):
             piece, projection = divmod(index, 3)
             scales = self.hidden_scales[piece, projection], self.intermediate_scales[piece, projection]

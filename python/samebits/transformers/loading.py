@@ -140,7 +140,7 @@ class Loader:
     def __init__(
         self, model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device, quant: str | None = None
     ) -> None:
-        self.model = model
+        self.model: Any = model
         self.checkpoint = checkpoint
         self.device = device
         embedding = model.get_input_embeddings()

@@ -110,7 +110,8 @@ def prepare_inputs(
         kwargs = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | kwargs
     if kwargs.get("output_attentions") or decoder.config.output_attentions:
         raise InvalidArgument("output_attentions is not supported: samebits never stores attention's weights")
-    mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
+    mask: Any = kwargs.get("attention_mask")
+    ids = kwargs.get("input_ids")
     tokens = kwargs.get("inputs_embeds") if ids is None else ids
     # Other kinds of positions need not start at zero.
     counts_from_zero = hasattr(decoder, "rotary_emb") or hasattr(decoder, "wpe")

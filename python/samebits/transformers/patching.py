@@ -108,7 +108,7 @@ def _record_our_routers(model: PreTrainedModel) -> None:
             recorders["router_logits"] = [*known, ours]
 
 
-def _quantize(model: PreTrainedModel, formats: Formats) -> None:
+def _quantize(model: Any, formats: Formats) -> None:
     for path, module in model.named_modules():
         if isinstance(module, Linear | StackedExperts) and formats.quantizes_module(path):
             module.quantize(formats.ue8m0)
@@ -118,7 +118,7 @@ def _quantize(model: PreTrainedModel, formats: Formats) -> None:
     model._weight_conversions = []
 
 
-def _can_be_exact(model: PreTrainedModel) -> bool:
+def _can_be_exact(model: Any) -> bool:
     decoder = model.base_model
     known = _EXACT.get(model.config.model_type)
     if known is None or rope.why_unsupported(model.config):
@@ -135,7 +135,7 @@ def _can_be_exact(model: PreTrainedModel) -> bool:
     return head is None or isinstance(head, Linear)
 
 
-def _make_exact(model: PreTrainedModel) -> None:
+def _make_exact(model: Any) -> None:
     """Sublayers give f32, which makes the residual f32 from the first sum on."""
     decoder = model.base_model
     if not isinstance(decoder.rotary_emb, rope.RopeTable):

@@ -31,8 +31,9 @@ def _is_copy(kind: type, model: type) -> bool:
     )
 
 
-def computes_as(module: nn.Module, model: type[nn.Module]) -> bool:
-    return _is_copy(type(module), model)
+def computes_as(module: nn.Module, model: type) -> bool:
+    kind: type = type(module)
+    return _is_copy(kind, model)
 
 
 @functools.cache
@@ -49,4 +50,5 @@ def _attribute_pairs(kind: type) -> frozenset[tuple[str, str]]:
 
 def attribute_read(owner: nn.Module, child: str) -> str | None:
     """An attribute of the child that its owner's code reads, if it does more than call it."""
-    return min((second for first, second in _attribute_pairs(type(owner)) if first == child), default=None)
+    kind: type = type(owner)
+    return min((second for first, second in _attribute_pairs(kind) if first == child), default=None)

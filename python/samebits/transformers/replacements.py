@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
@@ -79,7 +79,7 @@ def _translate(module: Any) -> Module | str | None:
     return None
 
 
-def _why_not_half(weight: nn.Parameter) -> str:
+def _why_not_half(weight: Tensor) -> str:
     return "" if weight.dtype in HALF_TYPES else f"its weight is {weight.dtype}, not bf16 or f16"
 
 

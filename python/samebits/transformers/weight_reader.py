@@ -37,8 +37,8 @@ class WeightReader:
         name, shape = f"{module}.weight", (outputs, inputs)
         if self.formats.exl3:
             # The converter writes plain matrices in f16, and may pad them.
-            if self.checkpoint.peek(name).shape == (padded := (_padded(outputs), _padded(inputs))):
-                shape = padded
+            if self.checkpoint.peek(name).shape != shape:
+                shape = (_padded(outputs), _padded(inputs))
             dtypes = HALF_TYPES if self.dtype == torch.bfloat16 else [self.dtype]
             weight, scale = self.checkpoint.take(name, shape, dtypes)[:outputs, :inputs].to(self.dtype), None
         else:
