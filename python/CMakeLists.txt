@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE bindings CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(samebits_python NB_SUPPRESS_WARNINGS ${bindings})
+nanobind_add_module(samebits_python NB_SUPPRESS_WARNINGS NOMINSIZE ${bindings})
 target_link_libraries(samebits_python PRIVATE samebits samebits_flags)
 target_include_directories(samebits_python SYSTEM PRIVATE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_definitions(samebits_python PRIVATE SAMEBITS_VERSION="${PROJECT_VERSION}")

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <bit>
+#include <functional>
 
 #include "core/refuse.hpp"
 #include "torch.hpp"
@@ -23,10 +25,15 @@ void Arguments::refuse_last(std::string_view expected) const {
   refuse("{} must be {}, not {:.40}", names_[next_ - 1], expected, found.c_str());
 }
 
+void Arguments::add_to_form(std::uint64_t value) {
+  form_ = std::rotl((form_ ^ value) * 0x9E3779B97F4A7C15, 23);
+}
+
 template <class Number>
 Number Arguments::take_number(std::string_view expected) {
   Number number{};
   if (!nb::try_cast(take(), number)) refuse_last(expected);
+  if constexpr (std::is_integral_v<Number>) add_to_form(number);
   return number;
 }
 
@@ -64,6 +71,10 @@ void Arguments::read(TensorView& field) {
   if (view) {
     field = *view;
     device_ = view->device;
+    add_to_form(next_ << 8 | static_cast<std::size_t>(view->dtype));
+    add_to_form(device_.is_cuda() ? device_.index : -1);
+    for (const std::int64_t size : view->shape) add_to_form(size);
+    for (const std::int64_t stride : view->strides) add_to_form(stride);
   } else {
     unreadable_ = name;
   }
@@ -77,6 +88,7 @@ void Arguments::read(double& field) { field = take_number<double>("a number"); }
 
 void Arguments::read(std::string_view& field) {
   if (!nb::try_cast(take(), field)) refuse_last("a string");
+  add_to_form(std::hash<std::string_view>{}(field));
 }
 
 void Arguments::read(DType& field) {

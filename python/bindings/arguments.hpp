@@ -47,6 +47,8 @@ class Arguments {
   [[nodiscard]] std::string_view unreadable() const { return unreadable_; }
   // Of the last tensor read. Ops refuse a mixture.
   [[nodiscard]] Device device() const { return device_; }
+  // A hash of the layouts and integers read, which are what usually decides the size of a workspace.
+  [[nodiscard]] std::uint64_t form() const { return form_; }
   void take_subclasses() { takes_subclasses_ = true; }
 
   void read(TensorView& field);
@@ -92,6 +94,7 @@ class Arguments {
   template <class Number>
   Number take_number(std::string_view expected);
   std::size_t take_choice(std::initializer_list<std::string_view> choices);
+  void add_to_form(std::uint64_t value);
   bool skip_nones(std::size_t count);
   [[nodiscard]] std::size_t common_length(std::size_t count) const;
 
@@ -101,6 +104,7 @@ class Arguments {
   std::optional<std::size_t> element_;  // While reading lists.
   std::string_view unreadable_;
   Device device_;
+  std::uint64_t form_ = 1;
   bool takes_subclasses_ = false;
 };
 

@@ -17,6 +17,11 @@ struct Steps {
 };
 
 Steps lay_out(const Fp8Linear& op, std::byte* memory) {
+  Checker check(Fp8Linear::kName);
+  check.tensor("x", op.x).dtype(kFloatTypes).matrix();
+  check.tensor("weight", op.weight).rank(2);
+  check.require(op.x.shape[-1] == op.weight.shape[1], "x has {} columns, but the weight takes {}",
+                op.x.shape[-1], op.weight.shape[1]);
   const std::int64_t rows = with_last(op.x.shape, 1).product();
   const std::int64_t columns = op.x.shape[-1];
   const std::int64_t stride = round_up(columns, kRowAlignment);
@@ -40,12 +45,6 @@ Steps lay_out(const Fp8Linear& op, std::byte* memory) {
 }  // namespace
 
 Plan plan(const Fp8Linear& op, const Launch& launch) {
-  Checker check(Fp8Linear::kName);
-  check.tensor("x", op.x).dtype(kFloatTypes).matrix();
-  check.tensor("weight", op.weight).rank(2);
-  check.require(op.x.shape[-1] == op.weight.shape[1], "x has {} columns, but the weight takes {}",
-                op.x.shape[-1], op.weight.shape[1]);
-  check.tensor("out", op.out).apart_from("x", op.x);
   // Planning reads no memory, so any aligned address will do that no real tensor has.
   auto* const nowhere = reinterpret_cast<std::byte*>(std::uintptr_t{1} << 62);  // NOLINT(*-int-to-ptr)
   const Steps steps = lay_out(op, nowhere);
@@ -56,6 +55,7 @@ Plan plan(const Fp8Linear& op, const Launch& launch) {
 
 Plan run(const Fp8Linear& op, const Launch& launch) {
   const Steps steps = lay_out(op, launch.workspace.data());
+  if (launch.workspace.size() < steps.bytes) refuse("{}: the workspace is too small", Fp8Linear::kName);
   run(steps.quantize, {.stream = launch.stream});
   Plan ran = run(steps.gemm, {.stream = launch.stream,
                               .workspace = launch.workspace.subspan(steps.bytes),

@@ -23,7 +23,7 @@ struct Fp8Linear {
 };
 
 Plan plan(const Fp8Linear& op, const Launch& launch);
-// Only after plan(), which makes the checks.
+// Unless plan() took the call, it may have written to the workspace when it refuses.
 Plan run(const Fp8Linear& op, const Launch& launch);
 
 }  // namespace samebits

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <utility>
@@ -42,7 +43,6 @@ class BoundOp {
     AllOps::for_each(bind);
     OpList<Fp8Linear>::for_each(bind);
     if (call_ == nullptr) refuse("there is no op {}", name);
-    plans_first_ = name == Fp8Linear::kName;
   }
 
   // Does nothing and returns false if a tensor needs PyTorch's dispatcher, unless the call came from there.
@@ -60,6 +60,11 @@ class BoundOp {
 
  private:
   using Call = bool (BoundOp::*)(Arguments&);
+
+  struct Planned {
+    std::uint64_t form = 0;
+    std::size_t workspace_bytes = 0;
+  };
 
   void bind_to(std::string_view name, std::size_t values, Call caller) {
     if (names_.size() != values + 1) refuse("{} takes {} values and a variant", name, values);
@@ -92,34 +97,29 @@ class BoundOp {
     if (!arguments.unreadable().empty()) return false;
     const Device device = arguments.device();
     const Launch how{.stream = torch::current_stream(device), .variant = variant.value_or("")};
-    last_call = {name_, plans_first_ ? plan_and_run(filled, how) : run_hopefully(filled, how, device)};
+    // Planning repeats the op's checks, so a call of a known form skips it. Only a size is remembered, and
+    // the op refuses one that is too small before it launches anything.
+    Planned& known = planned_.at(arguments.form() % planned_.size());
+    if (known.form == arguments.form()) {
+      try {
+        run_with(filled, how, device, known.workspace_bytes);
+        return true;
+      } catch (const InvalidArgument&) {  // NOLINT(bugprone-empty-catch): for any other cause, planning
+                                          // throws too.
+      }
+    }
+    const std::size_t bytes = filled.plan(filled.op, how).workspace_bytes;
+    known = {arguments.form(), bytes};
+    run_with(filled, how, device, bytes);
     return true;
   }
 
-  // Most ops never need a workspace, and are spared a second round of checks.
-  Plan run_hopefully(const FilledOp& filled, const Launch& how, Device device) {
-    try {
-      return run_on(device, filled, how);
-    } catch (const InvalidArgument&) {
-      // Nothing was launched. For any other cause than the workspace, planning throws too.
-      const Plan ran = plan_and_run(filled, how);
-      plans_first_ = true;
-      return ran;
-    }
-  }
-
-  static Plan plan_and_run(const FilledOp& filled, Launch how) {
-    const Plan planned = filled.plan(filled.op, how);
-    const torch::Workspace workspace(planned.device, planned.workspace_bytes);
+  void run_with(const FilledOp& filled, Launch how, Device device, std::size_t workspace_bytes) const {
+    const torch::Workspace workspace(device, workspace_bytes);
     how.workspace = workspace.bytes();
-    how.variant = planned.variant;
-    return run_on(planned.device, filled, how);
-  }
-
-  static Plan run_on(Device device, const FilledOp& filled, const Launch& how) {
-    if (device.is_cuda()) return filled.run(filled.op, how);
-    const nb::gil_scoped_release unlocked;
-    return filled.run(filled.op, how);
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (!device.is_cuda()) unlocked.emplace();
+    last_call = {name_, filled.run(filled.op, how)};
   }
 
   void mark_written(const nb::tuple& values) const {
@@ -139,7 +139,7 @@ class BoundOp {
   std::vector<std::string> names_;
   std::vector<std::size_t> written_;
   Call call_ = nullptr;
-  bool plans_first_ = false;
+  std::array<Planned, 64> planned_{};
 };
 
 nb::object describe_last_call() {

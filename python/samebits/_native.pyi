@@ -179,7 +179,7 @@ class BoundOp:
 def last_call() -> tuple[str, str, str, int] | None: ...
 def make_rope_table(*config: float | None) -> Tensor: ...
 def gather_exl3_experts(
-    layers: list[tuple[Tensor, Tensor, Tensor, str, Tensor | None]], pieces: int, /
+    layers: list[tuple[object, ...]], pieces: int, /
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, int]:
     """Takes gate, up and down of each expert. Gives the tensors of Exl3ExpertViews, and its max_half_bits."""
 

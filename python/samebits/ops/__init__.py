@@ -1,7 +1,7 @@
-"""Every op on PyTorch's tensors, also reached as `samebits.NAME`. Importing this registers `torch.ops.samebits`.
+"""Every op on PyTorch's tensors, also at `samebits.NAME`. Importing this registers `torch.ops.samebits`.
 
-An op runs where its tensors live, on the current stream, and as if under `torch.no_grad()`. `out=` takes memory
-to write to, and `variant=` forces a kernel, which changes no bit. docs/pytorch.md says more.
+An op runs where its tensors live, on the current stream, and as if under `torch.no_grad()`. `out=` takes
+memory to write to, and `variant=` forces a kernel, which changes no bit. docs/pytorch.md says more.
 """
 
 from samebits.ops import _requirement  # noqa: F401

@@ -37,7 +37,7 @@ def last_call() -> Call | None:
 def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()) -> Callable[..., None]:
     """Registers `torch.ops.samebits.<name>`, and returns a function of its arguments, all by position.
 
-    `fields` is the schema of the C++ op `struct` (by default `name`), as bindings/arguments.hpp spreads it out.
+    `fields` is the schema of the C++ op `struct` (by default `name`), spread out as in arguments.hpp.
     The variant comes last. The custom op also takes the tensors named in `fp8` as bytes.
     """
     _LIBRARY.define(f"{name}({fields}, str? variant) -> ()", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]

@@ -7,8 +7,6 @@ from samebits.errors import InvalidArgument
 
 FP8_BLOCK = 128
 
-_CONTIGUOUS = torch.contiguous_format
-
 
 def size(tensor: Tensor, axis: int) -> int:
     """Zero if there is no such axis."""
@@ -32,14 +30,19 @@ def like(x: Tensor, dtype: torch.dtype | None, out: Tensor | None = None) -> Ten
     """`out`, or else a packed tensor with the shape of `x`, and by default its dtype."""
     if out is not None:
         return given(out, dtype)
-    return torch.empty_like(x, dtype=dtype, memory_format=_CONTIGUOUS)
+    if dtype is None and x.is_contiguous():  # Each keyword costs more than this test.
+        return torch.empty_like(x)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def rows_like(x: Tensor, width: int, dtype: torch.dtype | None, out: Tensor | None = None) -> Tensor:
     """As `like`, with `width` on the last axis."""
     if out is not None:
         return given(out, dtype)
-    return shaped(x, [*x.shape][:-1] + [width], dtype)  # noqa: RUF005  # Slicing a torch.Size is slow.
+    shape = x.shape
+    if len(shape) == 2:  # Slicing a shape takes half as long as allocating.
+        return x.new_empty(shape[0], width, dtype=dtype)
+    return x.new_empty(*shape[:-1], width, dtype=dtype)
 
 
 def shaped(x: Tensor, shape: list[int], dtype: torch.dtype | None, out: Tensor | None = None) -> Tensor:
@@ -55,7 +58,7 @@ def shaped(x: Tensor, shape: list[int], dtype: torch.dtype | None, out: Tensor |
 
 
 def sized(x: Tensor, shape: list[int], dtype: torch.dtype, out: Tensor | None) -> Tensor:
-    """As `shaped`, for an op that learns a size from its output, and so cannot refuse a wrong `out` itself."""
+    """As `shaped`, for an op that takes a size from its output, and so cannot refuse a wrong `out`."""
     if out is None:
         return shaped(x, shape, dtype)
     if list(out.shape) != shape:
@@ -65,4 +68,5 @@ def sized(x: Tensor, shape: list[int], dtype: torch.dtype, out: Tensor | None) -
 
 def quantized_like(x: Tensor) -> tuple[Tensor, Tensor]:
     """The values and scales that `fp8_quantize` gives for `x`."""
-    return like(x, torch.float8_e4m3fn), rows_like(x, fp8_blocks(size(x, -1)), torch.float32)
+    width = size(x, -1)
+    return rows_like(x, width, torch.float8_e4m3fn), rows_like(x, fp8_blocks(width), torch.float32)

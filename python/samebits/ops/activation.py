@@ -35,7 +35,7 @@ def swiglu(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """`silu(gate) * up`, or another activation. They may be the halves of one tensor, and `out` either of them.
+    """`silu(gate) * up`, or another activation. They may be halves of one tensor, and `out` either one.
 
     "clamped_swiglu" is gpt-oss's `g * sigmoid(alpha * g) * (u + 1)`, with g at most `limit` and u within it.
     """

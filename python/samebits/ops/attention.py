@@ -44,11 +44,12 @@ def paged_attention(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Causal grouped-query attention for `q` [rows, heads, head_size], by default scaled by 1 / sqrt(head_size).
+    """Causal attention for `q` [rows, heads, head_size]. `scale` is 1 / sqrt(head_size) if None.
 
-    Request b owns the rows from `qo_indptr[b]`, which are its last tokens and are in the cache already, and the
-    pages that `kv_indices` lists from `kv_indptr[b]`. Rows that no request owns get zeros. `max_kv_length` bounds
-    every request's tokens: it sizes the launch and changes no bit, but a row past it gets NaN.
+    Request b owns the rows from `qo_indptr[b]`, which are its last tokens and are in the cache already, and
+    the pages that `kv_indices` lists from `kv_indptr[b]`. Rows that no request owns get zeros.
+    `max_kv_length` bounds every request's tokens: it sizes the launch and changes no bit, but a row past it
+    gets NaN.
     """
     out = like(q, out_dtype, out)
     _attention(

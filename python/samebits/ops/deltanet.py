@@ -129,14 +129,15 @@ def gated_delta_net(
 ) -> Tensor:
     """A delta-net layer between its projections: `causal_conv`, the gated delta rule, and `gated_norm`.
 
-    `qkv` is [rows, (2 Hk + Hv) * 128], `z` and the result [rows, Hv * 128], and `a` and `b` [rows, Hv]. It updates
-    f32 `matrices`, and `history` in the dtype of `qkv`. Without drafts, a request's `settled_before` is its first
-    position, and its `settled_after` one past its last.
+    `qkv` is [rows, (2 Hk + Hv) * 128], `z` and the result [rows, Hv * 128], and `a` and `b` [rows, Hv]. It
+    updates f32 `matrices`, and `history` in the dtype of `qkv`. Without drafts, a request's `settled_before`
+    is its first position, and its `settled_after` one past its last.
     """
     out = like(z, out_dtype, out)
     q, scale = (None, None) if quantized is None else quantized
     _net(
         qkv, z, a, b, conv_weight, a_log, dt_bias, norm_weight, qo_indptr, positions, states,
-        settled_before, settled_after, matrices, history, out, q, scale, normed_dtype, ue8m0, gate, eps, variant,
+        settled_before, settled_after, matrices, history,
+        out, q, scale, normed_dtype, ue8m0, gate, eps, variant,
     )  # fmt: skip
     return out

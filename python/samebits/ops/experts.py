@@ -11,6 +11,7 @@ from samebits.errors import InvalidArgument
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size
 from samebits.ops.activation import ACTIVATION, Activation
+from samebits.ops.exl3 import Codebook
 from samebits.ops.weights import DenseWeight, Exl3Weight, Fp8Weight, TensorHolder, Weight
 
 Projection = Sequence[Weight] | Tensor | DenseWeight | Fp8Weight
@@ -26,8 +27,8 @@ _dense = declare("dense_moe", f"{_TOKENS}, {_STACKS}")
 _fp8 = declare("fp8_moe", f"{_TOKENS}, {_STACKS}, bool ue8m0", fp8=_PROJECTIONS)
 _exl3 = declare(
     "exl3_moe",
-    f"{_TOKENS}, Tensor trellises, Tensor table, Tensor hidden_scales, Tensor intermediate_scales, Tensor? bias, "
-    "str codebook, int pieces, int max_half_bits",
+    f"{_TOKENS}, Tensor trellises, Tensor table, Tensor hidden_scales, Tensor intermediate_scales, "
+    "Tensor? bias, str codebook, int pieces, int max_half_bits",
 )
 
 
@@ -58,22 +59,27 @@ def _stacked(name: str, projection: Projection) -> DenseWeight | Fp8Weight:
 class Experts(TensorHolder):
     """The experts of one layer, all in one format.
 
-    Each projection is a list with a weight for each expert, which is copied into one block. FP8 and 16-bit experts
-    may instead come stacked as [E, N, K], and are then shared: `gate` and `up` can be the halves of one tensor.
+    Each projection is a list with a weight for each expert, which is copied into one block. FP8 and 16-bit
+    experts may instead come stacked as [E, N, K], and are then shared: `gate` and `up` can be the halves of
+    one tensor.
 
-    EXL3 experts may differ in their widths. Where each is stored as `pieces` that were cut along its intermediate
-    size, the lists hold each expert's pieces in order. They are packed on the host.
+    EXL3 experts may differ in their widths. Where each is stored as `pieces` that were cut along its
+    intermediate size, the lists hold each expert's pieces in order. They are packed on the host.
     """
 
     _TENSORS = (
         *(name + part for name in _PROJECTIONS for part in ("", "_scale", "_bias")),
         *("trellises", "table", "hidden_scales", "intermediate_scales", "bias"),
     )
+    _OPTIONS = ("format", "count", "intermediate_size", "pieces", "ue8m0", "codebook", "max_half_bits")
 
     format: Literal["dense", "fp8", "exl3"]
     count: int
     intermediate_size: int
     """For EXL3, the largest of any piece, with its padding."""
+    ue8m0: bool = False
+    codebook: Codebook = "mcg"
+    max_half_bits: int = 0
     gate: Tensor | None = None
     gate_scale: Tensor | None = None
     gate_bias: Tensor | None = None
@@ -127,7 +133,7 @@ class Experts(TensorHolder):
         if len(layers) != len(given):
             raise InvalidArgument("Experts: EXL3 weights cannot be mixed with another format")
         on_host = [layer.to("cpu") for layer in layers]
-        fields = [(w.trellis, w.suh, w.svh, w.codebook, w.bias) for w in on_host]
+        fields: list[tuple[object, ...]] = [(w.trellis, w.suh, w.svh, w.codebook, w.bias) for w in on_host]
         *packed, self.max_half_bits = _native.gather_exl3_experts(fields, self.pieces)
         self.trellises, self.table, self.hidden_scales, self.intermediate_scales, self.bias = (
             None if tensor is None else tensor.to(layers[0].device) for tensor in packed
@@ -178,9 +184,9 @@ def moe(
 ) -> Tensor:
     """For each row of `x` [T, H], the weighted sum of `down(activation(gate(x), up(x)))` over its experts.
 
-    `ids` and `weights` [T, k] are as `route` gives them; an id outside the experts is skipped. `shared` [T, H] is
-    added last, times the sigmoid of `shared_gate` [T, 1] if there is one. The workspace grows with the tokens up to
-    `capacity`; more are taken in parts, with the same bits. The activations are `swiglu`'s.
+    `ids` and `weights` [T, k] are as `route` gives them; an id outside the experts is skipped. `shared` [T,
+    H] is added last, times the sigmoid of `shared_gate` [T, 1] if there is one. The workspace grows with the
+    tokens up to `capacity`; more are taken in parts, with the same bits. The activations are `swiglu`'s.
     """
     if not isinstance(experts, Experts):
         raise InvalidArgument(f"moe: experts must be samebits.Experts, not {type(experts).__name__}")

@@ -1,4 +1,4 @@
-"""Block FP8: e4m3 values, with an f32 scale for each 1 x 128 group of activations or 128 x 128 block of weights."""
+"""Block FP8: e4m3 values, with an f32 scale for each 1 x 128 activations or 128 x 128 weights."""
 
 import torch
 from torch import Tensor
@@ -104,7 +104,8 @@ def fp8_masked_gemm(
 ) -> Tensor:
     """`fp8_gemm` of the first `counts[g]` rows of `a` [G, M, K] with `b` [G, N, K], for each group g.
 
-    The other rows are zero, or are left alone in `out`. `expected_rows`, a typical count, only guides dispatch.
+    The other rows are zero, or are left alone in `out`. `expected_rows`, a typical count, only guides
+    dispatch.
     """
     out = _zeros_unless_given(a, b, out_dtype, out)
     _masked(a, a_scale, b, b_scale, counts, out, expected_rows, variant)

@@ -47,10 +47,10 @@ def hyper_mix(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """A sublayer's input [rows, H], by default in the weights' dtype, and with `inject` its injection [rows, 4].
+    """A sublayer's input [rows, H], by default in the weights' dtype; with `inject` also its injection.
 
-    `norm_weight` is [4, H]; `down` [R, 4 H], `up` [4 H, R] and `inject` [4, 4 H] are bf16 or f16. With `y` and
-    `injection` it first does `hyper_inject`. `constant_weights` is as for `fp8_gemm`.
+    `norm_weight` is [4, H]; `down` [R, 4 H], `up` [4 H, R] and `inject` [4, 4 H] are bf16 or f16. With `y`
+    and `injection` it first does `hyper_inject`. `constant_weights` is as for `fp8_gemm`.
     """
     rows = size(streams, 0)
     out = shaped(down, [rows, size(streams, 2)], out_dtype, out)

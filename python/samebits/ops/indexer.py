@@ -44,10 +44,10 @@ def index_prepare(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Returns `q` [rows, 4, 128] normed (with 1 + weight) and rotated, and caches the blocks that `k` completes.
+    """Norms (with 1 + weight) and rotates `q` [rows, 4, 128], and caches the blocks that `k` completes.
 
-    A block's key is the mean of its rows of `k` [rows, 128], normed and rotated. Request b keeps its latest keys in
-    `raw_keys[ring_ids[b]]`, which is [rings, 3 to 256, 128] and needs no clearing.
+    A block's key is the mean of its rows of `k` [rows, 128], normed and rotated. Request b keeps its latest
+    keys in `raw_keys[ring_ids[b]]`, which is [rings, 3 to 256, 128] and needs no clearing.
     """
     out = like(q, out_dtype, out)
     pages = qo_indptr, kv_indptr, kv_indices, kv_last_page_len
@@ -69,8 +69,8 @@ def index_scores(
 ) -> tuple[Tensor, Tensor]:
     """The sum over heads of `relu(q . key) / sqrt(128)`, for each block that a row sees.
 
-    Returns f32 scores [rows, max_kv_length / 4] and int32 lengths [rows]. Scores from a row's length on are zero,
-    or are left alone in `out`.
+    Returns f32 scores [rows, max_kv_length / 4] and int32 lengths [rows]. Scores from a row's length on are
+    zero, or are left alone in `out`.
     """
     if out is None:
         zeros = shaped(q, [size(q, 0), max_kv_length // _BLOCK_TOKENS], torch.float32).zero_()

@@ -41,7 +41,7 @@ def dense_gemm(
     constant_weights: bool = False,
     variant: str | None = None,
 ) -> Tensor:
-    """`a b^T + bias`, for `a` [..., K] and `b` [N, K], both bf16 or both f16. The options are `fp8_gemm`'s."""
+    """`a b^T + bias`, for `a` [..., K] and `b` [N, K], both bf16 or both f16. Options are `fp8_gemm`'s."""
     out = rows_like(a, size(b, 0), out_dtype, out)
     _dense(a, b, out, bias, constant_weights, variant)
     return out

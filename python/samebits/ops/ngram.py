@@ -28,7 +28,7 @@ def ngram_hash(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Each head's table row [rows, heads], for `embedding`, from int32 `contexts` [rows, N], latest token first.
+    """Each head's row [rows, heads], for `embedding`, from int32 `contexts` [rows, N], latest first.
 
     There is a multiplier for each of the N tokens, and an offset and a size for each head.
     """
@@ -50,7 +50,7 @@ def ngram_gate(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Adds `value` [rows, D] to each of the f32 `streams` [rows, C, D], gated by its match with `key` [rows, C, D].
+    """Adds `value` [rows, D] to each of the f32 `streams` [rows, C, D], gated by its match with `key`.
 
     Returns what was added, normed with `conv_norm`. The norms' weights are [C, D].
     """

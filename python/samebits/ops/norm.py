@@ -32,8 +32,8 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight` along rows of at most 16,384.
 
-    `weight` is [D], or [heads, D] for `x` [tokens, heads, D]. A `delta` is first added to `x`, which is then f32,
-    in place. `out` may be the delta, or `x` if there is none.
+    `weight` is [D], or [heads, D] for `x` [tokens, heads, D]. A `delta` is first added to `x`, which is then
+    f32, in place. `out` may be the delta, or `x` if there is none.
     """
     out = like(x, out_dtype, out)
     (_norm if delta is None else _add_norm)(x, weight, out, delta, eps, variant)
@@ -52,7 +52,7 @@ def rms_norm_quantize(
     out: tuple[Tensor, Tensor] | None = None,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`fp8_quantize(rms_norm(x, weight, eps, normed_dtype))` in one launch. `normed` is given the norm too."""
+    """`fp8_quantize(rms_norm(x, weight, eps, normed_dtype))` in one launch. `normed` gets the norm."""
     q, scale = quantized_like(x) if out is None else out
     op = _quantize if delta is None else _add_quantize
     op(x, weight, q, scale, delta, normed, normed_dtype, eps, ue8m0, variant)

@@ -34,7 +34,7 @@ def make_rope_table(
     llama3: Llama3Scaling | None = None,
     device: torch.device | str | int = "cpu",
 ) -> Tensor:
-    """An f32 table [positions, rotary_size] of each position's cosines, then its sines. It is made on the host."""
+    """An f32 table [positions, rotary_size] of each position's cosines, then its sines, made on the host."""
     return _native.make_rope_table(positions, rotary_size, theta, *(llama3 or [None] * 4)).to(device)
 
 

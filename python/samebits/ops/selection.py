@@ -66,9 +66,10 @@ def topk(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """The int32 indices [rows, k] of each row's largest scores, ascending, then -1. Ties go to the lower index.
+    """The int32 indices [rows, k] of each row's largest scores, ascending, then -1.
 
-    Only the first `lengths[row]` scores count. k is at most 2,048, and a row at most 2^20 long.
+    Ties go to the lower index. Only the first `lengths[row]` scores count. k is at most 2,048, and a row at
+    most 2^20 long.
     """
     out = sized(scores, [size(scores, 0), k], torch.int32, out)
     _top_k(scores, out, lengths, variant)

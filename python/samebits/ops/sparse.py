@@ -1,6 +1,7 @@
 """Attention in which each row has its own list of cache slots, and the making of such lists.
 
-Caches are as for `paged_attention`. include/samebits/sparse_attention.hpp and token_lists.hpp give the limits.
+Caches are as for `paged_attention`. include/samebits/sparse_attention.hpp and token_lists.hpp give the
+limits.
 """
 
 from typing import NamedTuple
@@ -53,7 +54,7 @@ def sparse_attention(
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Attention of each row of `q` over its list in `slots` [rows, width], times `sigmoid(gate)` if there is one.
+    """Attention of each row of `q` over its list in `slots` [rows, width], times any `sigmoid(gate)`.
 
     A slot of -1, and the places from `counts[row]` on, are holes. Listing tokens 0 to t gives the bits of
     `paged_attention`.
@@ -122,10 +123,10 @@ def expand_blocks(
     out: tuple[Tensor, Tensor] | None = None,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's list of tokens, from its `blocks` [rows, K] of `ratio` tokens, and the tail up to its position.
+    """Each row's tokens: those of its `blocks` [rows, K] of `ratio`, and the tail up to its position.
 
-    Returns int32 lists [rows, (K + 1) * ratio - 1], filled up with -1, and their counts [rows]. With a `table` the
-    lists hold slots, as after `resolve_slots`.
+    Returns int32 lists [rows, (K + 1) * ratio - 1], filled up with -1, and their counts [rows]. With a
+    `table` the lists hold slots, as after `resolve_slots`.
     """
     lists, counts = (None, None) if out is None else out
     rows = size(blocks, 0)

@@ -19,16 +19,17 @@ class TensorHolder:
     """Tensors and the options that go with them."""
 
     _TENSORS: ClassVar[tuple[str, ...]] = ()
+    _OPTIONS: ClassVar[tuple[str, ...]] = ()
 
     def tensors(self) -> dict[str, Tensor]:
         """Its tensors by name, such as for a module's buffers."""
         return {name: getattr(self, name) for name in self._TENSORS if getattr(self, name) is not None}
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
-        """The same weight in other memory: `tensors` replace those of the same names, and hold their values."""
+        """The same weight in other memory: `tensors` replace those of their names, with equal values."""
         copy = object.__new__(type(self))
-        for name, value in self.__dict__.items():
-            setattr(copy, name, value)
+        for name in self._TENSORS + self._OPTIONS:  # torch.compile cannot walk a __dict__.
+            setattr(copy, name, getattr(self, name))
         for name, tensor in tensors.items():
             if name not in self._TENSORS:
                 raise InvalidArgument(f"{type(self).__name__} has no tensor {name}")
@@ -106,6 +107,7 @@ class DenseWeight(_Matrix):
     """
 
     _TENSORS = ("weight", "bias")
+    _OPTIONS = ("constant",)
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, constant: bool = False) -> None:
         super().__init__(weight, bias, constant, torch.bfloat16, torch.float16)
@@ -119,11 +121,12 @@ class DenseWeight(_Matrix):
 class Fp8Weight(_Matrix):
     """An e4m3 `weight` [N, K] with an f32 `scale` for each 128 x 128 block, and a `bias` [N].
 
-    Stacked experts have a leading axis E on each. A scale of a narrower type is widened. With `ue8m0`, the scales
-    of the layer's input are powers of two. `constant` is as `constant_weights` of `fp8_gemm`.
+    Stacked experts have a leading axis E on each. A scale of a narrower type is widened. With `ue8m0`, the
+    scales of the layer's input are powers of two. `constant` is as `constant_weights` of `fp8_gemm`.
     """
 
     _TENSORS = ("weight", "scale", "bias")
+    _OPTIONS = ("ue8m0", "constant")
 
     def __init__(
         self,
@@ -162,13 +165,15 @@ class Fp8Weight(_Matrix):
 
 
 class Exl3Weight(TensorHolder):
-    """An EXL3 layer as exllamav3 stores it: `trellis` [K / 16, N / 16, 16 * bits], `suh` [K], `svh` [N], `bias` [N].
+    """An EXL3 layer as stored: `trellis` [K / 16, N / 16, 16 * bits], `suh` [K], `svh` [N], `bias` [N].
 
-    K and N are padded to multiples of 128; `out_features` leaves the padding out of the output. The constructor
-    reads `suh` on the host, unless it is given the `input_exponent` that `exl3_input_exponent` finds.
+    K and N are padded to multiples of 128; `out_features` leaves the padding out of the output. The
+    constructor reads `suh` on the host, unless it is given the `input_exponent` that `exl3_input_exponent`
+    finds.
     """
 
     _TENSORS = ("trellis", "suh", "svh", "bias")
+    _OPTIONS = ("codebook", "out_features", "input_exponent")
 
     def __init__(
         self,
