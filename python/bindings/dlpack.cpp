@@ -10,15 +10,7 @@ namespace samebits {
 namespace {
 
 // DLPack's type codes. Older releases of nanobind have no names for the 8-bit floats.
-enum Code : std::uint8_t {
-  kInt = 0,
-  kUnsigned = 1,
-  kFloat = 2,
-  kBfloat = 4,
-  kBool = 6,
-  kE4m3 = 10,
-  kE8m0 = 14
-};
+enum Code : std::uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kE4m3 = 10, kE8m0 = 14 };
 
 constexpr auto kTypes = std::to_array<std::pair<Code, DType>>({{kBfloat, DType::bf16},
                                                                {kFloat, DType::f16},
@@ -27,7 +19,6 @@ constexpr auto kTypes = std::to_array<std::pair<Code, DType>>({{kBfloat, DType::
                                                                {kE4m3, DType::e4m3},
                                                                {kE8m0, DType::e8m0},
                                                                {kUnsigned, DType::u8},
-                                                               {kBool, DType::u8},
                                                                {kInt, DType::i16},
                                                                {kInt, DType::i32},
                                                                {kInt, DType::i64}});

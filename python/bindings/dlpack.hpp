@@ -11,7 +11,7 @@
 
 namespace samebits {
 
-// `name` is for messages. A bool tensor reads as u8.
+// `name` is for messages.
 DType dtype_of(std::string_view name, nb::dlpack::dtype type);
 Device device_of(std::string_view name, int type, int index);
 

@@ -55,6 +55,7 @@ std::optional<TensorView> borrow(nb::handle tensor, std::string_view name) {
     return std::nullopt;
   }
   if (borrowed.ndim > Dims::kMaxRank) refuse("tensor {} has more than {} axes", name, Dims::kMaxRank);
+  if (borrowed.dtype == nb::dtype<bool>()) borrowed.dtype = dlpack_dtype(DType::u8);
   const auto rank = static_cast<std::size_t>(borrowed.ndim);
   return TensorView{.data = static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset,
                     .dtype = dtype_of(name, borrowed.dtype),

@@ -18,6 +18,7 @@ bool is_tensor(nb::handle object);
 bool is_plain_tensor(nb::handle object);
 
 // Valid while the tensor lives. Nothing if it has no strided memory, as a meta or sparse tensor.
+// A bool tensor reads as u8.
 std::optional<TensorView> borrow(nb::handle tensor, std::string_view name);
 
 // A torch.Tensor over a packed view on the CPU, which keeps `owner` alive.
