@@ -13,6 +13,7 @@ Spec fp8_grouped_gemm_spec();
 Spec fp8_masked_gemm_spec();
 Spec fp8_moe_spec();
 Spec dense_moe_spec();
+Spec moe_combine_spec();
 Spec exl3_decode_spec();
 Spec exl3_linear_spec();
 Spec exl3_linears_spec();
@@ -64,6 +65,7 @@ inline std::vector<Spec> all_specs() {
           multiplying(Products::fp8, fp8_masked_gemm_spec()),
           multiplying(Products::fp8, fp8_moe_spec()),
           multiplying(Products::sixteen_bit, dense_moe_spec()),
+          moe_combine_spec(),
           fp8_quantize_spec(),
           fp8_quantize_weight_spec(),
           rms_norm_spec(),

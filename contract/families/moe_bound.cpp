@@ -57,7 +57,9 @@ Expectation activation_of(const Activation& activation, const Values& fc1, std::
   return result;
 }
 
-Expectation sum_of(const MoeShape& shape, const MoeTokens& tokens, const Values& fc2) {
+}  // namespace
+
+Expectation sum_of_routes(const MoeShape& shape, const MoeTokens& tokens, const Values& fc2) {
   constexpr int kSigmoidRoundoffs = 5;
   const Values ids = values_of(tokens.ids);
   const Values weights = values_of(tokens.weights);
@@ -85,8 +87,6 @@ Expectation sum_of(const MoeShape& shape, const MoeTokens& tokens, const Values&
   return result;
 }
 
-}  // namespace
-
 std::vector<Expectation> moe_expectations(const MoeShape& shape, const Views& views,
                                           const ExpertReference& experts) {
   const std::int64_t slots = shape.top * shape.pieces;
@@ -98,7 +98,7 @@ std::vector<Expectation> moe_expectations(const MoeShape& shape, const Views& vi
   tokens.out = out;
   tokens.captures = {twin_fc1, twin_activated, twin_fc2};
   experts.run_twin(tokens);
-  const Expectation sum = sum_of(shape, tokens, values_of(twin_fc2));
+  const Expectation sum = sum_of_routes(shape, tokens, values_of(twin_fc2));
   if (!shape.captures) return {sum};
 
   Expectation fc1 = zeros("fc1", twin_fc1.view().elements());

@@ -48,6 +48,9 @@ struct ExpertReference {
   std::function<Expectation(int expert, int projection, const TensorView& x)> linear;
 };
 
+// What `out` should be, given a row of `fc2` for each slot.
+Expectation sum_of_routes(const MoeShape& shape, const MoeTokens& tokens, const std::vector<double>& fc2);
+
 // Bounds that were carried through three layers would pass anything, so each stage is held to float64 of the
 // twin's stage before it. Without captures, only the last is checked.
 std::vector<Expectation> moe_expectations(const MoeShape& shape, const Views& views,

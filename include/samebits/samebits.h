@@ -104,7 +104,8 @@ enum {
   SAMEBITS_KIND_NGRAM_HASH = 140,
   SAMEBITS_KIND_NGRAM_GATE = 141,
   SAMEBITS_KIND_GREEDY_CHOICE = 142,
-  SAMEBITS_KIND_SAMPLE = 143
+  SAMEBITS_KIND_SAMPLE = 143,
+  SAMEBITS_KIND_MOE_COMBINE = 144
 };
 
 // The start of every struct that a function takes. It has this layout in every ABI.
@@ -641,6 +642,20 @@ typedef struct samebits_dense_moe_args {
 } samebits_dense_moe_args;
 samebits_status samebits_dense_moe(const samebits_dense_moe_args* op, const samebits_launch* launch,
                                    samebits_plan* ran);
+
+// The last step of a layer by itself, for routes that were computed elsewhere: out[t] is the sum over slots
+// s, in ascending order, of weights[t, s] * routes[rows[t, s]]. H is a multiple of 8, and S is at most 128.
+typedef struct samebits_moe_combine_args {
+  samebits_header header;
+  samebits_tensor routes;       // [R, H] f32, as captured in fc2. Its rows start on 16-byte boundaries.
+  samebits_tensor rows;         // [T, S] i32. A slot whose row is outside [0, R) is skipped.
+  samebits_tensor weights;      // [T, S] f32
+  samebits_tensor out;          // [T, H] f32, bf16 or f16, written
+  samebits_tensor shared;       // Optional, as in samebits_moe_tokens
+  samebits_tensor shared_gate;  // Optional, likewise
+} samebits_moe_combine_args;
+samebits_status samebits_moe_combine(const samebits_moe_combine_args* op, const samebits_launch* launch,
+                                     samebits_plan* ran);
 
 // ---- Attention --------------------------------------------------------------------------------------------
 // Causal grouped-query attention over a paged cache, with FlashInfer's conventions for pages and ragged

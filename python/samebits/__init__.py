@@ -52,8 +52,8 @@ else:
         exl3_linears exl3_unpack_signs expand_blocks fp8_gemm fp8_grouped_gemm fp8_masked_gemm fp8_quantize
         fp8_quantize_weight gated_delta_net gated_norm greedy_choice hyper_gates hyper_inject hyper_mean
         hyper_mix index_prepare index_scores index_select last_call linear make_rope_table merge_partials
-        moe ngram_gate ngram_hash output_gate output_gate_quantize paged_attention resolve_slots rms_norm
-        rms_norm_quantize rope rope_cache_write route sample sparse_attention sparse_partials swiglu
+        moe moe_combine ngram_gate ngram_hash output_gate output_gate_quantize paged_attention resolve_slots
+        rms_norm rms_norm_quantize rope rope_cache_write route sample sparse_attention sparse_partials swiglu
         swiglu_quantize topk
     """.split()  # noqa: SIM905
 

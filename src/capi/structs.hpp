@@ -54,7 +54,8 @@
   X(NgramHash, ngram_hash, NGRAM_HASH)                              \
   X(NgramGate, ngram_gate, NGRAM_GATE)                              \
   X(GreedyChoice, greedy_choice, GREEDY_CHOICE)                     \
-  X(Sample, sample, SAMPLE)
+  X(Sample, sample, SAMPLE)                                         \
+  X(MoeCombine, moe_combine, MOE_COMBINE)
 
 struct samebits_exl3_experts {  // NOLINT(readability-identifier-naming)
   samebits::Exl3ExpertViews views;

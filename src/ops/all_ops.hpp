@@ -16,6 +16,7 @@
 #include "samebits/hyper_connections.hpp"
 #include "samebits/indexer.hpp"
 #include "samebits/moe.hpp"
+#include "samebits/moe_combine.hpp"
 #include "samebits/ngram.hpp"
 #include "samebits/norm.hpp"
 #include "samebits/output_gate.hpp"
@@ -43,8 +44,8 @@ using AllOps =
     OpList<SwiGlu, CacheWrite, PagedAttention, CausalConv, GatedNorm, GatedDeltaNet, DenseGemm, Embedding,
            Exl3Decode, Exl3Linear, Exl3Linears, Fp8Quantize, Fp8QuantizeWeight, Fp8Gemm, Fp8GroupedGemm,
            Fp8MaskedGemm, RmsNormQuantize, SwiGluQuantize, RopeCacheWrite, HyperInject, HyperMix, HyperGates,
-           HyperMean, IndexPrepare, IndexScores, IndexSelect, Exl3Moe, Fp8Moe, DenseMoe, NgramHash, NgramGate,
-           RmsNorm, OutputGate, OutputGateQuantize, Rope, Route, GreedyChoice, Sample, SparseAttention,
-           SparsePartials, MergePartials, ExpandBlocks, ResolveSlots, TopK>;
+           HyperMean, IndexPrepare, IndexScores, IndexSelect, Exl3Moe, Fp8Moe, DenseMoe, MoeCombine,
+           NgramHash, NgramGate, RmsNorm, OutputGate, OutputGateQuantize, Rope, Route, GreedyChoice, Sample,
+           SparseAttention, SparsePartials, MergePartials, ExpandBlocks, ResolveSlots, TopK>;
 
 }  // namespace samebits

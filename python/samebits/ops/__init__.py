@@ -17,7 +17,7 @@ from samebits.ops.deltanet import (
     gated_norm,
 )
 from samebits.ops.exl3 import exl3_decode, exl3_input_exponent, exl3_unpack_signs
-from samebits.ops.experts import Experts, MoeCaptures, moe
+from samebits.ops.experts import Experts, MoeCaptures, moe, moe_combine
 from samebits.ops.fp8 import fp8_gemm, fp8_grouped_gemm, fp8_masked_gemm, fp8_quantize, fp8_quantize_weight
 from samebits.ops.hyper import hyper_gates, hyper_inject, hyper_mean, hyper_mix
 from samebits.ops.indexer import index_prepare, index_scores, index_select
@@ -81,6 +81,7 @@ __all__ = [
     "make_rope_table",
     "merge_partials",
     "moe",
+    "moe_combine",
     "ngram_gate",
     "ngram_hash",
     "output_gate",

@@ -30,6 +30,10 @@ _exl3 = declare(
     f"{_TOKENS}, Tensor trellises, Tensor table, Tensor hidden_scales, Tensor intermediate_scales, "
     "Tensor? bias, str codebook, int pieces, int max_half_bits",
 )
+_combine = declare(
+    "moe_combine",
+    "Tensor routes, Tensor rows, Tensor weights, Tensor! out, Tensor? shared, Tensor? shared_gate",
+)
 
 
 def _stacked(name: str, projection: Projection) -> DenseWeight | Fp8Weight:
@@ -217,4 +221,25 @@ def moe(
         _fp8(*tokens, *stacks, e.ue8m0, variant)
     else:
         _dense(*tokens, *stacks, variant)
+    return out
+
+
+def moe_combine(
+    routes: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    out: Tensor | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """The last step of `moe` by itself: `out[t]` adds `weights[t, s] * routes[rows[t, s]]` by ascending s.
+
+    `routes` [R, H] holds rows of `MoeCaptures.fc2` in any order, and H is a multiple of 8. A slot of the
+    int32 `rows` [T, S] that names no row is skipped. `shared` and `shared_gate` are `moe`'s.
+    """
+    out = shaped(routes, [size(rows, 0), size(routes, 1)], out_dtype, out)
+    _combine(routes, rows, weights, out, shared, shared_gate, variant)
     return out

@@ -51,12 +51,14 @@ void run_expert(const Call& call, const TwinExperts& experts, int expert, std::s
   scatter(down, routes, fc2);
 }
 
-SAMEBITS_CPU_CLONES void combine(const Call& call, const Matrix& fc2, int token, std::span<float> sums) {
+SAMEBITS_CPU_CLONES void combine(const Call& call, const Matrix& fc2, RowsBy rows_by, int token,
+                                 std::span<float> sums) {
   std::ranges::fill(sums, 0.0F);
   for (int slot = 0; slot < call.slots.value; ++slot) {
-    if (call.expert_of(token, slot) < 0) continue;
+    const int id = call.expert_of(token, slot);
+    if (id < 0) continue;
     const float weight = call.weight_of(token, slot);
-    const float* row = fc2.row<float>(token * call.slots.value + slot);
+    const float* row = fc2.row<float>(rows_by == RowsBy::id ? id : token * call.slots.value + slot);
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = std::fma(weight, row[i], sums[i]);
   }
   const float gate = shared_weight(call, shared_gate_of(call, token));
@@ -81,17 +83,20 @@ void run_part(const Call& call, const TwinExperts& experts) {
   for (int expert = 0; expert < call.experts(); ++expert) {
     if (!routes[expert].empty()) run_expert(call, experts, expert, routes[expert], fc2);
   }
-
-  const std::int64_t width = call.out.columns;
-  std::vector<float> sums(call.tokens() * width);
-  parallel_for(call.tokens(), rows_per_piece(width * call.slots.value),
-               [&](std::int64_t first, std::int64_t end) {
-                 for (std::int64_t token = first; token < end; ++token)
-                   combine(call, fc2, static_cast<int>(token), std::span(sums).subspan(token * width, width));
-               });
+  combine_twin(call, fc2, RowsBy::route);
 }
 
 }  // namespace
+
+void combine_twin(const Call& call, const Matrix& fc2, RowsBy rows_by) {
+  const std::int64_t width = call.out.columns;
+  std::vector<float> sums(call.tokens() * width);
+  parallel_for(
+      call.tokens(), rows_per_piece(width * call.slots.value), [&](std::int64_t first, std::int64_t end) {
+        for (std::int64_t token = first; token < end; ++token)
+          combine(call, fc2, rows_by, static_cast<int>(token), std::span(sums).subspan(token * width, width));
+      });
+}
 
 void run_twin(const Call& call, const TwinExperts& experts) {
   call.for_each_part([&](const Call& part) { run_part(part, experts); });

@@ -18,4 +18,10 @@ struct TwinExperts {
 
 void run_twin(const Call& call, const TwinExperts& experts);
 
+// What indexes the rows of FC2.
+enum class RowsBy : std::uint8_t { route, id };
+
+// The ordered sum alone, for one part of a call.
+void combine_twin(const Call& call, const Matrix& fc2, RowsBy rows_by);
+
 }  // namespace samebits::moe
