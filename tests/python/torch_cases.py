@@ -283,6 +283,20 @@ def exl3_moe(rows):
     return moe_case(rows, experts, [torch.stack([m for _, m in projection]) for projection in layers], 5e-3)
 
 
+@case
+def moe_combine(rows):
+    routes, slots = normal(7, 24, dtype=float32), torch.randint(-1, 7, (rows, 3), dtype=int32)
+    weights, shared, gate = torch.rand(rows, 3), normal(rows, 24), normal(rows, 1)
+    terms = routes.double()[slots] * (weights * (slots >= 0))[..., None]
+    return Case(
+        lambda routes, slots, weights, shared, gate: sb.moe_combine(
+            routes, slots, weights, shared=shared, shared_gate=gate
+        ),
+        [routes, slots, weights, shared, gate],
+        [terms.sum(1) + shared * gate.double().sigmoid()],
+    )
+
+
 # Selection
 
 
