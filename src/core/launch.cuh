@@ -44,7 +44,7 @@ void launch(const void* kernel, const char* tag, KernelState& state, const Grid&
 template <class... Params>
 void launch_with(void (*kernel)(Params...), const char* tag, KernelState& state, const Grid& grid,
                  Stream stream, const std::type_identity_t<Params>&... arguments) {
-  const void* addresses[] = {&arguments...};
+  const void* addresses[] = {static_cast<const void*>(&arguments)...};
   launch(reinterpret_cast<const void*>(kernel), tag, state, grid, stream, const_cast<void**>(addresses));
 }
 
