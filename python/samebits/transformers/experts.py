@@ -79,7 +79,9 @@ class Experts(Module):
         if not (layers := self._separate()):
             super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, layer in layers.items():
-            layer.state_dict(destination=destination, prefix=prefix + name)
+            # save_pretrained cannot take views of one buffer whose rows are padded.
+            for key, tensor in layer.state_dict(prefix=prefix + name).items():
+                destination[key] = tensor.contiguous()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any) -> None:
         if not (layers := self._separate()):
