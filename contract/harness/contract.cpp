@@ -154,7 +154,13 @@ class Run {
     report_.skipped.insert(
         fmt::format("the twin's bits for {}: this arithmetic profile has no twin", spec.op));
     const std::vector<Piece> results = results_of(nullptr, stage, truth);
-    if (shape.reference) return check_accuracy(shape, truth.inputs, results, label_, report_, summary_);
+    // A reference that goes stage by stage needs this device's stages, and without them expects nothing.
+    Views views = truth.inputs;
+    for (const Piece& piece : results) {
+      if (!shape.operands[piece.operand].has_values()) views.entries[piece.operand].second = piece.values;
+    }
+    if (shape.reference && !shape.reference(views).empty())
+      return check_accuracy(shape, views, results, label_, report_, summary_);
     check_near_twin(shape, results, truth.results, label_, report_);
   }
 
