@@ -67,6 +67,8 @@ constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),
                                 on_tiles<32>("tile_32_split", true),
                                 on_portable_warps("mma_warps_fused", true),
                                 on_portable_warps("mma_warps", false),
+                                on_mma_tiles<128>("mma_128", false),
+                                on_mma_tiles<128>("mma_128_split", true),
                                 on_mma_tiles<64>("mma_64", false),
                                 on_mma_tiles<64>("mma_64_split", true),
                                 on_mma_tiles<32>("mma_32", false),
@@ -129,7 +131,8 @@ constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
                                on_mma_tiles<32>("mma_32_split", true, has_at_most<256>),
                                on_mma_tiles<32>("mma_32", false, has_at_most<256>),
                                on_mma_tiles<64>("mma_64_split", true, has_at_most<256>),
-                               on_mma_tiles<64>("mma_64", false, has_at_most<8192>)};
+                               on_mma_tiles<64>("mma_64", false, has_at_most<8192>),
+                               on_mma_tiles<128>("mma_128", false, has_at_most<8192>)};
 
 std::vector<Problem> problems_of(const Exl3Linears& op) {
   std::vector<Problem> problems(op.layers.size());

@@ -84,5 +84,6 @@ void launch_mma_product(Jobs jobs, const Launch& launch) {
 template void launch_mma_product<16>(Jobs, const Launch&);
 template void launch_mma_product<32>(Jobs, const Launch&);
 template void launch_mma_product<64>(Jobs, const Launch&);
+template void launch_mma_product<128>(Jobs, const Launch&);
 
 }  // namespace samebits::exl3

@@ -30,10 +30,10 @@ struct MmaTask {
 template <int Rows>
 class MmaTile {
  public:
-  // With one tile column for each warp, a tall tile would be bound by its reads of shared memory.
-  static constexpr int kWarpTiles = Rows > 32 ? 2 : 1;
+  // Two tile columns for each warp halve its reads of shared memory. The tallest tile has registers for one.
+  static constexpr int kWarpTiles = Rows == 64 ? 2 : 1;
   static constexpr int kThreads = 32 * kHadamardSize / kTileSize / kWarpTiles;
-  static constexpr int kBlocksOnSm = Rows <= 16 ? 3 : 2;  // As far as registers go.
+  static constexpr int kBlocksOnSm = Rows <= 16 ? 3 : Rows <= 64 ? 2 : 1;  // As far as registers go.
 
   static constexpr std::size_t shared_bytes(int max_half_bits) {
     return std::max<std::size_t>(kStages * stage_bytes(max_half_bits), sizeof(float) * Rows * kTotalsPitch);
@@ -80,7 +80,7 @@ class MmaTile {
   static constexpr int kRowBytes = kSlabSize * 2;
   static constexpr int kInputBytes = Rows * kRowBytes;
   static constexpr int kRowTiles = Rows / 8;
-  static constexpr int kHeightStep = std::min(Rows / 2, 16);
+  static constexpr int kHeightStep = Rows > 64 ? Rows / 2 : std::min(Rows / 2, 16);
   static constexpr int kMaxHalfBits = 16;
   static constexpr int kTotalsPitch = kHadamardSize + 4;  // Spreads a fragment over all banks.
 

@@ -57,7 +57,7 @@ inline std::size_t staged_bytes(const Problem& problem, int rows) {
 template <int Rows, bool Shared>
 void launch_tile_product(Jobs jobs, const Launch& launch);
 
-// The same tiles on mma.sync, for the portable set. `Rows` is 16, 32 or 64. The layers share one launch.
+// The same tiles on mma.sync, for the portable set. `Rows` is 16, 32, 64 or 128. Layers share one launch.
 template <int Rows>
 void launch_mma_product(Jobs jobs, const Launch& launch);
 
