@@ -29,7 +29,7 @@ bool matches_twin(const Sample& op) {
   const Tensor ids(DType::i32, op.ids.shape);
   const Tensor logprobs(DType::f32, op.logprobs.shape);
   run(Sample{on_cpu(op.logits), on_cpu(op.temperatures), on_cpu(op.top_k), on_cpu(op.top_p), on_cpu(op.seeds),
-             on_cpu(op.positions), on_cpu(op.scored), ids, logprobs});
+             on_cpu(op.positions), on_cpu(*op.scored), ids, logprobs});
   return same_bytes(on_cpu(op.ids), ids) && same_bytes(on_cpu(op.logprobs), logprobs);
 }
 

@@ -1253,8 +1253,8 @@ typedef struct samebits_sample_args {
   samebits_tensor top_p;
   samebits_tensor seeds;      // [rows] i64
   samebits_tensor positions;  // [rows] i32
-  // [rows] i32: the token whose log-probabilities to give. Where it is negative, the drawn one. Past the
-  // vocabulary, they are NaN. It has no effect on the draw.
+  // Optional: [rows] i32, the token whose log-probabilities to give. Where it is negative or absent, the
+  // drawn one. Past the vocabulary, they are NaN. It has no effect on the draw.
   samebits_tensor scored;
   samebits_tensor ids;  // [rows] i32, written
   // [rows, 2] f32, written: before temperature, top-k and top-p, and after them. For a greedy row the second

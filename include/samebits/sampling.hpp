@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "samebits/op.hpp"
@@ -35,9 +36,9 @@ struct Sample {
   TensorView top_p;
   TensorView seeds;      // [rows] i64
   TensorView positions;  // [rows] i32
-  // [rows] i32: the token whose log-probabilities to give. Where it is negative, the drawn one. Past the
-  // vocabulary, they are NaN. It has no effect on the draw.
-  TensorView scored;
+  // [rows] i32: the token whose log-probabilities to give. Where it is negative or absent, the drawn one.
+  // Past the vocabulary, they are NaN. It has no effect on the draw.
+  std::optional<TensorView> scored;
   TensorView ids;  // [rows] i32, written
   // [rows, 2] f32, written: before temperature, top-k and top-p, and after them. For a greedy row the second
   // is 0 at its id, and -infinity elsewhere.

@@ -92,7 +92,7 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
       put(sample.top_k, output, piece.sampling.top_k);
       put(sample.top_p, output, piece.sampling.top_p);
       put_index(sample.positions, output, position + 1);
-      put(sample.scored, output, piece.outputs[position - first_output]);
+      put(*sample.scored, output, piece.outputs[position - first_output]);
       put_index(output_rows, output++, row);
     }
     ++index;

@@ -186,6 +186,17 @@ TEST_P(Sampler, ScoringLeavesTheDrawAloneAndRepeatsItsBits) {
   }
 }
 
+TEST_P(Sampler, WithoutScoredTokensTheDrawnOnesAreScored) {
+  const Logits logits = bell_logits(300, 2);
+  const Ask ask{.temperature = 0.8F, .seed = 5};
+  Rows rows(logits, {ask}, device());
+  rows.op.scored.reset();
+  run_now(rows.op);
+  const Answer expected = answer(logits, ask);
+  EXPECT_EQ(values_of(rows.op.ids), std::vector<double>{static_cast<double>(expected.id)});
+  EXPECT_EQ(values_of(rows.op.logprobs), (std::vector<double>{expected.raw, expected.sampled}));
+}
+
 TEST_P(Sampler, TopKKeepsTheBestWithTiesToTheLowerId) {
   EXPECT_EQ(kept({2, 1, 3, 2, 2}, {.top_k = 3}), (Ids{0, 2, 3}));
   EXPECT_EQ(kept({-1, -0.0F, 0.0F}, {.top_k = 1}), (Ids{1}));
@@ -277,7 +288,7 @@ TEST(SamplerArguments, NoRowsAreTakenAndBadOnesAreRefused) {
       refused_with(&Sample::logits, Tensor(f32, {2, Sample::kMaxVocabulary + 1}), "limit is 1048576"));
   EXPECT_TRUE(refused_with(&Sample::seeds, rows.op.positions, "seeds must be i64"));
   EXPECT_TRUE(refused_with(&Sample::top_p, Tensor(f32, {3}), "top_p"));
-  EXPECT_TRUE(refused_with(&Sample::ids, rows.op.scored, "scored"));
+  EXPECT_TRUE(refused_with(&Sample::ids, *rows.op.scored, "scored"));
   EXPECT_TRUE(refused_with(&Sample::logprobs, rows.op.logits, "logprobs"));
 }
 

@@ -19,7 +19,7 @@ _greedy = declare("greedy_choice", "Tensor logits, Tensor! ids")
 _sample = declare(
     "sample",
     "Tensor logits, Tensor temperatures, Tensor top_k, Tensor top_p, Tensor seeds, Tensor positions, "
-    "Tensor scored, Tensor! ids, Tensor! logprobs",
+    "Tensor? scored, Tensor! ids, Tensor! logprobs",
 )
 
 
@@ -107,7 +107,5 @@ def sample(
         shaped(logits, [rows], torch.int32, ids),
         shaped(logits, [rows, 2], torch.float32, logprobs),
     )
-    if scored is None:
-        scored = torch.full_like(ids, -1)
     _sample(logits, temperatures, top_k, top_p, seeds, positions, scored, ids, logprobs, variant)
     return ids, logprobs

@@ -33,7 +33,7 @@ struct OpTraits<Sample> {
     setting("top_p", op.top_p, DType::f32);
     setting("seeds", op.seeds, DType::i64);
     setting("positions", op.positions, DType::i32);
-    setting("scored", op.scored, DType::i32);
+    if (op.scored) setting("scored", *op.scored, DType::i32);
     return check.device();
   }
   static bool is_empty(const Sample& op) { return op.ids.elements() == 0; }

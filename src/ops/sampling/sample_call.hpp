@@ -40,13 +40,14 @@ struct Call {
         top_p(op.top_p.as<float>()),
         seeds(op.seeds.as<std::int64_t>()),
         positions(op.positions.as<std::int32_t>()),
-        scored(op.scored.as<std::int32_t>()),
+        scored(op.scored ? op.scored->as<std::int32_t>() : nullptr),
         ids(op.ids.as<std::int32_t>()),
         logprobs(op.logprobs.as<float>()) {}
 
   [[nodiscard]] SAMEBITS_HD Settings settings(std::int64_t row) const {
     const Noise noise{static_cast<std::uint64_t>(seeds[row]), static_cast<std::uint32_t>(positions[row])};
-    return {temperatures[row], top_k[row], top_p[row], noise, scored[row], static_cast<int>(logits.columns)};
+    const int token = scored == nullptr ? -1 : scored[row];
+    return {temperatures[row], top_k[row], top_p[row], noise, token, static_cast<int>(logits.columns)};
   }
 
   // Column 0 is the raw log-probability. The columns are independent, so two threads can share them.
@@ -61,7 +62,7 @@ struct Call {
   const float* top_p;
   const std::int64_t* seeds;
   const std::int32_t* positions;
-  const std::int32_t* scored;
+  const std::int32_t* scored;  // May be null.
   std::int32_t* ids;
   float* logprobs;
 
