@@ -11,6 +11,7 @@ void bind_model(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_divergence(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_allocation(nb::module_& module);
 void bind_op_inputs(nb::module_& module);
 void bind_hardware(nb::module_& module);
 

@@ -48,6 +48,7 @@ void bind(nb::module_& module) {
   bind_engine(module);
   bind_divergence(module);
   bind_ops(module);
+  bind_allocation(module);
   bind_op_inputs(module);
   bind_hardware(module);
 }

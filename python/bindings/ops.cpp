@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "allocation.hpp"
 #include "arguments.hpp"
 #include "core/refuse.hpp"
 #include "fp8_linear.hpp"
@@ -45,8 +46,9 @@ class BoundOp {
     if (call_ == nullptr) refuse("there is no op {}", name);
   }
 
-  // Does nothing and returns false if a tensor needs PyTorch's dispatcher, unless the call came from there.
+  // Does nothing and returns false if the call needs PyTorch's dispatcher, unless it came from there.
   bool call(const nb::tuple& values, bool dispatched) {
+    if (!dispatched && torch::is_watched()) return false;
     if (values.size() != names_.size()) refuse("{}: takes {} arguments", name_, names_.size());
     Arguments arguments(names_, {PySequence_Fast_ITEMS(values.ptr()), values.size()});
     if (dispatched) arguments.take_subclasses();

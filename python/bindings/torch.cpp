@@ -1,7 +1,7 @@
 #include "torch.hpp"
 
+#include <algorithm>
 #include <array>
-#include <string>
 
 #include "core/refuse.hpp"
 
@@ -13,12 +13,14 @@ struct Library {
   PyTypeObject* tensor_type;
   PyTypeObject* parameter_type;
   nb::handle increment_version;
+  std::array<nb::handle, 4> watchers;
   const ExchangeApi* exchange;
 };
 
 Library load_library() {
   const nb::module_ torch = nb::module_::import_("torch");
   const auto keep = [](nb::object object) { return object.release().ptr(); };
+  const auto hidden = [&](const char* name) { return keep(torch.attr("_C").attr(name)); };
   const nb::object capsule = torch.attr("Tensor").attr("__dlpack_c_exchange_api__");
   const auto* exchange =
       static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -28,7 +30,9 @@ Library load_library() {
     throw Error("this PyTorch does not offer version 1 of DLPack's C exchange API");
   return {.tensor_type = reinterpret_cast<PyTypeObject*>(keep(torch.attr("Tensor"))),
           .parameter_type = reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter"))),
-          .increment_version = keep(torch.attr("_C").attr("_increment_version")),
+          .increment_version = hidden("_increment_version"),
+          .watchers = {hidden("_len_torch_dispatch_stack"), hidden("_is_torch_function_mode_enabled"),
+                       hidden("_are_functorch_transforms_active"), hidden("_is_tracing")},
           .exchange = exchange};
 }
 
@@ -40,6 +44,8 @@ const Library& library() {
 }
 
 }  // namespace
+
+const ExchangeApi& exchange_api() { return *library().exchange; }
 
 bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), library().tensor_type) != 0; }
 
@@ -73,33 +79,16 @@ nb::object lend(const TensorView& view, nb::handle owner) {
 
 void mark_written(const nb::list& tensors) { library().increment_version(tensors); }
 
+bool is_watched() {
+  return std::ranges::any_of(library().watchers, [](nb::handle is_active) { return nb::bool_(is_active()); });
+}
+
 Stream current_stream(Device device) {
   void* stream = nullptr;
   if (device.is_cuda() &&
       library().exchange->current_stream(nb::device::cuda::value, device.index, &stream) != 0)
     throw nb::python_error();
   return static_cast<Stream>(stream);
-}
-
-Workspace::Workspace(Device device, std::size_t bytes) {
-  if (bytes == 0) return;
-  auto length = static_cast<std::int64_t>(bytes);
-  nb::dlpack::dltensor prototype;
-  prototype.device = {device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, device.index};
-  prototype.ndim = 1;
-  prototype.dtype = dlpack_dtype(DType::u8);
-  prototype.shape = &length;
-  std::string problem;
-  const auto note = [](void* text, const char* /*kind*/, const char* message) {
-    *static_cast<std::string*>(text) = message;
-  };
-  ManagedTensor* tensor = nullptr;
-  if (library().exchange->allocate(&prototype, &tensor, &problem, note) != 0) {
-    throw DeviceError(fmt::format("allocating a workspace of {} bytes on {}: {}", bytes, to_string(device),
-                                  problem.substr(0, problem.find('\n'))));
-  }
-  memory_.reset(tensor);
-  bytes_ = {static_cast<std::byte*>(tensor->tensor.data) + tensor->tensor.byte_offset, bytes};
 }
 
 }  // namespace samebits::torch

@@ -2,16 +2,15 @@
 // GIL.
 #pragma once
 
-#include <cstddef>
-#include <memory>
 #include <optional>
-#include <span>
 #include <string_view>
 
 #include "dlpack.hpp"
 #include "samebits/tensor.hpp"
 
 namespace samebits::torch {
+
+const ExchangeApi& exchange_api();
 
 bool is_tensor(nb::handle object);
 // A Tensor or a Parameter, and no subclass that might want to see the call.
@@ -27,23 +26,9 @@ nb::object lend(const TensorView& view, nb::handle owner);
 // Tells autograd that these tensors have changed.
 void mark_written(const nb::list& tensors);
 
+// A mode, a transform or a tracer wants to see what this thread does with tensors.
+bool is_watched();
+
 Stream current_stream(Device device);
-
-// Memory from PyTorch's allocator. That reuses it in the order of the current stream, and keeps it for a
-// graph that is being captured, so it may be dropped as soon as its kernels are queued.
-class Workspace {
- public:
-  Workspace(Device device, std::size_t bytes);
-
-  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
-
- private:
-  struct Release {
-    void operator()(ManagedTensor* tensor) const { tensor->release(tensor); }
-  };
-
-  std::unique_ptr<ManagedTensor, Release> memory_;
-  std::span<std::byte> bytes_;
-};
 
 }  // namespace samebits::torch

@@ -174,7 +174,13 @@ class SavedLogits:
 class BoundOp:
     def __init__(self, name: str, names: Sequence[str], written: Sequence[int], /) -> None: ...
     def call(self, values: tuple[object, ...], dispatched: bool, /) -> bool:
-        """False if a tensor needs PyTorch's dispatcher, and then nothing ran."""
+        """False if the call needs PyTorch's dispatcher, and then nothing ran."""
+
+def quick_empty(x: Tensor, shape: int | list[int] | None, dtype: torch.dtype | None, /) -> Tensor | None:
+    """A packed tensor on the device of `x`, or None if it needs PyTorch's dispatcher.
+
+    What is None is taken from `x`, and so are the other axes if `shape` is only the width of the last one.
+    """
 
 def last_call() -> tuple[str, str, str, int] | None: ...
 def make_rope_table(*config: float | None) -> Tensor: ...

@@ -213,6 +213,20 @@ def test_subclasses_and_fake_tensors_go_through_the_custom_op():
     assert (q.dtype, scale.shape) == (E4M3, (7, 2))
 
 
+def test_outputs_skip_the_dispatcher_only_where_nothing_watches(device):
+    x = normal(6, 3, 8).to(device).transpose(0, 1)
+    for shape, expected in [(None, (3, 6, 8)), (5, (3, 6, 5)), ([2, 0, 7], (2, 0, 7))]:
+        made = sb._native.quick_empty(x, shape, None)
+        assert (made.shape, made.dtype, made.device) == (expected, x.dtype, x.device)
+        assert made.stride() == torch.empty(expected).stride()
+    assert sb._native.quick_empty(x, None, float32).dtype == float32
+    assert sb._native.quick_empty(x, [-1, 2], None) is None
+    assert sb._native.quick_empty(x.to("meta"), None, None) is None
+    assert sb._native.quick_empty(TwoTensor(x, x), None, None) is None
+    with FakeTensorMode():
+        assert sb._native.quick_empty(x, None, None) is None
+
+
 def test_in_place_calls_on_views_of_one_cache_compile(device):
     def step(qkv, positions, table, slots, cache):
         q, k, v = qkv.split([4, 2, 2], 1)

@@ -12,10 +12,6 @@ from samebits.errors import InvalidArgument
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_transforming = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
 
 
 class Call(NamedTuple):
@@ -75,14 +71,7 @@ def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()
 
     def call(*values: Any) -> None:
         # The dispatcher costs more than all the rest, so it only gets the calls that something wants to see.
-        if (
-            _is_compiling()
-            or _dispatch_modes()
-            or _has_function_mode()
-            or _is_transforming()
-            or _is_tracing()
-            or not run(values, False)
-        ):
+        if _is_compiling() or not run(values, False):
             custom_op(*values)
 
     return call

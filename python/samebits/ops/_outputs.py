@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from samebits._native import quick_empty
 from samebits.errors import InvalidArgument
 
 FP8_BLOCK = 128
+
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def size(tensor: Tensor, axis: int) -> int:
@@ -30,27 +33,25 @@ def like(x: Tensor, dtype: torch.dtype | None, out: Tensor | None = None) -> Ten
     """`out`, or else a packed tensor with the shape of `x`, and by default its dtype."""
     if out is not None:
         return given(out, dtype)
-    if dtype is None and x.is_contiguous():  # Each keyword costs more than this test.
-        return torch.empty_like(x)
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    made = None if _is_compiling() else quick_empty(x, None, dtype)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format) if made is None else made
 
 
 def rows_like(x: Tensor, width: int, dtype: torch.dtype | None, out: Tensor | None = None) -> Tensor:
     """As `like`, with `width` on the last axis."""
     if out is not None:
         return given(out, dtype)
-    shape = x.shape
-    if len(shape) == 2:  # Slicing a shape takes half as long as allocating.
-        return x.new_empty(shape[0], width, dtype=dtype)
-    return x.new_empty(*shape[:-1], width, dtype=dtype)
+    made = None if _is_compiling() else quick_empty(x, width, dtype)
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype) if made is None else made
 
 
 def shaped(x: Tensor, shape: list[int], dtype: torch.dtype | None, out: Tensor | None = None) -> Tensor:
     """As `like`, with any shape."""
     if out is not None:
         return given(out, dtype)
+    made = None if _is_compiling() else quick_empty(x, shape, dtype)
     try:
-        return x.new_empty(*shape, dtype=dtype)
+        return x.new_empty(*shape, dtype=dtype) if made is None else made
     except RuntimeError:
         if min(shape) < 0:
             raise InvalidArgument(f"an output cannot have the shape {shape}") from None
