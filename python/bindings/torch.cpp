@@ -80,7 +80,8 @@ nb::object lend(const TensorView& view, nb::handle owner) {
 void mark_written(const nb::list& tensors) { library().increment_version(tensors); }
 
 bool is_watched() {
-  return std::ranges::any_of(library().watchers, [](nb::handle is_active) { return nb::bool_(is_active()); });
+  return std::ranges::any_of(library().watchers,
+                             [](nb::handle is_active) { return nb::cast<bool>(nb::bool_(is_active())); });
 }
 
 Stream current_stream(Device device) {
