@@ -20,8 +20,10 @@ bool is_listed(const fs::path& path) {
 
 // The test is on the name alone: in the hub's cache, every file is a link to a place outside its folder.
 bool stays_inside_folder(const std::string& name) {
+  constexpr std::size_t kMaxLength = 255;
+  if (name.empty() || name.size() > kMaxLength) return false;
   const fs::path path(name);
-  return !name.empty() && std::ranges::none_of(name, [](unsigned char letter) { return letter < ' '; }) &&
+  return std::ranges::none_of(name, [](unsigned char letter) { return letter < ' '; }) &&
          path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
@@ -53,8 +55,8 @@ Checkpoint::Checkpoint(NamedTensors tensors) : tensors_(std::move(tensors)), unt
 }
 
 void Checkpoint::open_shards(const fs::path& index) {
-  const Json weight_map = read_json_object(index).value("weight_map", Json());
-  if (!weight_map.is_object()) refuse("{} has no weight_map", index.string());
+  const Json weight_map = std::move(read_json_object(index)["weight_map"]);
+  if (!weight_map.is_object() || weight_map.empty()) refuse("{} has no weight_map", index.string());
   std::map<std::string, std::vector<std::string>> names_by_shard;
   for (const auto& [name, shard] : weight_map.get_ref<const Json::object_t&>()) {
     if (!shard.is_string() || !stays_inside_folder(shard.get<std::string>())) {

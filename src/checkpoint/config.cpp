@@ -52,6 +52,14 @@ double Config::positive(const std::string& key, std::optional<double> fallback) 
   return value.get<double>();
 }
 
+double Config::positive_within(const std::string& key, double least, double most,
+                               std::optional<double> fallback) {
+  const double value = positive(key, fallback);
+  if (value < least || value > most)
+    refuse_option(key, fmt::format("must be from {} to {}, not {}", least, most, value));
+  return value;
+}
+
 bool Config::flag(const std::string& key, bool fallback) {
   const Json value = take_or(key, fallback);
   if (!value.is_boolean()) refuse_option(key, "must be true or false, not " + brief(value));

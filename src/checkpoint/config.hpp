@@ -28,6 +28,8 @@ class Config {
   std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {});  // 1 to kMaxSize.
   std::int64_t size_at_most(const std::string& key, std::int64_t limit);
   double positive(const std::string& key, std::optional<double> fallback = {});
+  double positive_within(const std::string& key, double least, double most,
+                         std::optional<double> fallback = {});
   bool flag(const std::string& key, bool fallback);
   Json one_of(const std::string& key, const std::vector<Json>& supported, const Json& fallback = {});
   // The option must have this value.

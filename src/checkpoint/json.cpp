@@ -6,27 +6,39 @@
 namespace samebits {
 namespace {
 
-// The parser takes any depth, but printing and copying a value recurse. Counting first also keeps a file of
-// nothing but brackets from using many times its size in memory.
-bool nests_too_deeply(std::string_view text) {
-  constexpr int kMaxDepth = 32;
-  int depth = 0;
+constexpr int kMaxDepth = 32;
+constexpr std::size_t kMaxValues = 4'000'000;  // A tensor has about eight in a header, and one in an index.
+constexpr std::size_t kQuicklyParsedBytes = 1'000'000;
+
+// One quick pass that needs no memory. Parsed, small values take many times their text's size; and though the
+// parser takes any depth, printing and copying a value recurse.
+void check_outline(std::string_view text, const std::string& source) {
+  std::int64_t depth = 0;
+  std::size_t values = 0;
   bool in_string = false;
-  for (std::size_t i = 0; i < text.size() && depth <= kMaxDepth; ++i) {
+  for (std::size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     if (letter == '"') in_string = !in_string;
-    if (in_string && letter == '\\') ++i;
-    if (!in_string && (letter == '[' || letter == '{')) ++depth;
-    if (!in_string && (letter == ']' || letter == '}')) --depth;
+    if (in_string) {
+      if (letter == '\\') ++i;
+      continue;
+    }
+    const bool opens = letter == '[' || letter == '{';
+    if (letter == ']' || letter == '}') --depth;
+    if (opens && ++depth > kMaxDepth) refuse("{} is nested too deeply", source);
+    if ((opens || letter == ',') && ++values > kMaxValues)
+      refuse("{} holds more than {} values", source, kMaxValues);
   }
-  return depth > kMaxDepth;
+  // Of a short text, the parser names the very byte.
+  if (depth > 0 && text.size() > kQuicklyParsedBytes)
+    refuse("{} is not valid JSON: a bracket is never closed, as in a truncated file", source);
 }
 
 }  // namespace
 
 Json parse_json_object(std::span<const std::byte> text, const std::string& source) {
   const std::string_view letters(reinterpret_cast<const char*>(text.data()), text.size());
-  if (nests_too_deeply(letters)) refuse("{} is nested too deeply", source);
+  check_outline(letters, source);
   Json value;
   try {
     value = Json::parse(letters);

@@ -12,7 +12,7 @@ namespace samebits {
 
 using Json = nlohmann::json;
 
-// Refuses anything but an object, and deep nesting. Messages start with `source`.
+// Refuses anything but an object, deep nesting and too many values. Messages start with `source`.
 Json parse_json_object(std::span<const std::byte> text, const std::string& source);
 // The same, for a file of at most 100 MB.
 Json read_json_object(const std::filesystem::path& path);

@@ -27,6 +27,12 @@ Words words_of(std::string_view line) {
   return words;
 }
 
+void refuse_control_characters(std::string_view line) {
+  const auto is_control = [](unsigned char letter) { return letter < ' ' && letter != '\t'; };
+  if (std::ranges::any_of(line, is_control))
+    refuse("it has a control character; save the file as UTF-8 text");
+}
+
 std::int64_t parse_number(std::string_view word) {
   std::int64_t value = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
@@ -38,8 +44,8 @@ std::int64_t parse_number(std::string_view word) {
 void parse_version(const Words& words) {
   if (words.size() != 2 || words[0] != kFormat)
     refuse("this is not a tuning table, which starts with '{} {}'", kFormat, kVersion);
-  if (parse_number(words[1]) != kVersion)
-    refuse("the table has version {}, and this release reads version {}", words[1], kVersion);
+  if (const std::int64_t version = parse_number(words[1]); version != kVersion)
+    refuse("the table has version {}, and this release reads version {}", version, kVersion);
 }
 
 std::string parse_card(const Words& words) {
@@ -86,6 +92,7 @@ TuningTable TuningTable::parse(std::string_view text, std::string_view source) {
     const Words words = words_of(line);
     if (words.empty() || words[0].starts_with('#')) continue;
     try {
+      refuse_control_characters(line);
       if (!has_version) {
         parse_version(words);
         has_version = true;

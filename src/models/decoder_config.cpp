@@ -9,12 +9,17 @@
 
 #include "checkpoint/config.hpp"
 #include "models/hybrid_config.hpp"
+#include "ops/norm/order.hpp"
 #include "samebits/moe.hpp"
 
 namespace samebits {
 namespace {
 
 constexpr std::int64_t kRotaryUnit = 16;
+constexpr std::int64_t kMaxLayers = 1024;
+// Numbers that become f32 stay well inside its range.
+constexpr double kTiny = 1e-30;
+constexpr double kHuge = 1e30;
 
 void take_llama(Config& config, DecoderConfig& decoder) {
   decoder.qkv_bias = decoder.attention_out_bias = config.flag("attention_bias", false);
@@ -199,11 +204,13 @@ RopeConfig take_rope(Config& config, const Architecture& architecture, std::int6
 
   RopeConfig rope{.positions = config.size("max_position_embeddings", architecture.default_context),
                   .rotary_size = take_rotary_size(options, architecture, head_size),
-                  .theta = options.positive("rope_theta", 10000)};
+                  .theta = options.positive_within("rope_theta", 1, kHuge, 10000)};
   if (options.one_of("rope_type", {"default", "llama3"}, "default") == "llama3") {
-    rope.llama3 = {.factor = options.positive("factor"),
-                   .low_frequency_factor = options.positive("low_freq_factor"),
-                   .high_frequency_factor = options.positive("high_freq_factor"),
+    const double factor = options.positive_within("factor", 1, kHuge);
+    const double low = options.positive_within("low_freq_factor", kTiny, kHuge);
+    rope.llama3 = {.factor = factor,
+                   .low_frequency_factor = low,
+                   .high_frequency_factor = options.positive_within("high_freq_factor", low, kHuge),
                    .original_positions = options.size("original_max_position_embeddings")};
   }
   options.refuse_untaken();
@@ -222,13 +229,14 @@ void drop_options_without_effect(Config& config) {
 }
 
 DecoderConfig take_text_model(Config& config, const Architecture& architecture) {
-  DecoderConfig decoder{.architecture = std::string(architecture.model_type),
-                        .layers = config.size("num_hidden_layers"),
-                        .vocabulary = config.size("vocab_size"),
-                        .hidden = config.size("hidden_size"),
-                        .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
-                        .multimodal = architecture.multimodal,
-                        .tied_head = config.flag("tie_word_embeddings", false)};
+  DecoderConfig decoder{
+      .architecture = std::string(architecture.model_type),
+      .layers = config.size_at_most("num_hidden_layers", kMaxLayers),
+      .vocabulary = config.size("vocab_size"),
+      .hidden = config.size_at_most("hidden_size", kMaxNormWidth),
+      .norm_epsilon = static_cast<float>(config.positive_within("rms_norm_eps", kTiny, kHuge, 1e-6)),
+      .multimodal = architecture.multimodal,
+      .tied_head = config.flag("tie_word_embeddings", false)};
   take_heads(config, architecture, decoder);
   decoder.rope = take_rope(config, architecture, decoder.head_size);
   architecture.take_options(config, decoder);

@@ -92,6 +92,9 @@ TEST(TuningTable, RefusalsNameTheLine) {
       {start + "op n=-1 rows=1 v\n", "line 3: '-1' is not a whole number"},
       {start + "op n=1k rows=1 v\n", "line 3: '1k' is not"},
       {start + "op rows=99999999999999999999 v\n", "line 3: '99999999999999999999' is not"},
+      {std::string("\xFF\xFEs\0a\0", 6), "line 1: it has a control character; save the file as UTF-8"},
+      {start + "op rows=1\v2 v\n", "line 3: it has a control character"},
+      {start + "op rows=1 v\r\r\n", "line 3: it has a control character"},
       {start + "op rows=0 v\n", "line 3: rows must be at least 1"},
       {start + "op a=1 b=1 c=1 d=1 e=1 f=1 g=1 rows=1 v\n", "line 3: a shape has at most 6 sizes"},
       {start + "op rows=1 v\nop rows=1 w\n", "line 4: an earlier line has the same"}};

@@ -12,6 +12,7 @@ from checkpoints import Checkpoint, Stored
 from test_layouts import COMPRESSED_TENSORS
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 2}
 UP = "model.layers.1.mlp.up_proj"
 
 
@@ -46,7 +47,14 @@ def compressed_tensors(part, **changes):
         ("llama", "rope_parameters", {"rope_type": "llama3"}, '"rope_parameters.factor" is missing'),
         ("llama", "num_key_value_heads", 3, "does not divide"),
         ("llama", "num_hidden_layers", "2", '"num_hidden_layers" must be a whole number'),
-        ("llama", "num_hidden_layers", 2**24, "no tensor model.layers.2.input_layernorm.weight"),
+        ("llama", "num_hidden_layers", 1024, "no tensor model.layers.2.input_layernorm.weight"),
+        ("llama", "num_hidden_layers", 2**24, '"num_hidden_layers" must be at most 1024'),
+        ("llama", "hidden_size", 16385, '"hidden_size" must be at most 16384'),
+        ("llama", "rms_norm_eps", 1e300, '"rms_norm_eps" must be from 1e-30 to 1e+30'),
+        ("llama", "rms_norm_eps", 1e-300, '"rms_norm_eps" must be from'),
+        ("llama", "rope_parameters", {"rope_theta": 0.5}, '"rope_parameters.rope_theta" must be from 1 to'),
+        ("llama", "rope_parameters", LLAMA3 | {"factor": 0.5}, '"rope_parameters.factor" must be from 1 to'),
+        ("llama", "rope_parameters", LLAMA3 | {"high_freq_factor": 1}, 'high_freq_factor" must be from 2 to'),
         ("llama", "num_hidden_layers", 1, 'does not use: "model.layers.1.input_layernorm.weight" and 8 more'),
         ("llama", "vocab_size", 2**63, '"vocab_size" must be a whole number'),
         ("llama", "hidden_size", 128, "has shape [256, 256], but config.json implies [256, 128]"),
