@@ -34,7 +34,7 @@ PUBLIC_LAYERS = {
 }
 # Users have no other headers, and a reference shares no code with what it checks.
 SEE_ONLY_PUBLIC_HEADERS = [PUBLIC, "examples", "contract/reference"]
-INCLUDE_PATH = ["include", "src", "contract", "tests", "."]
+INCLUDE_PATH = [Path(folder) for folder in ("include", "src", "contract", "tests", ".")]
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}
 
 

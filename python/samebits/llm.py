@@ -1,25 +1,30 @@
-"""A loaded model: generation, scoring, teacher-forced logits and new weights."""
+"""Calls that run a model: generation, scoring, teacher-forced logits and new weights."""
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any, TypedDict, overload
+from typing import Any, overload
 
 from samebits import _native
+from samebits.answers import Answers
 from samebits.batcher import Batcher
 from samebits.errors import DeviceError, InvalidArgument
 from samebits.hub import model_folder
-from samebits.json_files import read_settings
-from samebits.request import Request, Settings, as_list, as_requests, is_one_sequence, token_ids, whole_number
-from samebits.results import Generation, Interrupted, RunReport, Score, blocks_of, experts_of, invalid_logits
+from samebits.loaded_model import LoadedModel, Recording
+from samebits.request import (
+    Job,
+    Request,
+    Settings,
+    as_list,
+    as_requests,
+    is_one_sequence,
+    token_ids,
+    whole_number,
+)
+from samebits.results import Generation, Interrupted, RunReport, Score, generation_of, scores_of
 from samebits.tensors import NamedTensors, updates_of
-from samebits.text_stream import TextStream, text_of
-from samebits.tokenizer import Tokenizer
+from samebits.text_stream import TextStream
 
 Prompt = str | Sequence[int] | Request
 ModelName = str | os.PathLike[str]
@@ -63,21 +68,7 @@ def naming(name: str | None) -> Iterator[None]:
         raise InvalidArgument(f"{name}: {error}") from error
 
 
-class _Recording(TypedDict):
-    record_experts: bool
-    record_blocks: bool
-    hash_logits: bool
-
-
-@dataclass
-class _Job:
-    name: str | None
-    prompt: list[int]
-    settings: Settings
-    request: _native.Request
-
-
-class LLM:
+class LLM(LoadedModel):
     """A model from a folder or a Hugging Face id. Threads may share one, and are batched together.
 
     Of the options, only `quant` and `fault` change any bit.
@@ -133,17 +124,15 @@ class LLM:
 
         self.name: str = os.fspath(model)
         self.quant: str | None = quant
-        self.folder: Path = model_folder(model)
+        folder = model_folder(model)
         draft_model = draft._model if isinstance(draft, LLM) else None
         if draft is not None and not isinstance(draft, LLM) and draft != NGRAM:
             with naming("the draft model"):
                 draft_model = _native.load(model_folder(draft), gpu, False, copy_weights, on_progress)
-        self._model: _native.Model = _native.load(
-            self.folder, gpu, quant == "fp8", copy_weights, on_progress, _FAULTS[fault or "none"]
+        loaded = _native.load(
+            folder, gpu, quant == "fp8", copy_weights, on_progress, _FAULTS[fault or "none"]
         )
-        self.info: _native.ModelInfo = self._model.info
-        self.config: dict[str, Any] = read_settings(self.folder / "config.json")
-        self.has_tokenizer: bool = (self.folder / "tokenizer.json").is_file()
+        super().__init__(folder, loaded)
         self.weights_version = 0
         """It rises with each update of the weights."""
         options = _native.EngineOptions(
@@ -201,40 +190,24 @@ class LLM:
         recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
         jobs = [self._job(each, defaults, raw, recording) for each in as_requests(prompts, seed)]
         streams = [TextStream(self._tokenizer.decode, job.prompt) for job in jobs if on_text]
-        completions: dict[int, _native.Completion] = {}
-        results: dict[int, Generation] = {}
         version = self.weights_version
 
         def on_start() -> None:
             nonlocal version
             version = self.weights_version
 
-        def result(index: int) -> Generation | None:
-            completion = completions.get(index)
-            if index not in results and completion and completion.finish != _native.Finish.invalid_logits:
-                results[index] = self._generation(jobs[index], completion, version)
-            return results.get(index)
+        def generation(job: Job, completion: _native.Completion) -> Generation:
+            text = self._text(job.prompt, completion.tokens, completion.finish.name)
+            return generation_of(job, completion, self.info, text, self.stats().variants, version)
 
-        def on_progress(index: int, progress: _native.Progress) -> None:
-            if on_text:
-                stream, stops = streams[index], jobs[index].settings.stop_tokens
-                text = "".join(stream.push(token) for token in progress.tokens if token not in stops)
-                if text := text + (stream.finish() if progress.completion else ""):
-                    on_text(index, text)
-            if (generation := result(index)) and on_result:
-                on_result(index, generation)
-
+        answers = Answers(jobs, streams, generation, on_text, on_result)
         try:
-            self._batcher.run([job.request for job in jobs], completions, on_start, on_progress)
+            self._batcher.run([job.request for job in jobs], answers.completions, on_start, answers.report)
         except KeyboardInterrupt as cause:
             interrupted = Interrupted()
-            interrupted.results = [result(index) for index in range(len(jobs))]
+            interrupted.results = answers.so_far()
             raise interrupted.with_traceback(cause.__traceback__) from None
-        for index, job in enumerate(jobs):
-            if index not in results:
-                position = len(job.prompt) + len(completions[index].tokens) - 1
-                raise invalid_logits(job.name, position, [results.get(i) for i in range(len(jobs))])
-        return [results[index] for index in range(len(jobs))]
+        return answers.all()
 
     @overload
     def score(self, tokens: Sequence[int] | Generation, **options: Any) -> Score: ...
@@ -275,15 +248,10 @@ class LLM:
                 prompt, forced = self._split(item, first)
                 settings = sampling.settings(item.settings if isinstance(item, Generation) else Settings())
                 request = self._forcing(prompt, forced, settings, recording)
-            jobs.append(_Job(name, prompt, settings, request))
+            jobs.append(Job(name, prompt, settings, request))
 
-        completions = self._batcher.complete([job.request for job in jobs])
-        scores = [self._score(completion) for completion in completions]
-        for job, completion, score in zip(jobs, completions, scores, strict=True):
-            if score is None:
-                raise invalid_logits(job.name, len(job.prompt) + _valid_rows(completion) - 1, scores)
-        valid = [score for score in scores if score]
-        return valid[0] if single else valid
+        scores = scores_of(jobs, self._batcher.complete([job.request for job in jobs]), self.info)
+        return scores[0] if single else scores
 
     def logits(
         self,
@@ -332,36 +300,6 @@ class LLM:
         """Counts since the LLM was made."""
         return self._batcher.use(_native.Engine.stats)
 
-    def encode(self, text: str, raw: bool = False) -> list[int]:
-        """The tokens that `generate` makes of a prompt."""
-        return self._tokenizer.encode(text, raw)
-
-    @cached_property
-    def stop_tokens(self) -> list[int]:
-        """The model's end-of-sequence tokens."""
-        tokens = [self._tokenizer.eos_token] if self.has_tokenizer else []
-        for name, settings in (
-            ("config.json", self.config),
-            ("config.json", self._text_config),
-            ("generation_config.json", read_settings(self.folder / "generation_config.json")),
-        ):
-            value = settings.get("eos_token_id")
-            listed = value if isinstance(value, list) else [value]
-            if not all(token is None or type(token) is int for token in listed):
-                raise InvalidArgument(f"{name}: eos_token_id must be an id or a list of ids, not {value!r}")
-            tokens += listed
-        return sorted({token for token in tokens if token is not None and 0 <= token < self.info.vocabulary})
-
-    @property
-    def _text_config(self) -> dict[str, Any]:
-        """A model that also takes images wraps its text model's config."""
-        inner = self.config.get("text_config")
-        return inner if isinstance(inner, dict) else self.config
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
-
     def _update(self, write: Callable[[Any], None], sources: Iterable[object]) -> None:
         def write_all(_engine: _native.Engine) -> None:
             for source in sources:
@@ -374,31 +312,11 @@ class LLM:
 
         self._batcher.use_alone(write_all)
 
-    def _recording(self, *, hash_logits: bool, experts: bool = False, blocks: bool = False) -> _Recording:
-        model = f"this {self.info.architecture} model"
-        if experts and not self.info.sparse_layers:
-            raise InvalidArgument(f"experts were asked for, but {model} has none")
-        if blocks and not self.info.indexed_layers:
-            raise InvalidArgument(f"blocks were asked for, but {model} has no sparse attention")
-        return _Recording(
-            record_experts=bool(experts), record_blocks=bool(blocks), hash_logits=bool(hash_logits)
-        )
-
-    def _input(self, tokens: object, most: int, name: str = "the input") -> list[int]:
-        ids = token_ids(name, tokens, self.info.vocabulary)
-        if not ids:
-            raise InvalidArgument(f"{name} has no tokens")
-        if len(ids) > most:
-            raise InvalidArgument(
-                f"{name} has {len(ids)} tokens, but the model's context limit is {self.info.context_limit}"
-            )
-        return ids
-
     def _checked(self, request: _native.Request) -> _native.Request:
         self._batcher.use(lambda engine: engine.check(request))
         return request
 
-    def _job(self, request: Request, defaults: Settings, raw: bool, recording: _Recording) -> _Job:
+    def _job(self, request: Request, defaults: Settings, raw: bool, recording: Recording) -> Job:
         with naming(request.name):
             settings, given = request.settings(defaults), request.prompt
             if isinstance(given, str):
@@ -411,34 +329,7 @@ class LLM:
                 sampling=settings.sampling(),
                 **recording,
             )
-            return _Job(request.name, prompt, settings, self._checked(native))
-
-    def _text(self, prompt: list[int], tokens: list[int], finish: str) -> str | None:
-        spoken = tokens[:-1] if finish == "stop_token" else tokens
-        return text_of(self._tokenizer.decode, prompt, spoken) if self.has_tokenizer else None
-
-    def _generation(self, job: _Job, completion: _native.Completion, version: int) -> Generation:
-        tokens, seconds = completion.tokens, completion.decode_seconds
-        return Generation(
-            tokens=tokens,
-            text=self._text(job.prompt, tokens, completion.finish.name),
-            finish=completion.finish.name,
-            logits_sha256=completion.logits_sha256 or None,
-            prompt_tokens=job.prompt,
-            prompt_seconds=completion.prompt_seconds,
-            tokens_per_second=(len(tokens) - 1) / seconds if len(tokens) > 1 and seconds else None,
-            variants=self.stats().variants,
-            settings=job.settings,
-            logprobs=completion.logprobs,
-            sampled_logprobs=completion.sampled_logprobs,
-            experts=experts_of(completion, self.info),
-            blocks=blocks_of(completion, self.info),
-            running_hashes=completion.running_hashes,
-            reused_tokens=completion.reused_tokens,
-            drafted_tokens=completion.drafted_tokens,
-            accepted_tokens=completion.accepted_tokens,
-            weights_version=version,
-        )
+            return Job(request.name, prompt, settings, self._checked(native))
 
     def _split(self, sequence: object, start: int | None) -> tuple[list[int], list[int]]:
         """The tokens before those to score, and those."""
@@ -453,7 +344,7 @@ class LLM:
         return ids[:first], ids[first:]
 
     def _forcing(
-        self, prompt: list[int], forced: list[int], settings: Settings, recording: _Recording
+        self, prompt: list[int], forced: list[int], settings: Settings, recording: Recording
     ) -> _native.Request:
         request = _native.Request(
             prompt,
@@ -463,20 +354,3 @@ class LLM:
             **recording,
         )
         return self._checked(request)
-
-    def _score(self, completion: _native.Completion) -> Score | None:
-        if _valid_rows(completion) < len(completion.tokens):
-            return None
-        return Score(
-            tokens=completion.tokens,
-            logprobs=completion.logprobs,
-            sampled_logprobs=completion.sampled_logprobs,
-            experts=experts_of(completion, self.info),
-            blocks=blocks_of(completion, self.info),
-            logits_sha256=completion.logits_sha256 or None,
-        )
-
-
-def _valid_rows(completion: _native.Completion) -> int:
-    logprobs = completion.logprobs
-    return next((row for row, logprob in enumerate(logprobs) if math.isnan(logprob)), len(logprobs))

@@ -127,6 +127,16 @@ class Request:
         return dataclasses.replace(defaults, **own)
 
 
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed the checks."""
+
+    name: str | None
+    prompt: list[int]
+    settings: Settings
+    request: _native.Request
+
+
 def as_requests(prompts: object, seed: Any) -> list[Request]:
     """One prompt or several, named, and with their seeds if `seed` lists them."""
     items = [prompts] if isinstance(prompts, str | Request) else as_list("prompts", prompts)

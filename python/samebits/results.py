@@ -1,11 +1,12 @@
 """What an LLM's calls give back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebits import _native
 from samebits.errors import Error
-from samebits.request import Settings
+from samebits.request import Job, Settings
 
 Selections = list[list[list[int]]]
 
@@ -86,19 +87,78 @@ def _selections(flat: list[int], layers: int, slots: int) -> Selections | None:
     return [lists[first : first + layers] for first in range(0, len(lists), layers)]
 
 
-def experts_of(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+def _experts(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
     return _selections(completion.experts, info.sparse_layers, info.experts_per_token)
 
 
-def blocks_of(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+def _blocks(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
     return _selections(completion.blocks, info.indexed_layers, info.blocks_per_token)
 
 
-def invalid_logits(
-    name: str | None, position: int, results: Sequence[Generation | Score | None] = ()
-) -> InvalidLogits:
+def generation_of(
+    job: Job,
+    completion: _native.Completion,
+    info: _native.ModelInfo,
+    text: str | None,
+    variants: dict[str, list[str]],
+    weights_version: int,
+) -> Generation:
+    tokens, seconds = completion.tokens, completion.decode_seconds
+    return Generation(
+        tokens=tokens,
+        text=text,
+        finish=completion.finish.name,
+        logits_sha256=completion.logits_sha256 or None,
+        prompt_tokens=job.prompt,
+        prompt_seconds=completion.prompt_seconds,
+        tokens_per_second=(len(tokens) - 1) / seconds if len(tokens) > 1 and seconds else None,
+        variants=variants,
+        settings=job.settings,
+        logprobs=completion.logprobs,
+        sampled_logprobs=completion.sampled_logprobs,
+        experts=_experts(completion, info),
+        blocks=_blocks(completion, info),
+        running_hashes=completion.running_hashes,
+        reused_tokens=completion.reused_tokens,
+        drafted_tokens=completion.drafted_tokens,
+        accepted_tokens=completion.accepted_tokens,
+        weights_version=weights_version,
+    )
+
+
+def _valid_rows(completion: _native.Completion) -> int:
+    logprobs = completion.logprobs
+    return next((row for row, logprob in enumerate(logprobs) if math.isnan(logprob)), len(logprobs))
+
+
+def _score(completion: _native.Completion, info: _native.ModelInfo) -> Score | None:
+    if _valid_rows(completion) < len(completion.tokens):
+        return None
+    return Score(
+        tokens=completion.tokens,
+        logprobs=completion.logprobs,
+        sampled_logprobs=completion.sampled_logprobs,
+        experts=_experts(completion, info),
+        blocks=_blocks(completion, info),
+        logits_sha256=completion.logits_sha256 or None,
+    )
+
+
+def scores_of(
+    jobs: Sequence[Job], completions: Sequence[_native.Completion], info: _native.ModelInfo
+) -> list[Score]:
+    """Raises InvalidLogits for the first that has none."""
+    scores = [_score(completion, info) for completion in completions]
+    for job, completion, score in zip(jobs, completions, scores, strict=True):
+        if score is None:
+            raise invalid_logits(job, _valid_rows(completion), scores)
+    return [score for score in scores if score]
+
+
+def invalid_logits(job: Job, valid_rows: int, results: Sequence[Generation | Score | None]) -> InvalidLogits:
+    position = len(job.prompt) + valid_rows - 1
     error = InvalidLogits(
-        (f"{name}: " if name else "")
+        (f"{job.name}: " if job.name else "")
         + f"the logits at position {position} hold NaN or infinity: the weights are damaged, or overflow"
     )
     error.results = results
