@@ -18,7 +18,8 @@ STANDS_ON = {
     "contract": ["src/engine"],
     "bench": ["contract"],
     "python": ["src/engine", "src/capi"],
-    "tests": ["bench", "src/capi"],
+    "fuzz": ["src/models"],
+    "tests": ["bench", "fuzz", "src/capi"],
     "examples": ["src/engine", "src/capi"],
 }
 PUBLIC = "include/samebits"

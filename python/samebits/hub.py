@@ -8,13 +8,12 @@ from pathlib import Path
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.json_files import read_settings
+from samebits.weight_files import INDEX, weight_files
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
-    _INDEX,
+    INDEX,
     "chat_template.jinja",
-    "config.json",
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -25,9 +24,9 @@ _SMALL_FILES = [
 def model_folder(model: str | os.PathLike[str]) -> Path:
     """A folder that exists wins over a hub id of the same name. A path object is never a hub id."""
     path = Path(os.path.expanduser(model))
-    if model and path.is_dir():
+    if model and os.path.isdir(path):
         return path
-    if path.is_file():
+    if os.path.isfile(path):
         raise InvalidArgument(f"{path} is a file: give the folder that holds config.json and the weights")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise InvalidArgument(f"there is no folder {os.fspath(model)!r}")
@@ -41,41 +40,13 @@ def _is_exl3_with_ngrams(config: dict[str, object]) -> bool:
 
 
 def _download(hub_id: str) -> Path:
-    # An unsupported model is refused before its weights are fetched.
-    folder = _fetch(hub_id, _SMALL_FILES, revision=None, show_progress=False)
-    _native.check_config(folder)
-    weight_map = read_settings(folder / _INDEX).get("weight_map")
-    shards = (
-        sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else ["model.safetensors"]
-    )
+    from samebits.hub_snapshot import HubSnapshot  # Slow to import, and a local model never needs it.
+
+    snapshot = HubSnapshot(hub_id)
+    snapshot.fetch_if_listed(_SMALL_FILES)
+    _native.check_config(snapshot.folder)  # An unsupported model is refused before its weights are fetched.
+    snapshot.fetch(weight_files(snapshot.folder), sys.stderr.isatty())
     # exllamav3 keeps a quantized n-gram table in a file that the index does not list.
-    if _is_exl3_with_ngrams(read_settings(folder / "config.json")):
-        shards.append("ngram_embedding.safetensors")
-    if all((folder / shard).is_file() for shard in shards):
-        return folder
-    # A snapshot's folder is named after its commit.
-    return _fetch(hub_id, shards, revision=folder.name, show_progress=sys.stderr.isatty())
-
-
-def _fetch(hub_id: str, files: list[str], revision: str | None, show_progress: bool) -> Path:
-    # Slow to import, and a local model never needs them.
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    hide_bars = not show_progress and not are_progress_bars_disabled()
-    if hide_bars:
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=files, revision=revision))
-    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-        cause = " ".join(str(error).split())
-        raise InvalidArgument(
-            f"{hub_id} is not a folder, and fetching it from the hub failed: {cause}"
-        ) from error
-    finally:
-        if hide_bars:
-            enable_progress_bars()
+    if _is_exl3_with_ngrams(read_settings(snapshot.folder / "config.json")):
+        snapshot.fetch_if_listed(["ngram_embedding.safetensors"], sys.stderr.isatty())
+    return snapshot.folder

@@ -3,6 +3,9 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import InvalidArgument
+from samebits.reading import read_model_file
+
+_MAX_VALUES = 4_000_000  # As in src/checkpoint/json.cpp.
 
 
 def parse_json(content: bytes, source: Path) -> Any:
@@ -14,10 +17,13 @@ def parse_json(content: bytes, source: Path) -> Any:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The object in an optional JSON file; empty if there is no such file."""
-    if not path.is_file():
+    """The object in a model's optional JSON file; empty if there is no such file."""
+    if (content := read_model_file(path)) is None:
         return {}
-    settings = parse_json(path.read_bytes(), path)
+    # Parsed, a file of nothing but small values would take twenty times its size.
+    if sum(map(content.count, b",[{")) > _MAX_VALUES:
+        raise InvalidArgument(f"{path} holds more than {_MAX_VALUES} values")
+    settings = parse_json(content, path)
     if not isinstance(settings, dict):
         raise InvalidArgument(f"{path} must hold a JSON object")
     return settings

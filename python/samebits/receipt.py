@@ -14,6 +14,7 @@ from typing import Any, Self
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.llm import LLM, naming
+from samebits.reading import read_rest
 from samebits.replacing import replacing
 from samebits.request import SETTING_NAMES, Settings, as_list, token_ids, whole_number
 from samebits.results import Generation
@@ -142,14 +143,7 @@ class Receipt:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            with open(path, "rb") as file:
-                content = file.read(_MAX_BYTES + 1)
-        except OSError as error:
-            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
-        if len(content) > _MAX_BYTES:
-            raise InvalidArgument(f"{path} is larger than {_MAX_BYTES} bytes")
-        damaged = f"{path} is damaged"
+        content, damaged = _read_object(path), f"{path} is damaged"
         try:
             fields = json.loads(content, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
@@ -205,6 +199,21 @@ class Receipt:
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(Path(path)) as file:
             file.write(self.to_json().encode())
+
+
+def _read_object(path: str | os.PathLike[str]) -> bytes:
+    """Its two ends tell a file of another kind, or one that was cut short, without the cost of parsing it."""
+    try:
+        with open(path, "rb") as file:
+            start = file.peek()
+            if start.decode(json.detect_encoding(start), "ignore").lstrip()[:1] not in ("{", ""):
+                raise InvalidArgument(f"{path} is not a receipt: it holds no JSON object")
+            content = read_rest(file, path, _MAX_BYTES)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+    if not content.rstrip(b"\0 \t\r\n").endswith(b"}"):  # UTF-16 has zero bytes.
+        raise InvalidArgument(f"{path} is damaged: it is not valid JSON: it does not end with a brace")
+    return content
 
 
 def _members(fields: dict[str, Any], indent: str) -> str:

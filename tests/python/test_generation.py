@@ -1,5 +1,7 @@
 import hashlib
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import tokenizers
 import samebits
 from checkpoints import Checkpoint, Stored, byte_tokenizer
 from running import logits_of
+from samebits.chat_template import ChatTemplate
 from samebits.text_stream import TextStream
 from samebits.tokenizer import Tokenizer
 
@@ -129,8 +132,49 @@ def test_a_raw_prompt_skips_the_template(tmp_path):
         ("{% include 'tokenizer.json' %}", "no loader"),
         ("{{ raise_exception('needs a system turn') }}", "needs a system turn"),
         ("{% broken", "chat template failed"),
+        ("{{ [1, 2] | random }}", "No filter named 'random'"),
+        ("{{ raise_exception('a\\nb' * 9999) }}", r"^.*: a ba b.{,400}$"),
+        ("{{ '\\ud800' }}", "surrogates"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit of time"),
+        ("{{ 9 ** (9 ** 9) }}", "limit of time"),
+        ("{{ 'a' | center(2 ** 30) }}", "limit of memory"),
+        ("{{ 'a' * 200000 }}", "wrote 200000 characters"),
+        pytest.param("a" * 1_000_001, "it has 1000001 characters", id="long"),
     ],
 )
 def test_templates_are_sandboxed(template, cause, tmp_path):
     with pytest.raises(samebits.InvalidArgument, match=cause):
         chat_tokenizer(tmp_path, template).encode("Hi", raw=False)
+
+
+SLOW_IF_ASKED = ChatTemplate(
+    "{% for a in range(99999 if messages[0].content == 'slow' else 0) %}{% for b in range(99999) %}"
+    "{% endfor %}{% endfor %}<{{ messages[0].content }}>",
+    {},
+)
+
+
+def test_threads_share_a_template():
+    messages = [f"{index}\né" * index**3 for index in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(SLOW_IF_ASKED.render, messages)) == [f"<{message}>" for message in messages]
+
+
+def test_a_template_outlives_ctrl_c():
+    assert SLOW_IF_ASKED.render("a") == "<a>"
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            SLOW_IF_ASKED.render("slow")
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    assert SLOW_IF_ASKED.render("b") == "<b>"
+
+
+def test_no_module_beside_a_template_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "jinja2.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("")
+    assert ChatTemplate("{{ 6 * 7 }}", {}).render("") == "42"

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fake_hub
 import samebits
 from checkpoints import Stored, read_tensors, vector_model
 from exl3_checkpoints import SCHEME, dequantized
@@ -147,22 +148,13 @@ def test_a_receipt_covers_the_text_config_but_not_who_saved_it(tmp_path):
 
 
 def test_the_hub_is_asked_for_weights_only_if_the_text_config_is_supported(tmp_path, monkeypatch):
-    asked = []
-
-    def fetch(_hub_id, files, revision, show_progress):
-        asked.extend(files)
-        if "model.safetensors" in files:
-            checkpoint.save(tmp_path)
-        (tmp_path / "config.json").write_text(json.dumps(checkpoint.config))
-        return tmp_path
-
-    monkeypatch.setattr(samebits.hub, "_fetch", fetch)
     checkpoint = wrapped(qwen3_5())
     checkpoint.config["text_config"]["hidden_act"] = "gelu"
+    fetched = fake_hub.serve(monkeypatch, checkpoint.save(tmp_path / "hub"), tmp_path / "cache")
     with pytest.raises(samebits.InvalidArgument, match="hidden_act"):
         samebits.LLM("some/model")
-    assert "model.safetensors" not in asked
-    checkpoint = wrapped(qwen3_5())
+    assert "model.safetensors" not in fetched
+    wrapped(qwen3_5()).save(tmp_path / "hub")
     assert samebits.LLM("some/model").info.architecture == "qwen3_5"
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.json_files import parse_json
+from samebits.reading import read_rest
 
 STDIN = Path("-")
-_MAX_BYTES = 100_000_000
 
 
 def read_input_ids(path: Path) -> list[int]:
@@ -21,11 +21,9 @@ def read_input_ids(path: Path) -> list[int]:
             # A safetensors file starts with a small 64-bit number. JSON never has four zero bytes in a row.
             if start[4:] == bytes(4):
                 return _ids_in_safetensors(path)
-            content = start + file.read(_MAX_BYTES)
+            content = start + read_rest(file, path)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > _MAX_BYTES:
-        raise InvalidArgument(f"{path} is larger than {_MAX_BYTES} bytes")
     return _ids_in_json(content, path)
 
 
@@ -68,11 +66,9 @@ def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32 with any kind of line ends, which become LF."""
     try:
         with open(0, "rb", closefd=False) if path == STDIN else path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+            content = read_rest(file, name_of(path))
     except OSError as error:
         raise InvalidArgument(f"cannot read {name_of(path)}: {error.strerror}") from error
-    if len(content) > _MAX_BYTES:
-        raise InvalidArgument(f"{name_of(path)} is larger than {_MAX_BYTES} bytes")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
 """A folder's safetensors files, read one tensor at a time."""
 
 from collections.abc import Collection, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,23 +9,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samebits.errors import InvalidArgument
-from samebits.json_files import read_settings
+from samebits.one_line import one_line
+from samebits.reading import require_regular_file
+from samebits.weight_files import weight_files
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-
-
-def weight_files(folder: Path) -> list[str]:
-    """Their names, whether or not they are there."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    weight_map = read_settings(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InvalidArgument(f"{folder / INDEX} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-            raise InvalidArgument(f"{folder / INDEX} names {name!r}, which is not inside the model's folder")
-    return sorted(set(weight_map.values()))
+__all__ = ["Checkpoint", "weight_files"]
 
 
 class Checkpoint:
@@ -34,10 +22,11 @@ class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
         self._untaken: dict[str, Any] = {}
         for path in files:
+            require_regular_file(path)
             try:
                 file: Any = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
-                raise InvalidArgument(f"cannot read {path}: {error}") from error
+                raise InvalidArgument(f"cannot read {path}: {one_line(error)}") from error
             for name in file.keys():  # noqa: SIM118
                 if self._untaken.setdefault(name, file) is not file:
                     raise InvalidArgument(f"tensor {name} is in {path} and in another shard")

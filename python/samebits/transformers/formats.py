@@ -21,6 +21,12 @@ def blocks(size: int) -> int:
     return -(-size // BLOCK)
 
 
+def _object(value: object, path: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{path} must be an object, not {value!r:.40}")
+    return value
+
+
 def _scheme(config: PreTrainedConfig) -> dict[str, Any]:
     return dict(getattr(config, "quantization_config", None) or {})
 
@@ -76,9 +82,10 @@ def require_loadable(config: PreTrainedConfig) -> None:
     elif method == "compressed-tensors":
         _require(scheme, path, format=["float-quantized", None], kv_cache_scheme=[None])
         _require(scheme, path, transform_config=[None, {}])
-        for name, group in (scheme.get("config_groups") or {"group_0": {}}).items():
+        groups = _object(scheme.get("config_groups") or {"group_0": {}}, f"{path}.config_groups")
+        for name, group in groups.items():
             where = f"{path}.config_groups.{name}"
-            _require(group, where, output_activations=[None])
+            _require(_object(group, where), where, output_activations=[None])
             _require(group.get("weights"), f"{where}.weights", block_structure=[[BLOCK, BLOCK]])
             inputs = group.get("input_activations")
             _require(inputs, f"{where}.input_activations", group_size=[BLOCK], dynamic=[True], type=["float"])

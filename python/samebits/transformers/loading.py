@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from samebits.errors import DeviceError, InvalidArgument
+from samebits.hub_snapshot import HubSnapshot
 from samebits.json_files import read_settings
+from samebits.one_line import one_line
 from samebits.transformers import replacements
-from samebits.transformers.checkpoint import INDEX, Checkpoint, weight_files
+from samebits.transformers.checkpoint import Checkpoint
+from samebits.transformers.config_sizes import refuse_large_sizes
 from samebits.transformers.experts import Router, StackedExperts
 from samebits.transformers.formats import FLOAT_TYPES, HALF_TYPES, Formats, require_loadable
 from samebits.transformers.layers import RmsNorm
@@ -23,6 +25,7 @@ from samebits.transformers.linear import Linear
 from samebits.transformers.module import frozen
 from samebits.transformers.patching import children_first, patch, replace
 from samebits.transformers.weight_reader import WeightReader
+from samebits.weight_files import INDEX, weight_files
 
 
 def from_pretrained(
@@ -64,24 +67,11 @@ def _folder(model: str | os.PathLike[str], revision: str | None) -> Path:
         return path
     if not isinstance(model, str):
         raise InvalidArgument(f"there is no folder {os.fspath(model)!r}")
-    # An unsupported model is refused before its weights are fetched.
-    folder = _fetch(model, ["config.json", "generation_config.json", INDEX], revision)
-    _config(folder)
-    files = weight_files(folder)
-    return folder if all((folder / name).is_file() for name in files) else _fetch(model, files, folder.name)
-
-
-def _fetch(hub_id: str, files: list[str], revision: str | None) -> Path:
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=files, revision=revision))
-    except Exception as error:  # Those of whichever HTTP library the client uses.
-        raise InvalidArgument(
-            f"{hub_id!r} is no folder, and cannot be fetched: {_one_line(error)}"
-        ) from error
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
+    snapshot = HubSnapshot(model, revision)
+    snapshot.fetch_if_listed(["generation_config.json", INDEX])
+    _config(snapshot.folder)  # An unsupported model is refused before its weights are fetched.
+    snapshot.fetch(weight_files(snapshot.folder), show_progress=True)
+    return snapshot.folder
 
 
 @contextlib.contextmanager
@@ -89,18 +79,19 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each architecture validates in its own way.
-        raise InvalidArgument(f"{path} is refused by transformers: {_one_line(error)}") from error
+        raise InvalidArgument(f"{path} is refused by transformers: {one_line(error)}") from error
 
 
 def _config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
-    if not path.is_file():
+    if not os.path.lexists(path):
         raise InvalidArgument(f"{folder} has no config.json")
     settings = read_settings(path)
     if "auto_map" in settings:
         raise InvalidArgument(f"{path} has an auto_map, but no code from a checkpoint is run")
     if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InvalidArgument(f"{path} has model_type {kind!r}, which is no causal model of transformers")
+    refuse_large_sizes(settings, path)
     with _refusing(path):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     require_loadable(config)
@@ -121,7 +112,7 @@ def empty_model(folder: Path) -> PreTrainedModel:
         )
     if scheme := getattr(config, "quantization_config", None):
         model.config.quantization_config = scheme  # The text model of a multimodal config lacks it.
-    if (path := folder / "generation_config.json").is_file():
+    if read_settings(path := folder / "generation_config.json"):
         with _refusing(path):
             model.generation_config = GenerationConfig.from_pretrained(folder)
     return model

@@ -1,0 +1,51 @@
+"""Reads files that may be too large, or not be files at all."""
+
+import os
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from samebits.errors import InvalidArgument
+
+MAX_BYTES = 100_000_000
+
+
+def read_rest(file: BinaryIO, name: object, limit: int = MAX_BYTES) -> bytes:
+    """Only a pipe, whose size is unknown, is read before it is found too large."""
+    if os.fstat(file.fileno()).st_size > limit or len(content := file.read(limit + 1)) > limit:
+        raise InvalidArgument(f"{name} is larger than {limit} bytes")
+    return content
+
+
+def require_regular_file(path: Path) -> None:
+    """Opening a named pipe would wait for a writer."""
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+    if not stat.S_ISREG(mode):
+        raise InvalidArgument(f"cannot read {path}: it is not a regular file")
+
+
+def read_model_file(path: Path) -> bytes | None:
+    """None if it is absent. A dangling link is not: passing over it would change the model's behaviour."""
+    if not os.path.lexists(path):
+        return None
+    require_regular_file(path)
+    try:
+        with path.open("rb") as file:
+            content = read_rest(file, path)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+    if content.startswith(b"version https://git-lfs"):
+        raise InvalidArgument(f"{path} is a Git LFS pointer: run `git lfs pull`")
+    return content
+
+
+def read_model_text(path: Path) -> str | None:
+    """UTF-8, with or without a byte-order mark."""
+    content = read_model_file(path)
+    try:
+        return None if content is None else content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{path} is not UTF-8 text") from error
