@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\ufffd"
+_MAX_HELD = 16
+_UNFINISHED_BYTES = 3
 
 
 class TextStream:
@@ -14,21 +16,32 @@ class TextStream:
 
     def push(self, token: int) -> str:
         self._held.append(token)
-        text = self._held_text()
-        if not text or text.endswith(_REPLACEMENT):
-            return ""
-        self._context, self._held = self._held, []
-        return text
+        text = self._text_of(self._held)
+        if text and not text.endswith(_REPLACEMENT):
+            self._context, self._held = self._held, []
+            return text
+        if not self._decode([token, token]):  # A special token. Twice, since one space might be stripped.
+            self._held.pop()
+        return self._release_broken(text) if len(self._held) > _MAX_HELD else ""
 
     def finish(self) -> str:
         """The rest, with U+FFFD for a character that was never completed."""
-        return self._held_text()
+        return self._text_of(self._held)
 
-    def _held_text(self) -> str:
+    def _release_broken(self, text: str) -> str:
+        """Only the last bytes can still become a character. Holding all would take quadratic time."""
+        for kept in range(_UNFINISHED_BYTES, 2 * _UNFINISHED_BYTES + 1):
+            early, late = self._held[:-kept], self._held[-kept:]
+            if (released := self._text_of(early)) + self._decode(late) == text:
+                self._context, self._held = early, late
+                return released
+        return ""
+
+    def _text_of(self, tokens: list[int]) -> str:
         before = self._decode(self._context)
-        whole = self._decode(self._context + self._held)
+        whole = self._decode(self._context + tokens)
         if before.endswith(_REPLACEMENT) or not whole.startswith(before):
-            return self._decode(self._held)
+            return self._decode(tokens)
         return whole[len(before) :]
 
 

@@ -30,19 +30,19 @@ Scheduler::Demand Scheduler::demand() const {
   return demand;
 }
 
-void Scheduler::add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
+void Scheduler::add(Sequence sequence) {
+  const auto added = waiting_.insert(waiting_.end(), std::move(sequence));
+  by_id_.emplace(added->id(), added);
+}
 
 Sequence* Scheduler::find(RequestId id) {
-  for (std::list<Sequence>* queue : {&running_, &waiting_}) {
-    if (const auto found = std::ranges::find(*queue, id, &Sequence::id); found != queue->end())
-      return &*found;
-  }
-  return nullptr;
+  const auto found = by_id_.find(id);
+  return found == by_id_.end() ? nullptr : &*found->second;
 }
 
 void Scheduler::remove(const Sequence& sequence, std::list<Sequence>& out) {
   std::list<Sequence>& queue = sequence.residence.pages.empty() ? waiting_ : running_;
-  const auto found = std::ranges::find(queue, sequence.id(), &Sequence::id);
+  const auto found = by_id_.extract(sequence.id()).mapped();
   evict(*found);
   out.splice(out.end(), queue, found);
 }

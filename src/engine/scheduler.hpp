@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <list>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/page_pool.hpp"
@@ -83,7 +84,8 @@ class Scheduler {
   PagePool pool_;
   std::vector<std::int32_t> free_states_;
   std::list<Sequence> running_;
-  std::list<Sequence> waiting_;  // Each is younger than all that run.
+  std::list<Sequence> waiting_;                                         // Each is younger than all that run.
+  std::unordered_map<RequestId, std::list<Sequence>::iterator> by_id_;  // In either list.
   std::int64_t preemptions_ = 0;
 };
 
