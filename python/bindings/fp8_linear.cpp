@@ -20,6 +20,7 @@ Steps lay_out(const Fp8Linear& op, std::byte* memory) {
   Checker check(Fp8Linear::kName);
   check.tensor("x", op.x).dtype(kFloatTypes).matrix();
   check.tensor("weight", op.weight).rank(2);
+  check.tensor("out", op.out).apart_from("x", op.x);
   check.require(op.x.shape[-1] == op.weight.shape[1], "x has {} columns, but the weight takes {}",
                 op.x.shape[-1], op.weight.shape[1]);
   const std::int64_t rows = with_last(op.x.shape, 1).product();

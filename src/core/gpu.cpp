@@ -3,6 +3,7 @@
 #if SAMEBITS_HAS_CUDA
 #include <fmt/core.h>
 
+#include <string>
 #include <vector>
 
 #include "core/cuda_check.hpp"
@@ -63,9 +64,16 @@ CurrentDevice::~CurrentDevice() {
 void* gpu::allocate(Device device, std::size_t bytes) {
   const CurrentDevice current(device);
   void* data = nullptr;
-  cuda_check(cudaMalloc(&data, bytes),
-             fmt::format("allocating {} bytes on {}", bytes, to_string(device)).c_str());
-  return data;
+  const cudaError_t status = cudaMalloc(&data, bytes);
+  if (status == cudaSuccess) return data;
+  std::string message = fmt::format("allocating {} bytes on {} failed: {}", bytes, to_string(device),
+                                    cudaGetErrorString(status));
+  std::size_t free = 0;
+  std::size_t total = 0;
+  if (status == cudaErrorMemoryAllocation && cudaMemGetInfo(&free, &total) == cudaSuccess)
+    message += fmt::format(", with {} of {} bytes free", free, total);
+  cudaGetLastError();  // Or the caller's next launch would seem to fail.
+  throw DeviceError(message);
 }
 
 void gpu::release(void* data) noexcept { cudaFree(data); }

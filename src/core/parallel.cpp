@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cfenv>
+#include <exception>
+#include <mutex>
 
 #include "core/portable.hpp"
 
@@ -33,12 +35,21 @@ void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t first, std::int64_t end)>& body) {
   if (count <= 0) return;
   const std::int64_t length = round_up(ceil_div(count, kPiecesPerThread * omp_get_max_threads()), grain);
+  std::exception_ptr failure;
+  std::once_flag has_failed;
 #pragma omp parallel if (count > grain)
   {
     const IeeeDefaults ieee;
 #pragma omp for schedule(dynamic) nowait
-    for (std::int64_t first = 0; first < count; first += length) body(first, std::min(count, first + length));
+    for (std::int64_t first = 0; first < count; first += length) {
+      try {
+        body(first, std::min(count, first + length));
+      } catch (...) {  // Such as no memory for a twin's buffer. Leaving the region would end the process.
+        std::call_once(has_failed, [&] { failure = std::current_exception(); });
+      }
+    }
   }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace samebits

@@ -121,7 +121,7 @@ TEST(RopeCacheWrite, RefusalsNameTheArgument) {
   EXPECT_TRUE(refuses_after(
       call, [](auto& op) { op.q.strides[1] = 0; }, "rows that do not overlap"));
   EXPECT_TRUE(refuses_after(
-      call, [](auto& op) { op.v_cache = op.k_cache; }, "same memory"));
+      call, [](auto& op) { op.v_cache = op.k_cache; }, "k_cache must not overlap v_cache"));
   EXPECT_TRUE(refuses_after(
       call, [&](auto& op) { op.table = wide; }, "at most the head size 64"));
   EXPECT_TRUE(refuses_after(

@@ -201,7 +201,7 @@ def dense_gemm(rows):
 @case
 def exl3_decode(_rows):
     data = vectors("exl3/reconstruct")
-    trellis, q = data["b3.trellis"][:2].repeat(4, 1, 1), data["b3.3inst.q"][:32].repeat(4, 1)
+    trellis, q = data["b3.trellis"][:2].repeat(8, 1, 1), data["b3.3inst.q"][:32].repeat(8, 1)
     return Case(lambda trellis: sb.exl3_decode(trellis, "3inst"), [trellis], [q], 0)
 
 

@@ -13,9 +13,16 @@ void attention::check_cache_write(Checker& check, const CacheWrite& op) {
   check_cache(check, op.k_cache, op.v_cache);
   check_distinct_heads(check, "k_cache", op.k_cache);
   check_distinct_heads(check, "v_cache", op.v_cache);
-  check.require(op.k_cache.data != op.v_cache.data || op.k_cache.elements() == 0,
-                "k_cache and v_cache must not be the same memory");
-  check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed().matrix();
+  // The two may interleave along any axis, so only their first heads are compared.
+  if (op.k_cache.elements() > 0) {
+    const auto first_head = [](const TensorView& cache) {
+      return TensorView::packed(cache.data, cache.dtype, {cache.shape[3]}, cache.device);
+    };
+    const TensorView first_key = first_head(op.k_cache);
+    check.tensor("k_cache", first_key).apart_from("v_cache", first_head(op.v_cache));
+  }
+  const Argument slots = check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed();
+  slots.apart_from("k_cache", op.k_cache).apart_from("v_cache", op.v_cache).matrix();
   const auto rows = [&](std::string_view name, const TensorView& view) {
     check_heads(check, name, view, 3)
         .dtype(op.k_cache.dtype)

@@ -1,8 +1,7 @@
 // Checks and dispatch of the hyper-connection ops.
-#include <vector>
 
-#include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "core/overlap_checker.hpp"
 #include "ops/hyper/backends.hpp"
 #include "ops/hyper/order.hpp"
 #include "ops/norm/check.hpp"
@@ -15,12 +14,9 @@ using hyper::kStreams;
 constexpr std::size_t kRowAlignment = 16;
 
 // A Checker that also keeps each written tensor apart from all others.
-class HyperChecker : public Checker {
+class HyperChecker : public OverlapChecker {
  public:
-  using Checker::Checker;
-
-  Argument read(std::string_view name, const TensorView& view) { return note(name, view, false); }
-  Argument written(std::string_view name, const TensorView& view) { return note(name, view, true); }
+  using OverlapChecker::OverlapChecker;
 
   // Returns the shape of one stream.
   Dims streams(const Argument& argument, std::string_view name, const TensorView& view) const {
@@ -31,6 +27,8 @@ class HyperChecker : public Checker {
             "{} may have at most {} rows and columns", name, kMaxExtent / kStreams);
     require(view.elements() == 0 || (view.strides[2] == 1 && view.strides[1] == width),
             "each row of {} must be packed", name);
+    require(view.shape[0] <= 1 || view.strides[0] >= kStreams * width, "the rows of {} must not overlap",
+            name);
     argument.aligned(kRowAlignment);
     return {view.shape[0], width};
   }
@@ -38,32 +36,6 @@ class HyperChecker : public Checker {
   void together(std::string_view names, bool first, bool second) const {
     require(first == second, "{} must both be given, or neither", names);
   }
-
-  // After the tensors' own checks.
-  [[nodiscard]] Device finish(std::string_view op) const {
-    for (const Noted& target : noted_) {
-      for (const Noted& other : noted_) {
-        if (target.is_written && &other != &target) {
-          Argument(op, target.name, *target.view).apart_from(other.name, *other.view);
-        }
-      }
-    }
-    return device();
-  }
-
- private:
-  struct Noted {
-    std::string_view name;
-    const TensorView* view;
-    bool is_written;
-  };
-
-  Argument note(std::string_view name, const TensorView& view, bool is_written) {
-    noted_.push_back({name, &view, is_written});
-    return tensor(name, view);
-  }
-
-  std::vector<Noted> noted_;
 };
 
 void check_wide(const Argument& argument, std::span<const DType> dtypes, const Dims& shape) {
@@ -100,7 +72,7 @@ struct OpTraits<HyperInject> {
         check.streams(check.written("streams", op.streams).dtype(DType::f32), "streams", op.streams);
     check_wide(check.read("y", op.y), kFloatTypes, stream);
     if (op.injection) check_per_stream(check.read("injection", *op.injection), stream[0]);
-    return check.finish(HyperInject::kName);
+    return check.finish();
   }
   static bool is_empty(const HyperInject& op) { return op.streams.elements() == 0; }
   static void twin(const HyperInject& op) { hyper::twin(op); }
@@ -123,7 +95,7 @@ struct OpTraits<HyperMix> {
     if (op.injection && !(op.next_injection && same_view(*op.injection, *op.next_injection))) {
       check_per_stream(check.read("injection", *op.injection), stream[0]);
     }
-    return check.finish(HyperMix::kName);
+    return check.finish();
   }
   static bool is_empty(const HyperMix& op) { return op.out.elements() == 0; }
   static void twin(const HyperMix& op) { hyper::twin(op); }
@@ -144,7 +116,7 @@ struct OpTraits<HyperGates> {
     check.written("low", op.low).dtype(kFloatTypes).shape(op.down_sums.shape).matrix();
     if (op.inject_sums) check_per_stream(check.read("inject_sums", *op.inject_sums), op.low.shape[0]);
     if (op.injection) check_per_stream(check.written("injection", *op.injection), op.low.shape[0]);
-    return check.finish(HyperGates::kName);
+    return check.finish();
   }
   static bool is_empty(const HyperGates& op) { return op.low.elements() == 0; }
   static void twin(const HyperGates& op) { hyper::twin(op); }
@@ -160,7 +132,7 @@ struct OpTraits<HyperMean> {
     check.streams(check.read("normed", op.normed).dtype(kFloatTypes).shape(op.logits.shape), "normed",
                   op.normed);
     check_wide(check.written("out", op.out), kFloatTypes, stream);
-    return check.finish(HyperMean::kName);
+    return check.finish();
   }
   static bool is_empty(const HyperMean& op) { return op.out.elements() == 0; }
   static void twin(const HyperMean& op) { hyper::twin(op); }

@@ -58,7 +58,11 @@ TEST(CacheWriteChecks, RefusalsNameTheArgument) {
         run(CacheWrite{rows, rows, int_tensor({0}), k_cache, v_cache});
       },
       "k must have shape"));
-  EXPECT_TRUE(refuses([&] { run(CacheWrite{rows, rows, slots, k_cache, k_cache}); }, "same memory"));
+  EXPECT_TRUE(refuses(
+      [&] {
+        run(CacheWrite{rows, rows, slots, k_cache, k_cache});
+      },
+      "k_cache must not overlap v_cache"));
   EXPECT_TRUE(refuses(
       [&] {
         run(CacheWrite{rows, rows, slots, k_cache, one_page_twice});
