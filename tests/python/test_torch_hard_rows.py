@@ -151,8 +151,8 @@ def test_a_skipped_slot_adds_nothing(name, skip, device):
 
 @every_format
 def test_a_route_may_pass_f16_before_its_weight_brings_it_back(name, device):
-    call, factor = op_call(name, device), 2**15 if name == "exl3_moe" else 2**16
-    call = call.with_tensors({"out": call.tensors["out"].half()})
+    call, factor = op_call(name, device), 2**14
+    call = call.with_tensors({"out": call.tensors["out"].half(), "x": 4 * call.tensors["x"]})
     expected = {"out": call.results()["out"]}
     assert expected["out"].isfinite().all()
     if name == "exl3_moe":
