@@ -40,7 +40,7 @@ struct alignas(1024) ProductControl {
     queue.init(kMathThreads + kLoaders);
     for (ptx::StageBarriers& stage : stages) {
       stage.full.init(kLoaders);
-      stage.empty.init(kMathWarps);
+      stage.empty.init(kMathThreads);
     }
     ptx::publish_barriers();
   }

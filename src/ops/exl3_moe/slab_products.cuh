@@ -73,7 +73,6 @@ class RingReader {
 
     if constexpr (kByWarp) sums = {};
 
-    const bool releases = threadIdx.x % 32 == 0;
     ptx::StageBarriers* held = nullptr;
     int left = slabs;
     // A loop that could be skipped would need sums to start from, and the compiler would set them amid
@@ -90,7 +89,7 @@ class RingReader {
       auto words = load(0);
       // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
       // together, so a stage is kept until the next one's turn.
-      if (kByWarp && releases && left < slabs) held->empty.arrive();
+      if (kByWarp && left < slabs) held->empty.arrive();
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) {
         if (i > 0 && i >= left) break;
@@ -105,13 +104,13 @@ class RingReader {
         }
       }
       held = barriers;
-      if (!kByWarp && releases) held->empty.arrive();
+      if (!kByWarp) held->empty.arrive();
       stage_.advance(ring_.stages);
       left -= kSlabs;
     } while (left > 0);
 
     if constexpr (!kByWarp) sums.pin();
-    if (kByWarp && releases) held->empty.arrive();
+    if (kByWarp) held->empty.arrive();
   }
 
  private:

@@ -42,10 +42,14 @@ __device__ __forceinline__ void chain(float (&sums)[4], PaddedRows a, int a_rows
   }
 }
 
+// For the whole block. Racecheck wants a barrier between an init and even its own thread's arrival.
 __device__ __forceinline__ void expect(ptx::Barrier& landed, int rows, int depth) {
-  landed.init(1);
-  landed.arrive_expecting(rows * depth * 2);
-  ptx::publish_barriers();
+  if (threadIdx.x == 0) {
+    landed.init(1);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) landed.arrive_expecting(rows * depth * 2);
 }
 
 // Norms a row's stream into `target`. The blocks of the first column tile keep it for the up projection.
@@ -75,8 +79,7 @@ __global__ void __launch_bounds__(Norms ? kMaxNormThreads : kWarpLanes) down_by_
   const int columns = is_inject ? kStreams : kShort;
   const PaddedRows weights{reinterpret_cast<std::byte*>(padded_rows), mix.width};
   const PaddedRows normed{weights.row(kShort), mix.width};
-  if (lane == 0) expect(landed, Norms ? columns : rows + columns, mix.width);
-  __syncwarp();
+  expect(landed, Norms ? columns : rows + columns, mix.width);
 
   if (!mix.constant_weights) ptx::wait_for_prior_kernels();
   if (lane < columns) {
@@ -166,8 +169,7 @@ __global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix, bool updat
   const int rows = min(kShort, static_cast<int>(mix.rows) - first_row);
   const PaddedRows weights{reinterpret_cast<std::byte*>(padded_rows), mix.rank};
   const PaddedRows low{weights.row(kStreams * kTall), mix.rank};
-  if (thread == 0) expect(landed, kStreams * kTall, mix.rank);
-  __syncthreads();
+  expect(landed, kStreams * kTall, mix.rank);
 
   if (!mix.constant_weights) ptx::wait_for_prior_kernels();
   if (thread < kStreams * kTall) {

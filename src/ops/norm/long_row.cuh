@@ -87,11 +87,11 @@ class RowSum {
     if constexpr (Schedule::kCluster) {
       if (threadIdx.x == 0) {
         shared.landed.init(1);
-        shared.landed.arrive_expecting(warps_ * sizeof(float));
         ptx::publish_barriers();
       }
       __syncthreads();
       ptx::cluster_arrive();
+      if (threadIdx.x == 0) shared.landed.arrive_expecting(warps_ * sizeof(float));
       const unsigned block = min(lane(), blocks - 1);
       target_ = ptx::computed_once(ptx::cluster_address(&shared.sums[warp_], block));
       target_barrier_ = ptx::computed_once(ptx::cluster_address(&shared.landed, block));
