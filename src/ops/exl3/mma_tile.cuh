@@ -30,13 +30,14 @@ struct MmaTask {
 template <int Rows>
 class MmaTile {
  public:
-  // Two tile columns for each warp halve its reads of shared memory. The tallest tile has registers for one.
-  static constexpr int kWarpTiles = Rows == 64 ? 2 : 1;
+  // Two tile columns for each warp halve its reads of shared memory.
+  static constexpr int kWarpTiles = Rows >= 64 ? 2 : 1;
   static constexpr int kThreads = 32 * kHadamardSize / kTileSize / kWarpTiles;
-  static constexpr int kBlocksOnSm = Rows <= 16 ? 3 : Rows <= 64 ? 2 : 1;  // As far as registers go.
+  static constexpr int kBlocksOnSm = Rows <= 16 ? 3 : 2;  // As far as registers go.
 
   static constexpr std::size_t shared_bytes(int max_half_bits) {
-    return std::max<std::size_t>(kStages * stage_bytes(max_half_bits), sizeof(float) * Rows * kTotalsPitch);
+    return std::max<std::size_t>(kStages * stage_bytes(max_half_bits) + kParkedBytes,
+                                 sizeof(float) * Rows * kTotalsPitch);
   }
 
   __device__ __forceinline__ MmaTile(const MmaTask& task, std::byte* shared)
@@ -75,16 +76,20 @@ class MmaTile {
 
  private:
   // Short tiles spend less time on a slab, and need more in flight. Two blocks fit in 100 KiB up to 6 bits.
-  static constexpr int kStages = Rows <= 16 ? 6 : Rows <= 32 ? 4 : 3;
+  static constexpr int kStages = Rows <= 16 ? 6 : Rows <= 32 ? 4 : Rows <= 64 ? 3 : 2;
   static constexpr int kPieceBytes = 16;
   static constexpr int kRowBytes = kSlabSize * 2;
   static constexpr int kInputBytes = Rows * kRowBytes;
   static constexpr int kRowTiles = Rows / 8;
-  static constexpr int kHeightStep = Rows > 64 ? Rows / 2 : std::min(Rows / 2, 16);
+  static constexpr int kHeightStep = Rows > 64 ? Rows : std::min(Rows / 2, 16);
   static constexpr int kMaxHalfBits = 16;
   static constexpr int kTotalsPitch = kHadamardSize + 4;  // Spreads a fragment over all banks.
+  // The tallest tile has no registers for most of its totals, which wait after the ring.
+  static constexpr int kParkedRowTiles = Rows > 64 ? 12 : 0;
+  static constexpr int kParkedBytes = sizeof(float4) * kThreads * kWarpTiles * kParkedRowTiles;
 
   using Sums = float[kWarpTiles][kRowTiles][4];
+  using Totals = float4[kWarpTiles * kRowTiles];
 
   // A stage holds a slab of the rows, and then four rows of tiles, whose padding puts them in different
   // banks.
@@ -151,7 +156,20 @@ class MmaTile {
     for (int i = 0; i < kWarpTiles * kRowTiles * 4; ++i) visit(i / 4 / kRowTiles, i / 4 % kRowTiles, i % 4);
   }
 
-  __device__ __forceinline__ void add_segments(Sums& totals) const {
+  // Calls visit(tile, rows, four totals), wherever those wait.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_total(Totals& totals, const Visit& visit) const {
+    auto* parked = reinterpret_cast<float4*>(shared_ + kStages * stage_bytes(task_.half_bits)) + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < kWarpTiles * kRowTiles; ++i) {
+      const bool is_parked = i < kWarpTiles * kParkedRowTiles;
+      float4 four = is_parked ? parked[i * kThreads] : totals[i];
+      visit(i % kWarpTiles, i / kWarpTiles, four);
+      (is_parked ? parked[i * kThreads] : totals[i]) = four;
+    }
+  }
+
+  __device__ __forceinline__ void add_segments(Sums& result) const {
     const int stage_size = stage_bytes(task_.half_bits);
     Copier copier(task_, pitch_);
 #pragma unroll 1
@@ -160,7 +178,10 @@ class MmaTile {
     int current = 0;
 
     // Adding the first segment's sum to -0 changes nothing, not even a zero's sign.
-    for_each_sum([&](int tile, int rows, int i) { totals[tile][rows][i] = -0.0F; });
+    Totals totals = {};
+    for_each_total(totals, [](int /*tile*/, int /*rows*/, float4& four) {
+      four = {-0.0F, -0.0F, -0.0F, -0.0F};
+    });
 #pragma unroll 1
     for (int first = 0; first < task_.slabs; first += task_.segment_slabs) {
       Sums sums = {};
@@ -173,8 +194,15 @@ class MmaTile {
         vacant = current;
         current = current == (kStages - 1) * stage_size ? 0 : current + stage_size;
       }
-      for_each_sum([&](int tile, int rows, int i) { totals[tile][rows][i] += sums[tile][rows][i]; });
+      for_each_total(totals, [&](int tile, int rows, float4& four) {
+        const auto& sum = sums[tile][rows];
+        four = {four.x + sum[0], four.y + sum[1], four.z + sum[2], four.w + sum[3]};
+      });
     }
+    for_each_total(totals, [&](int tile, int rows, const float4& four) {
+      auto& total = result[tile][rows];
+      total[0] = four.x, total[1] = four.y, total[2] = four.z, total[3] = four.w;
+    });
   }
 
   __device__ __forceinline__ void add_slab(const std::byte* stage, Sums& sums) const {
