@@ -62,7 +62,7 @@ class CutoffSearch {
  public:
   struct Memory {
     Bins bins[2];  // Other blocks may still be reading the last pass's.
-    Tally of_warps[kBins / kWarpLanes];
+    Tally of_warps[kWarps];
     Finding finding;
   };
 
@@ -107,25 +107,23 @@ class CutoffSearch {
   __device__ __forceinline__ Finding finish_pass(const Team<Clustered>& team, Tally above, Tally goal) {
     const unsigned bin = threadIdx.x;
     team.sync();
+    Tally mine{};
     if (bin < kBins) {
-      Tally mine{};
 #pragma unroll 4
       for (int block = 0; block < team.blocks(); ++block) {
         mine = mine + team.in_block(memory_.bins[parity_], block).at(bin);
       }
       memory_.bins[parity_ ^ 1].clear(bin);
-      const Tally through = above + sum_through_bin(mine);
-      const Tally before = through - mine;
-      if (!before.reaches(goal) && (through.reaches(goal) || bin == kBins - 1)) {
-        memory_.finding = {before, through, bin};
-      }
     }
+    const Tally through = above + sum_through_bin(mine);
+    const Tally before = through - mine;
+    if (bin < kBins && !before.reaches(goal) && (through.reaches(goal) || bin == kBins - 1))
+      memory_.finding = {before, through, bin};
     parity_ ^= 1;
     __syncthreads();
     return memory_.finding;
   }
 
-  // For the threads that have a bin.
   __device__ __forceinline__ Tally sum_through_bin(Tally sum) {
     const unsigned lane = threadIdx.x % kWarpLanes;
     const unsigned warp = threadIdx.x / kWarpLanes;
@@ -136,7 +134,7 @@ class CutoffSearch {
       if (lane >= step) sum = sum + lower;
     }
     if (lane == kWarpLanes - 1) memory_.of_warps[warp] = sum;
-    ptx::sync_numbered<kBins>(1);
+    __syncthreads();
 #pragma unroll
     for (unsigned earlier = 0; earlier < kBins / kWarpLanes - 1; ++earlier) {
       if (earlier < warp) sum = sum + memory_.of_warps[earlier];
