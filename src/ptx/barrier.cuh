@@ -63,7 +63,8 @@ __device__ __forceinline__ void cluster_arrive() {
 }
 __device__ __forceinline__ void cluster_wait() { cuda::ptx::barrier_cluster_wait(); }
 
-// One of the block's 16 numbered barriers, for `Threads` threads of which only those that sync wait.
+// One of the block's 16 numbered barriers, for `Threads` threads of which only those that sync wait. All
+// that wait must do so at the same place in the code.
 template <int Threads>
 __device__ __forceinline__ void sync_numbered(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
@@ -82,9 +83,9 @@ __device__ __forceinline__ bool any_numbered(int barrier, bool vote) {
   return any != 0;
 }
 
-// A numbered barrier for the whole block, whose warps may get there at different places in the code.
-__device__ __forceinline__ void sync_block_numbered(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(blockDim.x) : "memory");
+// A numbered barrier for warps that get there at different places in the code.
+__device__ __forceinline__ void meet_numbered(int barrier, unsigned threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 template <int Threads>

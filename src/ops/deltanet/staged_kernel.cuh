@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) recur_staged(NetCall call,
       Chunk<Shape>& chunk = chunks[index % kBuffers];
       chunk.landed.wait(index / kBuffers % 2);
       lane.take_chunk(chunk, index);
-      ptx::sync_numbered<Shape::kThreads>(kChunkComputed);
+      ptx::meet_numbered(kChunkComputed, Shape::kThreads);
     }
     return;
   }
@@ -282,7 +282,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) recur_staged(NetCall call,
   for (int index = 0; index < task.chunks(); ++index) {
     Chunk<Shape>& chunk = chunks[index % kBuffers];
     __syncwarp();
-    ptx::sync_numbered<Shape::kThreads>(kChunkComputed);
+    ptx::meet_numbered(kChunkComputed, Shape::kThreads);
     chunk.landed.wait(index / kBuffers % 2);
     write_chunk(call, task, chunk, index);
     __syncwarp();

@@ -8,6 +8,10 @@
 
 namespace samebits::exl3 {
 
+// `summing` serves 3inst and mcg, with a Codebook's constants in registers. `mcg` has them in its
+// instructions, which then read fewer registers and issue sooner.
+enum class Decoder { mul1, summing, mcg };
+
 __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint32_t high,
                                                    bool by_differences) {
   // 0x6400 + q is the f16 number 1024 + q.
@@ -27,8 +31,19 @@ __device__ __forceinline__ std::uint32_t mul1_pair(std::uint32_t low, std::uint3
   return pair;
 }
 
+// In both halves. An addition can take either half of an operand twice, so this is one instruction.
+__device__ __forceinline__ std::uint32_t sum_of_halves(std::uint32_t word) {
+  std::uint32_t sum;
+  asm("{ .reg .b16 low, high; .reg .b32 lows, highs; mov.b32 {low, high}, %1; mov.b32 lows, {low, low}; "
+      "mov.b32 highs, {high, high}; add.rn.f16x2 %0, lows, highs; }"
+      : "=r"(sum)
+      : "r"(word));
+  return sum;
+}
+
+// Adding each weight's halves in place trades a permute for an addition.
 __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32_t high,
-                                                  const Codebook& codebook) {
+                                                  const Codebook& codebook, bool in_place = false) {
   const auto halves = [&](std::uint32_t state) {
     std::uint32_t z;  // (x & mask) ^ bits, which the compiler would split in two.
     asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;"
@@ -36,9 +51,10 @@ __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32
         : "r"(state * codebook.multiplier + codebook.addend));
     return z;
   };
-  std::uint32_t pair;
   const std::uint32_t a = halves(low);
   const std::uint32_t b = halves(high);
+  if (in_place) return __byte_perm(sum_of_halves(a), sum_of_halves(b), 0x5410);
+  std::uint32_t pair;
   asm("add.rn.f16x2 %0, %1, %2;"
       : "=r"(pair)
       : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));

@@ -2,11 +2,13 @@
 // in order, and meanwhile() once before the first use. The count is at least 1.
 #pragma once
 
+#include "ptx/registers.cuh"
+
 namespace samebits::exl3 {
 
-// Loads the next Batch slabs while it decodes the current ones, and never loads past the last. The compiler
-// tends to make a warp wait for all of its loads at once, so they start together, just after the batch before
-// arrived.
+// Loads the next Batch slabs while it decodes the current ones, and never loads past the last. Two batches
+// take turns in place. All loads share a scoreboard, so waiting for one batch after starting the next would
+// wait for both.
 template <int Batch>
 struct LoadAhead {
   template <class Load, class Meanwhile, class Use>
@@ -15,35 +17,36 @@ struct LoadAhead {
     using Loaded = decltype(load(0));
     // Wider slabs would not fit in the registers, and take longer to arrive anyway.
     constexpr int kBatch = sizeof(Loaded) <= 16 ? Batch : 1;
-    Loaded next[kBatch];
-    // Loading the last slab again is cheaper than a branch.
-    const auto load_batch = [&](int first) {
+    Loaded ahead[2][kBatch];
+    const int batched = count / kBatch * kBatch;
+    const unsigned hidden_zero = ptx::computed_once(count) >> 30;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) next[i] = load(min(first + i, count - 1));
-    };
-    load_batch(0);
+    for (int i = 0; i < kBatch; ++i) ahead[0][i] = load(min(i, count - 1));
     meanwhile();
-    int first = 0;
-#pragma unroll 1
-    for (; first + kBatch <= count; first += kBatch) {
-      Loaded current[kBatch];
+    const auto take_turn = [&](int turn, int first) {
+      // It seems to depend on this batch, which puts the wait first. Loading the last batch again is cheaper
+      // than a branch.
+      const auto next =
+          static_cast<int>(min(first + kBatch, batched - kBatch) | (ahead[turn][0].words[0] & hidden_zero));
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) current[i] = next[i];
-      load_batch(first + kBatch);
+      for (int i = 0; i < kBatch; ++i) ahead[1 - turn][i] = load(next + i);
       __syncwarp();  // Keeps the compiler from moving the loads down among the decoding.
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) use(current[i], first + i);
+      for (int i = 0; i < kBatch; ++i) use(ahead[turn][i], first + i);
+    };
+#pragma unroll 1
+    for (int first = 0; first < batched; first += 2 * kBatch) {
+      take_turn(0, first);
+      if (first + kBatch >= batched) break;
+      take_turn(1, first + kBatch);
     }
-#pragma unroll
-    for (int i = 0; i < kBatch - 1; ++i) {
-      if (first + i < count) use(next[i], first + i);
-    }
+#pragma unroll 1
+    for (int slab = batched; slab < count; ++slab) use(load(slab), slab);
   }
 };
 
 // The same for a kernel that says when: use(loaded, i, load_more) calls load_more() once it has touched
-// `loaded`. Two batches take turns in place, as a copy between them could land in the middle of a wgmma
-// pipeline.
+// `loaded`. A copy between the batches could land in the middle of a wgmma pipeline.
 template <int Batch>
 struct LoadInTurns {
   template <class Load, class Meanwhile, class Use>

@@ -56,7 +56,7 @@ class PairWindows {
     if constexpr (sizeof...(Rest) > 0) {
       if (half_bits != First) return read_among<Rest...>(run, half_bits, windows);
     }
-    using Format = Trellis<First, true>;
+    using Format = Trellis<First, Decoder::mul1>;
 #pragma unroll
     for (int i = 0; i < Tiles; ++i)
       windows[i] = of<First>(Format::open(Format::load(run + i * kTileSize * First)));

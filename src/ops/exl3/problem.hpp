@@ -15,6 +15,8 @@ struct Codebook {
   std::uint32_t multiplier;  // Of 3inst and mcg.
   std::uint32_t addend;
 
+  [[nodiscard]] SAMEBITS_HD bool is_mcg() const { return multiplier == kMcgMultiplier; }
+
   static Codebook of(Exl3Codebook codebook) {
     const bool mcg = codebook == Exl3Codebook::mcg;
     return {codebook == Exl3Codebook::mul1, mcg ? kMcgMultiplier : kThreeInstMultiplier,

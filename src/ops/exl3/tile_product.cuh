@@ -84,7 +84,7 @@ class TileWorker {
 
   template <class Group>
   __device__ __forceinline__ void multiply(const TileTask& task) {
-    Group::with_trellis(p_.weights, [&]<class Format>(Format) {
+    Group::template with_trellis<Rows <= 32>(p_.weights, [&]<class Format>(Format) {
 #pragma unroll 1
       for (int first = task.first_slab; first < task.end_slab; first += p_.segments.slabs)
         sum_segment<Format>(task, first);

@@ -15,7 +15,7 @@ namespace samebits::exl3 {
 
 // Decoding is bound by the integer pipes, not by memory. Shifts, masks and permutes share one, and multiplies
 // and dot products another, each at half rate; every choice below evens out their loads.
-template <int HalfBits, bool Mul1>
+template <int HalfBits, Decoder Kind>
 struct Trellis {
   static constexpr int kWords = (HalfBits + 1) / 2;
   static constexpr int kWordsInLoad = HalfBits % 8 == 0 ? 4 : HalfBits % 4 == 0 ? 2 : 1;
@@ -66,10 +66,14 @@ struct Trellis {
                                                            const Codebook& codebook) {
     const auto pair = [&](int first) {
       const int t = step * 8 + first;
-      if constexpr (Mul1)
-        return mul1_pair(state(stream, t, !kSharesShifts && first % 4 == 0), state(stream, t + 1, false),
+      if constexpr (Kind == Decoder::mul1) {
+        return mul1_pair(state(stream, t, !kSharesShifts && first == 0), state(stream, t + 1, false),
                          kSharesShifts && first < 6);
-      return sum_pair(state(stream, t, true), state(stream, t + 1, true), codebook);
+      }
+      constexpr bool kIsMcg = Kind == Decoder::mcg;
+      return sum_pair(state(stream, t, true), state(stream, t + 1, true),
+                      kIsMcg ? Codebook{false, kMcgMultiplier, 0} : codebook,
+                      kIsMcg && first < (kSharesShifts ? 2 : 4));
     };
     return {{pair(0), pair(4), pair(2), pair(6)}};
   }
@@ -121,22 +125,26 @@ template <int... HalfBits>
 struct Widths {
   static bool has(const Weights& weights) { return ((weights.half_bits == HalfBits) || ...); }
 
-  // Calls body(Trellis<...>{}) for the weights' width and codebook.
-  template <class Body>
+  // Calls body(Trellis<...>{}) for the weights' width and codebook. With TellsMcg, the usual two widths
+  // get mcg's own decoder.
+  template <bool TellsMcg = false, class Body>
   static __device__ __forceinline__ void with_trellis(const Weights& weights, const Body& body) {
-    choose<HalfBits...>(weights, body);
+    choose<TellsMcg, HalfBits...>(weights, body);
   }
 
  private:
-  template <int First, int... Rest, class Body>
+  template <bool TellsMcg, int First, int... Rest, class Body>
   static __device__ __forceinline__ void choose(const Weights& weights, const Body& body) {
     if constexpr (sizeof...(Rest) > 0) {
-      if (weights.half_bits != First) return choose<Rest...>(weights, body);
+      if (weights.half_bits != First) return choose<TellsMcg, Rest...>(weights, body);
+    }
+    if constexpr (TellsMcg && (First == 6 || First == 8)) {
+      if (weights.codebook.is_mcg()) return body(Trellis<First, Decoder::mcg>{});
     }
     if constexpr (First % 2 == 0) {
-      if (!weights.codebook.mul1) return body(Trellis<First, false>{});
+      if (!weights.codebook.mul1) return body(Trellis<First, Decoder::summing>{});
     }
-    body(Trellis<First, true>{});
+    body(Trellis<First, Decoder::mul1>{});
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
@@ -33,10 +34,11 @@ struct WarpParams {
 };
 
 // Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
-// `thread` counts through the `warps` that do this, a multiple of four.
+// `warp` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
 __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs,
-                                             uint4* staged, int thread, int warps) {
+                                             uint4* staged, int warp, int warps) {
+  const int thread = warp * 32 + static_cast<int>(threadIdx.x % 32);
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
     const int tile = thread / kOctetsInPiece % RowTiles;
@@ -56,7 +58,7 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
   const Divisor pairs = p.block_pairs;
   constexpr int kAtOnce = 2;
 #pragma unroll 1
-  for (int first = thread / 32; first < rows * pairs.value; first += kAtOnce * warps) {
+  for (int first = warp; first < rows * pairs.value; first += kAtOnce * warps) {
     RawOctet raw[kAtOnce];
     RawOctet scales[kAtOnce];
     const auto row_of = [&](int i) { return pairs.divide(first + i * warps); };
@@ -88,7 +90,7 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
                                            float (&sums)[RowTiles][4]) {
   // Even and odd runs share sectors, so one prefetch covers two slabs.
   const int ahead = kPrefetchSlabs + static_cast<int>(threadIdx.x / 4 % 2);
-  Group::with_trellis(p.weights, [&]<class Format>(Format) {
+  Group::template with_trellis<!std::is_same_v<Group, AllWidths>>(p.weights, [&]<class Format>(Format) {
     const auto use = [&](const typename Format::Run& run, int slab) {
       if (Prefetches && (slab % 2 == 0 || Format::kWords > 4))
         ptx::prefetch_to_l2(runs[min(slab + ahead, slabs - 1)]);
@@ -134,11 +136,13 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
     RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : RowTiles, slabs));
   ptx::wait_for_prior_kernels();
   if (warp >= p.first_staging_warp) {
-    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, (warp - p.first_staging_warp) * 32 + lane,
-                           warps - p.first_staging_warp);
+    // Unless the compiler knows that a warp's lanes agree on this, every later batch starts with a check.
+    // That costs instructions, but keeps the loads at the batch's start, which is worth more to few warps.
+    const int stager = (FewWarps ? static_cast<int>(threadIdx.x / 32) : warp) - p.first_staging_warp;
+    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, stager, warps - p.first_staging_warp);
   }
   // A warp starts its first loads before it waits for the others' share of the activations.
-  const auto await_inputs = [&] { ptx::sync_block_numbered(1); };
+  const auto await_inputs = [&] { ptx::meet_numbered(1, blockDim.x); };
   if (first_tile >= end_tile) await_inputs();
 
 #pragma unroll 1

@@ -73,10 +73,10 @@ __device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<kS
   ptx::order_with_copies();
 }
 
-template <bool Mul1>
+template <exl3::Decoder Kind>
 __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ring& ring,
                                                     ProductMemory<kShortRows> memory) {
-  Multiplier<kShortRows, Mul1> multiplier(memory, ring, layer.experts.codebook);
+  Multiplier<kShortRows, Kind> multiplier(memory, ring, layer.experts.codebook);
 #pragma unroll 1
   for (int phase = kFc1Phase;; phase = kFc2Phase) {
     multiplier.multiply();
@@ -94,7 +94,7 @@ __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ri
   });
 }
 
-template <bool Mul1>
+template <exl3::Decoder Kind>
 __global__ void __launch_bounds__(kProductThreads, 1)
     grid_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   cooperative_groups::this_grid().sync();
 
   take_role<kShortRows>(
-      [&]() __attribute__((always_inline)) { multiply_and_finish<Mul1>(layer, ring, memory); },
+      [&]() __attribute__((always_inline)) { multiply_and_finish<Kind>(layer, ring, memory); },
       [&] {
         ptx::Stage batch;
         memory.control().queue.write(layer, layer.fc1, batch);
@@ -139,8 +139,9 @@ void launch_grid(const Layer& layer, const Launch& launch) {
                   .threads = kProductThreads,
                   .shared_bytes = ring.shared_bytes(),
                   .cooperative = true};
-  if (layer.experts.codebook.mul1) return launch_kernel<grid_kernel<true>>(grid, launch.stream, layer, ring);
-  launch_kernel<grid_kernel<false>>(grid, launch.stream, layer, ring);
+  if (layer.experts.codebook.mul1)
+    return launch_kernel<grid_kernel<exl3::Decoder::mul1>>(grid, launch.stream, layer, ring);
+  launch_kernel<grid_kernel<exl3::Decoder::summing>>(grid, launch.stream, layer, ring);
 }
 
 }  // namespace samebits::exl3_moe

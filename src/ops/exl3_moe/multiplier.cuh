@@ -6,7 +6,7 @@
 
 namespace samebits::exl3_moe {
 
-template <int Rows, bool Mul1>
+template <int Rows, exl3::Decoder Kind>
 class Multiplier {
  public:
   __device__ __forceinline__ Multiplier(ProductMemory<Rows> memory, const Ring& ring,
@@ -52,7 +52,7 @@ class Multiplier {
       const int count = min(segment_slabs, job.slabs - first);
       if constexpr (Height < Rows) {
         sum_segment<6, 8>(job, count, sums);
-      } else if constexpr (Mul1) {
+      } else if constexpr (Kind == exl3::Decoder::mul1) {
         sum_segment<6, 8, 4, 10, 12, 5, 7, 3, 2, 14, 16>(job, count, sums);
       } else {
         sum_segment<6, 8, 4, 10, 12, 2, 14, 16>(job, count, sums);
@@ -70,7 +70,7 @@ class Multiplier {
     if constexpr (sizeof...(Others) > 0) {
       if (job.half_bits != HalfBits) return sum_segment<Others...>(job, slabs, sums);
     }
-    reader_.template sum<HalfBits, Mul1>(job.run, slabs, sums);
+    reader_.template sum<HalfBits, Kind>(job.run, slabs, sums);
   }
 
   static constexpr int kMaxHeightInRegisters = 48;

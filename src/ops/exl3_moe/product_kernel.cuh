@@ -27,7 +27,7 @@ __device__ __forceinline__ void take_role(const Multiply& multiply, const Plan& 
 }
 
 // Short tiles leave registers for the row phases' blocks to wait beside them.
-template <int Rows, bool Mul1>
+template <int Rows, exl3::Decoder Kind>
 __global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
     product_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Product product,
                    const __grid_constant__ Ring ring) {
@@ -38,7 +38,7 @@ __global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
 
   take_role<Rows>(
       [&]() __attribute__((always_inline)) {
-        Multiplier<Rows, Mul1>(memory, ring, layer.experts.codebook).multiply();
+        Multiplier<Rows, Kind>(memory, ring, layer.experts.codebook).multiply();
       },
       [&] {
         // Only FC1 can start before the packing is finished.
@@ -58,9 +58,14 @@ template <int Rows>
 void launch_product(const Layer& layer, const Product& product, const Launch& launch) {
   const Ring ring = ProductMemory<Rows>::ring_for(layer.experts);
   const Grid grid{static_cast<unsigned>(usable_sms(launch)), kProductThreads, ring.shared_bytes()};
+  using enum exl3::Decoder;
   if (layer.experts.codebook.mul1)
-    return launch_kernel<product_kernel<Rows, true>>(grid, launch.stream, layer, product, ring);
-  launch_kernel<product_kernel<Rows, false>>(grid, launch.stream, layer, product, ring);
+    return launch_kernel<product_kernel<Rows, mul1>>(grid, launch.stream, layer, product, ring);
+  if constexpr (Rows == kShortRows) {
+    if (layer.experts.codebook.is_mcg())
+      return launch_kernel<product_kernel<Rows, mcg>>(grid, launch.stream, layer, product, ring);
+  }
+  launch_kernel<product_kernel<Rows, summing>>(grid, launch.stream, layer, product, ring);
 }
 
 }  // namespace samebits::exl3_moe

@@ -65,9 +65,9 @@ class RingReader {
       : memory_(memory), ring_(ring), codebook_(codebook) {}
 
   // There is at least one slab.
-  template <int HalfBits, bool Mul1, int Height>
+  template <int HalfBits, exl3::Decoder Kind, int Height>
   __device__ __forceinline__ void sum(unsigned run, int slabs, ptx::Fragment<Height>& sums) {
-    using Format = exl3::Trellis<HalfBits, Mul1>;
+    using Format = exl3::Trellis<HalfBits, Kind>;
     constexpr bool kByWarp = Rows != kTallRows;
     constexpr int kSlabs = ProductMemory<Rows>::kStageSlabs;
 

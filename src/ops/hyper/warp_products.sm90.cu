@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix, bool updat
     chain<Half>(sums, {weights.row(stream * kTall), mix.rank}, kTall, low, rows);
 #pragma unroll
     for (int i = 0; i < 4; ++i) logits[stream][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i];
-    ptx::sync_numbered<kMeetingThreads>(1);
+    ptx::meet_numbered(1, kMeetingThreads);
   } else if (thread < kMeetingThreads) {
     const int row = (thread - kChainThreads) / kTall;
     const int column = thread % kTall;
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kUpThreads, 3) up_by_warps(Mix mix, bool updat
     float normed[kStreams];
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) normed[stream] = widen(source[stream * mix.width]);
-    ptx::sync_numbered<kMeetingThreads>(1);
+    ptx::meet_numbered(1, kMeetingThreads);
     if (row >= rows) return;
     const auto logit = [&](int stream) { return logits[stream][row][column]; };
     store_float(mix.out.row(first_row + row), mix.out.dtype, first_column + column,

@@ -60,6 +60,8 @@ __device__ __forceinline__ void sample_as_team(const Call& call, int blocks, Blo
       by_count = false;
       goal = nucleus();
     }
+    // No block may end while another reads its bins. The draw sees to that too, but not visibly to racecheck.
+    if (team.blocks() > 1) team.sync();
   }
   if (draws) id = draw(team, tokens, softmax, asked.noise, kept);
   if (team.block() == 0 && threadIdx.x < 2) {
