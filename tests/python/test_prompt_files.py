@@ -59,6 +59,7 @@ def test_a_json_list(content, tmp_path):
         (b'{"prompt": "a", "temprature": 1}', 'unknown key "temprature": did you mean "temperature"?'),
         (b'{"prompt": "a", "top_p": "0.9"}', "top_p must be a number"),
         (b'{"prompt": "a", "seed": 1.5}', "seed must be a whole number"),
+        (b'{"prompt": "a", "id": [1e999]}', "its id cannot be repeated as JSON"),
         (b'{"prompt": ""}', "the prompt has no tokens"),
         (b"[1, 256]", "the prompt: token 256 at position 1"),
         (

@@ -74,6 +74,7 @@ def _json_entries(text: str, source: str) -> list[Entry]:
                     _refuse_misspelling(key)
                     unknown[key] = line
             request = _request(fields, name)
+            _refuse_unwritable(fields.get("id"))
         entries.append(Entry(request, {"line": line} | ({"id": fields["id"]} if "id" in fields else {})))
     if unknown:
         note(f"{source}: ignoring the keys {', '.join(map(json.dumps, unknown))}")
@@ -83,6 +84,13 @@ def _json_entries(text: str, source: str) -> list[Entry]:
 def _refuse_misspelling(key: str) -> None:
     if meant := difflib.get_close_matches(key.lower().replace("-", "_"), _KEYS, 1, cutoff=0.83):
         raise InvalidArgument(f'unknown key {json.dumps(key)}: did you mean "{meant[0]}"?')
+
+
+def _refuse_unwritable(label: object) -> None:
+    try:
+        json.dumps(label, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"its id cannot be repeated as JSON: {error}") from error
 
 
 def _request(fields: dict[str, Any], name: str) -> Request:
