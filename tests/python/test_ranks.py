@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import fake_hub
 import rank_processes
 import samebits
 from checkpoints import Checkpoint, biased_llama, qwen2, ragged_llama, zeros
@@ -16,7 +17,14 @@ from exl3_checkpoints import random_module, seeded_llama
 from moe_checkpoints import _QWEN3, _seeded, as_exl3, exl3_per_rank, fused, qwen2_moe, qwen3_moe
 from rank_processes import GROUPS, PREFILL, TOKENS
 from running import assert_same_bits, logits_of, skip_without_gpu
-from samebits.distributed import Ranks, column_shares, expert_shares, head_shares, shard_weight
+from samebits.distributed import (
+    Ranks,
+    column_shares,
+    expert_shares,
+    from_pretrained,
+    head_shares,
+    shard_weight,
+)
 
 
 def even():
@@ -227,3 +235,22 @@ def test_shares_cover_everything_once_in_whole_blocks():
 def test_bad_arguments_are_refused(attempt, cause):
     with pytest.raises(samebits.InvalidArgument, match=cause):
         attempt()
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_weights_are_fetched_from_the_hub_only_if_they_can_be_sharded(one_rank, tmp_path, monkeypatch):
+    checkpoint = qwen2()
+    checkpoint.config["model_type"] = "mistral"
+    fetched = fake_hub.serve(monkeypatch, checkpoint.save(tmp_path / "hub"), tmp_path / "cache")
+    with pytest.raises(samebits.InvalidArgument, match="cannot be sharded: only llama"):
+        from_pretrained("some/model")
+    assert fetched == ["config.json"]
+    folder = qwen2().save(tmp_path / "hub")
+    tokens = torch.tensor([[1, 2, 3]])
+    assert torch.equal(from_pretrained("some/model")(tokens).logits, from_pretrained(folder)(tokens).logits)

@@ -12,6 +12,7 @@ from samebits.distributed.loader import ShareLoader
 from samebits.distributed.lockstep import from_each_rank, keep_in_lockstep, require_same
 from samebits.distributed.ranks import Ranks
 from samebits.errors import Error, InvalidArgument
+from samebits.hub_snapshot import HubSnapshot
 from samebits.transformers import attention, loading, patch, rope
 from samebits.transformers.checkpoint import Checkpoint, weight_files
 
@@ -61,7 +62,7 @@ def _load_share(
     name: str | os.PathLike[str], ranks: Ranks, device: torch.device, quant: str | None, revision: str | None
 ) -> PreTrainedModel:
     if isinstance(name, str) and not os.path.isdir(os.path.expanduser(name)):
-        _shardable_model(loading._fetch(name, ["config.json"], revision))  # Before the weights are fetched.
+        _shardable_model(HubSnapshot(name, revision).folder)  # Before the weights are fetched.
     folder = loading._folder(name, revision)
     model = _shardable_model(folder)
     checkpoint = Checkpoint([folder / file for file in weight_files(folder)])
