@@ -54,12 +54,6 @@ class TileFeed {
     ptx::wait_for_all_copies();
   }
 
-  // After fill_all(), until the last tile has been used.
-  __device__ __forceinline__ void await_use() const {
-    const bool wrapped = at_.index == 0;
-    memory_.barriers[(wrapped ? stages_ : at_.index) - 1].empty.wait(wrapped ? at_.lap ^ 1 : at_.lap);
-  }
-
  private:
   static __device__ __forceinline__ void publish(ptx::Barrier& landed) {
     landed.arrive_after_copies();

@@ -84,8 +84,6 @@ class ListBlock {
                                               start, end, job_.eviction);
       fetch_queries();  // While the slots are on their way.
       feed.fill_all();
-      // Racecheck loses track of the block's barrier if these wait there while the others pass their own.
-      if (job_.walks) feed.await_use();
       return false;
     }
 
