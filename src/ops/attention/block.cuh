@@ -114,6 +114,7 @@ struct BlockMemory {
 
   SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
   StageBarriers barriers[Shape::kMaxStages];
+  ptx::Barrier totals_stored;  // For a kernel whose loaders help to store the output.
   // What the slices of a team tell each other.
   float2 top_scores[kExchangingTeams][Shape::kSlices][8];
   std::uint8_t first_non_finite_key[Shape::kHeadSize];

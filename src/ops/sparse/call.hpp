@@ -64,7 +64,10 @@ struct BySegment {
         segment_stride(view.strides[2]) {}
 
   [[nodiscard]] SAMEBITS_HD float* at(std::int64_t row, std::int64_t head, std::int64_t segment) const {
-    return data + row * row_stride + head * head_stride + segment * segment_stride;
+    return data + row * row_stride + offset(head, segment);
+  }
+  [[nodiscard]] SAMEBITS_HD std::int64_t offset(std::int64_t heads, std::int64_t segments) const {
+    return heads * head_stride + segments * segment_stride;
   }
 
   float* data = nullptr;
@@ -89,7 +92,12 @@ struct Partials {
 
 // What is stored of a segment's sum. After a broken level the sums depend on the schedule, and mean nothing.
 SAMEBITS_HD float stored_sum(float sum, float level) {
-  return level < attention::kBrokenLevel ? narrow<float>(sum) : float_from_bits(kNanF32);
+  const float stored = sum * (level < attention::kBrokenLevel ? 1.0F : float_from_bits(kNanF32));
+#ifdef __CUDA_ARCH__
+  return stored;  // A GPU's product is already the one NaN.
+#else
+  return narrow<float>(stored);
+#endif
 }
 
 struct Output {

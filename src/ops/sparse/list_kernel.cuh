@@ -13,6 +13,7 @@
 #include "ops/sparse/list_loader.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/prefetch.cuh"
+#include "ptx/settled.cuh"
 
 namespace samebits::sparse {
 
@@ -48,6 +49,7 @@ class ListBlock {
   }
 
   __device__ __forceinline__ void run(const typename List::Table& table) {
+    if (job_.queries.counts != nullptr) ptx::wait_for_prior_kernels();
     const int end = job_.queries.end_of(row_);
     const int first = job_.partials.first_segment;
     const int last = first + job_.partials.segments;
@@ -56,10 +58,11 @@ class ListBlock {
     const auto first_of = [&](unsigned piece) {
       return first + job_.pieces.divide(static_cast<int>(piece) * (reached - first));
     };
+    const Turns turns = turns_of(first_of(blockIdx.y), first_of(blockIdx.y + 1), end);
+    settle_addresses(turns.stretch);
+    ptx::wait_for_prior_kernels();
     Sums total;
-    const bool has_keys =
-        walk(List(job_.queries, table, row_), first_of(blockIdx.y),
-             min(end, attention::segment_start(first_of(blockIdx.y + 1), kHeadSize)), total);
+    const bool has_keys = walk(List(job_.queries, table, row_), turns, total);
     if (job_.walks) return store_output(total, has_keys);
     if (Shape::only_loads()) return;
 #pragma unroll 1
@@ -75,13 +78,42 @@ class ListBlock {
   static constexpr int kTileKeys = attention::kTileKeys;
   static_assert(Shape::kHasLoaders);
 
+  // The block's segments: from `lead` to `end`, and then from `first` to `lead`.
+  struct Turns {
+    int first;
+    int lead;
+    int end;
+    Stretch stretch;
+  };
+
+  // A list's last segment is often a few keys. Where the order is free, it goes first: its arithmetic then
+  // passes while the others load, and not after them.
+  [[nodiscard]] __device__ __forceinline__ Turns turns_of(int first, int end, int list_end) const {
+    const auto start_of = [](int segment) { return attention::segment_start(segment, kHeadSize); };
+    const int lead = job_.walks ? first : max(first, end - 1);
+    return {first, lead, end, {start_of(first), start_of(lead), min(list_end, start_of(end))}};
+  }
+
+  // Also brings the parameters that they need into the constant cache.
+  __device__ __forceinline__ void settle_addresses(const Stretch& stretch) {
+    const Queries& queries = job_.queries;
+    ptx::settled(queries.slots.row<const int>(row_) + stretch.lead + stretch.end);
+    ptx::settled(queries.q.at(row_, kv_head_ * queries.group));
+    ptx::settled(queries.head_at(queries.cache.k, 0, kv_head_));
+    ptx::settled(queries.head_at(queries.cache.v, 0, kv_head_));
+    const int head = kv_head_ * queries.group + first_query_ + seat_.query(0);
+    own_weights_ = ptx::settled(job_.partials.weights.at(row_, head, 0));
+    own_values_ = ptx::settled(job_.partials.values.at(row_, head, 0) + seat_.column(0));
+  }
+
   // Returns whether it met a key.
-  __device__ __forceinline__ bool walk(const List& list, int segment, int end, Sums& total) {
-    const int start = attention::segment_start(segment, kHeadSize);
-    if (start >= end) return false;
+  __device__ __forceinline__ bool walk(const List& list, const Turns& turns, Sums& total) {
+    const Stretch& stretch = turns.stretch;
+    if (stretch.start >= stretch.end) return false;
     if (Shape::only_loads()) {
-      attention::TileFeed<Shape, Loader> feed(memory_, job_.stages, Loader(job_.queries, list, kv_head_, end),
-                                              start, end, job_.eviction);
+      attention::TileFeed<Shape, Loader> feed(memory_, job_.stages,
+                                              Loader(job_.queries, list, kv_head_, stretch), stretch.start,
+                                              stretch.end, job_.eviction);
       fetch_queries();  // While the slots are on their way.
       feed.fill_all();
       return false;
@@ -91,8 +123,10 @@ class ListBlock {
     attention::TileQueue<Shape> tiles(memory_, job_.stages);
     const attention::TileMath<Shape> math(memory_, job_.queries.scale);
     bool met_keys = false;
-    for (int tile = start; tile < end; ++segment) {
-      const int segment_end = min(end, attention::segment_start(segment + 1, kHeadSize));
+    int segment = turns.lead;
+    int tile = stretch.lead;
+    do {
+      const int segment_end = min(stretch.end, attention::segment_start(segment + 1, kHeadSize));
       Sums part;
       bool has_keys = false;
       for (; tile < segment_end; tile += kTileKeys) {
@@ -112,7 +146,11 @@ class ListBlock {
       } else {
         store_partial(part, segment, has_keys);
       }
-    }
+      if (++segment == turns.end) {
+        segment = turns.first;
+        tile = stretch.start;
+      }
+    } while (segment != turns.lead);
     return met_keys;
   }
 
@@ -140,32 +178,26 @@ class ListBlock {
                                    seat_.thread % kQueryThreads * (kHeadSize / kQueryThreads)));
   }
 
-  // Calls visit(which, head) for those of the thread's two queries that exist.
-  template <class Visit>
-  __device__ __forceinline__ void for_own_queries(const Visit& visit) const {
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int query = first_query_ + seat_.query(which);
-      if (query < job_.queries.group) visit(which, kv_head_ * job_.queries.group + query);
-    }
-  }
-
   __device__ __forceinline__ void store_partial(const Sums& part, int segment, bool has_keys) const {
     const Partials& partials = job_.partials;
-    for_own_queries([&](int which, int head) {
+    const int index = segment - partials.first_segment;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (first_query_ + seat_.query(which) >= job_.queries.group) break;
+      const int heads_on = seat_.query(which) - seat_.query(0);
       const float level = has_keys ? part.level[which] : kNoKeys;
       if (seat_.column(0) == 0) {
-        *reinterpret_cast<float2*>(partials.weights.at(row_, head, segment - partials.first_segment)) = {
+        *reinterpret_cast<float2*>(own_weights_ + partials.weights.offset(heads_on, index)) = {
             level, stored_sum(part.weight[2 * which], level)};
       }
-      float* values = partials.values.at(row_, head, segment - partials.first_segment);
+      float* values = own_values_ + partials.values.offset(heads_on, index);
 #pragma unroll
       for (int piece = 0; piece < Sums::kPieces; ++piece) {
         const float* sums = &part.value[piece][2 * which];
-        *reinterpret_cast<float2*>(values + seat_.column(piece)) = {stored_sum(sums[0], level),
-                                                                    stored_sum(sums[1], level)};
+        *reinterpret_cast<float2*>(values + piece * 8) = {stored_sum(sums[0], level),
+                                                          stored_sum(sums[1], level)};
       }
-    });
+    }
   }
 
   // Through shared memory, so that the loaders share the gate's arithmetic, and each thread has whole octets.
@@ -173,6 +205,7 @@ class ListBlock {
     struct Totals {
       alignas(16) float values[Shape::kQueries][kHeadSize];
       float factors[Shape::kQueries];
+      bool has_keys;
     };
     static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]));
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
@@ -202,8 +235,10 @@ class ListBlock {
         for (int i = 0; i < 2 * Sums::kPieces; ++i)
           totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
       }
+      if (threadIdx.x == 0) totals.has_keys = has_keys;
+      memory_.totals_stored.arrive();
     }
-    has_keys = __syncthreads_or(has_keys) != 0;
+    memory_.totals_stored.wait(0);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int query = first + turn * kQueriesAtOnce;
@@ -212,7 +247,7 @@ class ListBlock {
       const Octet gate = widen(gates[turn], output.gate_dtype);
 #pragma unroll
       for (int i = 0; i < kOctet; ++i)
-        values[i] = output.result({has_keys, values[i], totals.factors[query], gate[i]});
+        values[i] = output.result({totals.has_keys, values[i], totals.factors[query], gate[i]});
       store_octet<true>(output.out.at(row_, first_head + query), output.out_dtype, column, kHeadSize, values);
     }
   }
@@ -222,7 +257,9 @@ class ListBlock {
   attention::Seat<Shape> seat_;
   int row_;
   int kv_head_;
-  int first_query_;  // Within the KV head's group.
+  int first_query_;               // Within the KV head's group.
+  float* own_weights_ = nullptr;  // Of the thread's first query, in the first segment.
+  float* own_values_ = nullptr;
 };
 
 template <class Shape, class List>
@@ -232,9 +269,9 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
   ptx::allow_next_kernel();
   auto& memory = *reinterpret_cast<attention::BlockMemory<Shape>*>(attention_memory);
   attention::init_ring(memory);
+  if (threadIdx.x == attention::kWarpSize) memory.totals_stored.init(Shape::kThreads);
   __syncthreads();
   ListBlock<Shape, List> block(job, memory);
-  ptx::wait_for_prior_kernels();
   block.run(table);
 }
 

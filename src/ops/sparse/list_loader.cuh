@@ -25,6 +25,19 @@ class ResolvedList {
   const int* slots_;
 };
 
+// The places of a list that one block takes: from `lead` to `end`, and then from `start` to `lead`.
+struct Stretch {
+  int start;
+  int lead;
+  int end;
+
+  // The tile that comes when `tile` would in ascending order.
+  [[nodiscard]] __device__ __forceinline__ int in_turn_of(int tile) const {
+    const int place = tile + (lead - start);
+    return place < end ? place : place - round_up(end - start, attention::kTileKeys);
+  }
+};
+
 // Each warp copies 16 keys, and notes which of them are holes.
 template <class Shape, class List>
 class ListLoader {
@@ -33,15 +46,15 @@ class ListLoader {
   static constexpr int kWarpKeys = Shape::kSliceKeys;
   static_assert(kWarpKeys == 16 && Shape::kTeams == 1);
 
-  // Places from `end` on are holes, and are never read.
-  __device__ ListLoader(const Queries& queries, const List& list, int kv_head, int end)
-      : queries_(queries), list_(list), kv_head_(kv_head), end_(end) {}
+  // Places from the end on are holes, and are never read.
+  __device__ ListLoader(const Queries& queries, const List& list, int kv_head, const Stretch& stretch)
+      : queries_(queries), list_(list), kv_head_(kv_head), stretch_(stretch) {}
 
   __device__ __forceinline__ void look_up(int tile_start) {
-    const int first = tile_start + seat_.lane / kTileLanes * attention::kTileKeys + seat_.warp * kWarpKeys +
-                      seat_.lane % kTileLanes * kLaneKeys;
+    const int first = stretch_.in_turn_of(tile_start + seat_.lane / kTileLanes * attention::kTileKeys) +
+                      seat_.warp * kWarpKeys + seat_.lane % kTileLanes * kLaneKeys;
 #pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < end_ ? list_.slot_at(first + i) : -1;
+    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < stretch_.end ? list_.slot_at(first + i) : -1;
   }
 
   // Holes become zeros.
@@ -92,7 +105,7 @@ class ListLoader {
   const Queries& queries_;
   List list_;
   int kv_head_;
-  int end_;
+  Stretch stretch_;
   int slots_[kLaneKeys] = {};
   attention::Seat<Shape> seat_;
 };

@@ -12,6 +12,10 @@
 
 namespace samebits::sparse {
 
+struct ExpectNothing {
+  SAMEBITS_HD void operator()(const int* /*table*/, int /*entries*/) const {}
+};
+
 struct PageLookup {
   const int* request_of_row = nullptr;  // Null: there is no table.
   const int* kv_indptr = nullptr;
@@ -37,12 +41,17 @@ struct PageLookup {
     int count = 0;
   };
 
-  [[nodiscard]] SAMEBITS_HD Pages pages_of(int row) const {
+  // expect(table, entries) hears of each table before its index is known.
+  template <class Expect = ExpectNothing>
+  [[nodiscard]] SAMEBITS_HD Pages pages_of(int row, const Expect& expect = {}) const {
     const int request = request_of_row[row];
+    expect(kv_indptr, requests + 1);
     if (request < 0 || request >= requests) return {};
     const int first = kv_indptr[request];
     const int end = kv_indptr[request + 1];
-    return first >= 0 && first <= end && end <= listed_pages ? Pages{first, end - first} : Pages{};
+    if (first < 0 || first > end || end > listed_pages) return {};
+    expect(kv_indices + first, end - first);
+    return {first, end - first};
   }
 
   [[nodiscard]] SAMEBITS_HD int slot_of(Pages own, int token) const {
@@ -63,9 +72,10 @@ struct Resolution {
     return {as_matrix(op.tokens), as_matrix(op.slots), PageLookup::of(op.table)};
   }
 
-  SAMEBITS_HD void write(int row, int place) const {
+  template <class Expect = ExpectNothing>
+  SAMEBITS_HD void write(int row, int place, const Expect& expect = {}) const {
     const int token = tokens.row<const int>(row)[place];
-    list.row<int>(row)[place] = table.slot_of(table.pages_of(row), token);
+    list.row<int>(row)[place] = table.slot_of(table.pages_of(row, expect), token);
   }
 };
 
@@ -86,12 +96,14 @@ struct Expansion {
             op.table ? PageLookup::of(*op.table) : PageLookup{}};
   }
 
-  SAMEBITS_HD void write(int row, int place) const {
+  template <class Expect = ExpectNothing>
+  SAMEBITS_HD void write(int row, int place, const Expect& expect = {}) const {
     // The loads come first, so that none waits for another that it does not need.
     const int turn = ratio.divide(place);
     const int block = turn < blocks.columns ? blocks.row<const int>(row)[turn] : -1;
     const int position = positions[row];
-    const PageLookup::Pages own = table.request_of_row != nullptr ? table.pages_of(row) : PageLookup::Pages{};
+    const PageLookup::Pages own =
+        table.request_of_row != nullptr ? table.pages_of(row, expect) : PageLookup::Pages{};
 
     // Unsigned, as position + 1 may be 2^31.
     const unsigned seen = position < 0 ? 0 : static_cast<unsigned>(position) + 1;
