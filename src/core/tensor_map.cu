@@ -18,15 +18,23 @@ CUtensorMap make_tensor_map(const BoxLayout& layout) {
         "finding cuTensorMapEncodeTiled");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const CUtensorMapSwizzle swizzle = layout.box[0] == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : layout.box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
+  const CUtensorMapSwizzle swizzle = !layout.swizzled       ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : layout.box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : layout.box[0] == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                            : CU_TENSOR_MAP_SWIZZLE_32B;
   constexpr std::array<std::uint32_t, 3> kEveryElement{1, 1, 1};
+  std::array sizes = layout.sizes;
+  std::array box = layout.box;
+  if (!layout.swizzled) {
+    sizes[0] /= kPlainUnit;
+    box[0] /= kPlainUnit;
+  }
   CUtensorMap map{};
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(layout.data), layout.sizes.data(),
-             layout.strides.data(), layout.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, layout.swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64, 3,
+             const_cast<void*>(layout.data), sizes.data(), layout.strides.data(), box.data(),
+             kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw DeviceError("describing a tensor failed: driver error " + std::to_string(status));
   return map;

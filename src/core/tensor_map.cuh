@@ -9,6 +9,9 @@
 
 namespace samebits {
 
+inline constexpr int kPlainUnit = 8;
+inline constexpr int kMaxPlainBoxBytes = 256 * kPlainUnit;
+
 // Three axes of bytes for the copy engine, innermost first. It reads zeros outside them, and writes nothing
 // there.
 struct BoxLayout {
@@ -16,6 +19,9 @@ struct BoxLayout {
   std::array<std::uint64_t, 3> sizes;
   std::array<std::uint64_t, 2> strides;  // Of the two outer axes; multiples of 16.
   std::array<std::uint32_t, 3> box;      // box[0] is 32, 64 or 128, and is also the span of the swizzle.
+  // Otherwise box[0] is a multiple of 16 up to kMaxPlainBoxBytes, and a corner counts that axis in
+  // kPlainUnits.
+  bool swizzled = true;
 };
 
 CUtensorMap make_tensor_map(const BoxLayout& layout);

@@ -41,18 +41,19 @@ __device__ __forceinline__ std::uint32_t sum_of_halves(std::uint32_t word) {
   return sum;
 }
 
+__device__ __forceinline__ std::uint32_t halves_to_sum(std::uint32_t state, const Codebook& codebook) {
+  std::uint32_t halves;  // (x & mask) ^ bits, which the compiler would split in two.
+  asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;"
+      : "=r"(halves)
+      : "r"(state * codebook.multiplier + codebook.addend));
+  return halves;
+}
+
 // Adding each weight's halves in place trades a permute for an addition.
 __device__ __forceinline__ std::uint32_t sum_pair(std::uint32_t low, std::uint32_t high,
                                                   const Codebook& codebook, bool in_place = false) {
-  const auto halves = [&](std::uint32_t state) {
-    std::uint32_t z;  // (x & mask) ^ bits, which the compiler would split in two.
-    asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;"
-        : "=r"(z)
-        : "r"(state * codebook.multiplier + codebook.addend));
-    return z;
-  };
-  const std::uint32_t a = halves(low);
-  const std::uint32_t b = halves(high);
+  const std::uint32_t a = halves_to_sum(low, codebook);
+  const std::uint32_t b = halves_to_sum(high, codebook);
   if (in_place) return __byte_perm(sum_of_halves(a), sum_of_halves(b), 0x5410);
   std::uint32_t pair;
   asm("add.rn.f16x2 %0, %1, %2;"

@@ -65,6 +65,8 @@ constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),
                                 on_tiles<64>("tile_64_split", true),
                                 on_tiles<32>("tile_32", false),
                                 on_tiles<32>("tile_32_split", true),
+                                on_tiles<16>("tile_16", false),
+                                on_tiles<16>("tile_16_split", true),
                                 on_portable_warps("mma_warps_fused", true),
                                 on_portable_warps("mma_warps", false),
                                 on_mma_tiles<128>("mma_128", false),
@@ -98,33 +100,26 @@ constexpr Schedule together_on_warps(std::string_view name, bool transforms_inpu
   return schedule;
 }
 
-// The limits on rows bound the workspace. Hopper's tall tiles share only the transform's launch.
+// Tiles of over 64 rows share only the transform's launch.
+template <int Rows, int MaxRows>
+constexpr Schedule together_on_tiles(std::string_view name, bool splits) {
+  return {name,
+          {InputLayout::sorted_rows, Rows, false, splits},
+          launch_tile_product<Rows, Rows <= 64>,
+          has_at_most<MaxRows>};
+}
+
+// The limits on rows bound the workspace.
 constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
                                together_on_warps("warps_8", false),
-                               Schedule{"tile_32_split",
-                                        {InputLayout::sorted_rows, 32, false, true},
-                                        launch_tile_product<32, true>,
-                                        has_at_most<256>},
-                               Schedule{"tile_32",
-                                        {InputLayout::sorted_rows, 32, false, false},
-                                        launch_tile_product<32, true>,
-                                        has_at_most<256>},
-                               Schedule{"tile_64_split",
-                                        {InputLayout::sorted_rows, 64, false, true},
-                                        launch_tile_product<64, true>,
-                                        has_at_most<256>},
-                               Schedule{"tile_64",
-                                        {InputLayout::sorted_rows, 64, false, false},
-                                        launch_tile_product<64, true>,
-                                        has_at_most<8192>},
-                               Schedule{"tile_128",
-                                        {InputLayout::sorted_rows, 128, false, false},
-                                        launch_tile_product<128, false>,
-                                        has_at_most<8192>},
-                               Schedule{"tile_256",
-                                        {InputLayout::sorted_rows, 256, false, false},
-                                        launch_tile_product<256, false>,
-                                        has_at_most<8192>},
+                               together_on_tiles<32, 256>("tile_32_split", true),
+                               together_on_tiles<32, 256>("tile_32", false),
+                               together_on_tiles<16, 256>("tile_16_split", true),
+                               together_on_tiles<16, 256>("tile_16", false),
+                               together_on_tiles<64, 256>("tile_64_split", true),
+                               together_on_tiles<64, 8192>("tile_64", false),
+                               together_on_tiles<128, 8192>("tile_128", false),
+                               together_on_tiles<256, 8192>("tile_256", false),
                                on_portable_warps("mma_warps_fused", true),
                                on_portable_warps("mma_warps", false),
                                on_mma_tiles<16>("mma_16_split", true, has_at_most<256>),

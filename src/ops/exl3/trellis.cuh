@@ -3,6 +3,7 @@
 // steps.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "ops/exl3/codebooks.cuh"
@@ -17,6 +18,11 @@ namespace samebits::exl3 {
 // and dot products another, each at half rate; every choice below evens out their loads.
 template <int HalfBits, Decoder Kind>
 struct Trellis {
+  static constexpr int kHalfBits = HalfBits;
+  static constexpr Decoder kKind = Kind;
+  // States 16 bits apart share their shift, which leaves that pipe time for some of the byte sums.
+  static constexpr bool kSharesShifts = 32 % HalfBits == 0;
+  static constexpr int kRecordBytes = 16 * HalfBits;  // A tile's.
   static constexpr int kWords = (HalfBits + 1) / 2;
   static constexpr int kWordsInLoad = HalfBits % 8 == 0 ? 4 : HalfBits % 4 == 0 ? 2 : 1;
 
@@ -28,6 +34,11 @@ struct Trellis {
   struct Stream {
     std::uint32_t words[kWords + 1];
   };
+
+  // Where this lane's run lies in a slab whose tiles are `pitch` bytes apart.
+  static __device__ __forceinline__ unsigned run_offset(unsigned pitch) {
+    return threadIdx.x % 4 * pitch + threadIdx.x % 32 / 4 * HalfBits / 2 * 4;
+  }
 
   static __device__ __forceinline__ Run load(const std::byte* run) {
     struct alignas(4 * kWordsInLoad) Piece {
@@ -70,17 +81,15 @@ struct Trellis {
         return mul1_pair(state(stream, t, !kSharesShifts && first == 0), state(stream, t + 1, false),
                          kSharesShifts && first < 6);
       }
-      constexpr bool kIsMcg = Kind == Decoder::mcg;
-      return sum_pair(state(stream, t, true), state(stream, t + 1, true),
-                      kIsMcg ? Codebook{false, kMcgMultiplier, 0} : codebook,
-                      kIsMcg && first < (kSharesShifts ? 2 : 4));
+      return sum_pair(state(stream, t, true), state(stream, t + 1, true), constants(codebook),
+                      Kind == Decoder::mcg && first < (kSharesShifts ? 2 : 4));
     };
     return {{pair(0), pair(4), pair(2), pair(6)}};
   }
 
- private:
-  // States 16 bits apart share their shift, which leaves that pipe time for some of the byte sums.
-  static constexpr bool kSharesShifts = 32 % HalfBits == 0;
+  static __device__ __forceinline__ Codebook constants(const Codebook& codebook) {
+    return Kind == Decoder::mcg ? Codebook{false, kMcgMultiplier, 0} : codebook;
+  }
 
   static __device__ __forceinline__ std::uint32_t state(const Stream& stream, int t, bool by_dot_product) {
     const int end = 32 + (t + 1) * HalfBits / 2;
@@ -123,6 +132,8 @@ class RunColumn {
 // constant offsets without a kernel of its own.
 template <int... HalfBits>
 struct Widths {
+  static constexpr int kWidest = std::max({HalfBits...});
+
   static bool has(const Weights& weights) { return ((weights.half_bits == HalfBits) || ...); }
 
   // Calls body(Trellis<...>{}) for the weights' width and codebook. With TellsMcg, the usual two widths

@@ -1,0 +1,120 @@
+// What becomes of a tile's sums: segments are added in order, and then stored as partials or as output.
+#pragma once
+
+#include "ops/exl3/hadamard.cuh"
+#include "ops/exl3/tile_task.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/prefetch.cuh"
+#include "ptx/registers.cuh"
+
+namespace samebits::exl3 {
+
+// All math threads call each member together.
+template <int Rows>
+class TileSums {
+ public:
+  using Sums = ptx::Fragment<Rows>;
+  using Totals = float[Rows * kHadamardSize];  // In shared memory.
+
+  __device__ __forceinline__ TileSums(const TileParams& p, Totals& totals, int warp)
+      : p_(p), totals_(totals), warp_(warp) {}
+
+  [[nodiscard]] __device__ __forceinline__ Sums& of_segment() { return sums_; }
+
+  // Before the segment that starts at `first_slab`, this moves the sums of the one before into the totals.
+  __device__ __forceinline__ void make_room(const TileTask& task, int first_slab) {
+    if (first_slab == task.first_slab) return;
+    if (first_slab > p_.segments.slabs) add_totals();
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; i += 4)
+      own_totals(i) = {sums_.values[i], sums_.values[i + 1], sums_.values[i + 2], sums_.values[i + 3]};
+  }
+
+  __device__ __forceinline__ void prefetch_scales(const TileTask& task) const {
+    if (p_.partials == nullptr && threadIdx.x < kBlockLanes)
+      ptx::prefetch_to_l2(p_.out.scales + task.column_block * kHadamardSize + threadIdx.x * kOctet);
+  }
+
+  __device__ __forceinline__ void store_partials(const TileTask& task) {
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const int rows = min(Rows, static_cast<int>(p_.out.rows.rows) - task.first_row);
+    const std::int64_t columns = p_.weights.columns();
+    const int column = thread % kBlockLanes * kOctet + thread / kBlockLanes % 2 * 4;
+    float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns +
+                    task.column_block * kHadamardSize + partial_place(column);
+    lay_out_by_rows(thread);
+    ptx::sync_numbered<kMathThreads>(1);
+#pragma unroll 4
+    for (int row = warp_; row < rows; row += kMathWarps) {
+      *reinterpret_cast<float4*>(target + row * columns) = four_totals(row, column);
+    }
+    ptx::sync_numbered<kMathThreads>(1);
+  }
+
+  // The totals change hands through shared memory, so that eight lanes hold each row's 128 columns.
+  __device__ __forceinline__ void store_output(const TileTask& task) {
+    constexpr int kOctets = 2;
+    using Columns = OutputColumns<kOctets>;
+    // Otherwise its addresses would be worked out before the tasks, and take registers from them.
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const int column = thread % Columns::kLanes * kOctet;
+    if (p_.segments.count > 1) add_totals();
+    ptx::sync_numbered<kMathThreads>(1);
+    lay_out_by_rows(thread);
+    const Columns columns(p_.out, task.column_block * kHadamardSize + column);
+    ptx::sync_numbered<kMathThreads>(1);
+#pragma unroll 1
+    for (int row = thread / Columns::kLanes; row < Rows; row += kMathThreads / Columns::kLanes) {
+      Octet totals[kOctets];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) =
+            four_totals(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
+      }
+      columns.finish(p_.out, task.first_row + row, totals);
+    }
+    ptx::sync_numbered<kMathThreads>(1);
+  }
+
+ private:
+  // Spreads both the writes by fragment and the reads by octet over all banks.
+  static __device__ __forceinline__ int swizzled(int row, int column) {
+    return column ^ (row & 6) * 4 ^ (column & 32) / 8;
+  }
+
+  __device__ __forceinline__ void lay_out_by_rows(int thread) {
+    float* own = totals_ + thread % 4 * 2 * kHadamardSize;
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) {
+      own[(i / 4 * 8 + i % 2) * kHadamardSize +
+          swizzled(thread % 4 * 2 + i % 2, warp_ * kTileSize + thread % 32 / 4 + i / 2 % 2 * 8)] =
+          sums_.values[i];
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4 four_totals(int row, int column) const {
+    return *reinterpret_cast<const float4*>(totals_ + row * kHadamardSize + swizzled(row, column));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4& own_totals(int first) const {
+    return reinterpret_cast<float4*>(totals_)[first / 4 * kMathThreads + threadIdx.x];
+  }
+
+  __device__ __forceinline__ void add_totals() {
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; i += 4) {
+      const float4 totals = own_totals(i);
+      sums_.values[i] += totals.x;
+      sums_.values[i + 1] += totals.y;
+      sums_.values[i + 2] += totals.z;
+      sums_.values[i + 3] += totals.w;
+    }
+  }
+
+  const TileParams& p_;
+  Totals& totals_;
+  int warp_;
+  Sums sums_;
+};
+
+}  // namespace samebits::exl3

@@ -1,0 +1,47 @@
+// How a product on wgmma is cut into tasks: a tile of rows by 128 columns, over one segment or all.
+#pragma once
+
+#include "core/divisor.hpp"
+#include "core/tensor_map.cuh"
+#include "ops/exl3/problem.hpp"
+#include "ptx/wgmma.cuh"
+
+namespace samebits::exl3 {
+
+inline constexpr int kMathThreads = 2 * ptx::kWarpgroupThreads;
+inline constexpr int kMathWarps = kMathThreads / 32;  // One for each tile column.
+inline constexpr int kSlabRowBytes = kSlabSize * sizeof(F16);
+
+struct TileParams {
+  CUtensorMap input;
+  CUtensorMap trellis;  // For a feed that stages the weights.
+  Weights weights;
+  Segments segments;
+  Side out;
+  float* partials;
+  // Tasks count through the row tiles, then the blocks of columns, then the segments if they are split.
+  Divisor row_tiles;
+  Divisor column_blocks;
+  int tasks;
+  int blocks;
+  int first_block = 0;
+};
+
+struct TileTask {
+  int first_row;
+  int column_block;
+  int first_slab;
+  int end_slab;
+  int segment;
+
+  __device__ __forceinline__ TileTask(const TileParams& p, int task, int rows) {
+    const int rest = p.row_tiles.divide(task);
+    first_row = (task - rest * p.row_tiles.value) * rows;
+    segment = p.column_blocks.divide(rest);
+    column_block = rest - segment * p.column_blocks.value;
+    first_slab = segment * p.segments.slabs;
+    end_slab = p.partials != nullptr ? min(p.weights.slabs, first_slab + p.segments.slabs) : p.weights.slabs;
+  }
+};
+
+}  // namespace samebits::exl3
