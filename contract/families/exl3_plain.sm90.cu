@@ -8,19 +8,30 @@ namespace {
 __constant__ SlabOrder slab_order;
 
 struct LoadThenUse {
-  static __device__ __forceinline__ int source_of(int slab, int count) {
+  static constexpr bool kFewWarps = false;
+
+  template <class Format>
+  using Decoder = exl3::PlainDecoder<Format>;
+
+  __device__ __forceinline__ LoadThenUse(const exl3::Weights& weights, const exl3::ColumnSegment& column,
+                                         std::byte* /*ring*/)
+      : runs(weights, column.first_slab, column.tile), count(column.slabs) {}
+
+  [[nodiscard]] __device__ __forceinline__ int source_of(int slab) const {
     if (slab == 0 || slab_order == SlabOrder::right) return slab;
     if (slab_order == SlabOrder::skips_ahead) return min(slab + 1, count - 1);
     return slab == count - 1 ? slab - 1 : slab;
   }
 
-  template <class Load, class Meanwhile, class Use>
-  static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile,
-                                              const Use& use) {
+  template <class Format, class Meanwhile, class Use>
+  __device__ __forceinline__ void walk(const Meanwhile& meanwhile, const Use& use) const {
     meanwhile();
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) use(load(source_of(i, count)), i);
+    for (int i = 0; i < count; ++i) use(Format::load(runs[source_of(i)]), i);
   }
+
+  exl3::RunColumn runs;
+  int count;
 };
 
 }  // namespace
@@ -29,7 +40,10 @@ void launch_plain_warps(SlabOrder order, exl3::Jobs jobs, const Launch& launch) 
   cuda_check(
       cudaMemcpyToSymbolAsync(slab_order, &order, sizeof order, 0, cudaMemcpyHostToDevice, launch.stream),
       "setting the order of slabs");
-  exl3::launch_warps<LoadThenUse, exl3::AllWidths, kPlainWarpRows / 8>(jobs, launch);
+  constexpr int kRowTiles = kPlainWarpRows / 8;
+  const auto warps = exl3::share_out_warps<kRowTiles, 1>(jobs, launch);
+  launch_kernel<exl3::warp_product<LoadThenUse, exl3::AllWidths, kRowTiles, 1>>(warps.grid, launch.stream,
+                                                                                warps.all);
 }
 
 }  // namespace samebits::contract

@@ -52,4 +52,17 @@ __device__ __forceinline__ void mma_16x8x16(float (&d)[4], const Matrices& a, st
 #undef SAMEBITS_MMA
 }
 
+// The same product of f16 values, plus a pair that is the same everywhere, rounded to f16. It returns row g's
+// pair and row g + 8's.
+__device__ __forceinline__ uint2 mma_16x8x16_in_f16(const Matrices& a, std::uint32_t b_left,
+                                                    std::uint32_t b_right, std::uint32_t addend) {
+  uint2 d;
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%8, %8};"
+      : "=r"(d.x), "=r"(d.y)
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_left), "r"(b_right),
+        "r"(addend));
+  return d;
+}
+
 }  // namespace samebits::ptx

@@ -1,5 +1,5 @@
-// The EXL3 product for few rows. Each warp takes one segment of one tile column on its own: the words go from
-// global memory straight to registers, and the decoded weights into mma.sync.
+// The EXL3 product for few rows. Each warp takes one segment of one tile column on its own, and decodes its
+// weights into mma.sync.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,8 @@
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
 #include "ops/exl3/hadamard.cuh"
-#include "ops/exl3/loading.cuh"
 #include "ops/exl3/shared_launch.cuh"
-#include "ops/exl3/trellis.cuh"
+#include "ops/exl3/warp_feeds.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -19,8 +18,7 @@ namespace samebits::exl3 {
 
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
 
-// How far L2 is filled ahead of the loads, where a block has too few warps to hide DRAM's latency.
-inline constexpr int kPrefetchSlabs = 4;
+inline constexpr int kMinWarps = 16;
 
 struct WarpParams {
   Side in;
@@ -84,21 +82,18 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
   }
 }
 
-template <class Loading, class Group, bool Prefetches, int RowTiles, class Meanwhile>
-__device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn& runs, int slabs,
+template <class Group, class Feed, int RowTiles, class Meanwhile>
+__device__ __forceinline__ void sum_column(const Weights& matrix, const Feed& feed,
                                            const uint4* (&inputs)[RowTiles], const Meanwhile& meanwhile,
                                            float (&sums)[RowTiles][4]) {
-  // Even and odd runs share sectors, so one prefetch covers two slabs.
-  const int ahead = kPrefetchSlabs + static_cast<int>(threadIdx.x / 4 % 2);
-  Group::template with_trellis<!std::is_same_v<Group, AllWidths>>(p.weights, [&]<class Format>(Format) {
-    const auto use = [&](const typename Format::Run& run, int slab) {
-      if (Prefetches && (slab % 2 == 0 || Format::kWords > 4))
-        ptx::prefetch_to_l2(runs[min(slab + ahead, slabs - 1)]);
+  Group::template with_trellis<!std::is_same_v<Group, AllWidths>>(matrix, [&]<class Format>(Format) {
+    const typename Feed::template Decoder<Format> decoder(matrix.codebook);
+    feed.template walk<Format>(meanwhile, [&](const typename Format::Run& run, int slab) {
       const auto stream = Format::open(run);
       uint4 two_steps[RowTiles];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        const ptx::Matrices weights = Format::fragment(stream, step, p.weights.codebook);
+        const ptx::Matrices weights = decoder.fragment(stream, step);
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
           if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
@@ -106,14 +101,12 @@ __device__ __forceinline__ void sum_column(const WarpParams& p, const RunColumn&
                                 step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
         }
       }
-    };
-    Loading::walk(
-        slabs, [&](int slab) { return Format::load(runs[slab]); }, meanwhile, use);
+    });
   });
 }
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
-template <class Loading, class Group, int RowTiles, bool FewWarps, int Capacity>
+template <class Feed, class Group, int RowTiles, int Capacity>
 __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunch<WarpParams, Capacity> all) {
   const WarpParams& p = all.own();
   const int block = all.own_block();
@@ -133,17 +126,22 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
   if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
     ptx::prefetch_to_l2(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
   if (first_tile < end_tile)
-    RunColumn(p.weights, first_slab, first_tile).prefetch(min(FewWarps ? kPrefetchSlabs : RowTiles, slabs));
+    RunColumn(p.weights, first_slab, first_tile)
+        .prefetch(min(Feed::kFewWarps ? kPrefetchSlabs : RowTiles, slabs));
   ptx::wait_for_prior_kernels();
   if (warp >= p.first_staging_warp) {
     // Unless the compiler knows that a warp's lanes agree on this, every later batch starts with a check.
     // That costs instructions, but keeps the loads at the batch's start, which is worth more to few warps.
-    const int stager = (FewWarps ? static_cast<int>(threadIdx.x / 32) : warp) - p.first_staging_warp;
+    const int stager =
+        (std::is_same_v<Feed, RegisterFeed<true>> ? static_cast<int>(threadIdx.x / 32) : warp) -
+        p.first_staging_warp;
     stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, stager, warps - p.first_staging_warp);
   }
   // A warp starts its first loads before it waits for the others' share of the activations.
   const auto await_inputs = [&] { ptx::meet_numbered(1, blockDim.x); };
   if (first_tile >= end_tile) await_inputs();
+  std::byte* ring = reinterpret_cast<std::byte*>(staged + p.segments.slabs * RowTiles * kOctetsInPiece) +
+                    warp * RingFeed::ring_bytes(p.weights.half_bits);
 
 #pragma unroll 1
   for (int tile = first_tile; tile < end_tile; tile += warps) {
@@ -155,8 +153,8 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
       inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
-    sum_column<Loading, Group, FewWarps>(
-        p, RunColumn(p.weights, first_slab, tile), slabs, inputs,
+    sum_column<Group>(
+        p.weights, Feed(p.weights, {tile, first_slab, slabs}, ring), inputs,
         [&] {
           if (tile == first_tile) await_inputs();
         },
@@ -176,13 +174,12 @@ template <int Capacity>
 struct WarpLaunch {
   SharedLaunch<WarpParams, Capacity> all;
   Grid grid;
-  bool has_few_warps;
+  int busy_warps;
 };
 
 template <int RowTiles, int Capacity>
 WarpLaunch<Capacity> share_out_warps(Jobs jobs, const Launch& launch) {
   // An SM has registers for 28 warps.
-  constexpr int kMinWarps = 16;
   constexpr int kFusedWarps = 24;  // The idle ones transform the activations.
   constexpr int kMaxWarps = 28;
   const Problem& first = jobs.front().problem;
@@ -205,17 +202,19 @@ WarpLaunch<Capacity> share_out_warps(Jobs jobs, const Launch& launch) {
   }
   return {all,
           {dim3(all.blocks(), segments.count, row_blocks), 32U * warps, staged_bytes(first, RowTiles * 8)},
-          busy_warps <= kMinWarps};
+          busy_warps};
 }
 
-template <class Loading, class Group, int RowTiles, int Capacity = 1>
+template <class Group, int RowTiles, int Capacity = 1>
 void launch_warps(Jobs jobs, const Launch& launch) {
-  auto [all, grid, has_few_warps] = share_out_warps<RowTiles, Capacity>(jobs, launch);
+  auto [all, grid, busy_warps] = share_out_warps<RowTiles, Capacity>(jobs, launch);
+  const std::size_t with_rings = grid.shared_bytes + busy_warps * RingFeed::ring_bytes(Group::kWidest);
+  const bool has_rings = busy_warps <= kMinWarps && with_rings <= kMaxSharedBytes;
   // Asking for over half of the shared memory spreads the blocks one to an SM.
-  grid.shared_bytes = std::max(grid.shared_bytes, kMaxSharedBytes / 2 + 1024);
-  if (has_few_warps)
-    return launch_kernel<warp_product<Loading, Group, RowTiles, true, Capacity>>(grid, launch.stream, all);
-  launch_kernel<warp_product<Loading, Group, RowTiles, false, Capacity>>(grid, launch.stream, all);
+  grid.shared_bytes = std::max(has_rings ? with_rings : grid.shared_bytes, kMaxSharedBytes / 2 + 1024);
+  if (has_rings)
+    return launch_kernel<warp_product<RingFeed, Group, RowTiles, Capacity>>(grid, launch.stream, all);
+  launch_kernel<warp_product<RegisterFeed<false>, Group, RowTiles, Capacity>>(grid, launch.stream, all);
 }
 
 }  // namespace samebits::exl3

@@ -3,7 +3,7 @@
 // so the height changes no bit.
 #pragma once
 
-#include "ops/exl3/trellis.cuh"
+#include "ops/exl3/tensor_decoder.cuh"
 #include "ops/exl3_moe/product_memory.cuh"
 #include "ptx/wgmma_from_registers.cuh"
 
@@ -71,6 +71,7 @@ class RingReader {
     constexpr bool kByWarp = Rows != kTallRows;
     constexpr int kSlabs = ProductMemory<Rows>::kStageSlabs;
 
+    const exl3::DecoderOf<Format, kByWarp> decoder(codebook_);
     if constexpr (kByWarp) sums = {};
 
     ptx::StageBarriers* held = nullptr;
@@ -95,7 +96,7 @@ class RingReader {
         if (i > 0 && i >= left) break;
         const auto stream = Format::open(words);
         if (i + 1 < kSlabs) words = load(i + 1);
-        const auto decode = [&](int step) { return Format::fragment(stream, step, codebook_); };
+        const auto decode = [&](int step) { return decoder.fragment(stream, step); };
         if constexpr (kByWarp) {
           add_by_warp(sums, memory_.input(stage * kSlabs + i), decode);
         } else {

@@ -52,6 +52,33 @@ TEST_P(Exl3Layers, TakeEveryWidthAndCodebook) {
   }
 }
 
+// Two million random weights meet all 65,536 states, and one wrong last bit among them shows in f32.
+TEST_P(Exl3Layers, DecodeEveryStateAlike) {
+  const Tensor x = random_tensor(DType::f32, {1, 512}, 3);
+  for (const auto& [name, codebook] : kExl3Codebooks)
+    EXPECT_LT(error(Exl3Layer::random(512, 4096, 4, codebook), x, 4096), kTolerance) << name;
+}
+
+TEST_P(Exl3Layers, TakeATrellisWhoseRowsAreOne) {
+  const Exl3Layer layer = Exl3Layer::random(256, 256, 3, Exl3Codebook::mul1);
+  const Exl3Layer there = layer.on(device());
+  const Tensor x = random_tensor(DType::f16, {5, 256}, 3);
+  const Tensor expected(DType::f32, {5, 256});
+  const Tensor input(DType::f16, {5, 256}, device());
+  const Tensor out(DType::f32, {5, 256}, device());
+  copy(x, input);
+  Exl3Linear op = there.op(input, out);
+  op.trellis.strides[0] = 0;
+  for (int row = 1; row < 16; ++row)
+    copy(layer.trellis.view().slice(0, 0, 1), layer.trellis.view().slice(0, row, 1));
+  run(layer.op(x, expected));
+  for (const std::string_view variant : variants(op)) {
+    fill_bytes(out, 0xFF);
+    run_now(op, {.variant = variant});
+    EXPECT_TRUE(same_bits(out, expected)) << variant;
+  }
+}
+
 TEST_P(Exl3Layers, NeedTheirExponentForTinyAndHugeInputs) {
   for (const auto& [suh, deviation] : {std::pair(0x1p-12F, 0x1p-8F), std::pair(0x1p8F, 0x1p11F)}) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
