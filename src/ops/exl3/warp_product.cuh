@@ -18,7 +18,7 @@ namespace samebits::exl3 {
 
 inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
 
-inline constexpr int kMinWarps = 16;
+inline constexpr int kMinWarps = 16;  // In a block. With more busy ones, their own loads hide DRAM's latency.
 
 struct WarpParams {
   Side in;
@@ -105,6 +105,23 @@ __device__ __forceinline__ void sum_column(const Weights& matrix, const Feed& fe
   });
 }
 
+template <int RowTiles>
+__device__ __forceinline__ void store_partials(const WarpParams& p, int first_row, int tile,
+                                               const float (&sums)[RowTiles][4]) {
+  // Otherwise the addresses would be worked out before the sums, and take registers from them.
+  const int lane = static_cast<int>(ptx::computed_once(threadIdx.x) % 32);
+  const std::int64_t segment = ptx::computed_once(blockIdx.y);
+  const int rows = static_cast<int>(p.in.rows.rows);
+  float* partials = p.buffers.partials + partial_place(tile * kTileSize + lane / 4);
+#pragma unroll
+  for (int i = 0; i < 4 * RowTiles; ++i) {
+    const int row = first_row + i / 4 * 8 + lane % 4 * 2 + i % 2;
+    if (row < rows)
+      partials[(segment * rows + row) * p.weights.columns() + partial_place(i / 2 % 2 * 8)] =
+          sums[i / 4][i % 4];
+  }
+}
+
 // Blocks along x share out the tile columns, y is the segment and z the rows.
 template <class Feed, class Group, int RowTiles, int Capacity>
 __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunch<WarpParams, Capacity> all) {
@@ -159,14 +176,7 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
           if (tile == first_tile) await_inputs();
         },
         sums);
-    float* partials = p.buffers.partials + partial_place(tile * kTileSize + lane / 4);
-#pragma unroll
-    for (int i = 0; i < 4 * RowTiles; ++i) {
-      const int row = first_row + i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (row < rows)
-        partials[(std::int64_t{blockIdx.y} * rows + row) * p.weights.columns() +
-                 partial_place(i / 2 % 2 * 8)] = sums[i / 4][i % 4];
-    }
+    store_partials(p, first_row, tile, sums);
   }
 }
 
