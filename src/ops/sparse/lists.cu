@@ -9,24 +9,26 @@ namespace {
 // A slot is three dependent loads away. Bringing the start of a table into L1 before its index is known takes
 // a trip to L2 out of that chain. It is a copy that nothing reads: prefetches of one line queue up in L2.
 struct WarmStart {
-  int* dump;
+  using Dump = int[2][kWarpLanes];
+  Dump& dump;
 
-  __device__ __forceinline__ void operator()(const int* table, int entries) const {
+  __device__ __forceinline__ void operator()(int turn, const int* table, int entries) const {
     constexpr int kEntriesInSector = 8;
     const int entry = static_cast<int>(threadIdx.x) * kEntriesInSector;
     if (threadIdx.x < kWarpLanes && entries > 0)
-      ptx::copy_word_async(dump + threadIdx.x, table + min(entry, entries - 1));
+      ptx::copy_word_async(dump[turn] + threadIdx.x, table + min(entry, entries - 1));
   }
 };
 
 template <class Rule>
 __global__ void __launch_bounds__(kRowGridThreads) write_lists(const __grid_constant__ Rule rule) {
-  __shared__ int dump[kWarpLanes];
+  __shared__ WarmStart::Dump dump;
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
-  for_each_item(static_cast<int>(rule.list.columns),
-                [&](int place) { rule.write(static_cast<int>(blockIdx.x), place, WarmStart{dump}); });
-  ptx::wait_for_all_copies();
+  for_each_item(static_cast<int>(rule.list.columns), [&](int place) {
+    rule.write(static_cast<int>(blockIdx.x), place, WarmStart{dump});
+    ptx::wait_for_all_copies();
+  });
 }
 
 template <class Op, class Rule>

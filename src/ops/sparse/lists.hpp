@@ -13,7 +13,7 @@
 namespace samebits::sparse {
 
 struct ExpectNothing {
-  SAMEBITS_HD void operator()(const int* /*table*/, int /*entries*/) const {}
+  SAMEBITS_HD void operator()(int /*turn*/, const int* /*table*/, int /*entries*/) const {}
 };
 
 struct PageLookup {
@@ -41,16 +41,16 @@ struct PageLookup {
     int count = 0;
   };
 
-  // expect(table, entries) hears of each table before its index is known.
+  // expect(turn, table, entries) hears of each of the two tables before its index is known.
   template <class Expect = ExpectNothing>
   [[nodiscard]] SAMEBITS_HD Pages pages_of(int row, const Expect& expect = {}) const {
     const int request = request_of_row[row];
-    expect(kv_indptr, requests + 1);
+    expect(0, kv_indptr, requests + 1);
     if (request < 0 || request >= requests) return {};
     const int first = kv_indptr[request];
     const int end = kv_indptr[request + 1];
     if (first < 0 || first > end || end > listed_pages) return {};
-    expect(kv_indices + first, end - first);
+    expect(1, kv_indices + first, end - first);
     return {first, end - first};
   }
 
