@@ -75,6 +75,7 @@ class Memory:
     def of(cls, engine, device):
         gpu_bytes = 0
         if device == "cuda":
+            # Of the whole card, so no other process may use it meanwhile.
             free, total = pytest.importorskip("torch").cuda.mem_get_info()
             gpu_bytes = total - free
         stats = engine.stats()
