@@ -7,7 +7,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 
 set(parsers
     checkpoint/checkpoint checkpoint/config checkpoint/exl3_layout checkpoint/fp8_layout checkpoint/json
-    checkpoint/mapped_file checkpoint/quantization checkpoint/safetensors
+    checkpoint/header_entries checkpoint/mapped_file checkpoint/quantization checkpoint/safetensors
     core/device core/gpu_absent core/matrix core/tensor core/text_file core/tuning_table
     models/decoder_config models/hybrid_config)
 list(TRANSFORM parsers REPLACE ".+" "../src/\\0.cpp")

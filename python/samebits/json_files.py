@@ -5,7 +5,7 @@ from typing import Any
 from samebits.errors import InvalidArgument
 from samebits.reading import read_model_file
 
-_MAX_VALUES = 4_000_000  # As in src/checkpoint/json.cpp.
+_MAX_VALUES = 1_000_000  # An added token has about eight.
 
 
 def parse_json(content: bytes, source: Path) -> Any:

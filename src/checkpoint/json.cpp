@@ -7,12 +7,16 @@ namespace samebits {
 namespace {
 
 constexpr int kMaxDepth = 32;
-constexpr std::size_t kMaxValues = 4'000'000;  // A tensor has about eight in a header, and one in an index.
+constexpr std::size_t kMaxValues = 500'000;  // An index has one for each tensor.
 constexpr std::size_t kQuicklyParsedBytes = 1'000'000;
+
+}  // namespace
 
 // One quick pass that needs no memory. Parsed, small values take many times their text's size; and though the
 // parser takes any depth, printing and copying a value recurse.
-void check_outline(std::string_view text, const std::string& source) {
+std::string_view check_outline(std::span<const std::byte> bytes, std::size_t max_values,
+                               const std::string& source) {
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   std::int64_t depth = 0;
   std::size_t values = 0;
   bool in_string = false;
@@ -26,36 +30,34 @@ void check_outline(std::string_view text, const std::string& source) {
     const bool opens = letter == '[' || letter == '{';
     if (letter == ']' || letter == '}') --depth;
     if (opens && ++depth > kMaxDepth) refuse("{} is nested too deeply", source);
-    if ((opens || letter == ',') && ++values > kMaxValues)
-      refuse("{} holds more than {} values", source, kMaxValues);
+    if ((opens || letter == ',') && ++values > max_values)
+      refuse("{} holds more than {} values", source, max_values);
   }
   // Of a short text, the parser names the very byte.
   if (depth > 0 && text.size() > kQuicklyParsedBytes)
     refuse("{} is not valid JSON: a bracket is never closed, as in a truncated file", source);
+  return text;
 }
 
-}  // namespace
-
-Json parse_json_object(std::span<const std::byte> text, const std::string& source) {
-  const std::string_view letters(reinterpret_cast<const char*>(text.data()), text.size());
-  check_outline(letters, source);
-  Json value;
-  try {
-    value = Json::parse(letters);
-  } catch (const Json::parse_error& error) {
-    refuse("{} is not valid JSON in UTF-8: it goes wrong at byte {}", source, error.byte);
-  } catch (const Json::out_of_range&) {
-    refuse("{} holds a number that is too large", source);
-  }
-  if (!value.is_object()) refuse("{} must hold a JSON object, not {}", source, brief(value));
-  return value;
+void refuse_json(const Json::exception& error, const std::string& source) {
+  if (const auto* syntax = dynamic_cast<const Json::parse_error*>(&error))
+    refuse("{} is not valid JSON in UTF-8: it goes wrong at byte {}", source, syntax->byte);
+  refuse("{} holds a number that is too large", source);
 }
 
 Json read_json_object(const std::filesystem::path& path) {
   constexpr std::size_t kMaxBytes = 100'000'000;
+  const std::string source = path.string();
   const MappedFile file(path);
-  if (file.bytes().size() > kMaxBytes) refuse("{} is larger than {} bytes", path.string(), kMaxBytes);
-  return parse_json_object(file.bytes(), path.string());
+  if (file.bytes().size() > kMaxBytes) refuse("{} is larger than {} bytes", source, kMaxBytes);
+  Json value;
+  try {
+    value = Json::parse(check_outline(file.bytes(), kMaxValues, source));
+  } catch (const Json::exception& error) {
+    refuse_json(error, source);
+  }
+  if (!value.is_object()) refuse("{} must hold a JSON object, not {}", source, brief(value));
+  return value;
 }
 
 std::string brief(const Json& value) {

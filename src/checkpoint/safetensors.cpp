@@ -4,8 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <limits>
 
+#include "checkpoint/header_entries.hpp"
 #include "checkpoint/json.hpp"
 #include "core/refuse.hpp"
 
@@ -43,34 +43,26 @@ std::span<const std::byte> header_of(std::span<const std::byte> file, const std:
   return file.subspan(sizeof length, length);
 }
 
-std::vector<std::int64_t> sizes_in(const Json& entry, const char* key) {
-  const auto is_size = [](const Json& value) {
-    return value.is_number_unsigned() &&
-           value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
-  };
-  const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_size)) {
-    refuse("{} must be a list of sizes", key);
-  }
-  return list->get<std::vector<std::int64_t>>();
+const std::vector<std::int64_t>& sizes_in(const HeaderEntry::Sizes& field, const char* key) {
+  if (!field) refuse("{} must be a list of sizes", key);
+  return *field;
 }
 
-DType dtype_in(const Json& entry) {
-  const auto stored = entry.find("dtype");
-  if (stored == entry.end() || !stored->is_string()) refuse("it has no dtype");
-  const auto* known = std::ranges::find(kStoredTypes, stored->get<std::string>(), &StoredType::first);
-  if (known == kStoredTypes.end()) refuse("dtype {} is not supported", brief(*stored));
+DType dtype_in(const HeaderEntry& entry) {
+  if (!entry.dtype) refuse("it has no dtype");
+  const auto* known = std::ranges::find(kStoredTypes, *entry.dtype, &StoredType::first);
+  if (known == kStoredTypes.end()) refuse("dtype {} is not supported", brief(*entry.dtype));
   return known->second;
 }
 
-TensorView view_of(const Json& entry, std::span<const std::byte> data) {
-  const std::vector<std::int64_t> offsets = sizes_in(entry, "data_offsets");
+TensorView view_of(const HeaderEntry& entry, std::span<const std::byte> data) {
+  const std::vector<std::int64_t>& offsets = sizes_in(entry.data_offsets, "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("data_offsets must be a start and an end");
   if (static_cast<std::size_t>(offsets[1]) > data.size()) {
     refuse("it ends at byte {} of {}, so the file is truncated", offsets[1], data.size());
   }
   const auto view =
-      TensorView::packed(data.data() + offsets[0], dtype_in(entry), Dims(sizes_in(entry, "shape")));
+      TensorView::packed(data.data() + offsets[0], dtype_in(entry), Dims(sizes_in(entry.shape, "shape")));
   if (const std::size_t stored = offsets[1] - offsets[0]; view.span_bytes() != stored) {
     refuse("{} {} needs {} bytes, but has {}", to_string(view.dtype), to_string(view.shape),
            view.span_bytes(), stored);
@@ -103,15 +95,13 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, Misaligned m
     : path_(path), file_(path) {
   const auto header = header_of(file_.bytes(), path.string());
   const auto data = file_.bytes().subspan(sizeof(HeaderLength) + header.size());
-  const Json entries = parse_json_object(header, "the header of " + path.string());
-  for (const auto& [name, entry] : entries.get_ref<const Json::object_t&>()) {
-    if (name == "__metadata__") continue;
+  for_each_header_entry(header, "the header of " + path.string(), [&](const HeaderEntry& entry) {
     try {
-      tensors_.emplace(name, view_of(entry, data));
+      tensors_.insert_or_assign(entry.name, view_of(entry, data));
     } catch (const InvalidArgument& problem) {
-      refuse("{}: tensor {}: {}", path.string(), brief(name), problem.what());
+      refuse("{}: tensor {}: {}", path.string(), brief(entry.name), problem.what());
     }
-  }
+  });
   refuse_overlaps(tensors_, path.string());
   for (auto& [name, view] : tensors_) {
     if (misaligned == Misaligned::leave || is_aligned(view)) continue;

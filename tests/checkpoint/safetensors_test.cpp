@@ -59,6 +59,16 @@ TEST_F(Safetensors, GivesAlignedViewsWhateverTheHeadersLength) {
   }
 }
 
+TEST_F(Safetensors, PassesOverFieldsThatItDoesNotKnow) {
+  const SafetensorsFile file = open(with_header(
+      R"({"x":{"shape":[2],"more":{"shape":[9],"dtype":"F32"},"dtype":"U8","list":[7],"data_offsets":[0,2]},)"
+      R"("__metadata__":null})",
+      "12"));
+  EXPECT_EQ(file.tensors().size(), 1);
+  EXPECT_EQ(file.at("x").shape, Dims{2});
+  EXPECT_EQ(file.at("x").dtype, DType::u8);
+}
+
 TEST_F(Safetensors, RefusesFilesThatLie) {
   const std::string u8 = R"("U8")";
   const std::vector<std::pair<std::string, std::string>> cases{
@@ -69,6 +79,13 @@ TEST_F(Safetensors, RefusesFilesThatLie) {
       {with_header("{\xFF}", ""), "not valid JSON"},
       {with_header("[]", ""), "must hold a JSON object"},
       {with_header(R"({"x":1})", ""), "data_offsets must be"},
+      {with_header(R"({"x":[{"dtype":"U8","shape":[0],"data_offsets":[0,0]}]})", ""), "data_offsets must be"},
+      {with_header(R"({"x":[)" + std::string(3'000'000, ',') + "]}", ""), "more than 3000000 values"},
+      {one_tensor(u8, "[[4]]", "[0,4]"), "shape must be"},
+      {one_tensor(u8, R"({"a":4})", "[0,4]"), "shape must be"},
+      {one_tensor(u8, "4", "[0,4]"), "shape must be"},
+      {one_tensor(u8, "[null,4]", "[0,4]"), "shape must be"},
+      {one_tensor(R"(["U8"])", "[4]", "[0,4]"), "it has no dtype"},
       {one_tensor(u8, "[9]", "[0,9]"), "truncated"},
       {one_tensor(u8, "[4]", "[0,8]"), "needs 4 bytes, but has 8"},
       {one_tensor(u8, "[4]", "[8,4]"), "a start and an end"},

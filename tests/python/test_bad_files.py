@@ -62,8 +62,8 @@ CROWDED = b'{"a":[' + b"[]," * 2_000_000 + b"0]}"
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("config.json", CROWDED, "holds more than 4000000 values"),
-        ("tokenizer_config.json", CROWDED, "holds more than 4000000 values"),
+        ("config.json", CROWDED, "holds more than 500000 values"),
+        ("tokenizer_config.json", CROWDED, "holds more than 1000000 values"),
         ("tokenizer_config.json", b'{"a":' * 100_000, "is not valid JSON"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         ("tokenizer.json", b'{"model": {', "tokenizer.json: EOF while parsing"),
