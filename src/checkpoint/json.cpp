@@ -7,7 +7,8 @@ namespace samebits {
 namespace {
 
 constexpr int kMaxDepth = 32;
-constexpr std::size_t kMaxValues = 500'000;  // An index has one for each tensor.
+constexpr std::size_t kMaxValues = 500'000;          // An index has one for each tensor.
+constexpr std::size_t kMaxStringBytes = 10'000'000;  // The parser keeps several copies.
 constexpr std::size_t kQuicklyParsedBytes = 1'000'000;
 
 }  // namespace
@@ -20,10 +21,16 @@ std::string_view check_outline(std::span<const std::byte> bytes, std::size_t max
   std::int64_t depth = 0;
   std::size_t values = 0;
   bool in_string = false;
+  std::size_t last_quote = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
-    if (letter == '"') in_string = !in_string;
+    if (letter == '"') {
+      in_string = !in_string;
+      last_quote = i;
+    }
     if (in_string) {
+      if (i - last_quote > kMaxStringBytes)
+        refuse("{} holds a string of over {} bytes", source, kMaxStringBytes);
       if (letter == '\\') ++i;
       continue;
     }

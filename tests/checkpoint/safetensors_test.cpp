@@ -81,6 +81,7 @@ TEST_F(Safetensors, RefusesFilesThatLie) {
       {with_header(R"({"x":1})", ""), "data_offsets must be"},
       {with_header(R"({"x":[{"dtype":"U8","shape":[0],"data_offsets":[0,0]}]})", ""), "data_offsets must be"},
       {with_header(R"({"x":[)" + std::string(3'000'000, ',') + "]}", ""), "more than 3000000 values"},
+      {with_header(fmt::format(R"({{"{:10000001}":1}})", ""), ""), "a string of over 10000000 bytes"},
       {one_tensor(u8, "[[4]]", "[0,4]"), "shape must be"},
       {one_tensor(u8, R"({"a":4})", "[0,4]"), "shape must be"},
       {one_tensor(u8, "4", "[0,4]"), "shape must be"},
