@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp families/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp families/*/*.cpp)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
 if(SAMEBITS_HAS_CUDA)
   list(APPEND sources gpu/data.cu gpu/timer.cpp)

@@ -15,8 +15,8 @@
 #include "core/parallel.hpp"
 #include "harness/tensors.hpp"
 #include "models/decoder.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "core/cuda_check.hpp"

@@ -5,10 +5,10 @@
 #include <charconv>
 
 #include "bench/commands.hpp"
-#include "bench/families/exl3.hpp"
+#include "bench/families/gemm/exl3.hpp"
 #include "bench/sweep.hpp"
 #include "core/text_file.hpp"
-#include "ops/exl3/kernels.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
 #include "samebits/activation.hpp"
 #include "samebits/dense.hpp"
 

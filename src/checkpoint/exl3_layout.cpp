@@ -5,8 +5,8 @@
 #include "checkpoint/config.hpp"
 #include "checkpoint/convert.hpp"
 #include "core/check.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 namespace samebits {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "checkpoint/fp8_layout.hpp"
 #include "core/refuse.hpp"
-#include "ops/exl3/order.hpp"
+#include "ops/gemm/exl3/order.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {

@@ -9,7 +9,7 @@
 
 #include "checkpoint/config.hpp"
 #include "models/hybrid_config.hpp"
-#include "ops/norm/order.hpp"
+#include "ops/rowwise/norm/order.hpp"
 #include "samebits/moe.hpp"
 
 namespace samebits {

@@ -8,7 +8,7 @@
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 namespace samebits {
 namespace {

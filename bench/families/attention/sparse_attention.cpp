@@ -11,7 +11,7 @@
 
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
-#include "contract/families/sparse_lookup.hpp"
+#include "contract/families/attention/sparse_lookup.hpp"
 #include "core/portable.hpp"
 #include "samebits/token_lists.hpp"
 

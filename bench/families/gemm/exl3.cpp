@@ -1,5 +1,5 @@
 // exl3_decode, exl3_batch, exl3_prefill and exl3_widths.
-#include "bench/families/exl3.hpp"
+#include "bench/families/gemm/exl3.hpp"
 
 #include <fmt/core.h>
 
@@ -8,8 +8,8 @@
 
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 namespace samebits::bench {
 namespace {

@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "bench/cases.hpp"
-#include "bench/families/exl3.hpp"
-#include "ops/exl3/order.hpp"
+#include "bench/families/gemm/exl3.hpp"
+#include "ops/gemm/exl3/order.hpp"
 
 namespace samebits::bench {
 namespace {

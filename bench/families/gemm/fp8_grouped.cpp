@@ -8,7 +8,7 @@
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
 #include "core/portable.hpp"
-#include "ops/gemm/stack.hpp"
+#include "ops/gemm/problem.hpp"
 
 namespace samebits::bench {
 namespace {

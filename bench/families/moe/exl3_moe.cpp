@@ -9,9 +9,9 @@
 
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
-#include "contract/families/exl3_moe_tiles.hpp"
+#include "contract/families/moe/exl3_moe_tiles.hpp"
 #include "core/portable.hpp"
-#include "ops/exl3_moe/table.hpp"
+#include "ops/moe/exl3/op.hpp"
 
 namespace samebits::bench {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "families/attention_batch.hpp"
+#include "families/attention/attention_batch.hpp"
 #include "families/families.hpp"
 #include "harness/accuracy.hpp"
 #include "samebits/attention.hpp"

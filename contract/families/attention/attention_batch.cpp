@@ -1,4 +1,4 @@
-#include "families/attention_batch.hpp"
+#include "families/attention/attention_batch.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "families/cache_write.hpp"
+#include "families/attention/cache_write.hpp"
 
 #include <fmt/core.h>
 

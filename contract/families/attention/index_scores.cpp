@@ -1,7 +1,7 @@
 // IndexScores and IndexSelect.
 #include <fmt/core.h>
 
-#include "families/attention_batch.hpp"
+#include "families/attention/attention_batch.hpp"
 #include "families/families.hpp"
 #include "reference/indexer.hpp"
 #include "samebits/indexer.hpp"

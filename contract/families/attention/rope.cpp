@@ -1,4 +1,4 @@
-#include "families/rope.hpp"
+#include "families/attention/rope.hpp"
 
 #include <fmt/core.h>
 

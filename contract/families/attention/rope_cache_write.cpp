@@ -1,9 +1,9 @@
 #include <fmt/core.h>
 
-#include "families/cache_write.hpp"
+#include "families/attention/cache_write.hpp"
+#include "families/attention/rope.hpp"
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
-#include "families/rope.hpp"
 #include "harness/accuracy.hpp"
 #include "reference/norm.hpp"
 #include "samebits/attention.hpp"

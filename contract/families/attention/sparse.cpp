@@ -1,10 +1,10 @@
 // The planted faults and the baseline of sparse attention and its halves.
 #include <algorithm>
 
+#include "families/attention/sparse_cases.hpp"
+#include "families/attention/sparse_lookup.hpp"
 #include "families/families.hpp"
 #include "families/on_host.hpp"
-#include "families/sparse_cases.hpp"
-#include "families/sparse_lookup.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -1,4 +1,4 @@
-#include "families/sparse_cases.hpp"
+#include "families/attention/sparse_cases.hpp"
 
 #include <fmt/core.h>
 

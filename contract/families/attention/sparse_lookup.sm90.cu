@@ -1,6 +1,6 @@
-#include "families/sparse_lookup.hpp"
-#include "ops/sparse/lists.hpp"
-#include "ops/sparse/schedules.cuh"
+#include "families/attention/sparse_lookup.hpp"
+#include "ops/attention/sparse/kernels/schedules.cuh"
+#include "ops/attention/token_lists/op.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
+#include "families/deltanet/recurrent_batch.hpp"
 #include "families/families.hpp"
-#include "families/recurrent_batch.hpp"
 #include "reference/deltanet.hpp"
 #include "samebits/deltanet.hpp"
 

@@ -3,8 +3,8 @@
 
 #include <fmt/core.h>
 
+#include "families/deltanet/recurrent_batch.hpp"
 #include "families/families.hpp"
-#include "families/recurrent_batch.hpp"
 #include "harness/accuracy.hpp"
 #include "samebits/deltanet.hpp"
 #include "samebits/fp8.hpp"

@@ -1,4 +1,4 @@
-#include "families/recurrent_batch.hpp"
+#include "families/deltanet/recurrent_batch.hpp"
 
 #include <algorithm>
 

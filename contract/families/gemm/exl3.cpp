@@ -1,8 +1,8 @@
 // The planted faults and the baseline of the EXL3 ops.
-#include "families/exl3_cases.hpp"
-#include "families/exl3_plain.hpp"
 #include "families/families.hpp"
-#include "ops/exl3/route.hpp"
+#include "families/gemm/exl3_cases.hpp"
+#include "families/gemm/exl3_plain.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "families/exl3_cases.hpp"
+#include "families/gemm/exl3_cases.hpp"
 #include "harness/accuracy.hpp"
 #include "numerics/tensor_core.hpp"
-#include "ops/exl3/order.hpp"
+#include "ops/gemm/exl3/order.hpp"
 #include "reference/exl3.hpp"
 
 namespace samebits::contract {

@@ -1,12 +1,12 @@
-#include "families/exl3_cases.hpp"
+#include "families/gemm/exl3_cases.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 #include "reference/exl3.hpp"
 #include "samebits/exl3_linears.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "ops/exl3/stages.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
 
 namespace samebits::contract {
 

@@ -1,5 +1,5 @@
-#include "families/exl3_plain.hpp"
-#include "ops/exl3/warp_product.cuh"
+#include "families/gemm/exl3_plain.hpp"
+#include "ops/gemm/exl3/kernels/warp_product.cuh"
 
 namespace samebits::contract {
 namespace {

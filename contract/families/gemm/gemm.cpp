@@ -3,8 +3,8 @@
 
 #include "families/add.hpp"
 #include "families/families.hpp"
-#include "families/gemm_cases.hpp"
-#include "families/gemm_mma.hpp"
+#include "families/gemm/gemm_cases.hpp"
+#include "families/gemm/gemm_mma.hpp"
 
 namespace samebits::contract {
 namespace {

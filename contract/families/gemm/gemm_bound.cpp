@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "families/gemm_cases.hpp"
+#include "families/gemm/gemm_cases.hpp"
 #include "harness/accuracy.hpp"
 #include "numerics/tensor_core.hpp"
 #include "reference/fp8.hpp"

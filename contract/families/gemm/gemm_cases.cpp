@@ -1,4 +1,4 @@
-#include "families/gemm_cases.hpp"
+#include "families/gemm/gemm_cases.hpp"
 
 #include <fmt/core.h>
 

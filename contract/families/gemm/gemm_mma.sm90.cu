@@ -1,7 +1,7 @@
 #include <type_traits>
 
 #include "core/cuda_check.hpp"
-#include "families/gemm_mma.hpp"
+#include "families/gemm/gemm_mma.hpp"
 #include "ptx/mma.cuh"
 
 namespace samebits::contract {

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "families/families.hpp"
-#include "families/gemm_cases.hpp"
-#include "ops/gemm/stack.hpp"
+#include "families/gemm/gemm_cases.hpp"
+#include "ops/gemm/problem.hpp"
 #include "samebits/fp8_grouped.hpp"
 
 namespace samebits::contract {

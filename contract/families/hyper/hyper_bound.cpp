@@ -1,9 +1,9 @@
-#include "families/hyper_bound.hpp"
+#include "families/hyper/hyper_bound.hpp"
 
 #include <algorithm>
 #include <cmath>
 
-#include "families/gemm_cases.hpp"
+#include "families/gemm/gemm_cases.hpp"
 #include "harness/accuracy.hpp"
 #include "numerics/formats.hpp"
 #include "reference/dense.hpp"

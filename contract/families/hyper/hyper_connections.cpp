@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "families/families.hpp"
-#include "families/hyper_bound.hpp"
+#include "families/hyper/hyper_bound.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/norm.hpp"
 

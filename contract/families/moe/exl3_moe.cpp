@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "families/exl3_cases.hpp"
-#include "families/exl3_moe_tiles.hpp"
 #include "families/families.hpp"
-#include "families/moe_tokens.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3_moe/table.hpp"
-#include "ops/exl3_moe/twin.hpp"
+#include "families/gemm/exl3_cases.hpp"
+#include "families/moe/exl3_moe_tiles.hpp"
+#include "families/moe/moe_tokens.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/moe/exl3/op.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -1,5 +1,5 @@
-#include "families/exl3_moe_tiles.hpp"
-#include "ops/exl3_moe/product_kernel.cuh"
+#include "families/moe/exl3_moe_tiles.hpp"
+#include "ops/moe/exl3/kernels/product_kernel.cuh"
 
 namespace samebits::exl3_moe {
 extern template void launch_product<kTallRows>(const Layer&, const Product&, const Launch&);
@@ -14,7 +14,7 @@ constexpr int kNaiveRows = 8;
 
 __global__ void take_neighbours_experts(moe::Packing packing) {
   for (int block = 0; block + 1 < *packing.block_count; ++block)
-    packing.blocks[block].expert = packing.blocks[block + 1].expert;
+    packing.blocks[block].group = packing.blocks[block + 1].group;
 }
 
 void launch_chains(const Exl3Moe& op, int rows, const Launch& launch, const ProductLauncher& product) {

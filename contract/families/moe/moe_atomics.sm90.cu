@@ -1,6 +1,6 @@
 #include "core/cuda_check.hpp"
 #include "core/matrix.hpp"
-#include "families/moe_tokens.hpp"
+#include "families/moe/moe_tokens.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "families/moe_tokens.hpp"
+#include "families/moe/moe_tokens.hpp"
 #include "reference/activation.hpp"
 #include "reference/moe.hpp"
 

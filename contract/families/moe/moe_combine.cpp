@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "families/families.hpp"
-#include "families/moe_tokens.hpp"
+#include "families/moe/moe_tokens.hpp"
 
 namespace samebits::contract {
 namespace {

@@ -1,4 +1,4 @@
-#include "families/moe_tokens.hpp"
+#include "families/moe/moe_tokens.hpp"
 
 #include <fmt/core.h>
 

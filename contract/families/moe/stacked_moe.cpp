@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "families/families.hpp"
-#include "families/gemm_cases.hpp"
-#include "families/moe_tokens.hpp"
-#include "ops/gemm/stack.hpp"
+#include "families/gemm/gemm_cases.hpp"
+#include "families/moe/moe_tokens.hpp"
+#include "ops/gemm/problem.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits::contract {

@@ -6,7 +6,7 @@
 
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
-#include "families/output_gate.hpp"
+#include "families/rowwise/output_gate.hpp"
 #include "harness/accuracy.hpp"
 #include "reference/activation.hpp"
 #include "reference/fp8_quantize.hpp"

@@ -1,4 +1,4 @@
-#include "families/output_gate.hpp"
+#include "families/rowwise/output_gate.hpp"
 
 #include <fmt/core.h>
 

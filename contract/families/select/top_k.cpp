@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "families/families.hpp"
-#include "families/top_k_scores.hpp"
+#include "families/select/top_k_scores.hpp"
 #include "numerics/rank.hpp"
 #include "samebits/top_k.hpp"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/parallel.hpp"
-#include "ops/deltanet/backends.hpp"
+#include "ops/deltanet/op.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {

@@ -4,10 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <string_view>
 
 #include "core/matrix.hpp"
+#include "core/variant.hpp"
 #include "core/workspace.hpp"
 #include "ops/hyper/order.hpp"
+#include "samebits/hyper_connections.hpp"
 
 namespace samebits::hyper {
 
@@ -105,5 +109,19 @@ struct Mix {
 
 Mix mix_of(const HyperMix& op, WorkspaceCursor& workspace);
 std::size_t workspace_bytes(const HyperMix& op);
+
+// The twins and the kernel variants. All need checked arguments.
+void twin(const HyperInject& op);
+void twin(const HyperGates& op);
+void twin(const HyperMean& op);
+void twin(const HyperMix& op);
+
+std::span<const Variant<HyperInject>> inject_kernels();
+std::span<const Variant<HyperGates>> gates_kernels();
+std::span<const Variant<HyperMean>> mean_kernels();
+std::span<const Variant<HyperMix>> mix_kernels();
+
+// For shapes that were not swept.
+std::string_view estimate_mix_variant(const HyperMix& op);
 
 }  // namespace samebits::hyper

@@ -4,9 +4,8 @@
 
 #include "core/parallel.hpp"
 #include "numerics/tensor_core.hpp"
-#include "ops/hyper/backends.hpp"
-#include "ops/hyper/call.hpp"
-#include "ops/norm/order.hpp"
+#include "ops/hyper/op.hpp"
+#include "ops/rowwise/norm/order.hpp"
 
 namespace samebits::hyper {
 namespace {

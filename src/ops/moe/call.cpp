@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/check.hpp"
-#include "ops/activation/check.hpp"
+#include "ops/rowwise/activation/op.hpp"
 
 namespace samebits::moe {
 namespace {

@@ -1,5 +1,3 @@
-#include "ops/moe/twin.hpp"
-
 #include <cmath>
 #include <cstring>
 #include <span>
@@ -7,9 +5,10 @@
 
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/activation/order.hpp"
+#include "ops/moe/call.hpp"
 #include "ops/moe/order.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/activation/order.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits::moe {
 namespace {

@@ -12,8 +12,9 @@
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/ngram/hasher.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/ngram/op.hpp"
+#include "ops/ngram/order.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/rows.hpp"
 
 #include "core/check.hpp"
 #include "core/matrix.hpp"

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "ops/rope/kernels.hpp"
+#include "ops/attention/rope/op.hpp"
 #include "samebits/rope.hpp"
 #include "support/row_ops.hpp"
 

@@ -1,7 +1,7 @@
 // The grouped GEMMs against the dense one on the same device, and their refusals.
 #include <algorithm>
 
-#include "ops/gemm/stack.hpp"
+#include "ops/gemm/problem.hpp"
 #include "samebits/fp8_grouped.hpp"
 #include "support/row_ops.hpp"
 

@@ -1,12 +1,11 @@
-#include "samebits/moe.hpp"
-
 #include <fmt/core.h>
 
 #include <cmath>
 #include <filesystem>
 
-#include "ops/activation/order.hpp"
-#include "ops/exl3/layer.hpp"
+#include "ops/gemm/exl3/layer.hpp"
+#include "ops/rowwise/activation/order.hpp"
+#include "samebits/moe.hpp"
 #include "support/on_device.hpp"
 #include "support/vectors.hpp"
 

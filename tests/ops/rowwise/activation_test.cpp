@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "ops/activation/kernels.hpp"
-#include "ops/activation/order.hpp"
+#include "ops/rowwise/activation/op.hpp"
+#include "ops/rowwise/activation/order.hpp"
 #include "samebits/activation.hpp"
 #include "support/row_ops.hpp"
 

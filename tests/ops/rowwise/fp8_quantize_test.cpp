@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "checkpoint/safetensors.hpp"
-#include "ops/fp8/quantize_kernels.hpp"
-#include "ops/fp8/quantize_order.hpp"
+#include "ops/rowwise/quantize/op.hpp"
+#include "ops/rowwise/quantize/order.hpp"
 #include "samebits/fp8.hpp"
 #include "support/row_ops.hpp"
 

@@ -1,7 +1,7 @@
 // The contract holds the fused ops to the separate ones. Here are slices of one buffer, and refusals.
 #include "samebits/fused.hpp"
 
-#include "ops/rope/kernels.hpp"
+#include "ops/attention/rope/op.hpp"
 #include "samebits/attention.hpp"
 #include "samebits/norm.hpp"
 #include "samebits/rope.hpp"

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "ops/norm/kernels.hpp"
+#include "ops/rowwise/norm/op.hpp"
 #include "samebits/norm.hpp"
 #include "support/row_ops.hpp"
 

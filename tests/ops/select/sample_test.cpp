@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "ops/sampling/sample_order.hpp"
+#include "ops/select/sampling/order.hpp"
 #include "reference/sampling.hpp"
 #include "samebits/sampling.hpp"
 #include "support/on_device.hpp"

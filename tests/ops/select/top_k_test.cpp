@@ -3,7 +3,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "core/portable.hpp"
 #include "core/stream.hpp"
-#include "families/top_k_scores.hpp"
+#include "families/select/top_k_scores.hpp"
 #include "samebits/top_k.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"

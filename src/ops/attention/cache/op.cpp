@@ -1,9 +1,9 @@
+#include "ops/attention/cache/op.hpp"
+
 #include <cstring>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/attention/backends.hpp"
-#include "ops/attention/cache_write_check.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
 

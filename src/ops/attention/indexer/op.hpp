@@ -1,14 +1,20 @@
-// The requests of a checked call, and where their blocks lie in the index cache.
+// The indexer's checked calls as twins and kernels see them: their requests, and where those keep their
+// blocks in the index cache.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/divisor.hpp"
+#include "core/matrix.hpp"
 #include "core/portable.hpp"
-#include "ops/rows/rows.hpp"
+#include "core/variant.hpp"
+#include "numerics/formats.hpp"
+#include "ops/rowwise/rows.hpp"
 #include "samebits/indexer.hpp"
+#include "samebits/op.hpp"
 
 namespace samebits::indexer {
 
@@ -122,5 +128,98 @@ struct RowGroups {
 
 // Cuts each request's rows into runs of at most `most`.
 RowGroups group_rows(const Batch& batch, int most);
+
+// What the output of a padding or invalid row is filled with.
+SAMEBITS_HD float filler(int context) { return context == kPaddingRow ? 0.0F : float_from_bits(kNanF32); }
+
+// A request's valid rows: positions [first, end).
+struct NewTokens {
+  SAMEBITS_HD NewTokens(const Batch& batch, const Run& request)
+      : first(request.context > 0 ? request.context - 1 : 0),
+        end(batch.reach(request)),
+        row_of_zero(request.first_row - (request.context - 1)) {}
+
+  int first;
+  int end;
+  int row_of_zero;  // Position p is in row row_of_zero + p.
+};
+
+struct PrepareCall {
+  explicit PrepareCall(const IndexPrepare& op)
+      : batch(op, op.rope_table.shape[0]),
+        q(as_head_rows(op.q)),
+        q_out(as_head_rows(op.q_out)),
+        raw_keys(as_head_rows(op.raw_keys)),
+        k(as_matrix(op.k)),
+        q_weight(as_matrix(op.q_weight)),
+        k_weight(as_matrix(op.k_weight)),
+        rope_table(as_matrix(op.rope_table)),
+        ring_ids(op.ring_ids.as<int>()),
+        ring_size(Divisor::of(static_cast<int>(op.raw_keys.shape[1]))),
+        rings(static_cast<int>(op.raw_keys.shape[0])),
+        epsilon(op.epsilon) {}
+
+  [[nodiscard]] SAMEBITS_HD bool has_ring(int ring) const { return ring >= 0 && ring < rings; }
+  [[nodiscard]] SAMEBITS_HD std::byte* kept_key(int ring, int position) const {
+    return raw_keys.row(ring, position - ring_size.divide(position) * ring_size.value);
+  }
+  // The first of the new tokens that its ring has room for.
+  [[nodiscard]] SAMEBITS_HD int first_kept(const NewTokens& tokens) const {
+    return tokens.end - tokens.first > ring_size.value ? tokens.end - ring_size.value : tokens.first;
+  }
+  // Null if it is in a ring that does not exist.
+  [[nodiscard]] SAMEBITS_HD const std::byte* raw_key(const NewTokens& tokens, int ring, int position) const {
+    if (position >= tokens.first) return k.row(tokens.row_of_zero + position);
+    return has_ring(ring) ? kept_key(ring, position) : nullptr;
+  }
+
+  Batch batch;
+  HeadRows q;
+  HeadRows q_out;
+  HeadRows raw_keys;
+  Matrix k;
+  Matrix q_weight;
+  Matrix k_weight;
+  Matrix rope_table;
+  const int* ring_ids;
+  Divisor ring_size;
+  int rings;
+  float epsilon;
+};
+
+void prepare_twin(const PrepareCall& call);
+std::span<const Variant<IndexPrepare>> prepare_kernels();
+
+// How many blocks a row sees.
+SAMEBITS_HD int visible_blocks(int context) {
+  return context == kInvalidRow ? kInvalidRow : context / kIndexBlockTokens;
+}
+
+// A window of a checked call's rows.
+struct ScoreCall {
+  // Row 0 of the two outputs belongs to row `first_row` of the op, and they say how many rows are scored.
+  template <class Op>
+  ScoreCall(const Op& op, const TensorView& score_rows, const TensorView& row_lengths,
+            std::int64_t first_row = 0)
+      : batch(op, op.max_kv_length),
+        q(as_head_rows(op.q)),
+        scores(as_matrix(score_rows)),
+        lengths(row_lengths.as<int>()) {
+    batch.window_first = static_cast<int>(first_row);
+    batch.window_end = static_cast<int>(first_row + row_lengths.shape[0]);
+  }
+
+  [[nodiscard]] SAMEBITS_HD float* scores_of(int row) const {
+    return scores.row<float>(row - batch.window_first);
+  }
+  [[nodiscard]] SAMEBITS_HD int& length_of(int row) const { return lengths[row - batch.window_first]; }
+
+  Batch batch;
+  HeadRows q;
+  Matrix scores;
+  int* lengths;
+};
+
+void scores_twin(const ScoreCall& call);
 
 }  // namespace samebits::indexer

@@ -3,7 +3,7 @@
 
 #include "core/portable.hpp"
 #include "numerics/formats.hpp"
-#include "ops/norm/order.hpp"
+#include "ops/rowwise/norm/order.hpp"
 #include "samebits/indexer.hpp"
 
 namespace samebits::indexer {

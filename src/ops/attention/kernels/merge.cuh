@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/attention/block.cuh"
+#include "ops/attention/kernels/block.cuh"
 #include "ops/attention/order.hpp"
 
 namespace samebits::attention {

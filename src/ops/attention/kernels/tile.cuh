@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/attention/block.cuh"
+#include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/tile_ring.cuh"
 #include "ops/attention/order.hpp"
-#include "ops/attention/tile_ring.cuh"
 #include "ptx/mma.cuh"
 
 namespace samebits::attention {

@@ -1,7 +1,7 @@
 // The ring of stages through which tiles of keys and values reach the warps that multiply them.
 #pragma once
 
-#include "ops/attention/block.cuh"
+#include "ops/attention/kernels/block.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/stage_ring.cuh"
 

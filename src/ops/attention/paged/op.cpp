@@ -1,9 +1,10 @@
+#include "ops/attention/paged/op.hpp"
+
 #include <array>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/power_of_two.hpp"
-#include "ops/attention/backends.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
 

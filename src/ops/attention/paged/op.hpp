@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string_view>
 
 #include "core/portable.hpp"
+#include "core/variant.hpp"
 #include "numerics/formats.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
@@ -95,4 +98,19 @@ struct Call {
   DType out_dtype;
 };
 
+void paged_attention_twin(const PagedAttention& op);
+std::span<const Variant<PagedAttention>> paged_attention_kernels();
+std::string_view choose_paged_attention(const PagedAttention& op);
+
 }  // namespace samebits::attention
+
+namespace samebits::attention::prefill {
+
+// The variants of paged attention on wgmma.
+bool supports(const PagedAttention& op);
+void launch_freely(const PagedAttention& op, const Launch& launch);
+// The two multiplying warpgroups take turns at the tensor cores, so that one weighs while the other
+// multiplies.
+void launch_in_turns(const PagedAttention& op, const Launch& launch);
+
+}  // namespace samebits::attention::prefill

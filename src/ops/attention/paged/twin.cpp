@@ -2,9 +2,8 @@
 #include <vector>
 
 #include "core/parallel.hpp"
-#include "ops/attention/backends.hpp"
-#include "ops/attention/call.hpp"
 #include "ops/attention/order.hpp"
+#include "ops/attention/paged/op.hpp"
 #include "ops/attention/tile_twin.hpp"
 
 namespace samebits::attention {

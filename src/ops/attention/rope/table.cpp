@@ -7,7 +7,7 @@
 #include "core/check.hpp"
 #include "core/parallel.hpp"
 #include "numerics/elementary.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/rows.hpp"
 #include "samebits/rope.hpp"
 
 namespace samebits {

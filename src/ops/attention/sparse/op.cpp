@@ -1,4 +1,6 @@
 // Checks of sparse attention and its two halves.
+#include "ops/attention/sparse/op.hpp"
+
 #include <array>
 #include <bit>
 
@@ -6,7 +8,6 @@
 #include "core/dispatch.hpp"
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
-#include "ops/sparse/backends.hpp"
 
 namespace samebits {
 namespace {

@@ -4,9 +4,12 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string_view>
 
 #include "core/divisor.hpp"
 #include "core/matrix.hpp"
+#include "core/variant.hpp"
 #include "numerics/elementary.hpp"
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
@@ -135,5 +138,16 @@ struct Output {
   DType gate_dtype;
   bool is_gated;
 };
+
+void attention_twin(const SparseAttention& op);
+void partials_twin(const SparsePartials& op);
+void merge_twin(const MergePartials& op);
+
+std::span<const Variant<SparseAttention>> attention_variants();
+std::span<const Variant<SparsePartials>> partials_variants();
+std::span<const Variant<MergePartials>> merge_variants();
+std::string_view choose_attention(const SparseAttention& op);
+
+void launch_merge(const MergePartials& op, const Launch& launch);
 
 }  // namespace samebits::sparse

@@ -2,9 +2,8 @@
 #include <bitset>
 
 #include "core/parallel.hpp"
+#include "ops/attention/sparse/op.hpp"
 #include "ops/attention/tile_twin.hpp"
-#include "ops/sparse/backends.hpp"
-#include "ops/sparse/call.hpp"
 
 namespace samebits::sparse {
 namespace {

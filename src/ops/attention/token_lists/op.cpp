@@ -1,12 +1,13 @@
 // Checks and twins of ExpandBlocks and ResolveSlots.
-#include "ops/sparse/lists.hpp"
+
+#include "ops/attention/token_lists/op.hpp"
 
 #include <limits>
 
 #include "core/dispatch.hpp"
 #include "core/overlap_checker.hpp"
 #include "core/parallel.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <climits>
 
-#include "ops/activation/swiglu_octet.cuh"
-#include "ops/deltanet/call.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/deltanet/op.hpp"
+#include "ops/rowwise/activation/kernels/activate.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::deltanet {
 

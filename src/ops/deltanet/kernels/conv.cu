@@ -1,9 +1,9 @@
 // The kernels of the convolution alone.
 #include "core/launch.cuh"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/octets.cuh"
-#include "ops/deltanet/remember.cuh"
-#include "ops/rows/row_grid.cuh"
+#include "ops/deltanet/kernels/channels.cuh"
+#include "ops/deltanet/kernels/remember.cuh"
+#include "ops/deltanet/op.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::deltanet {

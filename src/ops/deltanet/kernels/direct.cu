@@ -1,8 +1,8 @@
 // For few rows a request: each block convolves what its own columns need, so one launch does it all.
 #include "core/carve_out.hpp"
 #include "core/launch.cuh"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/rule.cuh"
+#include "ops/deltanet/kernels/rule.cuh"
+#include "ops/deltanet/op.hpp"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/prefetch.cuh"
 

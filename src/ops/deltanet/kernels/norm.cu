@@ -1,11 +1,11 @@
 // The gated norm, alone and as a delta net's last launch.
 #include "core/carve_out.hpp"
 #include "core/launch.cuh"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/octets.cuh"
-#include "ops/deltanet/remember.cuh"
-#include "ops/fp8/quantize_group.cuh"
-#include "ops/rows/narrowed.cuh"
+#include "ops/deltanet/kernels/channels.cuh"
+#include "ops/deltanet/kernels/remember.cuh"
+#include "ops/deltanet/op.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/quantize/kernels/quantize.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/prefetch.cuh"
 

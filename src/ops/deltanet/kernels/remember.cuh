@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/deltanet/requests.hpp"
+#include "ops/deltanet/op.hpp"
 
 namespace samebits::deltanet {
 

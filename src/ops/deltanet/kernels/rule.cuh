@@ -2,7 +2,7 @@
 // chains. Adjacent lanes then read the same key from shared memory, which serves them together.
 #pragma once
 
-#include "ops/deltanet/octets.cuh"
+#include "ops/deltanet/kernels/channels.cuh"
 
 namespace samebits::deltanet {
 

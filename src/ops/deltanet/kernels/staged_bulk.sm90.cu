@@ -1,5 +1,5 @@
 // The staged delta rule with bulk copies.
-#include "ops/deltanet/staged_kernel.cuh"
+#include "ops/deltanet/kernels/staged_kernel.cuh"
 
 namespace samebits::deltanet {
 

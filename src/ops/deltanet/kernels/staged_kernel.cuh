@@ -4,8 +4,8 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/staging.cuh"
+#include "ops/deltanet/kernels/staging.cuh"
+#include "ops/deltanet/op.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"

@@ -1,6 +1,6 @@
 #include "core/launch.cuh"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/staging.cuh"
+#include "ops/deltanet/kernels/staging.cuh"
+#include "ops/deltanet/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::deltanet {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/workspace.hpp"
-#include "ops/deltanet/rule.cuh"
+#include "ops/deltanet/kernels/rule.cuh"
 
 namespace samebits::deltanet {
 

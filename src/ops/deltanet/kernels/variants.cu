@@ -1,7 +1,7 @@
 // The schedules of a delta net. The workspace holds the delta rule's result, and then any staging.
 #include "core/workspace.hpp"
-#include "ops/deltanet/backends.hpp"
-#include "ops/deltanet/staged_kernel.cuh"
+#include "ops/deltanet/kernels/staged_kernel.cuh"
+#include "ops/deltanet/op.hpp"
 
 namespace samebits::deltanet {
 namespace {

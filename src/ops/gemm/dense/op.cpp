@@ -1,7 +1,7 @@
+#include "ops/gemm/dense/op.hpp"
+
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/dense/gemm_twin.hpp"
-#include "ops/dense/gemm_variants.hpp"
 #include "ops/gemm/problem.hpp"
 
 namespace samebits {

@@ -8,6 +8,9 @@
 
 namespace samebits::dense {
 
+// Needs checked, non-empty arguments on the CPU.
+void gemm_twin(const DenseGemm& op);
+
 std::span<const Variant<DenseGemm>> gemm_variants();
 
 // For a shape that the tuning table lacks.

@@ -1,5 +1,4 @@
-#include "ops/dense/gemm_twin.hpp"
-
+#include "ops/gemm/dense/op.hpp"
 #include "ops/gemm/twin_tiles.hpp"
 
 namespace samebits::dense {

@@ -1,7 +1,13 @@
-#include "ops/exl3/checks.hpp"
+// Checks and dispatch of the EXL3 decode and linear layers.
+#include "ops/gemm/exl3/op.hpp"
 
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
+#include <algorithm>
+
+#include "core/check.hpp"
+#include "core/dispatch.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
+#include "samebits/exl3_linears.hpp"
 
 namespace samebits::exl3 {
 namespace {
@@ -47,3 +53,96 @@ Argument check_activations(Checker& check, std::string_view name, const TensorVi
 }
 
 }  // namespace samebits::exl3
+
+namespace samebits {
+namespace {
+
+constexpr int kMaxInputExponent = 32;
+
+}  // namespace
+
+template <>
+struct OpTraits<Exl3Decode> {
+  static Device check(const Exl3Decode& op) {
+    Checker check(Exl3Decode::kName);
+    const auto [k, n] = exl3::check_trellis(check, op.trellis, op.codebook);
+    check.tensor("out", op.out).dtype(DType::f16).shape({k, n}).matrix().apart_from("trellis", op.trellis);
+    return check.device();
+  }
+  static bool is_empty(const Exl3Decode& /*op*/) { return false; }
+  static void twin(const Exl3Decode& op) { exl3::decode_twin(op); }
+  static auto kernels() { return exl3::decode_variants(); }
+};
+
+template <>
+struct OpTraits<Exl3Linear> {
+  static Device check(const Exl3Linear& op) {
+    Checker check(Exl3Linear::kName);
+    const auto [k, n] = exl3::check_trellis(check, op.trellis, op.codebook);
+    exl3::check_scales(check, "suh", op.suh, k);
+    exl3::check_scales(check, "svh", op.svh, n);
+    check.require(op.input_exponent >= -kMaxInputExponent && op.input_exponent <= kMaxInputExponent,
+                  "input_exponent must be from -{0} to {0}, not {1}", kMaxInputExponent, op.input_exponent);
+    exl3::check_activations(check, "x", op.x, k);
+    const Argument out = exl3::check_activations(check, "out", op.out, n);
+    out.shape(with_last(op.x.shape, op.out.shape[-1]))
+        .apart_from("x", op.x)
+        .apart_from("trellis", op.trellis)
+        .apart_from("suh", op.suh)
+        .apart_from("svh", op.svh);
+    if (op.bias) {
+      check.tensor("bias", *op.bias).dtype(kFloatTypes).shape({n}).packed();
+      out.apart_from("bias", *op.bias);
+    }
+    return check.device();
+  }
+  static bool is_empty(const Exl3Linear& op) { return op.out.elements() == 0; }
+  static void twin(const Exl3Linear& op) { exl3::linear_twin(op); }
+  static auto kernels() { return exl3::linear_variants(); }
+  // All widths and codebooks share an entry.
+  static TuningKey key(const Exl3Linear& op) {
+    return {Exl3Linear::kName, leading_rows(op.x), {{{"n", op.svh.shape[0]}, {"k", op.suh.shape[0]}}}};
+  }
+};
+
+SAMEBITS_DEFINE_OP(Exl3Decode);
+SAMEBITS_DEFINE_OP(Exl3Linear);
+
+template <>
+struct OpTraits<Exl3Linears> {
+  static Device check(const Exl3Linears& op) {
+    Checker check(Exl3Linears::kName);
+    check.require(!op.layers.empty() && op.layers.size() <= Exl3Linears::kMaxLayers,
+                  "there must be 1 to {} layers, not {}", Exl3Linears::kMaxLayers, op.layers.size());
+    for (const Exl3Linear& layer : op.layers) {
+      plan(layer);
+      check.tensor("x", layer.x).shape(op.layers.front().x.shape);
+      for (const Exl3Linear& other : op.layers) {
+        if (&other == &layer) continue;
+        const Argument out = check.tensor("out", layer.out);
+        out.apart_from("another layer's out", other.out).apart_from("another layer's x", other.x);
+        for (const TensorView& weights :
+             {other.trellis, other.suh, other.svh, other.bias.value_or(other.svh)})
+          out.apart_from("another layer's weights", weights);
+      }
+    }
+    return check.device();
+  }
+  static bool is_empty(const Exl3Linears& op) { return op.layers.front().out.elements() == 0; }
+  static void twin(const Exl3Linears& op) {
+    for (const Exl3Linear& layer : op.layers) run(layer);
+  }
+  static auto kernels() { return exl3::linears_variants(); }
+  static TuningKey key(const Exl3Linears& op) {
+    std::int64_t columns = 0;
+    for (const Exl3Linear& layer : op.layers) columns += layer.svh.shape[0];
+    const Exl3Linear& first = op.layers.front();
+    return {Exl3Linears::kName,
+            leading_rows(first.x),
+            {{{"n", columns}, {"k", first.suh.shape[0]}, {"layers", std::ssize(op.layers)}}}};
+  }
+};
+
+SAMEBITS_DEFINE_OP(Exl3Linears);
+
+}  // namespace samebits

@@ -1,12 +1,19 @@
-// Checks of an EXL3 layer's tensors.
+// The checks of an EXL3 layer's tensors, and the twins and variants of its ops.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
-#include "core/check.hpp"
+#include "core/variant.hpp"
 #include "samebits/exl3.hpp"
+#include "samebits/exl3_linears.hpp"
+
+namespace samebits {
+class Argument;
+class Checker;
+}  // namespace samebits
 
 namespace samebits::exl3 {
 
@@ -23,5 +30,12 @@ void check_scales(Checker& check, std::string_view name, const TensorView& scale
 // Activations may lack the padding of their last block.
 Argument check_activations(Checker& check, std::string_view name, const TensorView& view,
                            std::int64_t padded);
+
+void decode_twin(const Exl3Decode& op);
+void linear_twin(const Exl3Linear& op);
+
+std::span<const Variant<Exl3Decode>> decode_variants();
+std::span<const Variant<Exl3Linear>> linear_variants();
+std::span<const Variant<Exl3Linears>> linears_variants();
 
 }  // namespace samebits::exl3

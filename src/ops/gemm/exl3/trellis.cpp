@@ -1,11 +1,11 @@
-#include "ops/exl3/trellis.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 #include <array>
 #include <bit>
 #include <cstring>
 #include <utility>
 
-#include "ops/exl3/order.hpp"
+#include "ops/gemm/exl3/order.hpp"
 
 namespace samebits::exl3 {
 namespace {

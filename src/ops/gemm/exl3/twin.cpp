@@ -1,5 +1,3 @@
-#include "ops/exl3/twins.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,9 +5,10 @@
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/tensor_core.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/gemm/exl3/op.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits::exl3 {
 namespace {

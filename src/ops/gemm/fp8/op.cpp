@@ -1,7 +1,7 @@
+#include "ops/gemm/fp8/op.hpp"
+
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/fp8/gemm_twin.hpp"
-#include "ops/fp8/gemm_variants.hpp"
 #include "ops/gemm/problem.hpp"
 
 namespace samebits {

@@ -8,6 +8,9 @@
 
 namespace samebits::fp8 {
 
+// Needs checked, non-empty arguments on the CPU.
+void gemm_twin(const Fp8Gemm& op);
+
 std::span<const Variant<Fp8Gemm>> gemm_variants();
 
 // For a shape that the tuning table lacks.

@@ -1,8 +1,7 @@
-#include "ops/fp8/gemm_twin.hpp"
-
 #include <algorithm>
 #include <cmath>
 
+#include "ops/gemm/fp8/op.hpp"
 #include "ops/gemm/twin_tiles.hpp"
 
 namespace samebits::fp8 {

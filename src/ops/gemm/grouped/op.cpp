@@ -1,11 +1,12 @@
 // The checks and twins of the public grouped GEMMs.
+#include "ops/gemm/grouped/op.hpp"
+
 #include <algorithm>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/fp8/gemm_twin.hpp"
-#include "ops/grouped/fp8_kernels.hpp"
-#include "ops/grouped/product.hpp"
+#include "ops/gemm/fp8/op.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
 
 namespace samebits {
 namespace {

@@ -1,19 +1,20 @@
 // A grouped GEMM on the GPU: blocks of rows, listed on the device, each times the weights of its group.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
 
 #include "core/variant.hpp"
-#include "ops/gemm/stack.hpp"
-#include "ops/gemm/tile_schedule.hpp"
-#include "ops/moe/packing.hpp"
+#include "ops/gemm/kernels/tile_schedule.hpp"
+#include "ops/gemm/problem.hpp"
 
 namespace samebits::grouped {
 
-using moe::RowBlock;
+using gemm::RowBlock;
 
 // Every group's weights for one output. Those that the format or the caller leaves out have null data.
 struct Projection {
@@ -100,8 +101,34 @@ void launch_product(const Product& product, const Schedule& schedule, const Laun
 // For the portable schedules.
 void launch_mma_product(const Product& product, const Schedule& schedule, const Launch& launch);
 
-// For Hopper's. Defined in kernel.cuh, and compiled for each format in a file of its own.
+// For Hopper's. Defined in grouped/kernels/kernel.cuh, and compiled for each format in a file of its own.
 template <class Input>
 void launch_format(const Product& product, const Schedule& schedule, const Launch& launch);
+
+// A dense GEMM on the portable kernel: a product with one group, which needs no list of blocks. Needs rows of
+// a and b on 16-byte boundaries.
+inline void launch_one_group(const gemm::Problem& problem, const Schedule& schedule, const Launch& launch) {
+  const Matrix bias{.data = static_cast<std::byte*>(const_cast<void*>(problem.out.bias)),
+                    .dtype = problem.out.bias_dtype};
+  const Projection projection{{problem.b}, {problem.b_scale}, {bias}, problem.out.matrix};
+  const int height = schedule.shape.max_rows;
+  const BlockList list{.max_count = ceil_div(static_cast<int>(problem.a.rows), height), .max_rows = height};
+  launch_mma_product({problem.a, problem.a_scale, {&projection, 1}, 1, list}, schedule, launch);
+}
+
+// The GPU variants of an op that is built on the grouped product: one for each schedule.
+template <class Op, void (*Run)(const Op&, const Schedule&, const Launch&)>
+std::span<const Variant<Op>> variants_of(std::size_t (*workspace_bytes)(const Op&)) {
+  static const auto all = [&] {
+    const auto launch = [](const Op& op, const Launch& how) {
+      Run(op, *std::ranges::find(kSchedules, how.variant, &Schedule::name), how);
+    };
+    std::array<Variant<Op>, kSchedules.size()> list;
+    for (std::size_t i = 0; i < list.size(); ++i)
+      list[i] = {kSchedules[i].name, launch, nullptr, workspace_bytes, kSchedules[i].sets};
+    return list;
+  }();
+  return all;
+}
 
 }  // namespace samebits::grouped

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/kernel_set.hpp"
-#include "ops/grouped/product.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
 
 namespace samebits::grouped {
 namespace {

@@ -1,10 +1,11 @@
 // The GEMM kernel of GPUs other than Hopper, for dense and grouped calls: cp.async, ldmatrix and mma.sync.
 #include <algorithm>
 
+#include "core/divisor.hpp"
 #include "core/launch.cuh"
-#include "ops/grouped/mma_loader.cuh"
-#include "ops/grouped/mma_math.cuh"
-#include "ops/rows/octet.cuh"
+#include "ops/gemm/kernels/mma_loader.cuh"
+#include "ops/gemm/kernels/mma_math.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::grouped {
@@ -61,7 +62,7 @@ __device__ __forceinline__ void store_tile(const typename Tile::Results& results
   const int width = place.column + place.columns;
   const Matrix& out = projection.out;
   const bool biased = projection.bias.first.data != nullptr;
-  const Matrix biases = projection.bias[place.block.expert];
+  const Matrix biases = projection.bias[place.block.group];
   const Octet bias =
       widen(load_raw<false>(biases.data, biases.dtype, column, biased ? width : 0), biases.dtype);
 #pragma unroll 1

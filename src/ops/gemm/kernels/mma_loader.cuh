@@ -1,7 +1,7 @@
 // One thread's share of the copies that fill the portable GEMM kernel's ring.
 #pragma once
 
-#include "ops/grouped/mma_tile.cuh"
+#include "ops/gemm/kernels/mma_tile.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/registers.cuh"
 
@@ -14,14 +14,14 @@ class MmaLoader {
   __device__ __forceinline__ MmaLoader(const Matrix& a, const Matrix& a_scale, const Projection& projection,
                                        const MmaPlace& place)
       : depth_bytes_(static_cast<int>(a.columns * sizeof(typename Tile::Input))),
-        weights_(own_rows(projection.weight[place.block.expert], place.column, place.columns)),
+        weights_(own_rows(projection.weight[place.block.group], place.column, place.columns)),
         rows_(own_rows(a, place.block.first_row, place.block.rows)) {
     if constexpr (Tile::kScaled) {
       static_assert((Tile::kRows + 1) * Tile::kSlabs <= Tile::kThreads, "a thread for each scale of a stage");
       if (scale_line() < place.block.rows) {
         scales_ = a_scale.row<const float>(place.block.first_row + scale_line());
       } else if (scale_line() == Tile::Scales::kOfWeights) {
-        scales_ = projection.scale[place.block.expert].row<const float>(place.column / kFp8Block);
+        scales_ = projection.scale[place.block.group].row<const float>(place.column / kFp8Block);
       }
     }
   }

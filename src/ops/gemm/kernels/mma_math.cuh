@@ -1,7 +1,7 @@
 // A warp's share of the portable GEMM kernel's arithmetic: the orders of docs/orders/gemm.md.
 #pragma once
 
-#include "ops/grouped/mma_tile.cuh"
+#include "ops/gemm/kernels/mma_tile.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/widen_e4m3.cuh"
 

@@ -7,7 +7,7 @@
 
 #include "core/kernel_set.hpp"
 #include "numerics/formats.hpp"
-#include "ops/grouped/product.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
 
 namespace samebits::grouped {
 

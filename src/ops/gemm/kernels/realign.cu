@@ -2,7 +2,7 @@
 
 #include "core/gpu.hpp"
 #include "core/launch.cuh"
-#include "ops/gemm/realign.hpp"
+#include "ops/gemm/problem.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::gemm {

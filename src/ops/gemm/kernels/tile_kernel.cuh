@@ -4,9 +4,9 @@
 
 #include <type_traits>
 
-#include "ops/gemm/tile_loaders.cuh"
-#include "ops/gemm/tile_math.cuh"
-#include "ops/gemm/tile_store.cuh"
+#include "ops/gemm/kernels/tile_loaders.cuh"
+#include "ops/gemm/kernels/tile_math.cuh"
+#include "ops/gemm/kernels/tile_store.cuh"
 
 namespace samebits::gemm {
 

@@ -2,7 +2,7 @@
 // can start while the kernel before still computes the activations.
 #pragma once
 
-#include "ops/gemm/tile_params.cuh"
+#include "ops/gemm/kernels/tile_params.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"

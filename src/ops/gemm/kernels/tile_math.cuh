@@ -1,7 +1,7 @@
 // The multiplying warpgroups of the tile kernel: the orders of docs/orders/gemm.md.
 #pragma once
 
-#include "ops/gemm/tile_params.cuh"
+#include "ops/gemm/kernels/tile_params.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/wgmma.cuh"
 

@@ -8,7 +8,7 @@
 
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
-#include "ops/gemm/tile_schedule.hpp"
+#include "ops/gemm/kernels/tile_schedule.hpp"
 #include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
 

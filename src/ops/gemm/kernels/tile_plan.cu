@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/tensor_map.cuh"
-#include "ops/gemm/tile_params.cuh"
+#include "ops/gemm/kernels/tile_params.cuh"
 
 namespace samebits::gemm {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/gemm/tile_schedule.hpp"
+#include "ops/gemm/kernels/tile_schedule.hpp"
 
 #include <fmt/core.h>
 

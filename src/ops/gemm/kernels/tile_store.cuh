@@ -2,7 +2,7 @@
 #pragma once
 
 #include "numerics/formats.hpp"
-#include "ops/gemm/tile_params.cuh"
+#include "ops/gemm/kernels/tile_params.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 

@@ -10,9 +10,9 @@
 
 #include "core/kernel_set.hpp"
 #include "core/variant.hpp"
-#include "ops/gemm/realign.hpp"
-#include "ops/gemm/tile_schedule.hpp"
-#include "ops/grouped/one_group.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/gemm/kernels/tile_schedule.hpp"
+#include "ops/gemm/problem.hpp"
 
 namespace samebits::gemm {
 

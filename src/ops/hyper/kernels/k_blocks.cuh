@@ -6,8 +6,8 @@
 
 #include "core/launch.cuh"
 #include "core/tensor_map.cuh"
-#include "ops/hyper/launches.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/hyper/kernels/launches.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"

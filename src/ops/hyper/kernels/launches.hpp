@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/hyper/call.hpp"
+#include "ops/hyper/op.hpp"
 
 namespace samebits::hyper {
 

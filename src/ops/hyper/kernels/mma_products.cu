@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/hyper/launches.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/hyper/kernels/launches.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"

@@ -1,8 +1,8 @@
 // The one pass of a mix over the f32 streams: it adds the last sublayer's output, and writes their norms.
 #include "core/carve_out.hpp"
 #include "core/launch.cuh"
-#include "ops/hyper/launches.hpp"
-#include "ops/hyper/stream_norm.cuh"
+#include "ops/hyper/kernels/launches.hpp"
+#include "ops/hyper/kernels/stream_norm.cuh"
 
 namespace samebits::hyper {
 namespace {

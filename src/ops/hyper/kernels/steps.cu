@@ -1,7 +1,7 @@
 // The kernels of the element-wise steps.
-#include "ops/hyper/backends.hpp"
-#include "ops/hyper/launches.hpp"
-#include "ops/rows/row_grid.cuh"
+#include "ops/hyper/kernels/launches.hpp"
+#include "ops/hyper/op.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::hyper {

@@ -1,8 +1,8 @@
 // Steps 1 and 2 of a mix by one block, whose threads each hold the same octet of its streams.
 #pragma once
 
-#include "ops/hyper/call.hpp"
-#include "ops/norm/sums.cuh"
+#include "ops/hyper/op.hpp"
+#include "ops/rowwise/norm/kernels/sums.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::hyper {

@@ -1,6 +1,6 @@
 // The down and inject projections for many rows. A block runs one stream's chains, so that even tiles as wide
 // as the whole projection fill the GPU, and the normed streams are read once.
-#include "ops/hyper/slabs.cuh"
+#include "ops/hyper/kernels/k_blocks.cuh"
 #include "ptx/stage_ring.cuh"
 
 namespace samebits::hyper {

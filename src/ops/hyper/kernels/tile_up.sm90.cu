@@ -3,7 +3,7 @@
 // has the tensor cores while the others compute sigmoids.
 #include <algorithm>
 
-#include "ops/hyper/slabs.cuh"
+#include "ops/hyper/kernels/k_blocks.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::hyper {

@@ -1,8 +1,8 @@
-#include "ops/hyper/backends.hpp"
+#include "ops/hyper/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "core/kernel_set.hpp"
-#include "ops/hyper/launches.hpp"
+#include "ops/hyper/kernels/launches.hpp"
 
 namespace samebits::hyper {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/hyper/launches.hpp"
-#include "ops/hyper/stream_norm.cuh"
+#include "ops/hyper/kernels/launches.hpp"
+#include "ops/hyper/kernels/stream_norm.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"

@@ -1,9 +1,10 @@
 // The checks and dispatch of MoeCombine.
-#include "ops/moe/combine_op.hpp"
+
+#include "ops/moe/combine/op.hpp"
 
 #include "core/dispatch.hpp"
 #include "core/overlap_checker.hpp"
-#include "ops/moe/twin.hpp"
+#include "ops/moe/call.hpp"
 
 namespace samebits {
 

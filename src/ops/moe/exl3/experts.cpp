@@ -4,10 +4,11 @@
 #include <limits>
 #include <string>
 
+#include "core/check.hpp"
 #include "numerics/formats.hpp"
-#include "ops/exl3/checks.hpp"
-#include "ops/exl3_moe/table.hpp"
+#include "ops/gemm/exl3/op.hpp"
 #include "ops/moe/call.hpp"
+#include "ops/moe/exl3/op.hpp"
 #include "samebits/exl3_experts.hpp"
 
 namespace samebits {

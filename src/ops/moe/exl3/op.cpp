@@ -1,12 +1,12 @@
+#include "ops/moe/exl3/op.hpp"
+
 #include <algorithm>
 
+#include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/exl3/checks.hpp"
-#include "ops/exl3/order.hpp"
-#include "ops/exl3/trellis.hpp"
-#include "ops/exl3_moe/table.hpp"
-#include "ops/exl3_moe/twin.hpp"
-#include "ops/exl3_moe/variants.hpp"
+#include "ops/gemm/exl3/op.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/trellis.hpp"
 
 namespace samebits {
 namespace {

@@ -1,8 +1,6 @@
-#include "ops/exl3_moe/twin.hpp"
-
-#include "ops/exl3/order.hpp"
-#include "ops/exl3_moe/table.hpp"
-#include "ops/moe/twin.hpp"
+#include "ops/gemm/exl3/order.hpp"
+#include "ops/moe/call.hpp"
+#include "ops/moe/exl3/op.hpp"
 
 namespace samebits::exl3_moe {
 namespace {

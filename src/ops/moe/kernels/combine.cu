@@ -1,6 +1,6 @@
 #include "core/launch.cuh"
-#include "ops/moe/combine.cuh"
-#include "ops/moe/combine_in_lanes.cuh"
+#include "ops/moe/kernels/combine.cuh"
+#include "ops/moe/kernels/combine_in_lanes.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::moe {

@@ -2,10 +2,10 @@
 // that their trips to memory overlap, and then each thread adds one column in slot order.
 #pragma once
 
+#include "ops/moe/kernels/packing.hpp"
+#include "ops/moe/kernels/warpgroup.cuh"
 #include "ops/moe/order.hpp"
-#include "ops/moe/packing.hpp"
-#include "ops/moe/team.cuh"
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::moe {
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/launch.cuh"
+#include "ops/moe/kernels/packing.hpp"
 #include "ops/moe/order.hpp"
-#include "ops/moe/packing.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::moe {
 

@@ -2,8 +2,8 @@
 // expert, so any number of teams can each work it out and agree, which saves a launch.
 #pragma once
 
-#include "ops/moe/packing.hpp"
-#include "ops/moe/team.cuh"
+#include "ops/moe/kernels/packing.hpp"
+#include "ops/moe/kernels/warpgroup.cuh"
 
 namespace samebits::moe {
 

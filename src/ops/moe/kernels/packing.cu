@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/moe/few_routes.cuh"
-#include "ops/moe/packing.hpp"
+#include "ops/moe/kernels/few_routes.cuh"
+#include "ops/moe/kernels/packing.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::moe {

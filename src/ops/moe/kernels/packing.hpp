@@ -9,15 +9,12 @@
 
 #include "core/divisor.hpp"
 #include "core/workspace.hpp"
+#include "ops/gemm/problem.hpp"
 #include "ops/moe/call.hpp"
 
 namespace samebits::moe {
 
-struct alignas(16) RowBlock {
-  int expert;
-  int first_row;
-  int rows;
-};
+using gemm::RowBlock;  // Its group is the expert.
 
 struct alignas(16) RoutePlace {
   int expert;  // -1 if the route is skipped, and then the rest means nothing.

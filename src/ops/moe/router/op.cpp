@@ -1,4 +1,6 @@
 // Checks and dispatch of the router.
+#include "ops/moe/router/op.hpp"
+
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -6,7 +8,6 @@
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/router/backends.hpp"
 
 namespace samebits {
 namespace {

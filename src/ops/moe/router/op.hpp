@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/divisor.hpp"
 #include "core/matrix.hpp"
+#include "core/variant.hpp"
 #include "samebits/router.hpp"
 
 namespace samebits::router {
@@ -88,5 +90,8 @@ inline Call call_of(const Route& op) {
           .scoring = op.scoring,
           .renormalize = op.renormalize};
 }
+
+void run_twin(const Route& op);
+std::span<const Variant<Route>> kernels();
 
 }  // namespace samebits::router

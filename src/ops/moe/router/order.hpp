@@ -8,7 +8,7 @@
 #include "numerics/formats.hpp"
 #include "numerics/gates.hpp"
 #include "numerics/rank.hpp"
-#include "ops/router/call.hpp"
+#include "ops/moe/router/op.hpp"
 
 namespace samebits::router {
 

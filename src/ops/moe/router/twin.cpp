@@ -6,9 +6,9 @@
 #include <span>
 
 #include "core/parallel.hpp"
-#include "ops/router/backends.hpp"
-#include "ops/router/order.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/moe/router/op.hpp"
+#include "ops/moe/router/order.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits::router {
 namespace {

@@ -1,11 +1,12 @@
 // The checks and dispatch of Fp8Moe and DenseMoe.
+#include "ops/moe/stacked/op.hpp"
+
 #include <string>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
-#include "ops/gemm/stack.hpp"
-#include "ops/grouped/product.hpp"
-#include "ops/moe/stacked.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/gemm/problem.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {

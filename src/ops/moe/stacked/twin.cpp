@@ -3,10 +3,10 @@
 
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/gemm/stack.hpp"
-#include "ops/moe/stacked.hpp"
-#include "ops/moe/twin.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/gemm/problem.hpp"
+#include "ops/moe/call.hpp"
+#include "ops/moe/stacked/op.hpp"
+#include "ops/rowwise/rows.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/fp8.hpp"
 

@@ -1,9 +1,8 @@
 // The kernels of the n-gram hash and gate.
 #include "core/launch.cuh"
-#include "ops/ngram/gate_order.hpp"
-#include "ops/ngram/hasher.hpp"
-#include "ops/ngram/kernels.hpp"
-#include "ops/norm/sums.cuh"
+#include "ops/ngram/op.hpp"
+#include "ops/ngram/order.hpp"
+#include "ops/rowwise/norm/kernels/sums.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

@@ -1,13 +1,18 @@
-// Checks and twin of SwiGLU.
+// Checks and twins of SwiGLU, alone and with the FP8 quantizer.
+#include "ops/rowwise/activation/op.hpp"
+
+#include <cmath>
+
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
+#include "core/overlap_checker.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/activation/check.hpp"
-#include "ops/activation/kernels.hpp"
-#include "ops/activation/order.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/activation/order.hpp"
+#include "ops/rowwise/quantize/op.hpp"
+#include "ops/rowwise/rows.hpp"
+#include "samebits/activation.hpp"
 
 namespace samebits {
 namespace {
@@ -22,6 +27,14 @@ SAMEBITS_CPU_CLONES void swiglu_row(Activation activation, const Matrix& gate, c
 }
 
 }  // namespace
+
+void check_activation(const Checker& check, const Activation& activation) {
+  check.require(activation.kind <= Activation::Kind::gelu_tanh, "there is no activation {}",
+                static_cast<int>(activation.kind));
+  check.require(std::isfinite(activation.alpha) && activation.limit > 0,
+                "the activation's alpha must be finite and its limit positive, not {} and {}",
+                activation.alpha, activation.limit);
+}
 
 template <>
 struct OpTraits<SwiGlu> {
@@ -48,5 +61,32 @@ struct OpTraits<SwiGlu> {
 };
 
 SAMEBITS_DEFINE_OP(SwiGlu);
+
+// The twin's last step.
+extern template Plan run(const Fp8Quantize&, const Launch&);
+
+template <>
+struct OpTraits<SwiGluQuantize> {
+  static Device check(const SwiGluQuantize& op) {
+    OverlapChecker check(SwiGluQuantize::kName);
+    check.read("gate", op.gate).dtype(kHalfTypes).matrix();
+    check.read("up", op.up).dtype(op.gate.dtype).shape(op.gate.shape).matrix();
+    check_quantized(check, op.q, op.scale, op.gate.shape);
+    check_activation(check, op.activation);
+    return check.finish();
+  }
+  static bool is_empty(const SwiGluQuantize& op) { return op.gate.elements() == 0; }
+  static void twin(const SwiGluQuantize& op) {
+    const Tensor activated(op.gate.dtype, op.gate.shape);
+    run(SwiGlu{.gate = op.gate, .up = op.up, .out = activated, .activation = op.activation});
+    run(Fp8Quantize{.x = activated, .q = op.q, .scale = op.scale, .ue8m0 = op.ue8m0});
+  }
+  static auto kernels() { return swiglu_quantize_kernels(); }
+  static TuningKey key(const SwiGluQuantize& op) {
+    return {SwiGluQuantize::kName, leading_rows(op.gate), {{{"width", op.gate.shape[-1]}}}};
+  }
+};
+
+SAMEBITS_DEFINE_OP(SwiGluQuantize);
 
 }  // namespace samebits

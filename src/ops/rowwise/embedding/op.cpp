@@ -1,11 +1,12 @@
 // Checks and twin of the embedding.
+#include "ops/rowwise/embedding/op.hpp"
+
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
-#include "ops/embedding/kernels.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/launch.cuh"
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits {
 

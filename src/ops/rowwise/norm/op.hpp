@@ -8,6 +8,12 @@
 
 namespace samebits {
 
+// Not included, since nvcc cannot compile every version of fmt.
+class Checker;
+
+// For every op that holds an RMSNorm.
+void check_epsilon(const Checker& check, float epsilon);
+
 std::span<const Variant<RmsNorm>> rms_norm_kernels();
 std::span<const Variant<RmsNormQuantize>> rms_norm_quantize_kernels();
 

@@ -8,7 +8,7 @@
 
 #include "core/portable.hpp"
 #include "numerics/formats.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/rows.hpp"
 #include "samebits/norm.hpp"
 
 namespace samebits {

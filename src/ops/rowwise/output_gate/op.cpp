@@ -1,10 +1,12 @@
 // Checks and twins of attention's output gate. See docs/orders/output-gate.md.
+#include "ops/rowwise/output_gate/op.hpp"
+
 #include "core/dispatch.hpp"
+#include "core/overlap_checker.hpp"
 #include "core/parallel.hpp"
 #include "numerics/elementary.hpp"
-#include "ops/fp8/quantize_check.hpp"
-#include "ops/output_gate/kernels.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/quantize/op.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 namespace {

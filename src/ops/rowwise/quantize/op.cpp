@@ -1,14 +1,15 @@
 // Checks and twins of the activation and weight quantizers.
+#include "ops/rowwise/quantize/op.hpp"
+
 #include <algorithm>
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "core/matrix.hpp"
+#include "core/overlap_checker.hpp"
 #include "core/parallel.hpp"
-#include "ops/fp8/quantize_check.hpp"
-#include "ops/fp8/quantize_kernels.hpp"
-#include "ops/fp8/quantize_order.hpp"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/quantize/order.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 namespace {
@@ -47,6 +48,11 @@ void quantize_twin(const Matrix& x, const Matrix& q, const Matrix& scale, std::i
   parallel_for(scale.rows * scale.columns, rows_per_piece(block_rows * kFp8Block), quantize_blocks);
 }
 
+void check_scale_count(const Checker& check, const TensorView& scale) {
+  check.require(scale.elements() <= kMaxExtent, "scale has shape {}, past the limit of {} scales",
+                to_string(scale.shape), kMaxExtent);
+}
+
 void check_outputs(Checker& check, std::string_view x_name, const TensorView& x, const TensorView& q,
                    const TensorView& scale, const Dims& scale_shape) {
   check.tensor("q", q).dtype(DType::e4m3).shape(x.shape).matrix().apart_from(x_name, x);
@@ -60,6 +66,12 @@ void check_outputs(Checker& check, std::string_view x_name, const TensorView& x,
 }
 
 }  // namespace
+
+void check_quantized(OverlapChecker& check, const TensorView& q, const TensorView& scale, const Dims& shape) {
+  check.written("q", q).dtype(DType::e4m3).shape(shape).matrix();
+  check.written("scale", scale).dtype(DType::f32).shape(with_last(shape, fp8_blocks(shape[-1]))).matrix();
+  check_scale_count(check, scale);
+}
 
 template <>
 struct OpTraits<Fp8Quantize> {

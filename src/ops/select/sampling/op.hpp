@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/matrix.hpp"
-#include "ops/sampling/sample_order.hpp"
+#include "core/variant.hpp"
+#include "ops/select/sampling/order.hpp"
+#include "samebits/sampling.hpp"
 
 namespace samebits::sampling {
 
@@ -82,3 +85,10 @@ struct Call {
 void sample_row(const Call& call, std::int64_t row);
 
 }  // namespace samebits::sampling
+
+namespace samebits {
+
+std::span<const Variant<GreedyChoice>> greedy_choice_kernels();
+std::span<const Variant<Sample>> sample_kernels();
+
+}  // namespace samebits

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "ops/sampling/order.hpp"
-#include "ops/sampling/sample_call.hpp"
+#include "ops/select/sampling/op.hpp"
+#include "ops/select/sampling/order.hpp"
 
 namespace samebits::sampling {
 namespace {

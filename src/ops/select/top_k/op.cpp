@@ -1,4 +1,6 @@
 // Checks, twin and dispatch of top-k.
+#include "ops/select/top_k/op.hpp"
+
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -7,9 +9,7 @@
 #include "core/dispatch.hpp"
 #include "core/parallel.hpp"
 #include "core/power_of_two.hpp"
-#include "ops/rows/rows.hpp"
-#include "ops/top_k/call.hpp"
-#include "ops/top_k/kernels.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits {
 namespace {

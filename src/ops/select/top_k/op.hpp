@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/matrix.hpp"
+#include "core/variant.hpp"
 #include "numerics/rank.hpp"
 #include "samebits/top_k.hpp"
 
@@ -38,5 +40,7 @@ inline Call call_of(const TopK& op) {
           .width = static_cast<int>(op.scores.shape[1]),
           .chosen = static_cast<int>(op.indices.shape[1])};
 }
+
+std::span<const Variant<TopK>> kernels();
 
 }  // namespace samebits::top_k

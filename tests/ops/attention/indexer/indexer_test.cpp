@@ -3,7 +3,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "core/dry_run.hpp"
 #include "numerics/tensor_core.hpp"
-#include "ops/indexer/layer.hpp"
+#include "ops/attention/indexer/layer.hpp"
 #include "samebits/norm.hpp"
 #include "samebits/rope.hpp"
 #include "samebits/top_k.hpp"

@@ -1,4 +1,4 @@
-#include "ops/indexer/layer.hpp"
+#include "ops/attention/indexer/layer.hpp"
 
 #include "core/portable.hpp"
 #include "samebits/rope.hpp"

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "ops/exl3/layer.hpp"
+#include "ops/gemm/exl3/layer.hpp"
 #include "reference/exl3.hpp"
 
 namespace samebits::testing {

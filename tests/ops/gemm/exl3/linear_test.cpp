@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "numerics/tensor_core.hpp"
-#include "ops/exl3/layer.hpp"
-#include "ops/exl3/order.hpp"
+#include "ops/gemm/exl3/layer.hpp"
+#include "ops/gemm/exl3/order.hpp"
 #include "reference/exl3.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"

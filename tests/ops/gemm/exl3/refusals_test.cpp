@@ -1,4 +1,4 @@
-#include "ops/exl3/layer.hpp"
+#include "ops/gemm/exl3/layer.hpp"
 
 namespace samebits::testing {
 namespace {

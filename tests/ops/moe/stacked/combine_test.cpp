@@ -1,4 +1,4 @@
-#include "ops/stacked_moe/layer.hpp"
+#include "ops/moe/stacked/layer.hpp"
 #include "samebits/moe_combine.hpp"
 #include "support/row_ops.hpp"
 

@@ -1,10 +1,10 @@
 // Fp8Moe and DenseMoe against the ops that they are made of.
-#include "ops/stacked_moe/layer.hpp"
+#include "ops/moe/stacked/layer.hpp"
 
 #include <cmath>
 
 #include "numerics/elementary.hpp"
-#include "ops/gemm/stack.hpp"
+#include "ops/gemm/problem.hpp"
 #include "samebits/dense.hpp"
 #include "support/row_ops.hpp"
 

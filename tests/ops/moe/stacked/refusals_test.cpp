@@ -1,4 +1,4 @@
-#include "ops/stacked_moe/layer.hpp"
+#include "ops/moe/stacked/layer.hpp"
 
 namespace samebits::testing {
 namespace {

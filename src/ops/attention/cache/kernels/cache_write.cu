@@ -2,7 +2,7 @@
 #include <array>
 
 #include "core/launch.cuh"
-#include "ops/attention/backends.hpp"
+#include "ops/attention/cache/op.hpp"
 #include "ops/attention/layout.hpp"
 #include "ptx/dependent_launch.cuh"
 

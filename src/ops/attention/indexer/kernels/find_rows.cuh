@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/indexer/batch.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/attention/indexer/op.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::indexer {
 

@@ -6,10 +6,10 @@
 #include <array>
 
 #include "core/launch.cuh"
-#include "ops/indexer/find_rows.cuh"
-#include "ops/indexer/order.hpp"
-#include "ops/indexer/prepare.hpp"
-#include "ops/rope/order.hpp"
+#include "ops/attention/indexer/kernels/find_rows.cuh"
+#include "ops/attention/indexer/op.hpp"
+#include "ops/attention/indexer/order.hpp"
+#include "ops/attention/rope/order.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::indexer {

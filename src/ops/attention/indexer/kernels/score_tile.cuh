@@ -8,8 +8,8 @@
 //   head                 0  1  0  1  0  1  0  1  2  3  2  3  2  3  2  3
 #pragma once
 
-#include "ops/indexer/order.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/attention/indexer/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 

@@ -1,5 +1,5 @@
 // Scoring on mma.sync, and the way from a schedule to its kernel.
-#include "ops/indexer/scores_kernel.cuh"
+#include "ops/attention/indexer/kernels/scores_kernel.cuh"
 
 namespace samebits::indexer {
 

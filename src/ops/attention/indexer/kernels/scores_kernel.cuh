@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/indexer/find_rows.cuh"
-#include "ops/indexer/score_tile.cuh"
-#include "ops/indexer/score_variants.hpp"
+#include "ops/attention/indexer/kernels/find_rows.cuh"
+#include "ops/attention/indexer/kernels/score_tile.cuh"
+#include "ops/attention/indexer/kernels/variants.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/dependent_launch.cuh"

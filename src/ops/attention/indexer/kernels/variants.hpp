@@ -10,7 +10,7 @@
 #include "core/power_of_two.hpp"
 #include "core/tuning_key.hpp"
 #include "core/variant.hpp"
-#include "ops/indexer/scores.hpp"
+#include "ops/attention/indexer/op.hpp"
 
 namespace samebits::indexer {
 

@@ -6,12 +6,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/block.cuh"
-#include "ops/attention/call.hpp"
-#include "ops/attention/paged_loader.cuh"
-#include "ops/attention/partials.cuh"
-#include "ops/attention/tile.cuh"
-#include "ops/attention/tile_ring.cuh"
+#include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/tile.cuh"
+#include "ops/attention/kernels/tile_ring.cuh"
+#include "ops/attention/paged/kernels/paged_loader.cuh"
+#include "ops/attention/paged/kernels/partials.cuh"
+#include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "core/divisor.hpp"
-#include "ops/attention/block.cuh"
-#include "ops/attention/call.hpp"
+#include "ops/attention/kernels/block.cuh"
+#include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::attention {

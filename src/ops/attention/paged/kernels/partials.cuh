@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "core/divisor.hpp"
-#include "ops/attention/block.cuh"
-#include "ops/attention/call.hpp"
-#include "ops/attention/merge.cuh"
+#include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/merge.cuh"
+#include "ops/attention/paged/op.hpp"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/registers.cuh"
 

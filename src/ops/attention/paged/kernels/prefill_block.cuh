@@ -11,9 +11,9 @@
 #include <cstdint>
 
 #include "core/divisor.hpp"
-#include "ops/attention/block.cuh"
-#include "ops/attention/call.hpp"
+#include "ops/attention/kernels/block.cuh"
 #include "ops/attention/order.hpp"
+#include "ops/attention/paged/op.hpp"
 #include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"

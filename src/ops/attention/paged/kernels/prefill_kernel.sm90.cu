@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include "core/launch.cuh"
-#include "ops/attention/prefill.hpp"
-#include "ops/attention/prefill_loader.cuh"
-#include "ops/attention/prefill_math.cuh"
+#include "ops/attention/paged/kernels/prefill_loader.cuh"
+#include "ops/attention/paged/kernels/prefill_math.cuh"
+#include "ops/attention/paged/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::attention::prefill {

@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/prefill_block.cuh"
-#include "ops/attention/tile.cuh"
+#include "ops/attention/kernels/tile.cuh"
+#include "ops/attention/paged/kernels/prefill_block.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::attention::prefill {

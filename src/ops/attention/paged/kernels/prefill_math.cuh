@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/prefill_block.cuh"
+#include "ops/attention/paged/kernels/prefill_block.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/wgmma_halves.cuh"

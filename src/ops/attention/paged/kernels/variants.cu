@@ -5,9 +5,8 @@
 #include <numeric>
 
 #include "core/launch.cuh"
-#include "ops/attention/backends.hpp"
-#include "ops/attention/paged_kernel.cuh"
-#include "ops/attention/prefill.hpp"
+#include "ops/attention/paged/kernels/paged_kernel.cuh"
+#include "ops/attention/paged/op.hpp"
 
 namespace samebits::attention {
 namespace {

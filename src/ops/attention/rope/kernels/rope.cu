@@ -1,11 +1,11 @@
 // The kernel of RoPE. A thread rotates an octet of a head's low half with its partner, or copies one octet of
 // the columns that do not rotate.
 #include "core/matrix.hpp"
-#include "ops/rope/kernels.hpp"
-#include "ops/rope/order.hpp"
-#include "ops/rows/octet.cuh"
-#include "ops/rows/row_grid.cuh"
-#include "ops/rows/rows.hpp"
+#include "ops/attention/rope/op.hpp"
+#include "ops/attention/rope/order.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/rows.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

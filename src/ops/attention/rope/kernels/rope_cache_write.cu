@@ -6,14 +6,14 @@
 
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
-#include "ops/norm/sums.cuh"
-#include "ops/rope/kernels.hpp"
-#include "ops/rope/order.hpp"
-#include "ops/rows/narrowed.cuh"
-#include "ops/rows/row_grid.cuh"
+#include "ops/attention/rope/op.hpp"
+#include "ops/attention/rope/order.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/norm/kernels/sums.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
-#include "ptx/settled.cuh"
 
 namespace samebits {
 namespace {

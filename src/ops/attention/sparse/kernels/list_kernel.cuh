@@ -7,13 +7,13 @@
 #include <cstdint>
 
 #include "core/launch.cuh"
-#include "ops/attention/tile.cuh"
-#include "ops/attention/tile_ring.cuh"
-#include "ops/rows/octet.cuh"
-#include "ops/sparse/list_loader.cuh"
+#include "ops/attention/kernels/tile.cuh"
+#include "ops/attention/kernels/tile_ring.cuh"
+#include "ops/attention/sparse/kernels/list_loader.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
-#include "ptx/settled.cuh"
 
 namespace samebits::sparse {
 

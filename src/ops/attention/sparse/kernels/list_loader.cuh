@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/block.cuh"
-#include "ops/sparse/call.hpp"
+#include "ops/attention/kernels/block.cuh"
+#include "ops/attention/sparse/op.hpp"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::sparse {

@@ -1,8 +1,7 @@
 #include "core/launch.cuh"
-#include "ops/attention/merge.cuh"
-#include "ops/rows/octet.cuh"
-#include "ops/sparse/backends.hpp"
-#include "ops/sparse/call.hpp"
+#include "ops/attention/kernels/merge.cuh"
+#include "ops/attention/sparse/op.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/registers.cuh"
 

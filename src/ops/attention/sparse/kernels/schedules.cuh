@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/workspace.hpp"
-#include "ops/sparse/backends.hpp"
-#include "ops/sparse/list_kernel.cuh"
+#include "ops/attention/sparse/kernels/list_kernel.cuh"
+#include "ops/attention/sparse/op.hpp"
 
 namespace samebits::sparse {
 

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "ops/sparse/schedules.cuh"
+#include "ops/attention/sparse/kernels/schedules.cuh"
 
 namespace samebits::sparse {
 namespace {

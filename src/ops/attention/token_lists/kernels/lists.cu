@@ -1,5 +1,5 @@
-#include "ops/rows/row_grid.cuh"
-#include "ops/sparse/lists.hpp"
+#include "ops/attention/token_lists/op.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 

@@ -1,4 +1,4 @@
-#include "ops/gemm/tile_kernel.cuh"
+#include "ops/gemm/kernels/tile_kernel.cuh"
 
 namespace samebits {
 

@@ -1,9 +1,9 @@
-// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in gemm_tiles_*.cu.
-#include "ops/dense/gemm_variants.hpp"
+// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in tiles_*.cu.
+#include "ops/gemm/dense/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "numerics/formats.hpp"
-#include "ops/gemm/variants.hpp"
+#include "ops/gemm/kernels/variants.hpp"
 
 namespace samebits::dense {
 namespace {

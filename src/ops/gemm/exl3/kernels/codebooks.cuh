@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/exl3/problem.hpp"
+#include "ops/gemm/exl3/kernels/problem.hpp"
 #include "ptx/target.cuh"
 
 namespace samebits::exl3 {

@@ -2,8 +2,8 @@
 #include <array>
 
 #include "core/launch.cuh"
-#include "ops/exl3/kernels.hpp"
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
+#include "ops/gemm/exl3/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3 {

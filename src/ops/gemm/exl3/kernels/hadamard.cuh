@@ -2,8 +2,8 @@
 // each, and all lanes of a warp call these together.
 #pragma once
 
-#include "ops/exl3/stages.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::exl3 {
 

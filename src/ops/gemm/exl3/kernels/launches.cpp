@@ -1,4 +1,4 @@
-#include "ops/exl3/route.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
 
 #include <algorithm>
 #include <vector>

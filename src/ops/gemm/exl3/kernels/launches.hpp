@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
+#include <string_view>
 
-#include "ops/exl3/problem.hpp"
+#include "core/variant.hpp"
+#include "ops/gemm/exl3/kernels/problem.hpp"
 #include "samebits/exl3_linears.hpp"
 
 namespace samebits::exl3 {
@@ -60,5 +63,36 @@ void launch_tile_product(Jobs jobs, const Launch& launch);
 // The same tiles on mma.sync, for the portable set. `Rows` is 16, 32, 64 or 128. Layers share one launch.
 template <int Rows>
 void launch_mma_product(Jobs jobs, const Launch& launch);
+
+// How a variant strings the stages together, and shares out its workspace.
+struct Route {
+  InputLayout layout;
+  int tile_rows;
+  bool transforms_input;  // The product does, so that no kernel runs before it.
+  bool splits;            // The product leaves partials for the output transform.
+};
+
+using Product = std::function<void(Jobs, const Launch&)>;
+
+// At most the size of Q in f16: a call with more rows than that allows is run in parts.
+std::size_t workspace_bytes(const Problem& problem, const Route& route);
+
+void launch_route(const Problem& problem, const Route& route, const Product& product, const Launch& launch);
+
+// The same for layers that share their launches, and take all of their rows at once.
+std::size_t workspace_bytes_together(std::span<const Problem> problems, const Route& route);
+void launch_together(std::span<const Problem> problems, const Route& route, const Product& product,
+                     const Launch& launch);
+
+// A linear variant in terms of a Problem, which lets a measurement run it with other segments.
+struct Schedule {
+  std::string_view name;
+  Route route;
+  void (*product)(Jobs, const Launch&);
+  bool (*takes)(const Problem&);
+  Sets sets = Sets::hopper;
+};
+
+std::span<const Schedule> linear_schedules();
 
 }  // namespace samebits::exl3

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/exl3/mma_tile.cuh"
-#include "ops/exl3/shared_launch.cuh"
-#include "ops/exl3/stages.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/gemm/exl3/kernels/mma_tile.cuh"
+#include "ops/gemm/exl3/kernels/shared_launch.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3 {

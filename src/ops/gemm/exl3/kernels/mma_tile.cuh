@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/exl3/hadamard.cuh"
-#include "ops/exl3/pair_windows.cuh"
+#include "ops/gemm/exl3/kernels/hadamard.cuh"
+#include "ops/gemm/exl3/kernels/pair_windows.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::exl3 {

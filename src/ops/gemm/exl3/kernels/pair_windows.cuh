@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 
 namespace samebits::exl3 {
 

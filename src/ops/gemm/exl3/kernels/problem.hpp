@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/matrix.hpp"
-#include "ops/exl3/order.hpp"
+#include "ops/gemm/exl3/order.hpp"
 #include "samebits/exl3.hpp"
 
 namespace samebits::exl3 {

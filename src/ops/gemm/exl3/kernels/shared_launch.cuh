@@ -7,8 +7,8 @@
 #include <limits>
 #include <span>
 
-#include "ops/exl3/stages.hpp"
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 
 namespace samebits::exl3 {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "ops/exl3/tile_sums.cuh"
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/tile_sums.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 #include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_from_registers.cuh"

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "ops/exl3/loading.cuh"
-#include "ops/exl3/stages.hpp"
-#include "ops/exl3/tile_sums.cuh"
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/gemm/exl3/kernels/loading.cuh"
+#include "ops/gemm/exl3/kernels/tile_sums.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 #include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_from_registers.cuh"

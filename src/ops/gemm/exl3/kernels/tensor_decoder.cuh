@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/exl3/trellis.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 
 namespace samebits::exl3 {
 

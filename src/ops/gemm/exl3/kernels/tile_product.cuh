@@ -7,9 +7,9 @@
 #include <type_traits>
 
 #include "core/launch.cuh"
-#include "ops/exl3/shared_launch.cuh"
-#include "ops/exl3/short_feed.cuh"
-#include "ops/exl3/tall_feed.cuh"
+#include "ops/gemm/exl3/kernels/shared_launch.cuh"
+#include "ops/gemm/exl3/kernels/short_mainloop.cuh"
+#include "ops/gemm/exl3/kernels/tall_mainloop.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3 {

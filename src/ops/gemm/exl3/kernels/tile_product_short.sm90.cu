@@ -1,4 +1,4 @@
-#include "ops/exl3/tile_product.cuh"
+#include "ops/gemm/exl3/kernels/tile_product.cuh"
 
 namespace samebits::exl3 {
 

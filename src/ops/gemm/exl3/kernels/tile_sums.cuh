@@ -1,8 +1,8 @@
 // What becomes of a tile's sums: segments are added in order, and then stored as partials or as output.
 #pragma once
 
-#include "ops/exl3/hadamard.cuh"
-#include "ops/exl3/tile_task.cuh"
+#include "ops/gemm/exl3/kernels/hadamard.cuh"
+#include "ops/gemm/exl3/kernels/tile_task.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/prefetch.cuh"
 #include "ptx/registers.cuh"

@@ -3,7 +3,7 @@
 
 #include "core/divisor.hpp"
 #include "core/tensor_map.cuh"
-#include "ops/exl3/problem.hpp"
+#include "ops/gemm/exl3/kernels/problem.hpp"
 #include "ptx/wgmma.cuh"
 
 namespace samebits::exl3 {

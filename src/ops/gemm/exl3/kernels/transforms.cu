@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "ops/exl3/hadamard.cuh"
-#include "ops/exl3/stages.hpp"
+#include "ops/gemm/exl3/kernels/hadamard.cuh"
+#include "ops/gemm/exl3/kernels/launches.hpp"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/prefetch.cuh"
 

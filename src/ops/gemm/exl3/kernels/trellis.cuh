@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "ops/exl3/codebooks.cuh"
-#include "ops/exl3/problem.hpp"
+#include "ops/gemm/exl3/kernels/codebooks.cuh"
+#include "ops/gemm/exl3/kernels/problem.hpp"
 #include "ptx/mma.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/tma.cuh"

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "core/kernel_set.hpp"
-#include "ops/exl3/kernels.hpp"
+#include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/gemm/exl3/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
 namespace samebits::exl3 {

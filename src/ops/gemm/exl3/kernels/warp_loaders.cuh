@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/exl3/loading.cuh"
-#include "ops/exl3/tensor_decoder.cuh"
+#include "ops/gemm/exl3/kernels/loading.cuh"
+#include "ops/gemm/exl3/kernels/tensor_decoder.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::exl3 {

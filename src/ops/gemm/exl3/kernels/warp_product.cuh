@@ -7,9 +7,9 @@
 
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
-#include "ops/exl3/hadamard.cuh"
-#include "ops/exl3/shared_launch.cuh"
-#include "ops/exl3/warp_feeds.cuh"
+#include "ops/gemm/exl3/kernels/hadamard.cuh"
+#include "ops/gemm/exl3/kernels/shared_launch.cuh"
+#include "ops/gemm/exl3/kernels/warp_loaders.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/dependent_launch.cuh"

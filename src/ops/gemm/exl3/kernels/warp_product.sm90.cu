@@ -1,4 +1,4 @@
-#include "ops/exl3/warp_product.cuh"
+#include "ops/gemm/exl3/kernels/warp_product.cuh"
 
 namespace samebits::exl3 {
 

@@ -1,4 +1,4 @@
-// The schedule of the FP8 GEMM for few rows; gemm_split.cu has the kernel.
+// The schedule of the FP8 GEMM for few rows; split.sm90.cu has the kernel.
 #pragma once
 
 #include "ops/gemm/problem.hpp"

@@ -11,7 +11,7 @@
 
 #include "core/launch.cuh"
 #include "core/tensor_map.cuh"
-#include "ops/fp8/gemm_split.hpp"
+#include "ops/gemm/fp8/kernels/split.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/registers.cuh"

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "core/gpu.hpp"
-#include "ops/fp8/gemm_split.hpp"
+#include "ops/gemm/fp8/kernels/split.hpp"
 
 namespace samebits::fp8 {
 

@@ -1,10 +1,10 @@
-// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in gemm_tiles_*.cu.
-#include "ops/fp8/gemm_variants.hpp"
+// Each of Hopper's variants wins somewhere in the sweep. Their tiles are compiled in tiles_*.cu.
+#include "ops/gemm/fp8/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "numerics/formats.hpp"
-#include "ops/fp8/gemm_split.hpp"
-#include "ops/gemm/variants.hpp"
+#include "ops/gemm/fp8/kernels/split.hpp"
+#include "ops/gemm/kernels/variants.hpp"
 
 namespace samebits::fp8 {
 namespace {

@@ -1,5 +1,5 @@
 #include "core/launch.cuh"
-#include "ops/grouped/block_lists.hpp"
+#include "ops/gemm/grouped/kernels/block_lists.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::grouped {

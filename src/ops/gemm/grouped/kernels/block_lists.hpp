@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/workspace.hpp"
-#include "ops/grouped/product.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
 
 namespace samebits::grouped {
 

@@ -1,9 +1,9 @@
-// The tile kernel of ops/gemm, on tiles that it finds in a list on the device. The multiplying, the scales
-// and the stores are the dense kernel's own, so a row has its bits.
+// The tile kernel of gemm/kernels, on tiles that it finds in a list on the device. The multiplying, the
+// scales and the stores are the dense kernel's own, so a row has its bits.
 #pragma once
 
-#include "ops/gemm/tile_kernel.cuh"
-#include "ops/grouped/loaders.cuh"
+#include "ops/gemm/grouped/kernels/loaders.cuh"
+#include "ops/gemm/kernels/tile_kernel.cuh"
 
 namespace samebits::grouped {
 

@@ -1,4 +1,4 @@
-#include "ops/grouped/kernel.cuh"
+#include "ops/gemm/grouped/kernels/kernel.cuh"
 
 namespace samebits::grouped {
 

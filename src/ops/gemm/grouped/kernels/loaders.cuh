@@ -1,7 +1,7 @@
 // The grouped kernel's two TMA threads. The one that loads weights runs first, so it also chooses the tiles.
 #pragma once
 
-#include "ops/grouped/params.cuh"
+#include "ops/gemm/grouped/kernels/params.cuh"
 #include "ptx/bulk_prefetch.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -52,8 +52,8 @@ __device__ __forceinline__ ChosenTile tile_at(const Params& p, int index, int bl
   unsigned others = ~0U;  // The blocks of the window that are not of this group.
 #pragma unroll
   for (int i = 0; i < kWindow; ++i) {
-    const int group = __ldcg(&p.list.blocks[min(own - place + i, block_count - 1)].expert);
-    if (group == block.expert && own - place + i < block_count) others &= ~(1U << i);
+    const int group = __ldcg(&p.list.blocks[min(own - place + i, block_count - 1)].group);
+    if (group == block.group && own - place + i < block_count) others &= ~(1U << i);
   }
   const int first = own - place + 32 - __clz(others & ((1U << place) - 1));
   const int joined = own + __ffs(others >> place) - 1 - first;
@@ -64,7 +64,7 @@ __device__ __forceinline__ ChosenTile tile_at(const Params& p, int index, int bl
   }
   const int projection = column_tile < p.projection_tiles ? 0 : 1;
   return {{block.first_row, block.rows, (column_tile - projection * p.projection_tiles) * Columns,
-           block.expert, projection},
+           block.group, projection},
           joined > 1};
 }
 

@@ -1,8 +1,9 @@
 // What the host tells the grouped kernel, and the queue by which its warps learn of their tiles.
 #pragma once
 
-#include "ops/gemm/tile_params.cuh"
-#include "ops/grouped/product.hpp"
+#include "core/divisor.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/gemm/kernels/tile_params.cuh"
 
 namespace samebits::grouped {
 

@@ -1,9 +1,10 @@
 // Turns a product and a schedule into the grouped kernel's parameters.
 #include <algorithm>
 
+#include "core/divisor.hpp"
 #include "core/tensor_map.cuh"
 #include "numerics/formats.hpp"
-#include "ops/grouped/params.cuh"
+#include "ops/gemm/grouped/kernels/params.cuh"
 
 namespace samebits::grouped {
 namespace {

@@ -1,9 +1,9 @@
 // The public grouped GEMMs on a GPU: one launch lists the blocks of rows, and one multiplies them.
-#include "ops/grouped/fp8_kernels.hpp"
+#include "ops/gemm/grouped/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
-#include "ops/grouped/block_lists.hpp"
-#include "ops/grouped/variants.hpp"
+#include "ops/gemm/grouped/kernels/block_lists.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
 
 namespace samebits::grouped {
 namespace {

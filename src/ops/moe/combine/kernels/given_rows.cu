@@ -1,7 +1,7 @@
 // MoeCombine on a GPU: the layers' own sum, after a launch that says where each route lies.
 #include "core/launch.cuh"
-#include "ops/moe/combine_op.hpp"
-#include "ops/moe/packing.hpp"
+#include "ops/moe/combine/op.hpp"
+#include "ops/moe/kernels/packing.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::moe {

@@ -1,9 +1,9 @@
 // The row phases as light kernels of their own, a team to a block.
 #include "core/launch.cuh"
-#include "ops/exl3_moe/launches.hpp"
-#include "ops/exl3_moe/row_phases.cuh"
-#include "ops/moe/combine_in_lanes.cuh"
-#include "ops/moe/few_routes.cuh"
+#include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/exl3/kernels/row_phases.cuh"
+#include "ops/moe/kernels/combine_in_lanes.cuh"
+#include "ops/moe/kernels/few_routes.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3_moe {

@@ -3,9 +3,9 @@
 #include <cooperative_groups.h>
 #include <cuda/atomic>
 
-#include "ops/exl3_moe/product_kernel.cuh"
-#include "ops/exl3_moe/row_phases.cuh"
-#include "ops/moe/few_routes.cuh"
+#include "ops/moe/exl3/kernels/product_kernel.cuh"
+#include "ops/moe/exl3/kernels/row_phases.cuh"
+#include "ops/moe/kernels/few_routes.cuh"
 
 namespace samebits::exl3_moe {
 namespace {

@@ -3,8 +3,8 @@
 // so the height changes no bit.
 #pragma once
 
-#include "ops/exl3/tensor_decoder.cuh"
-#include "ops/exl3_moe/product_memory.cuh"
+#include "ops/gemm/exl3/kernels/tensor_decoder.cuh"
+#include "ops/moe/exl3/kernels/product_memory.cuh"
 #include "ptx/wgmma_from_registers.cuh"
 
 namespace samebits::exl3_moe {

@@ -1,9 +1,9 @@
-#include "ops/exl3_moe/layer.hpp"
+#include "ops/moe/exl3/kernels/layer.hpp"
 
 #include <algorithm>
 #include <numeric>
 
-#include "ops/exl3_moe/twin.hpp"
+#include "ops/moe/exl3/op.hpp"
 
 namespace samebits::exl3_moe {
 

@@ -1,12 +1,14 @@
-// One part of an Exl3Moe call as the kernels see it, with the buffers that its phases pass on.
+// One part of an Exl3Moe call as the kernels see it, the buffers that its phases pass on, and the two ways to
+// launch them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
-#include "ops/exl3/problem.hpp"
-#include "ops/exl3_moe/table.hpp"
-#include "ops/moe/packing.hpp"
+#include "ops/gemm/exl3/kernels/problem.hpp"
+#include "ops/moe/exl3/op.hpp"
+#include "ops/moe/kernels/packing.hpp"
 
 namespace samebits::exl3_moe {
 
@@ -86,5 +88,31 @@ std::size_t workspace_bytes(const Exl3Moe& op);
 
 Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling tiling,
                WorkspaceCursor& workspace);
+
+// In tiles of `Rows` rows, which is the height of the layer's blocks.
+template <int Rows>
+void launch_product(const Layer& layer, const Product& product, const Launch& launch);
+
+// The same on mma.sync, for the portable set. `Rows` is 16, 32 or 64.
+template <int Rows>
+void launch_mma_product(const Layer& layer, const Product& product, const Launch& launch);
+
+using ProductLauncher = std::function<void(const Layer&, const Product&, const Launch&)>;
+
+// A dependent launch for each phase.
+void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch);
+
+// All phases in one cooperative grid, with blocks of kShortRows. With many routes, their packing comes before
+// it.
+void launch_grid(const Layer& layer, const Launch& launch);
+
+// Calls launch_layer(layer) for each part of the call.
+template <class LaunchLayer>
+void for_each_layer(const Exl3Moe& op, Tiling tiling, const Launch& launch, const LaunchLayer& launch_layer) {
+  moe::call_of(op.tokens, sizes_of(op)).for_each_part([&](const moe::Call& part) {
+    WorkspaceCursor workspace(launch.workspace.data());
+    launch_layer(layer_of(op.experts, part, tiling, workspace));
+  });
+}
 
 }  // namespace samebits::exl3_moe

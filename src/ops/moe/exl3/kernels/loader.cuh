@@ -1,7 +1,7 @@
 // Filling the ring. Weights and rows have a thread each, so that weights can set out before the rows exist.
 #pragma once
 
-#include "ops/exl3_moe/product_memory.cuh"
+#include "ops/moe/exl3/kernels/product_memory.cuh"
 #include "ptx/bulk_copy.cuh"
 
 namespace samebits::exl3_moe {

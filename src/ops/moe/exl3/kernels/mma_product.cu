@@ -1,8 +1,8 @@
 // FC1 and FC2 in the portable tiles. Several blocks share an SM, and hide each other's search for a task.
 #include "core/launch.cuh"
-#include "ops/exl3/mma_tile.cuh"
-#include "ops/exl3_moe/launches.hpp"
-#include "ops/exl3_moe/tasks.cuh"
+#include "ops/gemm/exl3/kernels/mma_tile.cuh"
+#include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/exl3/kernels/tasks.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3_moe {

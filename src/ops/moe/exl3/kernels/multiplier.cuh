@@ -2,7 +2,7 @@
 // stores.
 #pragma once
 
-#include "ops/exl3_moe/slab_products.cuh"
+#include "ops/moe/exl3/kernels/k_block_products.cuh"
 
 namespace samebits::exl3_moe {
 

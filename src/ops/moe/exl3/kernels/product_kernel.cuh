@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "ops/exl3_moe/launches.hpp"
-#include "ops/exl3_moe/loader.cuh"
-#include "ops/exl3_moe/multiplier.cuh"
+#include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/exl3/kernels/loader.cuh"
+#include "ops/moe/exl3/kernels/multiplier.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::exl3_moe {

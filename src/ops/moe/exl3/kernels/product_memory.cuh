@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/gpu.hpp"
-#include "ops/exl3_moe/tasks.cuh"
+#include "ops/moe/exl3/kernels/tasks.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace samebits::exl3_moe {

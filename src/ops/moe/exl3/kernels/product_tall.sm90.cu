@@ -1,4 +1,4 @@
-#include "ops/exl3_moe/product_kernel.cuh"
+#include "ops/moe/exl3/kernels/product_kernel.cuh"
 
 namespace samebits::exl3_moe {
 

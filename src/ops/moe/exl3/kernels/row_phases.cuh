@@ -1,10 +1,10 @@
 // The phases around the products. Each is cut into shares that one team can do alone.
 #pragma once
 
-#include "ops/activation/octet.cuh"
-#include "ops/exl3/hadamard.cuh"
-#include "ops/exl3_moe/layer.hpp"
-#include "ops/moe/combine.cuh"
+#include "ops/gemm/exl3/kernels/hadamard.cuh"
+#include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/kernels/combine.cuh"
+#include "ops/rowwise/activation/kernels/activate.cuh"
 
 namespace samebits::exl3_moe {
 

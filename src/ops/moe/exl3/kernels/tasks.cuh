@@ -2,7 +2,7 @@
 // warps that carry them out.
 #pragma once
 
-#include "ops/exl3_moe/layer.hpp"
+#include "ops/moe/exl3/kernels/layer.hpp"
 #include "ptx/stage_ring.cuh"
 
 namespace samebits::exl3_moe {
@@ -39,7 +39,7 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
 
   const Experts& experts = layer.experts;
   const moe::RowBlock block{words.x, words.y, words.z};
-  const TableEntry entry = experts.table[block.expert * kProjections + projection];
+  const TableEntry entry = experts.table[block.group * kProjections + projection];
   const int outputs = product.is_fc1 ? entry.intermediate : experts.hidden;
   const int all_slabs = (product.is_fc1 ? experts.hidden : entry.intermediate) / exl3::kSlabSize;
   const int segment_slabs = ceil_div(all_slabs, product.segments);

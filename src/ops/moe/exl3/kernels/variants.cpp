@@ -1,8 +1,7 @@
-#include "ops/exl3_moe/variants.hpp"
-
 #include <array>
 
-#include "ops/exl3_moe/launches.hpp"
+#include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/exl3/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
 namespace samebits::exl3_moe {

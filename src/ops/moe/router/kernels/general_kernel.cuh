@@ -1,9 +1,9 @@
 // Every kind of router, a warp to a row.
 #pragma once
 
-#include "ops/router/order.hpp"
-#include "ops/router/select.cuh"
-#include "ops/router/warp_row.cuh"
+#include "ops/moe/router/kernels/select.cuh"
+#include "ops/moe/router/kernels/warp_row.cuh"
+#include "ops/moe/router/order.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::router {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <type_traits>
 
-#include "ops/router/order.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/moe/router/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/target.cuh"
 
 namespace samebits::router {

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "ops/router/order.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/moe/router/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::router {
 

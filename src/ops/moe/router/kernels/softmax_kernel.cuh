@@ -1,10 +1,10 @@
 // The commonest router: renormalised softmax on aligned rows, chosen by logit. Only the winners need a score.
 #pragma once
 
-#include "ops/router/half_keys.cuh"
-#include "ops/router/order.hpp"
-#include "ops/router/select.cuh"
-#include "ops/router/warp_row.cuh"
+#include "ops/moe/router/kernels/half_keys.cuh"
+#include "ops/moe/router/kernels/select.cuh"
+#include "ops/moe/router/kernels/warp_row.cuh"
+#include "ops/moe/router/order.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::router {

@@ -2,9 +2,9 @@
 #include <type_traits>
 
 #include "core/launch.cuh"
-#include "ops/router/backends.hpp"
-#include "ops/router/general_kernel.cuh"
-#include "ops/router/softmax_kernel.cuh"
+#include "ops/moe/router/kernels/general_kernel.cuh"
+#include "ops/moe/router/kernels/softmax_kernel.cuh"
+#include "ops/moe/router/op.hpp"
 
 namespace samebits::router {
 namespace {

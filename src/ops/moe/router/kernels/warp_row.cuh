@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "ops/router/call.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/moe/router/op.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::router {
 

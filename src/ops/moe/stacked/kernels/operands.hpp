@@ -1,8 +1,8 @@
 // The kernels that make the left operands of a stacked layer's two products, with a row for each packed row.
 #pragma once
 
-#include "ops/gemm/stack.hpp"
-#include "ops/moe/packing.hpp"
+#include "ops/gemm/problem.hpp"
+#include "ops/moe/kernels/packing.hpp"
 
 namespace samebits::moe {
 

@@ -1,9 +1,9 @@
 // Fp8Moe and DenseMoe on a GPU: packing, gather, FC1, activation, FC2 and combine, as dependent launches.
-#include "ops/moe/stacked.hpp"
+#include "ops/moe/stacked/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
-#include "ops/grouped/variants.hpp"
-#include "ops/moe/stacked_operands.hpp"
+#include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/moe/stacked/kernels/operands.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits::moe {

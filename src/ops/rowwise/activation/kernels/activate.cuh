@@ -1,9 +1,20 @@
-// The activation of an octet with no branch between its values.
+// The activation of eight values, also in a form with no branch between them.
 #pragma once
 
-#include "ops/activation/octet.cuh"
+#include "ops/rowwise/activation/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits {
+
+// The usual kind is asked for once, and not for each value.
+__device__ __forceinline__ Octet activate(const Activation& activation, Octet gate, const Octet& up) {
+  const auto apply = [&](const Activation& known) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) gate[i] = activate(known, gate[i], up[i]);
+  };
+  activation.kind == Activation::Kind::swiglu ? apply({}) : apply(activation);
+  return gate;
+}
 
 // The steps of the GPU's IEEE division where nothing can overflow or underflow. The compiler's own has a
 // branch to the other cases after each quotient, so a thread's divisions cannot overlap. The signs are

@@ -1,9 +1,9 @@
 // The kernel of SwiGLU: an octet to a thread.
 #include "core/matrix.hpp"
-#include "ops/activation/kernels.hpp"
-#include "ops/activation/swiglu_octet.cuh"
-#include "ops/rows/octet.cuh"
-#include "ops/rows/row_grid.cuh"
+#include "ops/rowwise/activation/kernels/activate.cuh"
+#include "ops/rowwise/activation/op.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

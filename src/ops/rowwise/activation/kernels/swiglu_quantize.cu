@@ -2,10 +2,10 @@
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
-#include "ops/activation/kernels.hpp"
-#include "ops/activation/swiglu_octet.cuh"
-#include "ops/fp8/quantize_group.cuh"
-#include "ops/rows/narrowed.cuh"
+#include "ops/rowwise/activation/kernels/activate.cuh"
+#include "ops/rowwise/activation/op.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/quantize/kernels/quantize.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

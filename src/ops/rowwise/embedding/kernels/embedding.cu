@@ -1,8 +1,8 @@
 // The kernel of the embedding: an octet to a thread.
 #include "core/matrix.hpp"
-#include "ops/embedding/kernels.hpp"
-#include "ops/rows/octet.cuh"
-#include "ops/rows/row_grid.cuh"
+#include "ops/rowwise/embedding/op.hpp"
+#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

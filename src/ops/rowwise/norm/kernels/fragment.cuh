@@ -1,8 +1,8 @@
 #pragma once
 
-#include "ops/norm/sums.cuh"
+#include "ops/rowwise/norm/kernels/sums.cuh"
+#include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
-#include "ptx/settled.cuh"
 
 namespace samebits {
 

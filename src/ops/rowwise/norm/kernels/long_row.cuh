@@ -3,7 +3,7 @@
 
 #include "core/carve_out.hpp"
 #include "core/launch.cuh"
-#include "ops/norm/share.cuh"
+#include "ops/rowwise/norm/kernels/fragment.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/registers.cuh"

@@ -1,9 +1,9 @@
 // The kernels that norm long rows, without and with the FP8 quantizer.
 #pragma once
 
-#include "ops/fp8/quantize_group.cuh"
-#include "ops/norm/long_row.cuh"
-#include "ops/rows/narrowed.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/norm/kernels/long_row.cuh"
+#include "ops/rowwise/quantize/kernels/quantize.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::norm {

@@ -1,8 +1,8 @@
 // The variants of RMSNorm, and the kernel for short rows.
 #include <bit>
 
-#include "ops/norm/kernels.hpp"
-#include "ops/norm/long_row_kernels.cuh"
+#include "ops/rowwise/norm/kernels/long_row_kernels.cuh"
+#include "ops/rowwise/norm/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

@@ -1,6 +1,6 @@
 // The variants of RMSNorm with the FP8 quantizer.
-#include "ops/norm/kernels.hpp"
-#include "ops/norm/long_row_kernels.cuh"
+#include "ops/rowwise/norm/kernels/long_row_kernels.cuh"
+#include "ops/rowwise/norm/op.hpp"
 
 namespace samebits {
 namespace norm {

@@ -2,8 +2,8 @@
 // lanes, then adjacent warps, are its tree. Absent columns add +0, which changes no sum of squares.
 #pragma once
 
-#include "ops/norm/order.hpp"
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/norm/order.hpp"
 
 namespace samebits {
 

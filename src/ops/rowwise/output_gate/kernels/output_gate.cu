@@ -1,12 +1,12 @@
 // The kernels of attention's output gate: an octet to a thread.
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
-#include "ops/activation/swiglu_octet.cuh"
-#include "ops/fp8/quantize_group.cuh"
-#include "ops/output_gate/kernels.hpp"
-#include "ops/rows/narrowed.cuh"
-#include "ops/rows/row_grid.cuh"
-#include "ops/rows/rows.hpp"
+#include "ops/rowwise/activation/kernels/activate.cuh"
+#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/rowwise/output_gate/op.hpp"
+#include "ops/rowwise/quantize/kernels/quantize.cuh"
+#include "ops/rowwise/rows.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

@@ -1,8 +1,8 @@
 // The kernels of the activation and weight quantizers.
 #include "core/launch.cuh"
 #include "core/matrix.hpp"
-#include "ops/fp8/quantize_group.cuh"
-#include "ops/fp8/quantize_kernels.hpp"
+#include "ops/rowwise/quantize/kernels/quantize.cuh"
+#include "ops/rowwise/quantize/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits {

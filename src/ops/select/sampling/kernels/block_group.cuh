@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cluster.cuh"
 

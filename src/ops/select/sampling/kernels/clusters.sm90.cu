@@ -1,6 +1,6 @@
 // The kernels in which a cluster shares each row.
-#include "ops/sampling/greedy_kernel.cuh"
-#include "ops/sampling/sample_kernel.cuh"
+#include "ops/select/sampling/kernels/greedy_kernel.cuh"
+#include "ops/select/sampling/kernels/sample_kernel.cuh"
 
 namespace samebits {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "ops/sampling/tokens.cuh"
+#include "ops/select/sampling/kernels/tokens.cuh"
 
 namespace samebits::sampling {
 

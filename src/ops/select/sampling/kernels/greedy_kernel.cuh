@@ -4,8 +4,8 @@
 
 #include "core/launch.cuh"
 #include "core/matrix.hpp"
-#include "ops/rows/octet.cuh"
-#include "ops/sampling/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/select/sampling/order.hpp"
 #include "ptx/barrier.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/dependent_launch.cuh"

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "ops/sampling/cutoff.cuh"
-#include "ops/sampling/sample_passes.cuh"
+#include "ops/select/sampling/kernels/cutoff.cuh"
+#include "ops/select/sampling/kernels/sample_passes.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::sampling {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "ops/sampling/sample_call.hpp"
-#include "ops/sampling/tokens.cuh"
+#include "ops/select/sampling/kernels/tokens.cuh"
+#include "ops/select/sampling/op.hpp"
 
 namespace samebits::sampling {
 

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "ops/sampling/sample_order.hpp"
-#include "ops/sampling/team.cuh"
+#include "ops/select/sampling/kernels/block_group.cuh"
+#include "ops/select/sampling/order.hpp"
 #include "ptx/prefetch.cuh"
 
 namespace samebits::sampling {
@@ -19,7 +19,7 @@ __device__ __forceinline__ float largest(const Octet& logits) {
 }
 
 // A thread's share of a row. Blocks take turns by the warp, so that each sees like tokens. Vector is as in
-// octet.cuh.
+// vec8.cuh.
 template <bool Vector>
 class RowShare {
  public:

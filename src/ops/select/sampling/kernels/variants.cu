@@ -1,7 +1,7 @@
 // The variants of the greedy choice and of the sampler, which differ only in how many blocks share a row.
-#include "ops/sampling/greedy_kernel.cuh"
-#include "ops/sampling/kernels.hpp"
-#include "ops/sampling/sample_kernel.cuh"
+#include "ops/select/sampling/kernels/greedy_kernel.cuh"
+#include "ops/select/sampling/kernels/sample_kernel.cuh"
+#include "ops/select/sampling/op.hpp"
 
 namespace samebits {
 namespace {

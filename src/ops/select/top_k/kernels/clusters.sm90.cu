@@ -1,5 +1,5 @@
 // The kernels in which a cluster shares each row.
-#include "ops/top_k/tile_kernel.cuh"
+#include "ops/select/top_k/kernels/tile_kernel.cuh"
 
 namespace samebits::top_k {
 

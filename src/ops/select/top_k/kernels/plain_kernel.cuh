@@ -1,8 +1,8 @@
 // The plain kernel: a block reads its row four times to find the k-th rank byte by byte, and once to write.
 #pragma once
 
-#include "ops/top_k/call.hpp"
-#include "ops/top_k/writer.cuh"
+#include "ops/select/top_k/kernels/writer.cuh"
+#include "ops/select/top_k/op.hpp"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::top_k {

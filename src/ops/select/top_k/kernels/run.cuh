@@ -1,9 +1,9 @@
 // The consecutive scores of a tile that one thread holds in registers, as ranks.
 #pragma once
 
-#include "ops/rows/octet.cuh"
-#include "ops/top_k/call.hpp"
-#include "ops/top_k/search.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ops/select/top_k/kernels/search.cuh"
+#include "ops/select/top_k/op.hpp"
 
 namespace samebits::top_k {
 

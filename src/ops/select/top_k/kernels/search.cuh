@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "numerics/rank.hpp"
-#include "ops/top_k/writer.cuh"
+#include "ops/select/top_k/kernels/writer.cuh"
 #include "ptx/barrier.cuh"
 
 namespace samebits::top_k {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "ops/top_k/run.cuh"
+#include "ops/select/top_k/kernels/run.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::top_k {

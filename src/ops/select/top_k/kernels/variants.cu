@@ -2,9 +2,9 @@
 #include <bit>
 
 #include "core/launch.cuh"
-#include "ops/top_k/kernels.hpp"
-#include "ops/top_k/plain_kernel.cuh"
-#include "ops/top_k/tile_kernel.cuh"
+#include "ops/select/top_k/kernels/plain_kernel.cuh"
+#include "ops/select/top_k/kernels/tile_kernel.cuh"
+#include "ops/select/top_k/op.hpp"
 
 namespace samebits::top_k {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/rows/octet.cuh"
+#include "ops/rowwise/kernels/vec8.cuh"
 
 namespace samebits::top_k {
 
