@@ -1,4 +1,4 @@
-"""Fails on an include that points against the layers of docs/architecture.md: check_layers.py [ROOT]"""
+"""Fails on an include that points against the layers or the op families: check_layers.py [ROOT]"""
 
 import re
 import sys
@@ -13,7 +13,10 @@ STANDS_ON = {
     "src/ops": ["src/ptx"],
     "src/capi": ["src/ops"],
     "src/checkpoint": ["src/ops"],
-    "src/models": ["src/checkpoint"],
+    "src/formats": ["src/checkpoint"],
+    "src/runtime": ["src/formats"],
+    "src/layers": ["src/runtime"],
+    "src/models": ["src/layers"],
     "src/engine": ["src/models"],
     "contract": ["src/engine"],
     "bench": ["contract"],
@@ -22,6 +25,8 @@ STANDS_ON = {
     "tests": ["bench", "fuzz", "src/capi"],
     "examples": ["src/engine", "src/capi"],
 }
+# Each family of src/ops may include itself and those before it.
+FAMILIES = ["rowwise", "select", "gemm", "attention", "moe", "deltanet", "hyper", "ngram"]
 PUBLIC = "include/samebits"
 # Any other public header is an op's.
 PUBLIC_LAYERS = {
@@ -49,6 +54,11 @@ def may_use(layer: str, other: str | None) -> bool:
     return layer == other or any(may_use(base, other) for base in STANDS_ON[layer])
 
 
+def family_of(file: Path) -> str | None:
+    """The folder of src/ops that it is in, if any."""
+    return file.parts[2] if file.parent.is_relative_to("src/ops") and len(file.parts) > 3 else None
+
+
 def includes(root: Path, file: Path) -> Iterator[tuple[int, Path]]:
     """The project's own files that it includes, with their lines."""
     for number, line in enumerate((root / file).read_text().splitlines(), 1):
@@ -64,10 +74,17 @@ def findings(root: Path, file: Path) -> Iterator[str]:
     if layer is None:
         yield f"{file}: is in no layer"
         return
+    family = family_of(file)
+    if family and family not in FAMILIES:
+        yield f"{file}: is in no family"
+        return
+    later_families = FAMILIES[FAMILIES.index(family) + 1 :] if family else []
     enclosure = next((folder for folder in SEE_ONLY_PUBLIC_HEADERS if file.is_relative_to(folder)), None)
     for number, header in includes(root, file):
         if not may_use(layer, layer_of(header)):
             yield f"{file}:{number}: the layer {layer} may not include {header}"
+        elif family_of(header) in later_families:
+            yield f"{file}:{number}: the family {family} may not include {header}"
         elif enclosure and not (header.is_relative_to(PUBLIC) or header.is_relative_to(enclosure)):
             yield f"{file}:{number}: {enclosure} may include only public headers, not {header}"
 

@@ -8,7 +8,8 @@ import pytest
 
 SCRIPT = Path(__file__).parents[2] / "scripts/check_layers.py"
 HEADERS = [
-    *(f"src/{layer}/a.hpp" for layer in ("core", "numerics", "ops", "capi", "engine")),
+    *(f"src/{layer}/a.hpp" for layer in ("core", "numerics", "ops", "capi", "runtime", "layers", "engine")),
+    *(f"src/ops/{family}/a.hpp" for family in ("gemm", "moe")),
     *(f"include/samebits/{name}.hpp" for name in ("tensor", "norm", "engine")),
     "contract/harness/a.hpp",
 ]
@@ -25,7 +26,9 @@ def check(root, file, include):
     ("file", "include"),
     [
         ("src/engine/b.cpp", '"core/a.hpp"'),
-        ("src/ops/norm/b.cu", '"samebits/norm.hpp"'),
+        ("src/ops/rowwise/b.cu", '"samebits/norm.hpp"'),
+        ("src/ops/moe/router/kernels/b.cu", '"ops/gemm/a.hpp"'),
+        ("src/layers/b.cpp", '"runtime/a.hpp"'),
         ("include/samebits/rope.hpp", '"samebits/tensor.hpp"'),
     ],
 )
@@ -37,13 +40,16 @@ def test_an_include_of_an_earlier_layer_passes(file, include, tmp_path):
     ("file", "include", "finding"),
     [
         ("src/core/b.cpp", '"numerics/a.hpp"', ":2: the layer src/core may not include src/numerics/a.hpp"),
-        ("src/ops/norm/b.cuh", '"../../engine/a.hpp"', ":2: the layer src/ops may not"),
+        ("src/ops/rowwise/b.cuh", '"../../engine/a.hpp"', ":2: the layer src/ops may not"),
         ("src/models/b.cpp", '"capi/a.hpp"', ":2: the layer src/models may not"),
         ("src/engine/b.cpp", '"harness/a.hpp"', ":2: the layer src/engine may not"),
         ("src/models/b.cpp", "<samebits/engine.hpp>", ":2: the layer src/models may not"),
         ("include/samebits/op.hpp", '"samebits/norm.hpp"', ":2: the layer src/core may not"),
         ("include/samebits/rope.hpp", '"core/a.hpp"', ":2: include/samebits may include only public"),
         ("contract/reference/b.hpp", '"numerics/a.hpp"', ":2: contract/reference may include only public"),
+        ("src/runtime/b.cpp", '"layers/a.hpp"', ":2: the layer src/runtime may not"),
+        ("src/ops/gemm/fp8/b.cpp", '"ops/moe/a.hpp"', ":2: the family gemm may not include src/ops/moe"),
+        ("src/ops/norm/b.cpp", "<vector>", ": is in no family"),
         ("src/server/b.cpp", "<vector>", ": is in no layer"),
     ],
 )
