@@ -25,33 +25,33 @@ constexpr Size kNarrowGemm{576, 7168};
 constexpr std::array kSegmentCounts{1, 2, 4, 8, 16};
 constexpr int kPrefillRows = 2048;
 
-bool is_plausible(const exl3::Route& route, std::int64_t rows) {
-  if (rows == 1) return route.tile_rows == 8 || route.tile_rows == 32;
-  if (rows == kPrefillRows) return route.tile_rows >= 128;
-  return route.tile_rows >= 16 && route.tile_rows <= rows && !route.transforms_input;
+bool is_plausible(const exl3::LaunchPlan& launch_plan, std::int64_t rows) {
+  if (rows == 1) return launch_plan.tile_rows == 8 || launch_plan.tile_rows == 32;
+  if (rows == kPrefillRows) return launch_plan.tile_rows >= 128;
+  return launch_plan.tile_rows >= 16 && launch_plan.tile_rows <= rows && !launch_plan.transforms_input;
 }
 
 Problem exl3_problem(Pools& pools, std::int64_t m, Size size, int segments) {
   const Exl3Layers layers(pools, {Exl3Codebook::mul1, 4, m, size.n, size.k});
   const auto cut = [=](int index) {
     exl3::Problem call = exl3::problem_of(layers(index % layers.rotation.copies));
-    const int slabs = ceil_div(call.weights.slabs, segments);
-    call.segments = {ceil_div(call.weights.slabs, slabs), slabs};
+    const int k_blocks = ceil_div(call.weights.k_blocks, segments);
+    call.segments = {ceil_div(call.weights.k_blocks, k_blocks), k_blocks};
     return call;
   };
   Problem problem{.rotation = layers.rotation, .work = layers.work, .outputs = {{layers.common.out}}};
   std::size_t bytes = 0;
   for (const exl3::Schedule& schedule : exl3::linear_schedules()) {
     if (schedule.sets == Sets::portable) continue;
-    if (!is_plausible(schedule.route, m) || !schedule.takes(cut(0))) continue;
+    if (!is_plausible(schedule.launch_plan, m) || !schedule.takes(cut(0))) continue;
     problem.variants.push_back(schedule.name);
-    bytes = std::max(bytes, exl3::workspace_bytes(cut(0), schedule.route));
+    bytes = std::max(bytes, exl3::workspace_bytes(cut(0), schedule.launch_plan));
   }
   const std::span workspace = pools.workspace(bytes);
   problem.launch = [=](int index, std::string_view variant, Stream stream) {
     const auto schedule = std::ranges::find(exl3::linear_schedules(), variant, &exl3::Schedule::name);
-    exl3::launch_route(cut(index), schedule->route, schedule->product,
-                       {.stream = stream, .workspace = workspace});
+    exl3::launch_in_parts(cut(index), schedule->launch_plan, schedule->product,
+                          {.stream = stream, .workspace = workspace});
   };
   return problem;
 }

@@ -7,7 +7,7 @@ namespace samebits::ptx {
 // Has a global address worked out before a later wait_for_prior_kernels(). ptxas moves arithmetic past the
 // wait, but not a memory instruction, so this is a prefetch under a condition that never holds.
 template <class T>
-__device__ __forceinline__ T* settled(T* address) {
+__device__ __forceinline__ T* hoisted(T* address) {
   const void* kept = computed_once_global<void>(address);
   asm volatile(
       "{ .reg .pred never; setp.eq.s64 never, %0, -1; @never prefetch.global.L2 [%0]; }" ::"l"(kept));

@@ -76,8 +76,8 @@ SAMEBITS_FOR_EACH_WIDTH(SAMEBITS_WGMMA_FORMATS)
 
 // Starts four chained steps over 128 bytes of K: sum = (keep ? sum : 0) + a b^T.
 template <class Input, int Columns>
-__device__ __forceinline__ void wgmma_slab(Fragment<Columns>& sum, SwizzledRows a, SwizzledRows b,
-                                           bool keep) {
+__device__ __forceinline__ void wgmma_k_block(Fragment<Columns>& sum, SwizzledRows a, SwizzledRows b,
+                                              bool keep) {
 #pragma unroll
   for (int offset = 0; offset < 128; offset += kWgmmaStepBytes) {
     detail::Wgmma<Input, Columns>::issue(sum.values, (a + offset).descriptor(), (b + offset).descriptor(),

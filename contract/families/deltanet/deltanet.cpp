@@ -38,7 +38,7 @@ struct Gating {
   }
 };
 
-// The kernels divide in another way where an octet has a very large or very small gate.
+// The kernels divide in another way where a vector has a very large or very small gate.
 Operand gate_input(DType dtype, std::int64_t rows, std::int64_t heads) {
   return input("z", dtype, {rows, heads * kSize}, bell(3.0F))
       .with({{0, -0.0F}, {8, 50.0F}, {16, 1e-30F}})

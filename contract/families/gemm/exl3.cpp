@@ -8,8 +8,8 @@ namespace samebits::contract {
 namespace {
 
 constexpr const char* kTinyScales = "mcg_b4_m24_n128_k512_tiny";
-constexpr const char* kTwoSlabs = "mcg_b4_m11_n256_k512";
-constexpr const char* kThreeSlabs = "mul1_b4_m11_n256_k768";
+constexpr const char* kTwoKBlocks = "mcg_b4_m11_n256_k512";
+constexpr const char* kThreeKBlocks = "mul1_b4_m11_n256_k768";
 
 template <class Op>
 void decode_as_3inst(Op op, Session& session) {
@@ -41,14 +41,14 @@ void one_by_one(Exl3Linears op, Session& session) {
   for (const Exl3Linear& layer : op.layers) session.run(layer);
 }
 
-template <SlabOrder Order>
+template <KBlockOrder Order>
 void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& session) {
   if constexpr (kHasCuda) {
-    constexpr exl3::Route kRoute{exl3::InputLayout::fragments, kPlainWarpRows, false, true};
+    constexpr exl3::LaunchPlan kLaunchPlan{exl3::InputLayout::fragments, kPlainWarpRows, false, true};
     const exl3::Problem problem = exl3::problem_of(op);
-    const std::span workspace = session.workspace(exl3::workspace_bytes(problem, kRoute));
-    exl3::launch_route(problem, kRoute, std::bind_front(launch_plain_warps, Order),
-                       {.stream = session.stream(), .workspace = workspace});
+    const std::span workspace = session.workspace(exl3::workspace_bytes(problem, kLaunchPlan));
+    exl3::launch_in_parts(problem, kLaunchPlan, std::bind_front(launch_plain_warps, Order),
+                          {.stream = session.stream(), .workspace = workspace});
   }
 }
 
@@ -63,16 +63,16 @@ Spec exl3_decode_spec() {
 Spec exl3_linear_spec() {
   return {Exl3Linear::kName,
           exl3_linear_cases(),
-          {{"mcg decoded as 3inst", Gate::accuracy, kTwoSlabs, decode_as_3inst<Exl3Linear>},
+          {{"mcg decoded as 3inst", Gate::accuracy, kTwoKBlocks, decode_as_3inst<Exl3Linear>},
            {"the bias dropped", Gate::accuracy, "mcg_b2_m33_n129_k257", drop_bias},
            {"the input left subnormal", Gate::bits, kTinyScales, drop_exponent},
            {"the input left subnormal for up to 16 rows", Gate::invariance, kTinyScales,
             drop_exponent_for_few_rows},
-           {"the next load reads tile i + 2", Gate::bits, kThreeSlabs, by_plain_loop<SlabOrder::skips_ahead>,
-            true},
-           {"the last tile decodes the previous tile's words", Gate::bits, kTwoSlabs,
-            by_plain_loop<SlabOrder::stale_last>, true}},
-          {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<SlabOrder::right>, true}}};
+           {"the next load reads tile i + 2", Gate::bits, kThreeKBlocks,
+            by_plain_loop<KBlockOrder::skips_ahead>, true},
+           {"the last tile decodes the previous tile's words", Gate::bits, kTwoKBlocks,
+            by_plain_loop<KBlockOrder::stale_last>, true}},
+          {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<KBlockOrder::right>, true}}};
 }
 
 Spec exl3_linears_spec() {

@@ -56,7 +56,7 @@ struct Layer {
 // Before svh, for the row whose x * suh is `scaled`.
 Values row_bound(const Layer& layer, const Values& scaled) {
   const double least = std::exp2(kRules.least_exponent);
-  const int steps = exl3::segment_slabs(static_cast<int>(scaled.size() / exl3::kSlabSize)) * 4;
+  const int steps = exl3::segment_k_blocks(static_cast<int>(scaled.size() / exl3::kKBlockSize)) * 4;
   const double step_error =
       (kRules.products + 1) * std::exp2(-kRules.aligned_bits) + std::exp2(-kRules.result_bits);
   const double sum_error =

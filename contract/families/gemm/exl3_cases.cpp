@@ -94,7 +94,7 @@ constexpr Shape kShapes[] = {
 std::vector<Shape> all_shapes() {
   std::vector<Shape> shapes(std::begin(kShapes), std::end(kShapes));
   for (const Format& format : all_formats()) shapes.push_back({format, 35, 128, 1152});
-  // One, two and three slabs for each warp.
+  // One, two and three k-blocks for each warp.
   for (const Exl3Codebook codebook : kCodebooks) {
     for (const std::int64_t k : {256, 512, 768}) shapes.push_back({{codebook, 4}, 11, 256, k});
   }

@@ -6,16 +6,16 @@
 
 namespace samebits::contract {
 
-// Which slab's words a warp decodes as slab i.
-enum class SlabOrder : std::uint8_t {
+// Which k-block's words a warp decodes as k-block i.
+enum class KBlockOrder : std::uint8_t {
   right,
-  skips_ahead,  // The load made during slab i reads slab i + 2, or else the last.
-  stale_last,   // The last slab takes the words of the one before it.
+  skips_ahead,  // The load made during k-block i reads k-block i + 2, or else the last.
+  stale_last,   // The last k-block takes the words of the one before it.
 };
 
 inline constexpr int kPlainWarpRows = 8;
 
-// The warp product with a loop that loads a slab and then uses it. Only a build with CUDA defines it.
-void launch_plain_warps(SlabOrder order, exl3::Jobs jobs, const Launch& launch);
+// The warp product with a loop that loads a k-block and then uses it. Only a build with CUDA defines it.
+void launch_plain_warps(KBlockOrder order, exl3::Jobs jobs, const Launch& launch);
 
 }  // namespace samebits::contract

@@ -42,7 +42,7 @@ __global__ void mma_gemm(gemm::Problem p, int width) {
   const int member = static_cast<int>(threadIdx.x) % 4;
   const int top = static_cast<int>(blockIdx.y) * kRows + group;
   const int left = static_cast<int>(blockIdx.x) * kColumns;
-  const int chain_bytes = kScaled ? gemm::kSlabBytes : width;
+  const int chain_bytes = kScaled ? gemm::kKBlockBytes : width;
   float sums[4] = {};
   for (int start = 0; start < width; start += chain_bytes) {
     float chain[4] = {};

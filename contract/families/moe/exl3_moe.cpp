@@ -72,7 +72,7 @@ std::vector<Shape> all_shapes() {
         .top = 2,
         .routes = Routes::skewed,
         .activation = gelu_tanh}},
-      // Blocks of about 90 and 110 rows, and segments of five slabs.
+      // Blocks of about 90 and 110 rows, and segments of five k-blocks.
       {mcg,
        mixed,
        {.tokens = 120, .hidden = 1280, .intermediate = 128, .experts = 4, .top = 3, .captures = false}},

@@ -130,7 +130,7 @@ void keep_the_residual(RmsNormQuantize op, Session& session) {
 
 Case swiglu_case(std::int64_t rows, std::int64_t width, DType dtype, bool ue8m0, std::string_view prefix = "",
                  Activation activation = {}) {
-  // The kernels divide in another way where an octet has a very large or very small gate.
+  // The kernels divide in another way where a vector has a very large or very small gate.
   const Operand gate = input("gate", dtype, {rows, width}, bell(3.0F))
                            .with({{0, -0.0F},
                                   {1, 0.0F},

@@ -38,7 +38,7 @@ void swap_the_operands(OutputGate op, Session& session) {
 
 std::vector<Operand> output_gate_inputs(const Dims& shape, DType dtype) {
   const auto gate_of_row = [&](std::int64_t row) { return (2 * row * shape[1] + 1) * shape[2]; };
-  // The kernels divide in another way where an octet has a gate below -32.
+  // The kernels divide in another way where a vector has a gate below -32.
   const Operand both = input("both", dtype, {shape[0], shape[1], 2 * shape[2]}, bell(3.0F))
                            .with({{gate_of_row(0), -0.0F},
                                   {gate_of_row(0) + 1, kInfinity},

@@ -156,7 +156,7 @@ void keep_one_too_many(SampleOp op, Session& session) {
   session.run(op);
 }
 
-void drop_ragged_octet(SampleOp op, Session& session) {
+void drop_ragged_vec(SampleOp op, Session& session) {
   op.logits = op.logits.slice(1, 0, op.logits.shape[1] / 8 * 8);
   session.run(op);
 }
@@ -186,7 +186,7 @@ Spec sample_spec() {
                 case_of(kAllPairs, 6000), case_of(17, 50257), case_of(17, 151936),
                 case_of(2, SampleOp::kMaxVocabulary)},
       .faults = {{"top-k keeps one too many", Gate::accuracy, "m221_v301", keep_one_too_many},
-                 {"the ragged octet dropped", Gate::bits, "m221_v301", drop_ragged_octet},
+                 {"the ragged octet dropped", Gate::bits, "m221_v301", drop_ragged_vec},
                  {"noise keyed by the place in the batch", Gate::invariance, "m221_v301", key_noise_by_place},
                  {"temperatures baked into the graph", Gate::graphs, "m221_v301", bake_temperatures}}};
 }

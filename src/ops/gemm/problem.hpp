@@ -1,4 +1,4 @@
-// What the FP8 and 16-bit GEMMs have in common: out = a b^T over rows of bytes, cut along K into slabs.
+// What the FP8 and 16-bit GEMMs have in common: out = a b^T over rows of bytes, cut along K into k-blocks.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ class Checker;
 namespace samebits::gemm {
 
 // One swizzled row of shared memory: four tensor-core steps, and one scale block in FP8.
-inline constexpr int kSlabBytes = 128;
+inline constexpr int kKBlockBytes = 128;
 inline constexpr std::int64_t kMaxDepth = std::int64_t{1} << 24;
 
 struct Output {
@@ -37,7 +37,7 @@ struct Problem {
   [[nodiscard]] std::int64_t depth_bytes() const {
     return a.columns * static_cast<std::int64_t>(size_of(a.dtype));
   }
-  [[nodiscard]] int slabs() const { return static_cast<int>(ceil_div(depth_bytes(), kSlabBytes)); }
+  [[nodiscard]] int k_blocks() const { return static_cast<int>(ceil_div(depth_bytes(), kKBlockBytes)); }
 };
 
 Problem problem_of(const Fp8Gemm& op);

@@ -159,7 +159,7 @@ TEST(Exl3MoeGpu, EveryStageEqualsTheTwinAndTokenByTokenCallsAtRealSizes) {
   }
 }
 
-// A stage of the ring that is refilled too early spoils about one slab in a million, which no short call
+// A stage of the ring that is refilled too early spoils about one k-block in a million, which no short call
 // shows.
 TEST(Exl3MoeGpu, LongCallsKeepTheirBits) {
   SKIP_WITHOUT_GPU();

@@ -1,7 +1,7 @@
 // How a thread block of an attention kernel is divided, and its shared memory.
 //
-// A query is one head of one row. A block takes kQueries of them that read the same KV head, 16 to a team of
-// warps. The warps of a team, its slices, share out a tile's keys for q k^T, and V's columns for p v.
+// A query is one head of one row. A block takes kQueries of them that read the same KV head, 16 to a row of
+// warps. The warps of such a row, its slices, share out a tile's keys for q k^T, and V's columns for p v.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ namespace samebits::attention {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-inline constexpr int kTeamQueries = 16;
+inline constexpr int kWarpQueries = 16;
 inline constexpr int kStep = 16;  // The depth of one tensor-core instruction.
 
 // Narrow blocks put four warps on 16 queries, for decoding, and four more load for them: a lone warp on each
@@ -37,8 +37,8 @@ struct BlockShape {
 
   static constexpr int kThreads = kWarps * kWarpSize;  // That multiply, and that load.
   static constexpr int kBlockThreads = kHasLoaders ? 2 * kThreads : kThreads;
-  static constexpr int kTeams = kWarps / kSlices;
-  static constexpr int kQueries = kTeams * kTeamQueries;
+  static constexpr int kWarpRows = kWarps / kSlices;
+  static constexpr int kQueries = kWarpRows * kWarpQueries;
   static constexpr int kSliceKeys = kTileKeys / kSlices;
   static constexpr int kSliceColumns = HeadSize / kSlices;
   static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
@@ -62,15 +62,17 @@ auto with_shape(const TensorView& q, const Body& body) {
 
 // A thread's place among those that multiply, or among the loaders.
 template <class Shape>
-struct Seat {
+struct ThreadCoord {
   int thread = static_cast<int>(threadIdx.x) % Shape::kThreads;
   int lane = static_cast<int>(threadIdx.x) % kWarpSize;
   int warp = static_cast<int>(threadIdx.x) / kWarpSize % Shape::kWarps;
-  int team = warp / Shape::kSlices;
+  int warp_row = warp / Shape::kSlices;
   int slice = warp % Shape::kSlices;
 
   // The two queries, `which` being 0 or 1, whose sums the thread holds.
-  [[nodiscard]] __device__ int query(int which) const { return team * kTeamQueries + lane / 4 + 8 * which; }
+  [[nodiscard]] __device__ int query(int which) const {
+    return warp_row * kWarpQueries + lane / 4 + 8 * which;
+  }
   // The first of its two neighbouring columns in the slice's 8-column piece `piece`.
   [[nodiscard]] __device__ int column(int piece) const {
     return slice * Shape::kSliceColumns + piece * 8 + lane % 4 * 2;
@@ -110,13 +112,13 @@ struct StageBarriers {
 // It must end a block's shared memory, which may lack the last stages.
 template <class Shape>
 struct BlockMemory {
-  static constexpr int kExchangingTeams = Shape::kSlices > 1 ? Shape::kTeams : 1;
+  static constexpr int kExchangingWarpRows = Shape::kSlices > 1 ? Shape::kWarpRows : 1;
 
   SwizzledHeads<Shape::kQueries, Shape::kHeadChunks> q;
   StageBarriers barriers[Shape::kMaxStages];
   ptx::Barrier totals_stored;  // For a kernel whose loaders help to store the output.
-  // What the slices of a team tell each other.
-  float2 top_scores[kExchangingTeams][Shape::kSlices][8];
+  // What the slices of a warp row tell each other.
+  float2 top_scores[kExchangingWarpRows][Shape::kSlices][8];
   std::uint8_t first_non_finite_key[Shape::kHeadSize];
   Stage<Shape> stages[Shape::kMaxStages];
 };

@@ -79,7 +79,7 @@ class TileMath {
                                              unsigned keys, bool starts_segment, Sums<Shape>& sums) const {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
-    const unsigned own = keys >> seat_.lane % 4 * 2;
+    const unsigned own = keys >> coord_.lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kScorePieces * 4; ++i) {
       if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i / 4][i % 4] = -INFINITY;
@@ -90,7 +90,7 @@ class TileMath {
   [[nodiscard]] __device__ __forceinline__ bool has_non_finite_values(const Stage<Shape>& stage) const {
     bool found = false;
 #pragma unroll 2
-    for (int i = seat_.thread; i < kTileKeys * Shape::kHeadChunks; i += Shape::kThreads) {
+    for (int i = coord_.thread; i < kTileKeys * Shape::kHeadChunks; i += Shape::kThreads) {
       const uint4 pairs = stage.v.chunks[i / Shape::kHeadChunks][i % Shape::kHeadChunks];
       found |= has_non_finite<Half>(pairs.x) || has_non_finite<Half>(pairs.y) ||
                has_non_finite<Half>(pairs.z) || has_non_finite<Half>(pairs.w);
@@ -119,7 +119,7 @@ class TileMath {
     for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int first = memory_.first_non_finite_key[seat_.column(piece) + i % 2];
+        const int first = memory_.first_non_finite_key[coord_.column(piece) + i % 2];
         if (first < min(seen[i / 2], kTileKeys)) sums.value[piece][i] = float_from_bits(kNanF32);
       }
     }
@@ -150,16 +150,16 @@ class TileMath {
   }
 
   __device__ __forceinline__ void score(Stage<Shape>& stage, float (&scores)[kScorePieces][4]) const {
-    const int lane = seat_.lane;
+    const int lane = coord_.lane;
 #pragma unroll
     for (int step = 0; step < Shape::kHeadSize / kStep; ++step) {
       const ptx::Matrices q =
-          ptx::load_matrices(memory_.q.at_step(seat_.team * kTeamQueries, lane % 16, step, lane / 16));
+          ptx::load_matrices(memory_.q.at_step(coord_.warp_row * kWarpQueries, lane % 16, step, lane / 16));
 #pragma unroll
       for (int keys = 0; keys < kSliceKeySteps; ++keys) {
         // Both halves of the step for eight keys, then for the next eight.
         const ptx::Matrices k = ptx::load_matrices(stage.k.at_step(
-            seat_.slice * Shape::kSliceKeys + keys * kStep, lane % 8 + lane / 16 * 8, step, lane / 8 % 2));
+            coord_.slice * Shape::kSliceKeys + keys * kStep, lane % 8 + lane / 16 * 8, step, lane / 8 % 2));
         ptx::mma_16x8x16<Half>(scores[2 * keys], q, k.pairs[0], k.pairs[1]);
         ptx::mma_16x8x16<Half>(scores[2 * keys + 1], q, k.pairs[2], k.pairs[3]);
       }
@@ -167,7 +167,7 @@ class TileMath {
   }
 
   __device__ __forceinline__ void mask(const int (&seen)[2], float (&scores)[kScorePieces][4]) const {
-    const int first_key = seat_.slice * Shape::kSliceKeys + seat_.lane % 4 * 2;
+    const int first_key = coord_.slice * Shape::kSliceKeys + coord_.lane % 4 * 2;
 #pragma unroll
     for (int piece = 0; piece < kScorePieces; ++piece) {
 #pragma unroll
@@ -189,11 +189,11 @@ class TileMath {
       top = larger(top, {__shfl_xor_sync(kAllLanes, top.x, lanes), __shfl_xor_sync(kAllLanes, top.y, lanes)});
     }
     if constexpr (Shape::kSlices > 1) {
-      auto& tops = memory_.top_scores[seat_.team];
-      if (seat_.lane % 4 == 0) tops[seat_.slice][seat_.lane / 4] = top;
+      auto& tops = memory_.top_scores[coord_.warp_row];
+      if (coord_.lane % 4 == 0) tops[coord_.slice][coord_.lane / 4] = top;
       Shape::sync();
 #pragma unroll
-      for (int slice = 0; slice < Shape::kSlices; ++slice) top = larger(top, tops[slice][seat_.lane / 4]);
+      for (int slice = 0; slice < Shape::kSlices; ++slice) top = larger(top, tops[slice][coord_.lane / 4]);
     }
     return top;
   }
@@ -213,18 +213,18 @@ class TileMath {
     if constexpr (Shape::kSlices > 1) {
       // The slices exchange weights in the place of the keys, which are dead since the barrier of
       // top_scores().
-      using TeamWeights = uint4[kKeySteps][kWarpSize];
-      static_assert(Shape::kTeams * sizeof(TeamWeights) <= sizeof(stage.k));
-      TeamWeights& shared = reinterpret_cast<TeamWeights*>(&stage.k)[seat_.team];
+      using WarpRowWeights = uint4[kKeySteps][kWarpSize];
+      static_assert(Shape::kWarpRows * sizeof(WarpRowWeights) <= sizeof(stage.k));
+      WarpRowWeights& shared = reinterpret_cast<WarpRowWeights*>(&stage.k)[coord_.warp_row];
 #pragma unroll
       for (int keys = 0; keys < kSliceKeySteps; ++keys) {
         const auto& pairs = weights[keys].pairs;
-        shared[seat_.slice * kSliceKeySteps + keys][seat_.lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        shared[coord_.slice * kSliceKeySteps + keys][coord_.lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
       Shape::sync();
 #pragma unroll
       for (int keys = 0; keys < kKeySteps; ++keys) {
-        const uint4 pairs = shared[keys][seat_.lane];
+        const uint4 pairs = shared[keys][coord_.lane];
         weights[keys] = {{pairs.x, pairs.y, pairs.z, pairs.w}};
       }
     }
@@ -241,7 +241,7 @@ class TileMath {
       for (int step = 0; step < kColumnSteps; ++step) {
         // Sixteen keys of eight columns, then of the next eight.
         const ptx::Matrices v = ptx::load_matrices_transposed(stage.v.at_step(
-            keys * kStep, seat_.lane % 16, seat_.slice * kColumnSteps + step, seat_.lane / 16));
+            keys * kStep, coord_.lane % 16, coord_.slice * kColumnSteps + step, coord_.lane / 16));
         ptx::mma_16x8x16<Half>(sums.value[2 * step], weights[keys], v.pairs[0], v.pairs[1]);
         ptx::mma_16x8x16<Half>(sums.value[2 * step + 1], weights[keys], v.pairs[2], v.pairs[3]);
       }
@@ -249,7 +249,7 @@ class TileMath {
   }
 
   BlockMemory<Shape>& memory_;
-  Seat<Shape> seat_;
+  ThreadCoord<Shape> coord_;
   float to_logit_;
 };
 

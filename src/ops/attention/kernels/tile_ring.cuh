@@ -27,10 +27,10 @@ constexpr ptx::Eviction eviction_of_keys(bool split) {
 // between) copies the keys of one, calls between(), and copies its values. Only a warp's first lane may store
 // otherwise.
 template <class Shape, class Source>
-class TileFeed {
+class TileProducer {
  public:
-  __device__ TileFeed(BlockMemory<Shape>& memory, int stages, const Source& source, int start, int end,
-                      ptx::Eviction eviction)
+  __device__ TileProducer(BlockMemory<Shape>& memory, int stages, const Source& source, int start, int end,
+                          ptx::Eviction eviction)
       : memory_(memory), stages_(stages), source_(source), eviction_(eviction), tile_(start), end_(end) {
     source_.look_up(start);
   }

@@ -9,41 +9,41 @@
 
 namespace samebits::deltanet {
 
-static_assert(kChainTerms == kOctet, "a lane's octet is one chain");
+static_assert(kChainTerms == kVecSize, "a lane's vector is one chain");
 
 __device__ __forceinline__ float filler(Kind kind) {
   return kind == Kind::padding ? 0.0F : float_from_bits(kNanF32);
 }
 
 // A null row reads as zeros.
-__device__ __forceinline__ RawOctet load_octet(const void* row, DType dtype, int column) {
+__device__ __forceinline__ RawVec8 load_vec(const void* row, DType dtype, int column) {
   return load_raw<true>(row, dtype, column, row == nullptr ? 0 : INT_MAX);
 }
 
 // For a whole warp.
-__device__ __forceinline__ float sum_of_products(const Octet& x, const Octet& y) {
+__device__ __forceinline__ float sum_of_products(const Vec8& x, const Vec8& y) {
   float sum = x[0] * y[0];
 #pragma unroll
-  for (int i = 1; i < kOctet; ++i) sum = fmaf(x[i], y[i], sum);
+  for (int i = 1; i < kVecSize; ++i) sum = fmaf(x[i], y[i], sum);
 #pragma unroll
   for (int half = kChains / 2; half > 0; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
   return sum;
 }
 
-__device__ __forceinline__ float sum_of_squares(const Octet& x) { return sum_of_products(x, x); }
+__device__ __forceinline__ float sum_of_squares(const Vec8& x) { return sum_of_products(x, x); }
 
 // Out of line, so that the usual path is one short run of instructions.
-inline __device__ __noinline__ Octet gates_apart(NormGate gate, Octet z) {
+inline __device__ __noinline__ Vec8 gates_apart(NormGate gate, Vec8 z) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) z[i] = elementary::gated(gate_numerator(gate, z[i]), z[i]);
+  for (int i = 0; i < kVecSize; ++i) z[i] = elementary::gated(gate_numerator(gate, z[i]), z[i]);
   return z;
 }
 
 // A NaN has any pattern until it is narrowed.
-__device__ __forceinline__ Octet gates_of(NormGate gate, Octet z) {
+__device__ __forceinline__ Vec8 gates_of(NormGate gate, Vec8 z) {
   if (__builtin_expect(!are_moderate(z), 0)) return gates_apart(gate, z);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     z[i] = quotient_in_range(gate_numerator(gate, z[i]), elementary::detail::logistic_denominator(z[i]));
   }
   return z;
@@ -58,17 +58,17 @@ class ConvWindow {
       : x_dtype_(x.rows.dtype), weight_dtype_(weight.dtype) {
 #pragma unroll
     for (int i = 0; i < kConvTaps; ++i) {
-      weights_[i] = load_raw<true>(weight.data, weight_dtype_, column * kConvTaps + i * kOctet, INT_MAX);
+      weights_[i] = load_raw<true>(weight.data, weight_dtype_, column * kConvTaps + i * kVecSize, INT_MAX);
     }
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
-      inputs_[i] = load_octet(x.at(request, position + (i - (kConvTaps - 1)) * step), x_dtype_, column);
+      inputs_[i] = load_vec(x.at(request, position + (i - (kConvTaps - 1)) * step), x_dtype_, column);
     }
   }
 
-  __device__ __forceinline__ void convolve(Octet (&results)[Tokens]) const {
-    Octet weights[kConvTaps];
-    Octet x[kInputs];
+  __device__ __forceinline__ void convolve(Vec8 (&results)[Tokens]) const {
+    Vec8 weights[kConvTaps];
+    Vec8 x[kInputs];
 #pragma unroll
     for (int i = 0; i < kConvTaps; ++i) weights[i] = widen(weights_[i], weight_dtype_);
 #pragma unroll
@@ -76,7 +76,7 @@ class ConvWindow {
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         results[t][i] = tap_sum(&weights[i / 2].values[i % 2 * kConvTaps], x[t][i], x[t + 1][i], x[t + 2][i],
                                 x[t + 3][i]);
       }
@@ -88,8 +88,8 @@ class ConvWindow {
  private:
   static constexpr int kInputs = Tokens + kConvTaps - 1;
 
-  RawOctet weights_[kConvTaps];
-  RawOctet inputs_[kInputs];
+  RawVec8 weights_[kConvTaps];
+  RawVec8 inputs_[kInputs];
   DType x_dtype_;
   DType weight_dtype_;
 };

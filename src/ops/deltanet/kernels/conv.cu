@@ -16,20 +16,20 @@ __global__ void __launch_bounds__(kRowGridThreads) convolve_rows(ConvCall call) 
   const Request request = call.requests.owner_of(row);
   if (call.accumulate && request.kind == Kind::padding) return;
   std::byte* out = call.out.row(row);
-  for_each_item(static_cast<int>(call.out.columns / kOctet), [&](int octet) {
-    const int column = octet * kOctet;
-    const RawOctet earlier = load_octet(call.accumulate ? out : nullptr, call.out.dtype, column);
-    Octet result[1] = {filled_octet(filler(request.kind))};
+  for_each_item(static_cast<int>(call.out.columns / kVecSize), [&](int vec) {
+    const int column = vec * kVecSize;
+    const RawVec8 earlier = load_vec(call.accumulate ? out : nullptr, call.out.dtype, column);
+    Vec8 result[1] = {filled_vec(filler(request.kind))};
     if (request.is_live()) {
       ConvWindow<1>(call.x, call.weight, request, request.position_of(row), call.dilation, column)
           .convolve(result);
     }
     if (call.accumulate) {
-      const Octet addend = widen(earlier, call.out.dtype);
+      const Vec8 addend = widen(earlier, call.out.dtype);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) result[0][i] += addend[i];
+      for (int i = 0; i < kVecSize; ++i) result[0][i] += addend[i];
     }
-    store_octet<true>(out, call.out.dtype, column, INT_MAX, result[0]);
+    store_vec<true>(out, call.out.dtype, column, INT_MAX, result[0]);
   });
 }
 
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kRowGridThreads) remember_rows(Requests reques
 
 void launch_conv(const CausalConv& op, const Launch& launch) {
   const ConvCall call(op);
-  launch_kernel<convolve_rows>(row_grid(call.out.rows, call.out.columns / kOctet), launch.stream, call);
+  launch_kernel<convolve_rows>(row_grid(call.out.rows, call.out.columns / kVecSize), launch.stream, call);
   if (call.requests.count == 0) return;
   const int pieces = pieces_of_row<uint4>(call.x);
   launch_kernel<remember_rows>(row_grid(call.requests.count, pieces), launch.stream, call.requests, call.x,

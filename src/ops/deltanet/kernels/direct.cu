@@ -23,7 +23,7 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
   ptx::prefetch_to_l2(address_of(call.a_log.data, call.a_log.dtype, head));
   ptx::prefetch_to_l2(address_of(call.dt_bias.data, call.dt_bias.dtype, head));
   if (slot < 0 || slot >= call.requests.slots || settled <= 0) return;
-  constexpr int kFloatsEach = Columns * Share::kValues;
+  constexpr int kFloatsEach = Columns * Fragment::kValues;
   ptx::prefetch_to_l2(call.stored_column(slot, head, first_column) + threadIdx.x * kFloatsEach);
 #pragma unroll
   for (int back = 1; back <= kNetReach; back += kQuad) {
@@ -40,12 +40,12 @@ struct Sums {
   // The columns of a warp each take one token's key.
   static_assert(kWarpColumns == kQuad);
 
-  __device__ __forceinline__ Sums(const float4* vector, const Share (&shares)[Columns],
-                                  const Share& own_key) {
-    const Share share = Share::at(vector + lane_in_column());
+  __device__ __forceinline__ Sums(const float4* vector, const Fragment (&fragments)[Columns],
+                                  const Fragment& own_key) {
+    const Fragment fragment = Fragment::at(vector + lane_in_column());
 #pragma unroll
-    for (int i = 0; i < Columns; ++i) columns[i] = column_sum(shares[i].dot(share));
-    const float own = column_sum(own_key.dot(share));
+    for (int i = 0; i < Columns; ++i) columns[i] = column_sum(fragments[i].dot(fragment));
+    const float own = column_sum(own_key.dot(fragment));
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) overlaps[i] = __shfl_sync(kAllLanes, own, i);
   }
@@ -69,18 +69,19 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
   const bool makes_values = threadIdx.x >= kThreads / 2;
   const bool makes_key = lane >= kChains;
   const int channel =
-      makes_values ? call.value_of(head) * kSize + first_column + lane * kOctet % kBlockColumns
-                   : (makes_key ? call.key_of(head) : call.query_of(head)) * kSize + lane % kChains * kOctet;
+      makes_values
+          ? call.value_of(head) * kSize + first_column + lane * kVecSize % kBlockColumns
+          : (makes_key ? call.key_of(head) : call.query_of(head)) * kSize + lane % kChains * kVecSize;
   const int column = column_in_block();
   prefetch_state<Columns>(call, head, first_column, channel);
   ptx::wait_for_prior_kernels();
 
   const Request request = call.requests.at(static_cast<int>(blockIdx.z));
   if (!request.is_live()) return;
-  Share shares[Columns];
+  Fragment fragments[Columns];
 #pragma unroll
   for (int i = 0; i < Columns; ++i)
-    shares[i] = settled_share(call, request, head, first_column + column + i * kColumnStep);
+    fragments[i] = settled_fragment(call, request, head, first_column + column + i * kColumnStep);
 
 #pragma unroll 1
   for (int start = request.stored_before; start < request.end(); start += kQuad) {
@@ -88,15 +89,15 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     if (own_token < end) {
       const ConvWindow<1> window(call.qkv, call.conv_weight, request, start + own_token, 1, channel);
       const QuadGates quad(call, request, start, head);
-      Octet x[1];
+      Vec8 x[1];
       window.convolve(x);
       if (makes_values) {
         const TokenGates own = quad.own(call);
         if (lane == own_token) gates[own_token] = own;
         const float gain = __shfl_sync(kAllLanes, own.gain, own_token);
 #pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
-          if (lane * kOctet < kBlockColumns) targets[own_token][lane * kOctet + i] = gain * x[0][i];
+        for (int i = 0; i < kVecSize; ++i) {
+          if (lane * kVecSize < kBlockColumns) targets[own_token][lane * kVecSize + i] = gain * x[0][i];
         }
       } else {
         heads[own_token].put(x[0], makes_key);
@@ -105,12 +106,12 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     __syncthreads();
 
     // Tokens that the request lacks repeat its last, so that no branch keeps the sums from overlapping.
-    const Share own_key = Share::at(heads[min(lane % kQuad, end - 1)].key + lane_in_column());
+    const Fragment own_key = Fragment::at(heads[min(lane % kQuad, end - 1)].key + lane_in_column());
     float changes[Columns][kQuad];
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
       const int source = min(token, end - 1);
-      const Sums<Columns> sums(heads[source].key, shares, own_key);
+      const Sums<Columns> sums(heads[source].key, fragments, own_key);
 #pragma unroll
       for (int i = 0; i < Columns; ++i) {
         changes[i][token] =
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     }
 #pragma unroll 1
     for (int token = max(request.first - start, 0); token < end; ++token) {
-      const Sums<Columns> sums(heads[token].query, shares, own_key);
+      const Sums<Columns> sums(heads[token].query, fragments, own_key);
       float* mixed = call.mixed_head(request.row_of(start + token), head) + first_column + column;
 #pragma unroll
       for (int i = 0; i < Columns; ++i) {
@@ -136,15 +137,16 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
 
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
-      const Share key = Share::at(heads[token].key + lane_in_column());
+      const Fragment key = Fragment::at(heads[token].key + lane_in_column());
 #pragma unroll
-      for (int i = 0; i < Columns; ++i) shares[i].add(key, changes[i][token]);
+      for (int i = 0; i < Columns; ++i) fragments[i].add(key, changes[i][token]);
     }
 #pragma unroll
     for (int i = 0; i < Columns; ++i) {
-      shares[i].multiply(gates[kQuad - 1].scale);
+      fragments[i].multiply(gates[kQuad - 1].scale);
       if (start + kQuad == request.stored_after)
-        shares[i].store(stored_share(call, request.slot, head, first_column + column + i * kColumnStep));
+        fragments[i].store(
+            stored_fragment(call, request.slot, head, first_column + column + i * kColumnStep));
     }
     __syncthreads();
   }

@@ -22,29 +22,29 @@ __device__ __forceinline__ void norm_heads(const NormCall& call, unsigned block,
   const int own_row = call.heads.divide(head);
   // Lanes past the last row only keep their warp whole.
   const int row = min(own_row, static_cast<int>(call.z.rows) - 1);
-  const int inner = static_cast<int>(threadIdx.x % kChains) * kOctet;
+  const int inner = static_cast<int>(threadIdx.x % kChains) * kVecSize;
   const int column = call.heads.remainder(head) * kSize + inner;
-  const std::byte* x_row = ptx::settled(call.x.row(row));
-  const std::byte* z_row = ptx::settled(call.z.row(row));
+  const std::byte* x_row = ptx::hoisted(call.x.row(row));
+  const std::byte* z_row = ptx::hoisted(call.z.row(row));
   GroupLane<kChains, true> lane;
   lane.place({call.q, call.scale, call.ue8m0}, own_row, column);
   if (block == 0) ptx::prefetch_to_l2(address_of(call.weight.data, call.weight.dtype, inner));
   ptx::wait_for_prior_kernels();
 
-  const RawOctet raw_x = load_raw<true>(x_row, call.x.dtype, column, INT_MAX);
-  const RawOctet raw_z = load_raw<true>(z_row, call.z.dtype, column, INT_MAX);
-  const RawOctet raw_weight = load_raw<true>(call.weight.data, call.weight.dtype, inner, INT_MAX);
+  const RawVec8 raw_x = load_raw<true>(x_row, call.x.dtype, column, INT_MAX);
+  const RawVec8 raw_z = load_raw<true>(z_row, call.z.dtype, column, INT_MAX);
+  const RawVec8 raw_weight = load_raw<true>(call.weight.data, call.weight.dtype, inner, INT_MAX);
   const Kind kind = kind_of(row);
-  Octet x = widen(raw_x, call.x.dtype);
-  const Octet weight = widen(raw_weight, call.weight.dtype);
+  Vec8 x = widen(raw_x, call.x.dtype);
+  const Vec8 weight = widen(raw_weight, call.weight.dtype);
   const float factor = norm_factor(sum_of_squares(x), call.epsilon);
-  const Octet gates = gates_of(call.gate, widen(raw_z, call.z.dtype));
+  const Vec8 gates = gates_of(call.gate, widen(raw_z, call.z.dtype));
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i)
+  for (int i = 0; i < kVecSize; ++i)
     x[i] = kind == Kind::live ? x[i] * factor * weight[i] * gates[i] : filler(kind);
 
   if (call.out.data != nullptr && row == own_row) {
-    store_octet<true>(call.out.row(row), call.out.dtype, column, INT_MAX, x);
+    store_vec<true>(call.out.row(row), call.out.dtype, column, INT_MAX, x);
   }
   if (call.q.data != nullptr) lane.quantize({narrowed(x, call.normed_dtype)}, call.normed_dtype);
 }

@@ -18,13 +18,13 @@ __device__ __forceinline__ int column_in_block() {
 }
 
 // A lane's part of 128 values that lie as stored_place() says.
-struct Share {
+struct Fragment {
   static constexpr int kValues = kSize / kColumnLanes;
 
   float values[kValues];
 
   // `own` is the first of the lane's pieces.
-  static __device__ __forceinline__ Share at(const float4* own) {
+  static __device__ __forceinline__ Fragment at(const float4* own) {
     const float4 a = own[0];
     const float4 b = own[kColumnLanes];
     const float4 c = own[2 * kColumnLanes];
@@ -41,7 +41,7 @@ struct Share {
   }
 
   // The lane's two chains, and the first level of the tree.
-  [[nodiscard]] __device__ __forceinline__ float dot(const Share& other) const {
+  [[nodiscard]] __device__ __forceinline__ float dot(const Fragment& other) const {
     float low = values[0] * other.values[0];
     float high = values[kChainTerms] * other.values[kChainTerms];
 #pragma unroll
@@ -51,7 +51,7 @@ struct Share {
     }
     return low + high;
   }
-  __device__ __forceinline__ void add(const Share& key, float change) {
+  __device__ __forceinline__ void add(const Fragment& key, float change) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] = fmaf(key.values[i], change, values[i]);
   }
@@ -69,25 +69,26 @@ __device__ __forceinline__ float column_sum(float part) {
   return part;
 }
 
-__device__ __forceinline__ float4* stored_share(const NetCall& call, int slot, int head, int column) {
+__device__ __forceinline__ float4* stored_fragment(const NetCall& call, int slot, int head, int column) {
   return reinterpret_cast<float4*>(call.stored_column(slot, head, column)) + lane_in_column();
 }
 
-__device__ __forceinline__ Share settled_share(const NetCall& call, const Request& request, int head,
-                                               int column) {
-  return request.stored_before > 0 ? Share::at(stored_share(call, request.slot, head, column)) : Share{};
+__device__ __forceinline__ Fragment settled_fragment(const NetCall& call, const Request& request, int head,
+                                                     int column) {
+  return request.stored_before > 0 ? Fragment::at(stored_fragment(call, request.slot, head, column))
+                                   : Fragment{};
 }
 
-// A token's query and key, ready for Share::at().
+// A token's query and key, ready for Fragment::at().
 struct TokenHeads {
   float4 query[kHeadPieces];
   float4 key[kHeadPieces];
 
   // For a whole warp, each half of which holds a head. Gives x its length first.
-  __device__ __forceinline__ void put(Octet& x, bool is_key) {
+  __device__ __forceinline__ void put(Vec8& x, bool is_key) {
     const float factor = length_factor(sum_of_squares(x), is_key ? kKeyLength : kQueryLength);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) x[i] *= factor;
+    for (int i = 0; i < kVecSize; ++i) x[i] *= factor;
     float4* own = (is_key ? key : query) + threadIdx.x % kChains;
     own[0] = {x[0], x[1], x[2], x[3]};
     own[kChains] = {x[4], x[5], x[6], x[7]};
@@ -133,7 +134,7 @@ class QuadGates {
     return bits;
   }
   static __device__ __forceinline__ float value(std::uint32_t bits, DType dtype) {
-    return widen(RawOctet{{bits}}, dtype)[0];
+    return widen(RawVec8{{bits}}, dtype)[0];
   }
 
   std::uint32_t a_;

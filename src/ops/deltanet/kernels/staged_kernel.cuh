@@ -72,10 +72,10 @@ class MathLane {
       : call_(call), task_(task) {
 #pragma unroll
     for (int h = 0; h < Shape::kHeads; ++h) {
-      shares_[h] = settled_share(call, task.request, task.first_head + h, head_column());
+      fragments_[h] = settled_fragment(call, task.request, task.first_head + h, head_column());
       // Frees the values from the registers of the wide loads, to which each turn would else move them back.
 #pragma unroll
-      for (float& value : shares_[h].values) value = narrow<float>(value);
+      for (float& value : fragments_[h].values) value = narrow<float>(value);
       // With keys of zero, these leave even the sign of a zero as it is.
       changes_[h] = {-0.0F, -0.0F, -0.0F, -0.0F};
       scales_[h] = 1;
@@ -102,11 +102,11 @@ class MathLane {
   __device__ __forceinline__ void store() const {
 #pragma unroll
     for (int h = 0; h < Shape::kHeads; ++h) {
-      Share share = shares_[h];
+      Fragment fragment = fragments_[h];
 #pragma unroll
-      for (int token = 0; token < kQuad; ++token) share.add(keys_[token], changes_[h].of[token]);
-      share.multiply(scales_[h]);
-      share.store(stored_share(call_, task_.request.slot, task_.first_head + h, head_column()));
+      for (int token = 0; token < kQuad; ++token) fragment.add(keys_[token], changes_[h].of[token]);
+      fragment.multiply(scales_[h]);
+      fragment.store(stored_fragment(call_, task_.request.slot, task_.first_head + h, head_column()));
     }
   }
 
@@ -118,17 +118,18 @@ class MathLane {
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
 #pragma unroll
-      for (int h = 0; h < Shape::kHeads; ++h) shares_[h].add(keys_[token], changes_[h].of[token]);
-      keys_[token] = Share::at(heads.tokens[token].key + lane_);
+      for (int h = 0; h < Shape::kHeads; ++h) fragments_[h].add(keys_[token], changes_[h].of[token]);
+      keys_[token] = Fragment::at(heads.tokens[token].key + lane_);
     }
 #pragma unroll
-    for (int h = 0; h < Shape::kHeads; ++h) shares_[h].multiply(scales_[h]);
+    for (int h = 0; h < Shape::kHeads; ++h) fragments_[h].multiply(scales_[h]);
 
-    Share queries[kQuad];
+    Fragment queries[kQuad];
 #pragma unroll
-    for (int token = 0; token < kQuad; ++token) queries[token] = Share::at(heads.tokens[token].query + lane_);
+    for (int token = 0; token < kQuad; ++token)
+      queries[token] = Fragment::at(heads.tokens[token].query + lane_);
     Four sums[Shape::kHeads];
-    for_each_sum([&](int h, int token) { sums[h].of[token] = shares_[h].dot(keys_[token]); });
+    for_each_sum([&](int h, int token) { sums[h].of[token] = fragments_[h].dot(keys_[token]); });
     const auto add_lanes = [&](int distance) {
       for_each_sum([&](int h, int token) {
         sums[h].of[token] += __shfl_xor_sync(kAllLanes, sums[h].of[token], distance * kWarpColumns);
@@ -152,7 +153,7 @@ class MathLane {
     add_lanes(1);
 
     Four parts[Shape::kHeads];
-    for_each_sum([&](int h, int token) { parts[h].of[token] = shares_[h].dot(queries[token]); });
+    for_each_sum([&](int h, int token) { parts[h].of[token] = fragments_[h].dot(queries[token]); });
     for_each_sum([&](int h, int token) {
       const float known = caught_up(sums[h].of[token], overlaps[token].of, changes_[h].of, token);
       changes_[h].of[token] = fmaf(-betas[h].of[token], known, targets[h].of[token]);
@@ -178,9 +179,9 @@ class MathLane {
   int lane_ = lane_in_column();
   int column_ = column_in_block();
   int place_ = QuadSlice::place(column_);
-  Share shares_[Shape::kHeads];
-  // Of the latest quad, which shares_ still lack.
-  Share keys_[kQuad] = {};
+  Fragment fragments_[Shape::kHeads];
+  // Of the latest quad, which fragments_ still lack.
+  Fragment keys_[kQuad] = {};
   Four changes_[Shape::kHeads];
   float scales_[Shape::kHeads];
 };

@@ -16,13 +16,13 @@ __device__ __forceinline__ Four of_quad(float own) {
 }
 
 // For a whole warp, whose first half holds a head's queries and whose second half holds its keys.
-__device__ __forceinline__ void put_heads(Octet (&x)[kQuad], bool is_key, QuadHeads& heads) {
-  Octet keys[kQuad];
+__device__ __forceinline__ void put_heads(Vec8 (&x)[kQuad], bool is_key, QuadHeads& heads) {
+  Vec8 keys[kQuad];
 #pragma unroll
   for (int token = 0; token < kQuad; ++token) {
     heads.tokens[token].put(x[token], is_key);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i)
+    for (int i = 0; i < kVecSize; ++i)
       keys[token][i] = __shfl_sync(kAllLanes, x[token][i], static_cast<int>(kChains + threadIdx.x % kChains));
     Four overlaps{};
 #pragma unroll
@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging
   const bool is_key = head % 2 == 1;
   const int source = value_head < 0 ? head / 2 + (is_key ? call.key_heads : 0) : head;
   const ConvWindow<kQuad> window(call.qkv, call.conv_weight, request, start, 1,
-                                 source * kSize + lane * kOctet);
-  Octet x[kQuad];
+                                 source * kSize + lane * kVecSize);
+  Vec8 x[kQuad];
   if (value_head < 0) {
     window.convolve(x);
     put_heads(x, is_key, *staging.heads_of(head / 2, quad));
@@ -70,9 +70,9 @@ __global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging
   if (own_head > last_head) return;
   QuadSlice* slice = staging.slice_of(value_head, lane / 2, quad);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    slice->targets[QuadSlice::place(lane % 2 * kOctet + i)] = {gain.of[0] * x[0][i], gain.of[1] * x[1][i],
-                                                               gain.of[2] * x[2][i], gain.of[3] * x[3][i]};
+  for (int i = 0; i < kVecSize; ++i) {
+    slice->targets[QuadSlice::place(lane % 2 * kVecSize + i)] = {gain.of[0] * x[0][i], gain.of[1] * x[1][i],
+                                                                 gain.of[2] * x[2][i], gain.of[3] * x[3][i]};
   }
   *(lane % 2 == 0 ? &slice->beta : &slice->scale) = lane % 2 == 0 ? beta : scale;
 }

@@ -30,7 +30,9 @@ struct QuadSlice {
   Four scale;
 
   // The two lanes that make a slice then write whole sectors.
-  static __device__ __forceinline__ int place(int column) { return column % kOctet * 2 + column / kOctet; }
+  static __device__ __forceinline__ int place(int column) {
+    return column % kVecSize * 2 + column / kVecSize;
+  }
 };
 
 struct Staging {

@@ -61,7 +61,7 @@ void decode_tile(const std::int16_t* record, const Table& table, F16* out, std::
       const std::uint64_t window = std::uint64_t{words[last_bit / 32]} << 32 | words[last_bit / 32 + 1];
       const int row = t / 8 % 4 * 2 + t % 2 + t / 2 % 2 * 8;
       const int column = t / 32 + t / 4 % 2 * 8;
-      columns[column * stride + place_in_slab(row)] = table[window >> (31 - last_bit % 32) & 0xFFFF];
+      columns[column * stride + place_in_k_block(row)] = table[window >> (31 - last_bit % 32) & 0xFFFF];
     }
   }
 }
@@ -84,14 +84,14 @@ constexpr auto kTileDecoders = []<int... HalfBits>(std::integer_sequence<int, Ha
 
 F16 decode_state(Exl3Codebook codebook, std::uint16_t state) { return table_of(codebook)[state]; }
 
-void decode_slab(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k, std::int64_t first_n,
-                 F16* out, std::int64_t stride) {
+void decode_k_block(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k,
+                    std::int64_t first_n, F16* out, std::int64_t stride) {
   const Table& table = table_of(codebook);
   const TileDecoder decode = kTileDecoders[trellis.shape[2] / 8];
   const std::int16_t* column = trellis.as<std::int16_t>() + first_n / kTileSize * trellis.shape[2];
   // A row's place is that of its tile's first row, plus its own in the first tile.
-  for (int k = 0; k < kSlabSize; k += kTileSize) {
-    decode(column + (first_k + k) / kTileSize * trellis.strides[0], table, out + place_in_slab(k), stride);
+  for (int k = 0; k < kKBlockSize; k += kTileSize) {
+    decode(column + (first_k + k) / kTileSize * trellis.strides[0], table, out + place_in_k_block(k), stride);
   }
 }
 

@@ -22,9 +22,10 @@ inline constexpr std::string_view kValidRecords =
 // What a state stands for. Call it inside parallel_for.
 F16 decode_state(Exl3Codebook codebook, std::uint16_t state);
 
-// Decodes the slab of rows from `first_k` of the 16 columns of Q from `first_n`, transposed and sorted by
-// step: Q[first_k + k, first_n + n] goes to out[n * stride + place_in_slab(k)]. Call it inside parallel_for.
-void decode_slab(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k, std::int64_t first_n,
-                 F16* out, std::int64_t stride);
+// Decodes the k-block of rows from `first_k` of the 16 columns of Q from `first_n`, transposed and sorted by
+// step: Q[first_k + k, first_n + n] goes to out[n * stride + place_in_k_block(k)]. Call it inside
+// parallel_for.
+void decode_k_block(const TensorView& trellis, Exl3Codebook codebook, std::int64_t first_k,
+                    std::int64_t first_n, F16* out, std::int64_t stride);
 
 }  // namespace samebits::exl3

@@ -40,7 +40,7 @@ void hadamard(Block& values) {
   }
 }
 
-// Writes a row of xh, with each slab sorted by step.
+// Writes a row of xh, with each k-block sorted by step.
 void transform_input(const Exl3Linear& op, const Matrix& x, std::int64_t row, F16* xh) {
   const float scale = hadamard_scale(op.input_exponent);
   for (std::int64_t first = 0; first < x.columns; first += kHadamardSize) {
@@ -51,7 +51,7 @@ void transform_input(const Exl3Linear& op, const Matrix& x, std::int64_t row, F1
     }
     hadamard(block);
     for (int i = 0; i < kHadamardSize; ++i) {
-      xh[first + (i - i % kSlabSize) + place_in_slab(i % kSlabSize)] = narrow<F16>(block[i] * scale);
+      xh[first + (i - i % kKBlockSize) + place_in_k_block(i % kKBlockSize)] = narrow<F16>(block[i] * scale);
     }
   }
 }
@@ -59,17 +59,17 @@ void transform_input(const Exl3Linear& op, const Matrix& x, std::int64_t row, F1
 // Sets `sums` to tensor-core chains from +0 over [first_k, end_k).
 void multiply_segment(const Exl3Linear& op, const Piece& piece, std::int64_t first_k, std::int64_t end_k,
                       Piece::Sums& sums) {
-  constexpr std::int64_t kDepth = std::int64_t{4} * kSlabSize;
+  constexpr std::int64_t kDepth = std::int64_t{4} * kKBlockSize;
   constexpr std::int64_t kColumns = tensor_core::kPanelRows;
   std::array<F16, kColumns * kDepth> panel;
   std::fill_n(sums.begin(), piece.xh.count * kHadamardSize, 0.0F);
   for (std::int64_t k = first_k; k < end_k; k += kDepth) {
     const std::int64_t depth = std::min(kDepth, end_k - k);
     for (std::int64_t column = 0; column < kHadamardSize; column += kColumns) {
-      for (std::int64_t slab = 0; slab < depth; slab += kSlabSize) {
+      for (std::int64_t k_block = 0; k_block < depth; k_block += kKBlockSize) {
         for (std::int64_t n = 0; n < kColumns; n += kTileSize) {
-          decode_slab(op.trellis, op.codebook, k + slab, piece.first_column + column + n,
-                      &panel[n * kDepth + slab], kDepth);
+          decode_k_block(op.trellis, op.codebook, k + k_block, piece.first_column + column + n,
+                         &panel[n * kDepth + k_block], kDepth);
         }
       }
       tensor_core::chains<F16>({piece.xh.data + k, piece.xh.count, piece.xh.stride},
@@ -80,7 +80,8 @@ void multiply_segment(const Exl3Linear& op, const Piece& piece, std::int64_t fir
 
 void multiply(const Exl3Linear& op, const Piece& piece, Piece::Sums& total) {
   const std::int64_t depth = op.suh.shape[0];
-  const std::int64_t segment = std::int64_t{segment_slabs(static_cast<int>(depth / kSlabSize))} * kSlabSize;
+  const std::int64_t segment =
+      std::int64_t{segment_k_blocks(static_cast<int>(depth / kKBlockSize))} * kKBlockSize;
   multiply_segment(op, piece, 0, segment, total);
   Piece::Sums next;
   for (std::int64_t k = segment; k < depth; k += segment) {
@@ -110,14 +111,14 @@ SAMEBITS_CPU_CLONES void transform_output(const Exl3Linear& op, const Piece& pie
 
 void decode_twin(const Exl3Decode& op) {
   const Matrix out = as_matrix(op.out);
-  parallel_for(out.rows, kSlabSize, [&](std::int64_t first, std::int64_t end) {
-    std::array<F16, std::size_t{kTileSize} * kSlabSize> slab;
-    for (std::int64_t row = first; row < end; row += kSlabSize) {
+  parallel_for(out.rows, kKBlockSize, [&](std::int64_t first, std::int64_t end) {
+    std::array<F16, std::size_t{kTileSize} * kKBlockSize> k_block;
+    for (std::int64_t row = first; row < end; row += kKBlockSize) {
       for (std::int64_t column = 0; column < out.columns; column += kTileSize) {
-        decode_slab(op.trellis, op.codebook, row, column, slab.data(), kSlabSize);
-        for (int k = 0; k < kSlabSize; ++k) {
+        decode_k_block(op.trellis, op.codebook, row, column, k_block.data(), kKBlockSize);
+        for (int k = 0; k < kKBlockSize; ++k) {
           for (int n = 0; n < kTileSize; ++n) {
-            out.row<F16>(row + k)[column + n] = slab[n * kSlabSize + place_in_slab(k)];
+            out.row<F16>(row + k)[column + n] = k_block[n * kKBlockSize + place_in_k_block(k)];
           }
         }
       }

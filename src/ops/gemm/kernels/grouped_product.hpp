@@ -31,7 +31,7 @@ struct BlockList {
   int max_rows;  // Of a block: a multiple of 8.
   int* claimed;  // The kernel before must set it to zero.
   // The list and the weights were complete when the kernel before started, so weights can load beside it.
-  bool settled;
+  bool ready_early;
 };
 
 inline constexpr int kMaxProjections = 2;

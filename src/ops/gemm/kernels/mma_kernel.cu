@@ -20,7 +20,7 @@ struct MmaParams {
   // tiles of a band along x, and bands along y.
   Divisor band;
   int projection_tiles;  // Across one projection.
-  int slabs;
+  int k_blocks;
   int stages;
   bool aligned_out;
 };
@@ -30,24 +30,24 @@ __device__ __forceinline__ void multiply_tile(const MmaParams& p, const MmaLoade
                                               MmaSums<Tile>& sums, std::byte* shared) {
   auto* stages = reinterpret_cast<typename Tile::Stage*>(shared);
   auto* scales = reinterpret_cast<typename Tile::Scales*>(stages + p.stages);
-  const auto fetch = [&](int first_slab, int stage) {
-    if (first_slab < p.slabs) loader.load(first_slab, stages[stage], scales[stage]);
+  const auto fetch = [&](int first_k_block, int stage) {
+    if (first_k_block < p.k_blocks) loader.load(first_k_block, stages[stage], scales[stage]);
     ptx::commit_copies();
   };
   int spare = 0;
 #pragma unroll 1
-  for (; spare < p.stages - 1; ++spare) fetch(spare * Tile::kSlabs, spare);
+  for (; spare < p.stages - 1; ++spare) fetch(spare * Tile::kNumKBlocks, spare);
 #pragma unroll 1
-  for (int slab = 0; slab < p.slabs; slab += Tile::kSlabs) {
+  for (int k_block = 0; k_block < p.k_blocks; k_block += Tile::kNumKBlocks) {
     if (p.stages == kMmaStages) {
       ptx::wait_for_copy_groups<kMmaStages - 2>();
     } else {
       ptx::wait_for_copy_groups<kDeepMmaStages - 2>();
     }
     __syncthreads();  // The next stage has landed, and no warp still reads the spare one.
-    fetch(slab + (p.stages - 1) * Tile::kSlabs, spare);
+    fetch(k_block + (p.stages - 1) * Tile::kNumKBlocks, spare);
     spare = spare + 1 == p.stages ? 0 : spare + 1;
-    sums.add_stage(stages[spare], scales[spare], p.slabs - slab);
+    sums.add_stage(stages[spare], scales[spare], p.k_blocks - k_block);
   }
 }
 
@@ -56,25 +56,25 @@ template <class Tile>
 __device__ __forceinline__ void store_tile(const typename Tile::Results& results,
                                            const Projection& projection, const MmaPlace& place,
                                            bool aligned) {
-  constexpr int kOctetsAcross = Tile::kColumns / kOctet;
-  const int own = static_cast<int>(threadIdx.x % kOctetsAcross) * kOctet;
+  constexpr int kVecsAcross = Tile::kColumns / kVecSize;
+  const int own = static_cast<int>(threadIdx.x % kVecsAcross) * kVecSize;
   const int column = place.column + own;
   const int width = place.column + place.columns;
   const Matrix& out = projection.out;
   const bool biased = projection.bias.first.data != nullptr;
   const Matrix biases = projection.bias[place.block.group];
-  const Octet bias =
+  const Vec8 bias =
       widen(load_raw<false>(biases.data, biases.dtype, column, biased ? width : 0), biases.dtype);
 #pragma unroll 1
-  for (int row = static_cast<int>(threadIdx.x / kOctetsAcross); row < place.block.rows;
-       row += Tile::kThreads / kOctetsAcross) {
-    Octet values = widen(load_raw<true>(results.rows[row], DType::f32, own, Tile::kColumns), DType::f32);
+  for (int row = static_cast<int>(threadIdx.x / kVecsAcross); row < place.block.rows;
+       row += Tile::kThreads / kVecsAcross) {
+    Vec8 values = widen(load_raw<true>(results.rows[row], DType::f32, own, Tile::kColumns), DType::f32);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) values[i] = biased ? values[i] + bias[i] : values[i];
-    if (aligned && column + kOctet <= width) {
-      store_octet<true>(out.row(place.block.first_row + row), out.dtype, column, width, values);
+    for (int i = 0; i < kVecSize; ++i) values[i] = biased ? values[i] + bias[i] : values[i];
+    if (aligned && column + kVecSize <= width) {
+      store_vec<true>(out.row(place.block.first_row + row), out.dtype, column, width, values);
     } else {
-      store_octet<false>(out.row(place.block.first_row + row), out.dtype, column, width, values);
+      store_vec<false>(out.row(place.block.first_row + row), out.dtype, column, width, values);
     }
   }
 }
@@ -126,7 +126,7 @@ void launch_tile(const Product& product, const Schedule& schedule, const Launch&
       .list = product.list,
       .band = Divisor::of(ceil_div(row_blocks, ceil_div(row_blocks, kMaxBand))),
       .projection_tiles = ceil_div(static_cast<int>(product.projections[0].out.columns), Tile::kColumns),
-      .slabs = gemm::Problem{.a = product.a}.slabs(),
+      .k_blocks = gemm::Problem{.a = product.a}.k_blocks(),
       .stages = schedule.deep_ring ? kDeepMmaStages : kMmaStages,
       .aligned_out = std::ranges::all_of(product.projections, [](const Projection& projection) {
         return projection.out.rows_aligned(sizeof(uint4));
@@ -146,7 +146,7 @@ void launch_input(const Product& product, const Schedule& schedule, const Launch
     if (schedule.shape.max_rows != kShape.max_rows)
       return launch_input<Input, Index + 1>(product, schedule, launch);
   }
-  launch_tile<MmaTile<Input, kShape.max_rows, kShape.columns, kShape.slabs>>(product, schedule, launch);
+  launch_tile<MmaTile<Input, kShape.max_rows, kShape.columns, kShape.k_blocks>>(product, schedule, launch);
 }
 
 }  // namespace

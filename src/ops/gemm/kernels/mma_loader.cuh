@@ -17,7 +17,8 @@ class MmaLoader {
         weights_(own_rows(projection.weight[place.block.group], place.column, place.columns)),
         rows_(own_rows(a, place.block.first_row, place.block.rows)) {
     if constexpr (Tile::kScaled) {
-      static_assert((Tile::kRows + 1) * Tile::kSlabs <= Tile::kThreads, "a thread for each scale of a stage");
+      static_assert((Tile::kRows + 1) * Tile::kNumKBlocks <= Tile::kThreads,
+                    "a thread for each scale of a stage");
       if (scale_line() < place.block.rows) {
         scales_ = a_scale.row<const float>(place.block.first_row + scale_line());
       } else if (scale_line() == Tile::Scales::kOfWeights) {
@@ -27,38 +28,39 @@ class MmaLoader {
   }
 
   // Past the end of K, values are zero and scales are left as they were.
-  __device__ __forceinline__ void load(int first_slab, typename Tile::Stage& stage,
+  __device__ __forceinline__ void load(int first_k_block, typename Tile::Stage& stage,
                                        typename Tile::Scales& scales) const {
-    const int start = first_slab * kSlabBytes;
-    if (start + Tile::kSlabs * kSlabBytes <= depth_bytes_) {
+    const int start = first_k_block * kKBlockBytes;
+    if (start + Tile::kNumKBlocks * kKBlockBytes <= depth_bytes_) {
       // A constant size and constant distances take far fewer instructions.
       const OwnRows weights = weights_.after(start + chunk() * kChunkBytes);
       const OwnRows rows = rows_.after(start + chunk() * kChunkBytes);
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        copy<Tile::kColumns>(stage.slabs[slab].weights, weights.after(slab * kSlabBytes), kChunkBytes);
-        copy<Tile::kRows>(stage.slabs[slab].rows, rows.after(slab * kSlabBytes), kChunkBytes);
+      for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
+        copy<Tile::kColumns>(stage.k_blocks[k_block].weights, weights.after(k_block * kKBlockBytes),
+                             kChunkBytes);
+        copy<Tile::kRows>(stage.k_blocks[k_block].rows, rows.after(k_block * kKBlockBytes), kChunkBytes);
       }
     } else {
 #pragma unroll 1
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const int own = start + slab * kSlabBytes + chunk() * kChunkBytes;
+      for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
+        const int own = start + k_block * kKBlockBytes + chunk() * kChunkBytes;
         const int bytes = min(max(depth_bytes_ - own, 0), kChunkBytes);
         const int offset = bytes > 0 ? own : 0;
-        copy<Tile::kColumns>(stage.slabs[slab].weights, weights_.after(offset), bytes);
-        copy<Tile::kRows>(stage.slabs[slab].rows, rows_.after(offset), bytes);
+        copy<Tile::kColumns>(stage.k_blocks[k_block].weights, weights_.after(offset), bytes);
+        copy<Tile::kRows>(stage.k_blocks[k_block].rows, rows_.after(offset), bytes);
       }
     }
     if constexpr (Tile::kScaled) {
-      const int slab = static_cast<int>(threadIdx.x % Tile::kSlabs);
-      if (scales_ != nullptr && (first_slab + slab) * kSlabBytes < depth_bytes_)
-        ptx::copy_word_async(&scales.slabs[slab][scale_line()], scales_ + first_slab + slab);
+      const int k_block = static_cast<int>(threadIdx.x % Tile::kNumKBlocks);
+      if (scales_ != nullptr && (first_k_block + k_block) * kKBlockBytes < depth_bytes_)
+        ptx::copy_word_async(&scales.k_blocks[k_block][scale_line()], scales_ + first_k_block + k_block);
     }
   }
 
  private:
   // The rows that the block's threads copy at once.
-  static constexpr int kPassRows = Tile::kThreads / kSlabChunks;
+  static constexpr int kPassRows = Tile::kThreads / kKBlockChunks;
 
   struct OwnRows {
     const std::byte* first;
@@ -70,22 +72,25 @@ class MmaLoader {
     }
   };
 
-  static __device__ __forceinline__ int row() { return static_cast<int>(threadIdx.x / kSlabChunks); }
-  static __device__ __forceinline__ int chunk() { return static_cast<int>(threadIdx.x % kSlabChunks); }
-  static __device__ __forceinline__ int scale_line() { return static_cast<int>(threadIdx.x / Tile::kSlabs); }
+  static __device__ __forceinline__ int row() { return static_cast<int>(threadIdx.x / kKBlockChunks); }
+  static __device__ __forceinline__ int chunk() { return static_cast<int>(threadIdx.x % kKBlockChunks); }
+  static __device__ __forceinline__ int scale_line() {
+    return static_cast<int>(threadIdx.x / Tile::kNumKBlocks);
+  }
 
   static __device__ __forceinline__ OwnRows own_rows(const Matrix& matrix, int first, int count) {
     return {ptx::computed_once_global(matrix.row(first + row())), matrix.row_bytes, count - row()};
   }
 
   template <int Rows>
-  static __device__ __forceinline__ void copy(std::byte* slab, const OwnRows& source, int bytes) {
-    static_assert(Rows % kPassRows == 0 && kPassRows % kSlabChunks == 0, "whole passes, all swizzled alike");
-    std::byte* target = slab + swizzled(row(), chunk());
+  static __device__ __forceinline__ void copy(std::byte* k_block, const OwnRows& source, int bytes) {
+    static_assert(Rows % kPassRows == 0 && kPassRows % kKBlockChunks == 0,
+                  "whole passes, all swizzled alike");
+    std::byte* target = k_block + swizzled(row(), chunk());
 #pragma unroll
     for (int below = 0; below < Rows; below += kPassRows) {
       if (below < source.count)
-        ptx::copy_16_async(target + below * kSlabBytes, source.first + below * source.row_bytes, bytes);
+        ptx::copy_16_async(target + below * kKBlockBytes, source.first + below * source.row_bytes, bytes);
     }
   }
 

@@ -10,23 +10,25 @@ namespace samebits::grouped {
 template <class Tile>
 class MmaSums {
  public:
-  using Slab = typename Tile::Slab;
+  using KBlock = typename Tile::KBlock;
   using Stage = typename Tile::Stage;
   using Scales = typename Tile::Scales;
 
   // For a tile with this many rows.
   __device__ __forceinline__ explicit MmaSums(int rows) : has_rows_(first_row() < rows) {}
 
-  // The whole block calls this. `left` slabs remain of K, counting from this stage's first.
+  // The whole block calls this. `left` k-blocks remain of K, counting from this stage's first.
   __device__ __forceinline__ void add_stage(Stage& stage, const Scales& scales, int left) {
     if constexpr (Tile::kSplitsStage) {
       add_blocks_of_all_warps(stage, scales, left);
-    } else if (has_rows_ && (Tile::kSlabs == 1 || left >= Tile::kSlabs)) {
+    } else if (has_rows_ && (Tile::kNumKBlocks == 1 || left >= Tile::kNumKBlocks)) {
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) add_slab(stage.slabs[slab], scales.slabs[slab]);
+      for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block)
+        add_k_block(stage.k_blocks[k_block], scales.k_blocks[k_block]);
     } else if (has_rows_) {
 #pragma unroll 1
-      for (int slab = 0; slab < left; ++slab) add_slab(stage.slabs[slab], scales.slabs[slab]);
+      for (int k_block = 0; k_block < left; ++k_block)
+        add_k_block(stage.k_blocks[k_block], scales.k_blocks[k_block]);
     }
   }
 
@@ -62,15 +64,15 @@ class MmaSums {
     for (int i = 0; i < kAcross * kDown * 4; ++i) visit(i / (kDown * 4), i / 4 % kDown, i % 4);
   }
 
-  // 16 bits: the tensor core carries the sum through all of K. FP8: a slab is a block, with a chain of its
-  // own.
-  __device__ __forceinline__ void add_slab(const Slab& slab, const float* scales) {
+  // 16 bits: the tensor core carries the sum through all of K. FP8: a k-block has one scale, with a chain of
+  // its own.
+  __device__ __forceinline__ void add_k_block(const KBlock& k_block, const float* scales) {
     if constexpr (Tile::kScaled) {
       Outputs block{};
-      chain(block, slab, first_row());
+      chain(block, k_block, first_row());
       add_block(block, scales);
     } else {
-      chain(sums_, slab, first_row());
+      chain(sums_, k_block, first_row());
     }
   }
 
@@ -81,41 +83,43 @@ class MmaSums {
     });
   }
 
-  // Each warp leaves its block in the slab that only it has read, and the first adds them in order.
+  // Each warp leaves its block in the k-block that only it has read, and the first adds them in order.
   __device__ __forceinline__ void add_blocks_of_all_warps(Stage& stage, const Scales& scales, int left) {
-    static_assert(32 * sizeof(Outputs) <= sizeof(Slab), "a warp's block must fit in its slab");
-    const auto block_in = [&](int slab) { return reinterpret_cast<Outputs*>(&stage.slabs[slab]) + lane(); };
+    static_assert(32 * sizeof(Outputs) <= sizeof(KBlock), "a warp's block must fit in its k-block");
+    const auto block_in = [&](int k_block) {
+      return reinterpret_cast<Outputs*>(&stage.k_blocks[k_block]) + lane();
+    };
     if (warp() < left) {
       Outputs block{};
-      chain(block, stage.slabs[warp()], 0);
+      chain(block, stage.k_blocks[warp()], 0);
       __syncwarp();
       *block_in(warp()) = block;
     }
     __syncthreads();
     if (warp() > 0) return;
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      if (slab < left) add_block(Outputs{*block_in(slab)}, scales.slabs[slab]);
+    for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
+      if (k_block < left) add_block(Outputs{*block_in(k_block)}, scales.k_blocks[k_block]);
     }
   }
 
-  // Goes on with the chains in `outputs` through one slab. An ldmatrix reads four chunks of 8 rows of a, or
-  // two chunks of 16 rows of weights.
-  static __device__ __forceinline__ void chain(Outputs& outputs, const Slab& slab, int top) {
+  // Goes on with the chains in `outputs` through one k-block. An ldmatrix reads four chunks of 8 rows of a,
+  // or two chunks of 16 rows of weights.
+  static __device__ __forceinline__ void chain(Outputs& outputs, const KBlock& k_block, int top) {
 #pragma unroll
-    for (int first = 0; first < kSlabChunks; first += 4) {
+    for (int first = 0; first < kKBlockChunks; first += 4) {
       ptx::Matrices rows[kDown];
-      const std::byte* own_row = slab.rows + top * kSlabBytes + swizzled(lane() % 8, first + lane() / 8);
+      const std::byte* own_row = k_block.rows + top * kKBlockBytes + swizzled(lane() % 8, first + lane() / 8);
 #pragma unroll
       for (int down = 0; down < kDown; ++down)
-        rows[down] = ptx::load_matrices(own_row + down * 8 * kSlabBytes);
+        rows[down] = ptx::load_matrices(own_row + down * 8 * kKBlockBytes);
 #pragma unroll
       for (int chunk = 0; chunk < 4; chunk += 2) {
-        const std::byte* own_weights =
-            slab.weights + first_column() * kSlabBytes + swizzled(lane() % 16, first + chunk + lane() / 16);
+        const std::byte* own_weights = k_block.weights + first_column() * kKBlockBytes +
+                                       swizzled(lane() % 16, first + chunk + lane() / 16);
 #pragma unroll
         for (int across = 0; across < kAcross; ++across)
-          multiply(outputs.at[across], ptx::load_matrices(own_weights + across * 16 * kSlabBytes), rows,
+          multiply(outputs.at[across], ptx::load_matrices(own_weights + across * 16 * kKBlockBytes), rows,
                    chunk);
       }
     }

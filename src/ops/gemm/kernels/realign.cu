@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(kThreads) realign_rows(Matrix source, Matrix t
   }
 }
 
-std::int64_t aligned_row_bytes(const Problem& problem) { return round_up(problem.depth_bytes(), kSlabBytes); }
+std::int64_t aligned_row_bytes(const Problem& problem) {
+  return round_up(problem.depth_bytes(), kKBlockBytes);
+}
 
 std::size_t copy_bytes(const Problem& problem, const Matrix& operand) {
   return operand.rows_aligned(16) ? 0

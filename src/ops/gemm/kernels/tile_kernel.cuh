@@ -10,10 +10,10 @@
 
 namespace samebits::gemm {
 
-template <class InputType, int MaxRows, int Columns, int Slabs>
+template <class InputType, int MaxRows, int Columns, int KBlocks>
 struct Tile {
   using Input = InputType;
-  static constexpr TileShape kShape{MaxRows, Columns, Slabs};
+  static constexpr TileShape kShape{MaxRows, Columns, KBlocks};
   static constexpr int kWarpgroups = kShape.warpgroups();
   static constexpr int kRepeats =
       MaxRows / ptx::kWgmmaRows / kWarpgroups;  // Bands of rows for each warpgroup.
@@ -21,7 +21,7 @@ struct Tile {
   static constexpr int kWarpgroupStride = kRepeats * ptx::kWgmmaRows;
   static constexpr int kBandStride = ptx::kWgmmaRows;
   static constexpr int kColumns = Columns;
-  static constexpr int kSlabs = Slabs;
+  static constexpr int kNumKBlocks = KBlocks;
   static constexpr int kStoreColumns = kShape.store_columns();
   static constexpr int kStagedColumns = kShape.staged_columns();
 
@@ -35,8 +35,8 @@ struct Tile {
 
   static constexpr int kMathWarps = 4 * kWarpgroups;
   static constexpr int kSumRegisters = Columns / 2 *
-                                       (kRepeats + (kOverlaps ? 2 * Slabs
-                                                    : kScaled ? Slabs
+                                       (kRepeats + (kOverlaps ? 2 * KBlocks
+                                                    : kScaled ? KBlocks
                                                               : 0));
   // Registers move between whole warpgroups, so the loading warps are then padded to one.
   static constexpr bool kMovesRegisters = kWarpgroups == 2 && kSumRegisters > 112;
@@ -82,9 +82,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   if (warp >= Tile::kMathWarps) {
     if constexpr (Tile::kMovesRegisters) ptx::shrink_registers<Tile::kLoadingRegisters>();
     if (warp == Tile::kMathWarps) {
-      if (ptx::elect_one()) load_operand<Tile::kSlabs, true>(p, shared, barriers);
+      if (ptx::elect_one()) load_operand<Tile::kNumKBlocks, true>(p, shared, barriers);
     } else if (warp == Tile::kMathWarps + 1) {
-      if (ptx::elect_one()) load_operand<Tile::kSlabs, false>(p, shared, barriers);
+      if (ptx::elect_one()) load_operand<Tile::kNumKBlocks, false>(p, shared, barriers);
     } else if constexpr (Tile::kScaled) {
       if (warp == Tile::kMathWarps + 2) {
         load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages, [&](const auto& load) {
@@ -111,9 +111,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   }
 }
 
-template <class Input, int MaxRows, int Columns, int Slabs>
+template <class Input, int MaxRows, int Columns, int KBlocks>
 void launch_tiles(const Problem& problem, const TileSchedule& schedule, const Launch& launch) {
-  using Chosen = Tile<Input, MaxRows, Columns, Slabs>;
+  using Chosen = Tile<Input, MaxRows, Columns, KBlocks>;
   const auto [params, blocks, shared_bytes] = plan_tiles(problem, schedule, usable_sms(launch));
   launch_kernel<tile_gemm<Chosen>>(
       {blocks, Chosen::kThreads, shared_bytes, static_cast<unsigned>(params.cluster)}, launch.stream, params);

@@ -10,19 +10,20 @@
 namespace samebits::gemm {
 
 // Calls copy(offset in the stage, tensor map, corner) for the boxes of one step of a tile with `rows` rows.
-template <int Slabs, class Copy>
+template <int KBlocks, class Copy>
 __device__ __forceinline__ void for_each_box(const Operand& operand, const OperandMaps& maps, int first_row,
                                              bool whole, int step, const Copy& copy) {
-  if (Slabs > 1 && whole && operand.one_box) return copy(0, maps.whole_tile, {0, first_row, step * Slabs});
+  if (KBlocks > 1 && whole && operand.one_box)
+    return copy(0, maps.whole_tile, {0, first_row, step * KBlocks});
 #pragma unroll
-  for (int slab = 0; slab < Slabs; ++slab) {
-    copy(slab * operand.tile_rows * kSlabBytes, whole ? maps.whole_tile : maps.last_tile,
-         {(step * Slabs + slab) * kSlabBytes, first_row, 0});
+  for (int k_block = 0; k_block < KBlocks; ++k_block) {
+    copy(k_block * operand.tile_rows * kKBlockBytes, whole ? maps.whole_tile : maps.last_tile,
+         {(step * KBlocks + k_block) * kKBlockBytes, first_row, 0});
   }
 }
 
 // Run by one thread.
-template <int Slabs, bool IsWeights>
+template <int KBlocks, bool IsWeights>
 __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* shared,
                                              StageBarriers* barriers) {
   const Operand& operand = IsWeights ? p.b : p.a;
@@ -44,7 +45,7 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
     const bool whole = first_row + operand.tile_rows <= operand.rows;
     const int rows = whole ? operand.tile_rows : max(0, operand.rows - first_row);
     const auto each_box = [&](int step, const auto& copy) {
-      if (rows > 0) for_each_box<Slabs>(operand, maps, first_row, whole, step, copy);
+      if (rows > 0) for_each_box<KBlocks>(operand, maps, first_row, whole, step, copy);
     };
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, ++steps_taken, stage.advance(p.stages)) {
@@ -61,7 +62,7 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
           ptx::multicast_box(target + offset, map, corner, full, sharers, operand.eviction);
         });
       }
-      full.arrive_expecting(rows * Slabs * kSlabBytes);
+      full.arrive_expecting(rows * KBlocks * kKBlockBytes);
       // Keeps DRAM busy across the gap between two kernels, which the stages alone are too small for.
       if (IsWeights && steps_taken == p.stages - 1) {
 #pragma unroll 1
@@ -95,7 +96,7 @@ template <class Tile, class Walk>
 __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks, StageBarriers* barriers,
                                             const Walk& walk) {
   constexpr int kRuns = Tile::kColumns / Tile::kScaleRun;
-  static_assert(kRuns <= kMaxScaleRuns && kScaleChunk % Tile::kSlabs == 0);
+  static_assert(kRuns <= kMaxScaleRuns && kScaleChunk % Tile::kNumKBlocks == 0);
   const int lane = static_cast<int>(threadIdx.x % 32);
   const bool in_fours = p.a_scale.rows_aligned(16);
   Stage chunk;
@@ -107,16 +108,16 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
                                            kFp8Block);
     };
     // They come from DRAM, and each chunk would wait for its own.
-    for (int block = lane * kScaleChunk; block < p.slabs; block += 32 * kScaleChunk) {
+    for (int block = lane * kScaleChunk; block < p.k_blocks; block += 32 * kScaleChunk) {
       ptx::prefetch_to_l2(weight_scales(0) + block);
       if (kRuns > 1) ptx::prefetch_to_l2(weight_scales(kRuns - 1) + block);
     }
 #pragma unroll 1
-    for (int first = 0; first < p.slabs; first += kScaleChunk, chunk.advance(p.scale_chunks)) {
+    for (int first = 0; first < p.k_blocks; first += kScaleChunk, chunk.advance(p.scale_chunks)) {
       std::byte* lines = chunks + chunk.index * p.chunk_bytes;
       const int block = first + lane % kScaleChunk;
       barriers[chunk.index].empty.wait(chunk.lap ^ 1);
-      for (int run = lane / kScaleChunk; run < kRuns && block < p.slabs; run += 32 / kScaleChunk) {
+      for (int run = lane / kScaleChunk; run < kRuns && block < p.k_blocks; run += 32 / kScaleChunk) {
         ptx::copy_word_async(lines + (lane % kScaleChunk * Tile::kRunPitch + run) * 4,
                              weight_scales(run) + block);
       }
@@ -125,7 +126,7 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
       // A lane copies one or four scales, so the warp covers 4 or 16 rows at a time.
       const int lane_bytes = in_fours ? 16 : 4;
       const int offset = lane * lane_bytes;
-      const int bytes = min(lane_bytes, (p.slabs - first) * 4 - offset % kScaleLineBytes);
+      const int bytes = min(lane_bytes, (p.k_blocks - first) * 4 - offset % kScaleLineBytes);
       int row = offset / kScaleLineBytes;
       const std::byte* source = p.a_scale.row(tile.row + row) + first * 4 + offset % kScaleLineBytes;
       std::byte* target = lines + kMaxScaleRuns * kScaleLineBytes + offset;

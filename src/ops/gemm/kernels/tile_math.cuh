@@ -70,16 +70,16 @@ class Multiplier {
  private:
   using Input = typename Tile::Input;
   using Sum = ptx::Fragment<Tile::kColumns>;
-  using Blocks = Sum[Tile::kSlabs];
-  static constexpr int kStagesInChunk = kScaleChunk / Tile::kSlabs;
+  using Blocks = Sum[Tile::kNumKBlocks];
+  static constexpr int kStagesInChunk = kScaleChunk / Tile::kNumKBlocks;
 
   template <int Count>
   struct alignas(Count >= 4 ? 16 : 4 * Count) Floats {
     float at[Count];
   };
   struct Scales {
-    Floats<Tile::kSlabs> rows[2];
-    Floats<Tile::kSlabs * Tile::kRunPitch> runs;
+    Floats<Tile::kNumKBlocks> rows[2];
+    Floats<Tile::kNumKBlocks * Tile::kRunPitch> runs;
   };
 
   struct Pending {
@@ -95,10 +95,11 @@ class Multiplier {
       await_stage();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
 #pragma unroll
         for (int repeat = 0; repeat < Bands; ++repeat) {
-          ptx::wgmma_slab<Input>(sums[repeat], a_rows(slab, repeat), b_rows(slab), step > 0 || slab > 0);
+          ptx::wgmma_k_block<Input>(sums[repeat], a_rows(k_block, repeat), b_rows(k_block),
+                                    step > 0 || k_block > 0);
         }
       }
       ptx::wgmma_commit();
@@ -114,7 +115,7 @@ class Multiplier {
   // serialises wgmma unless each buffer has one name on every path, hence the spelled-out pairs.
   __device__ __forceinline__ void sum_blocks_overlapped(Sum& sum) {
     static_assert(kStagesInChunk % 2 == 0, "every chunk must start on the same buffer");
-    int left = p_.slabs;
+    int left = p_.k_blocks;
     Pending even;
     Pending odd;
     const std::byte* chunk = await_scales();
@@ -124,28 +125,28 @@ class Multiplier {
 #pragma unroll
       for (int stage = 1; stage < kStagesInChunk; stage += 2) {
         start_stage(odd, chunk, stage);
-        add_blocks(sum, even.blocks, even.scales, Tile::kSlabs);
+        add_blocks(sum, even.blocks, even.scales, Tile::kNumKBlocks);
         if (stage + 1 == kStagesInChunk) {
           release_scales();
           chunk = await_scales();
         }
         start_stage(even, chunk, (stage + 1) % kStagesInChunk);
-        add_blocks(sum, odd.blocks, odd.scales, Tile::kSlabs);
+        add_blocks(sum, odd.blocks, odd.scales, Tile::kNumKBlocks);
       }
     }
     int stage = 1;
 #pragma unroll 1
-    for (; left > 2 * Tile::kSlabs; left -= 2 * Tile::kSlabs, stage += 2) {
+    for (; left > 2 * Tile::kNumKBlocks; left -= 2 * Tile::kNumKBlocks, stage += 2) {
       start_stage(odd, chunk, stage);
-      add_blocks(sum, even.blocks, even.scales, Tile::kSlabs);
+      add_blocks(sum, even.blocks, even.scales, Tile::kNumKBlocks);
       start_stage(even, chunk, stage + 1);
-      add_blocks(sum, odd.blocks, odd.scales, Tile::kSlabs);
+      add_blocks(sum, odd.blocks, odd.scales, Tile::kNumKBlocks);
     }
-    if (left > Tile::kSlabs) {
+    if (left > Tile::kNumKBlocks) {
       start_stage(odd, chunk, stage);
-      add_blocks(sum, even.blocks, even.scales, Tile::kSlabs);
+      add_blocks(sum, even.blocks, even.scales, Tile::kNumKBlocks);
       finish_all_stages();
-      add_blocks(sum, odd.blocks, odd.scales, left - Tile::kSlabs);
+      add_blocks(sum, odd.blocks, odd.scales, left - Tile::kNumKBlocks);
     } else {
       finish_all_stages();
       add_blocks(sum, even.blocks, even.scales, left);
@@ -166,7 +167,7 @@ class Multiplier {
   template <int Bands>
   __device__ __forceinline__ void sum_blocks_in_turns(Sums& sums) {
 #pragma unroll 1
-    for (int left = p_.slabs; left > 0; release_scales()) {
+    for (int left = p_.k_blocks; left > 0; release_scales()) {
       const std::byte* chunk = await_scales();
 #pragma unroll
       for (int i = 0; i < kStagesInChunk; ++i) {
@@ -184,7 +185,7 @@ class Multiplier {
           if (repeat == Bands - 1) release(current);
           add_blocks(sums[repeat], blocks, scales, left);
         }
-        left -= Tile::kSlabs;
+        left -= Tile::kNumKBlocks;
         if (left <= 0) break;
       }
     }
@@ -202,8 +203,8 @@ class Multiplier {
   __device__ __forceinline__ void start_blocks(Blocks& blocks, int repeat) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      ptx::wgmma_slab<Input>(blocks[slab], a_rows(slab, repeat), b_rows(slab), false);
+    for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
+      ptx::wgmma_k_block<Input>(blocks[k_block], a_rows(k_block, repeat), b_rows(k_block), false);
     }
     ptx::wgmma_commit();
   }
@@ -212,14 +213,14 @@ class Multiplier {
   static __device__ __forceinline__ void add_blocks(Sum& sum, Blocks& blocks, const Scales& scales,
                                                     int count) {
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      blocks[slab].pin();
-      if (slab > 0 && slab >= count) continue;
+    for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
+      blocks[k_block].pin();
+      if (k_block > 0 && k_block >= count) continue;
 #pragma unroll
       for (int i = 0; i < Sum::kSize; ++i) {
-        const float scale = scales.rows[i / 2 % 2].at[slab] *
-                            scales.runs.at[slab * Tile::kRunPitch + i / 4 * 8 / Tile::kScaleRun];
-        sum.values[i] = fmaf(scale, blocks[slab].values[i], sum.values[i]);
+        const float scale = scales.rows[i / 2 % 2].at[k_block] *
+                            scales.runs.at[k_block * Tile::kRunPitch + i / 4 * 8 / Tile::kScaleRun];
+        sum.values[i] = fmaf(scale, blocks[k_block].values[i], sum.values[i]);
       }
     }
     sum.pin();
@@ -233,7 +234,8 @@ class Multiplier {
   [[nodiscard]] __device__ __forceinline__ Scales read_scales(const std::byte* chunk, int stage,
                                                               int repeat) const {
     const auto row = [&](int half) {
-      return reinterpret_cast<const Floats<Tile::kSlabs>*>(chunk + scale_offsets_[2 * repeat + half])[stage];
+      return reinterpret_cast<const Floats<Tile::kNumKBlocks>*>(chunk +
+                                                                scale_offsets_[2 * repeat + half])[stage];
     };
     return {{row(0), row(1)}, reinterpret_cast<const decltype(Scales::runs)*>(chunk)[stage]};
   }
@@ -278,12 +280,13 @@ class Multiplier {
     if (index >= first_to_release_) ptx::arrive_at(first_empty_ + index * sizeof(StageBarriers));
   }
 
-  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows b_rows(int slab) const {
-    return b_ + slab * Tile::kColumns * kSlabBytes;
+  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows b_rows(int k_block) const {
+    return b_ + k_block * Tile::kColumns * kKBlockBytes;
   }
 
-  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows a_rows(int slab, int repeat) const {
-    return b_rows(Tile::kSlabs).skip_rows(first_row_ + slab * p_.tile_rows + repeat * Tile::kBandStride);
+  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows a_rows(int k_block, int repeat) const {
+    return b_rows(Tile::kNumKBlocks)
+        .skip_rows(first_row_ + k_block * p_.tile_rows + repeat * Tile::kBandStride);
   }
 
   const Pipeline& p_;

@@ -31,7 +31,7 @@ struct Operand {
   int rows;
   int tile_rows;
   int stage_offset;
-  bool one_box;  // whole_tile fetches all the slabs of a stage at once.
+  bool one_box;  // whole_tile fetches all the k-blocks of a stage at once.
   int sharers;   // Blocks of the cluster that need the same tile of it: 1, 2 or 4.
   ptx::Eviction eviction = ptx::Eviction::normal;
 };
@@ -40,7 +40,7 @@ struct Operand {
 struct Pipeline {
   CUtensorMap out_map;
   Matrix a_scale;
-  int slabs;
+  int k_blocks;
   int steps;  // Stages that one tile takes.
   int tile_rows;
   int cluster = 1;

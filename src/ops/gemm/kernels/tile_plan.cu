@@ -23,19 +23,19 @@ int band_of(const Problem& problem, const Tiling& tiling) {
   return ceil_div(tiling.row_units, bands);
 }
 
-Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows, int slabs, int sharers) {
-  BoxLayout whole = boxes_of(matrix, tile_rows, kSlabBytes);
-  // With slabs as an axis of their own, a short last one would run on into the next row instead of reading
+Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows, int k_blocks, int sharers) {
+  BoxLayout whole = boxes_of(matrix, tile_rows, kKBlockBytes);
+  // With k-blocks as an axis of their own, a short last one would run on into the next row instead of reading
   // zeros.
-  const bool one_box = slabs > 1 && whole.sizes[0] % kSlabBytes == 0;
+  const bool one_box = k_blocks > 1 && whole.sizes[0] % kKBlockBytes == 0;
   if (one_box) {
-    whole.sizes = {kSlabBytes, whole.sizes[1], whole.sizes[0] / kSlabBytes};
-    whole.strides[1] = kSlabBytes;
-    whole.box[2] = slabs;
+    whole.sizes = {kKBlockBytes, whole.sizes[1], whole.sizes[0] / kKBlockBytes};
+    whole.strides[1] = kKBlockBytes;
+    whole.box[2] = k_blocks;
   }
   maps.whole_tile = make_tensor_map(whole);
   if (const auto rest = static_cast<std::uint32_t>(matrix.rows % tile_rows); rest > 0) {
-    maps.last_tile = make_tensor_map(boxes_of(matrix, rest, kSlabBytes));
+    maps.last_tile = make_tensor_map(boxes_of(matrix, rest, kKBlockBytes));
   }
   return {
       .rows = static_cast<int>(matrix.rows), .tile_rows = tile_rows, .one_box = one_box, .sharers = sharers};
@@ -45,10 +45,11 @@ Operand describe_operand(OperandMaps& maps, const Matrix& matrix, int tile_rows,
 int lay_out_shared_memory(Pipeline& p, const TileShape& shape, bool scaled) {
   p.staging_offset = p.stages * p.stage_bytes;
   p.scale_offset = p.staging_offset + (p.staged ? shape.warpgroups() * 64 * shape.staged_columns() * 2 : 0);
-  p.scale_chunks = scaled ? std::min(ceil_div(p.stages * shape.slabs, kScaleChunk) + 1, kMaxScaleChunks) : 0;
+  p.scale_chunks =
+      scaled ? std::min(ceil_div(p.stages * shape.k_blocks, kScaleChunk) + 1, kMaxScaleChunks) : 0;
   p.barrier_offset = p.scale_offset + p.scale_chunks * p.chunk_bytes;
   // wgmma reads whole bands of 64 rows, even past a short tile at the end of the last stage.
-  const int end_of_reads = p.staging_offset + (shape.max_rows - p.tile_rows) * kSlabBytes;
+  const int end_of_reads = p.staging_offset + (shape.max_rows - p.tile_rows) * kKBlockBytes;
   return std::max<int>(end_of_reads, p.barrier_offset + (p.stages + p.scale_chunks) * sizeof(StageBarriers));
 }
 
@@ -58,9 +59,9 @@ int shared_budget(bool half_ring) { return half_ring ? kHalfSharedBytes : static
 
 int plan_pipeline(Pipeline& p, const Problem& problem, const TileShape& shape, int stages, int budget) {
   p.a_scale = problem.a_scale;
-  p.slabs = problem.slabs();
-  p.steps = ceil_div(problem.slabs(), shape.slabs);
-  p.stage_bytes = (shape.columns + p.tile_rows) * shape.slabs * kSlabBytes;
+  p.k_blocks = problem.k_blocks();
+  p.steps = ceil_div(problem.k_blocks(), shape.k_blocks);
+  p.stage_bytes = (shape.columns + p.tile_rows) * shape.k_blocks * kKBlockBytes;
   p.chunk_bytes = (kMaxScaleRuns + p.tile_rows) * kScaleLineBytes;
   p.constant_weights = problem.constant_weights;
   if (p.staged) p.out_map = make_tensor_map(boxes_of(problem.out.matrix, 16, shape.store_columns() * 2));
@@ -78,7 +79,7 @@ int plan_pipeline(Pipeline& p, const Problem& problem, const TileShape& shape, i
 TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms) {
   const TileShape& shape = schedule.shape;
   const Tiling tiling = tiling_of(problem, schedule, sms);
-  const int weight_bytes = shape.columns * shape.slabs * kSlabBytes;  // In one stage.
+  const int weight_bytes = shape.columns * shape.k_blocks * kKBlockBytes;  // In one stage.
   TileParams p{{.tile_rows = tiling.tile_rows, .cluster = tiling.cluster.size(), .staged = tiling.staged}};
   p.out = problem.out;
   p.b_scale = problem.b_scale;
@@ -87,13 +88,13 @@ TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int 
   p.clusters = tiling.clusters;
   p.band = Divisor::of(band_of(problem, tiling));
   p.last_band = Divisor::of(std::max(1, p.row_units % p.band.value));
-  p.a = describe_operand(p.a_maps, problem.a, tiling.tile_rows, shape.slabs, tiling.cluster.columns);
-  p.b = describe_operand(p.b_maps, problem.b, shape.columns, shape.slabs, tiling.cluster.rows);
+  p.a = describe_operand(p.a_maps, problem.a, tiling.tile_rows, shape.k_blocks, tiling.cluster.columns);
+  p.b = describe_operand(p.b_maps, problem.b, shape.columns, shape.k_blocks, tiling.cluster.rows);
   // Weights that are read just once should not push the activations out.
   if (tiling.waves == 1 || tiling.row_units == 1) p.b.eviction = ptx::Eviction::first;
   p.a.stage_offset = weight_bytes;
 
-  const std::int64_t steps = ceil_div(problem.slabs(), shape.slabs);
+  const std::int64_t steps = ceil_div(problem.k_blocks(), shape.k_blocks);
   const int all_steps = static_cast<int>(std::min<std::int64_t>(steps * tiling.waves, 1 << 30));
   const int shared_bytes = plan_pipeline(p, problem, shape, all_steps, shared_budget(schedule.half_ring));
   // A neighbour that started early would spend its prefetch while this kernel still keeps DRAM busy.

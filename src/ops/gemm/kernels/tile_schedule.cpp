@@ -18,7 +18,7 @@ double soft_max(double a, double b) { return std::sqrt(std::hypot(a * a, b * b))
 
 std::string name_of(const TileSchedule& schedule) {
   const auto& [shape, cluster, half_ring] = schedule;
-  return fmt::format("tile_{}x{}x{}{}{}", shape.max_rows, shape.columns, shape.slabs,
+  return fmt::format("tile_{}x{}x{}{}{}", shape.max_rows, shape.columns, shape.k_blocks,
                      cluster.size() > 1 ? fmt::format("_c{}x{}", cluster.rows, cluster.columns) : "",
                      half_ring ? "_half" : "");
 }
@@ -51,17 +51,18 @@ double estimate_us(const Problem& problem, const TileSchedule& schedule, int sms
   const Tiling tiling = tiling_of(problem, schedule, sms);
   const double rows = tiling.tile_rows;
   const double columns = shape.columns;
-  // Cycles for one slab. A narrow wgmma is bound by reading its 64 rows, and FP8 adds scales to every stage.
+  // Cycles for one k-block. A narrow wgmma is bound by reading its 64 rows, and FP8 adds scales to every
+  // stage.
   double tensor = shape.max_rows / 16.0 * std::max({columns / 2, 16 + columns / 4, 24.0});
   if (problem.a.dtype == DType::e4m3)
-    tensor = 1.1 * tensor + 74.0 / shape.slabs + 8.4 * columns / std::gcd(shape.columns, 128);
+    tensor = 1.1 * tensor + 74.0 / shape.k_blocks + 8.4 * columns / std::gcd(shape.columns, 128);
   const double into_sm = 1.8 * (rows + columns);
   // A row that starts off a 128-byte line takes two requests.
   const double out_of_l2 = 0.016 * tiling.clusters *
                            (rows * tiling.cluster.rows + columns * tiling.cluster.columns) *
                            (problem.a.rows_aligned(128) ? 1 : 2);
   const double tile =
-      round_up(problem.slabs(), shape.slabs) * soft_max(soft_max(tensor, into_sm), out_of_l2) +
+      round_up(problem.k_blocks(), shape.k_blocks) * soft_max(soft_max(tensor, into_sm), out_of_l2) +
       0.14 * rows * columns;
   const double dram_us = static_cast<double>(problem.b.rows * problem.depth_bytes()) / kDramBytesPerUs;
   return soft_max(tiling.waves * tile / kCyclesPerUs, dram_us) + (tiling.cluster.size() > 1 ? 1.43 : 1.3);

@@ -13,7 +13,7 @@ namespace samebits::gemm {
 struct TileShape {
   int max_rows;  // Of a: 64, 128 or 256. A launch may use fewer.
   int columns;   // Rows of b.
-  int slabs;     // Along K, in one stage of the ring.
+  int k_blocks;  // Along K, in one stage of the ring.
 
   [[nodiscard]] constexpr int warpgroups() const { return max_rows == 64 ? 1 : 2; }
   // Columns in one box of staged output; zero for a tile that is always stored straight from registers.
@@ -66,7 +66,7 @@ double estimate_us(const Problem& problem, const TileSchedule& schedule, int sms
 using TileLauncher = void (*)(const Problem&, const TileSchedule&, const Launch&);
 
 // Needs rows of a and b on 16-byte boundaries. Defined in tile_kernel.cuh, and instantiated by each op.
-template <class Input, int MaxRows, int Columns, int Slabs>
+template <class Input, int MaxRows, int Columns, int KBlocks>
 void launch_tiles(const Problem& problem, const TileSchedule& schedule, const Launch& launch);
 
 }  // namespace samebits::gemm

@@ -1,4 +1,4 @@
-// What the two tile kernels share: operands lie in shared memory as swizzled slabs of 64 columns.
+// What the two tile kernels share: operands lie in shared memory as swizzled k-blocks of 64 columns.
 #pragma once
 
 #include <cstddef>
@@ -14,16 +14,16 @@
 
 namespace samebits::hyper {
 
-inline constexpr int kSlabBytes = 128;
-inline constexpr int kSlabColumns = kSlabBytes / 2;
+inline constexpr int kKBlockBytes = 128;
+inline constexpr int kKBlockColumns = kKBlockBytes / 2;
 inline constexpr int kSwizzleBytes = 1024;
 
 // Dynamic shared memory, which is kSwizzleBytes larger than `Layout`.
 template <class Layout>
-__device__ __forceinline__ Layout& shared_slabs() {
-  extern __shared__ std::byte slab_memory[];
-  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(slab_memory));
-  return *reinterpret_cast<Layout*>(slab_memory + (round_up(address, kSwizzleBytes) - address));
+__device__ __forceinline__ Layout& shared_k_blocks() {
+  extern __shared__ std::byte k_block_memory[];
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(k_block_memory));
+  return *reinterpret_cast<Layout*>(k_block_memory + (round_up(address, kSwizzleBytes) - address));
 }
 
 // The compiler knows that this is the same in all lanes.

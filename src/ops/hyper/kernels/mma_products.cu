@@ -17,9 +17,9 @@ constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kTall = 16;  // The rows of mma's first operand,
 constexpr int kShort = 8;  // and of its second.
 constexpr int kStep = 16;  // Its depth.
-constexpr int kSlabChunks = 8;
-constexpr int kSlabDepth = kSlabChunks * kOctet;
-constexpr int kRowsInCopy = kThreads / kSlabChunks;
+constexpr int kKBlockChunks = 8;
+constexpr int kKBlockDepth = kKBlockChunks * kVecSize;
+constexpr int kRowsInCopy = kThreads / kKBlockChunks;
 constexpr int kUpColumns = kWarps * kShort;
 
 template <class Layout>
@@ -28,40 +28,41 @@ __device__ __forceinline__ Layout& shared_as() {
   return *reinterpret_cast<Layout*>(product_memory);
 }
 
-// The chains of `Rows` rows with `Weights` rows of weights, which pass through a ring in slabs of 64 columns.
+// The chains of `Rows` rows with `Weights` rows of weights, which pass through a ring in k-blocks of 64
+// columns.
 template <int Rows, int Weights>
 class Product {
   // The rows, then the weights. Chunks are permuted, so that the eight rows of a matrix lie in different
   // banks.
-  using Slab = uint4[Rows + Weights][kSlabChunks];
+  using KBlock = uint4[Rows + Weights][kKBlockChunks];
   // Few rows want many loads in flight, and many rows two blocks on an SM.
   static constexpr std::size_t kRoom = kPortableSharedBytes / (Rows == kTall ? 1 : 2);
-  static constexpr int kStages = std::min<int>(kRoom / sizeof(Slab), 8);
+  static constexpr int kStages = std::min<int>(kRoom / sizeof(KBlock), 8);
   static constexpr int kCopies = (Rows + Weights) / kRowsInCopy;
 
  public:
   static constexpr int kBands = Rows / kTall;
   static constexpr int kPieces = Weights / (kWarps * kShort);  // Of a warp.
-  static constexpr std::size_t kSharedBytes = kStages * sizeof(Slab);
+  static constexpr std::size_t kSharedBytes = kStages * sizeof(KBlock);
 
   // row_at(i) and weights_at(i) say where each starts. `depth` is a multiple of 16.
   template <class Half, class RowAt, class WeightsAt>
   __device__ __forceinline__ void run(const RowAt& row_at, const WeightsAt& weights_at, int depth) {
-    auto& ring = shared_as<Slab[kStages]>();
-    const int own_row = static_cast<int>(threadIdx.x / kSlabChunks);
-    const int own_chunk = static_cast<int>(threadIdx.x % kSlabChunks);
+    auto& ring = shared_as<KBlock[kStages]>();
+    const int own_row = static_cast<int>(threadIdx.x / kKBlockChunks);
+    const int own_chunk = static_cast<int>(threadIdx.x % kKBlockChunks);
     const Half* sources[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int row = i * kRowsInCopy + own_row;
-      sources[i] = (i < Rows / kRowsInCopy ? row_at(row) : weights_at(row - Rows)) + own_chunk * kOctet;
+      sources[i] = (i < Rows / kRowsInCopy ? row_at(row) : weights_at(row - Rows)) + own_chunk * kVecSize;
     }
-    const auto fetch = [&](unsigned slab) {
-      const int start = static_cast<int>(slab) * kSlabDepth;
-      if (start + own_chunk * kOctet < depth) {
+    const auto fetch = [&](unsigned k_block) {
+      const int start = static_cast<int>(k_block) * kKBlockDepth;
+      if (start + own_chunk * kVecSize < depth) {
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-          ptx::copy_16_async(at(ring[slab % kStages], i * kRowsInCopy, own_row, own_chunk),
+          ptx::copy_16_async(at(ring[k_block % kStages], i * kRowsInCopy, own_row, own_chunk),
                              sources[i] + start, sizeof(uint4));
         }
       }
@@ -70,14 +71,14 @@ class Product {
 
     ptx::wait_for_prior_kernels();
 #pragma unroll 1
-    for (unsigned slab = 0; slab < kStages - 1; ++slab) fetch(slab);
+    for (unsigned k_block = 0; k_block < kStages - 1; ++k_block) fetch(k_block);
 #pragma unroll 1
-    for (unsigned slab = 0; depth > static_cast<int>(slab) * kSlabDepth; ++slab) {
-      // Past this barrier the slab has landed, and the one before it has been multiplied.
+    for (unsigned k_block = 0; depth > static_cast<int>(k_block) * kKBlockDepth; ++k_block) {
+      // Past this barrier the k-block has landed, and the one before it has been multiplied.
       ptx::wait_for_copy_groups<kStages - 2>();
       __syncthreads();
-      fetch(slab + kStages - 1);
-      multiply<Half>(ring[slab % kStages], depth - static_cast<int>(slab) * kSlabDepth);
+      fetch(k_block + kStages - 1);
+      multiply<Half>(ring[k_block % kStages], depth - static_cast<int>(k_block) * kKBlockDepth);
     }
   }
 
@@ -99,25 +100,25 @@ class Product {
   static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 
   // `base` is a multiple of 8.
-  static __device__ __forceinline__ uint4* at(Slab& slab, int base, int row, int chunk) {
-    return &slab[base + row][chunk ^ (row % kSlabChunks)];
+  static __device__ __forceinline__ uint4* at(KBlock& k_block, int base, int row, int chunk) {
+    return &k_block[base + row][chunk ^ (row % kKBlockChunks)];
   }
 
   template <class Half>
-  __device__ __forceinline__ void multiply(Slab& slab, int depth_left) {
+  __device__ __forceinline__ void multiply(KBlock& k_block, int depth_left) {
     ptx::Matrices weights[kPieces];  // Of two steps.
 #pragma unroll
-    for (int step = 0; step < kSlabDepth / kStep; ++step) {
+    for (int step = 0; step < kKBlockDepth / kStep; ++step) {
       if (step * kStep >= depth_left) break;
 #pragma unroll
       for (int piece = 0; piece < kPieces && step % 2 == 0; ++piece) {
-        weights[piece] = ptx::load_matrices(at(slab, Rows + (warp() * kPieces + piece) * kShort,
+        weights[piece] = ptx::load_matrices(at(k_block, Rows + (warp() * kPieces + piece) * kShort,
                                                lane() % kShort, 2 * step + lane() / kShort));
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         const ptx::Matrices rows =
-            ptx::load_matrices(at(slab, band * kTall, lane() % kTall, 2 * step + lane() / kTall));
+            ptx::load_matrices(at(k_block, band * kTall, lane() % kTall, 2 * step + lane() / kTall));
 #pragma unroll
         for (int piece = 0; piece < kPieces; ++piece) {
           ptx::mma_16x8x16<Half>(sums_[band][piece], rows, weights[piece].pairs[step % 2 * 2],
@@ -199,20 +200,20 @@ __global__ void __launch_bounds__(kThreads) up_by_mma(Mix mix) {
   // The logits and the normed values meet in the ring's place, so that the gates' long arithmetic is not
   // unrolled.
   struct Operands {
-    uint4 normed[Rows][kStreams][kUpColumns / kOctet];
+    uint4 normed[Rows][kStreams][kUpColumns / kVecSize];
     float logits[Rows][kStreams][kUpColumns];
   };
   static_assert(sizeof(Operands) <= Up<Rows>::kSharedBytes);
   auto& operands = shared_as<Operands>();
   __syncthreads();
-  constexpr int kChunks = kUpColumns / kOctet;
+  constexpr int kChunks = kUpColumns / kVecSize;
 #pragma unroll 1
   for (unsigned i = threadIdx.x; i < place.rows * kStreams * kChunks; i += kThreads) {
     const unsigned row = i / (kStreams * kChunks);
     const unsigned stream = i / kChunks % kStreams;
     ptx::copy_16_async(&operands.normed[row][stream][i % kChunks],
                        mix.normed.row<Half>(place.first_row + row) + stream * mix.width + first_column +
-                           i % kChunks * kOctet,
+                           i % kChunks * kVecSize,
                        sizeof(uint4));
   }
   // Rows are rotated against each other, to spread them over the banks.

@@ -13,9 +13,8 @@ __global__ void __launch_bounds__(kMaxNormThreads, 2) update_and_normalize(Mix m
   const unsigned row = blockIdx.x / (kStreams / Streams);
   const int first = static_cast<int>(blockIdx.x % (kStreams / Streams));
   const DType half = mix.normed.dtype == DType::bf16 ? DType::bf16 : DType::f16;
-  normalize_streams<Streams, true>(mix, row, first, [&](int stream, int column, const Octet& normed) {
-    store_octet<true>(mix.normed.row<std::uint16_t>(row) + stream * mix.width, half, column, mix.width,
-                      normed);
+  normalize_streams<Streams, true>(mix, row, first, [&](int stream, int column, const Vec8& normed) {
+    store_vec<true>(mix.normed.row<std::uint16_t>(row) + stream * mix.width, half, column, mix.width, normed);
   });
 }
 

@@ -10,23 +10,23 @@ namespace {
 __global__ void __launch_bounds__(kRowGridThreads) inject_rows(Update update) {
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
-  const int octets = update.width / kOctet;
-  for_each_item(kStreams * octets, [&](int item) {
-    const int stream = item / octets;
-    const int column = item % octets * kOctet;
+  const int vecs = update.width / kVecSize;
+  for_each_item(kStreams * vecs, [&](int item) {
+    const int stream = item / vecs;
+    const int column = item % vecs * kVecSize;
     float* x = update.stream(blockIdx.x, stream);
-    const RawOctet raw_y = load_raw<true>(update.y.row(blockIdx.x), update.y.dtype, column, update.width);
-    Octet result;
+    const RawVec8 raw_y = load_raw<true>(update.y.row(blockIdx.x), update.y.dtype, column, update.width);
+    Vec8 result;
     if (update.injection.data == nullptr) {
       result = widen(raw_y, update.y.dtype);
     } else {
       const float weight = update.injection.row<float>(blockIdx.x)[stream];
       result = widen(load_raw<true>(x, DType::f32, column, update.width), DType::f32);
-      const Octet y = widen(raw_y, update.y.dtype);
+      const Vec8 y = widen(raw_y, update.y.dtype);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) result[i] = injected(result[i], weight, y[i]);
+      for (int i = 0; i < kVecSize; ++i) result[i] = injected(result[i], weight, y[i]);
     }
-    store_octet<true>(x, DType::f32, column, update.width, result);
+    store_vec<true>(x, DType::f32, column, update.width, result);
   });
 }
 
@@ -40,36 +40,36 @@ __global__ void __launch_bounds__(kRowGridThreads) mean_rows(Matrix logits, Matr
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   const int width = static_cast<int>(out.columns);
-  for_each_item(width / kOctet, [&](int item) {
+  for_each_item(width / kVecSize, [&](int item) {
     const auto load = [&](const Matrix& matrix, int stream) {
-      return load_raw<true>(matrix.row(blockIdx.x), matrix.dtype, stream * width + item * kOctet,
+      return load_raw<true>(matrix.row(blockIdx.x), matrix.dtype, stream * width + item * kVecSize,
                             kStreams * width);
     };
-    RawOctet raw[2][kStreams];
+    RawVec8 raw[2][kStreams];
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
       raw[0][stream] = load(logits, stream);
       raw[1][stream] = load(normed, stream);
     }
-    Octet g[kStreams];
-    Octet n[kStreams];
+    Vec8 g[kStreams];
+    Vec8 n[kStreams];
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
       g[stream] = widen(raw[0][stream], logits.dtype);
       n[stream] = widen(raw[1][stream], normed.dtype);
     }
-    Octet mean;
+    Vec8 mean;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       mean[i] = gated_mean({g[0][i], g[1][i], g[2][i], g[3][i]}, {n[0][i], n[1][i], n[2][i], n[3][i]});
     }
-    store_octet<true>(out.row(blockIdx.x), out.dtype, item * kOctet, width, mean);
+    store_vec<true>(out.row(blockIdx.x), out.dtype, item * kVecSize, width, mean);
   });
 }
 
 void launch_inject(const HyperInject& op, const Launch& launch) {
   const Update update = update_of(op);
-  launch_kernel<inject_rows>(row_grid(update.streams.rows, update.streams.columns / kOctet), launch.stream,
+  launch_kernel<inject_rows>(row_grid(update.streams.rows, update.streams.columns / kVecSize), launch.stream,
                              update);
 }
 
@@ -77,7 +77,7 @@ void launch_whole_gates(const HyperGates& op, const Launch& launch) { launch_gat
 
 void launch_mean(const HyperMean& op, const Launch& launch) {
   const Matrix out = as_matrix(op.out);
-  launch_kernel<mean_rows>(row_grid(out.rows, out.columns / kOctet), launch.stream, joined(op.logits),
+  launch_kernel<mean_rows>(row_grid(out.rows, out.columns / kVecSize), launch.stream, joined(op.logits),
                            joined(op.normed), out);
 }
 

@@ -14,20 +14,20 @@ struct DownMaps {
 
 template <class Tile>
 struct DownMemory {
-  struct Slab {
-    std::byte normed[Tile::kRows][kSlabBytes];
-    std::byte weights[Tile::kColumns + kInjectColumns][kSlabBytes];
+  struct KBlock {
+    std::byte normed[Tile::kRows][kKBlockBytes];
+    std::byte weights[Tile::kColumns + kInjectColumns][kKBlockBytes];
   };
-  Slab stages[Tile::kStages];
+  KBlock stages[Tile::kStages];
   ptx::StageBarriers barriers[Tile::kStages];
 };
 
 template <class Tile>
-__device__ __forceinline__ void load_slab(DownMemory<Tile>& memory, const DownMaps& maps, int width,
-                                          int slab) {
-  auto& stage = memory.stages[slab % Tile::kStages];
-  ptx::Barrier& full = memory.barriers[slab % Tile::kStages].full;
-  const int k = static_cast<int>(blockIdx.z) * width * 2 + slab * kSlabBytes;
+__device__ __forceinline__ void load_k_block(DownMemory<Tile>& memory, const DownMaps& maps, int width,
+                                             int k_block) {
+  auto& stage = memory.stages[k_block % Tile::kStages];
+  ptx::Barrier& full = memory.barriers[k_block % Tile::kStages].full;
+  const int k = static_cast<int>(blockIdx.z) * width * 2 + k_block * kKBlockBytes;
   const int box_row = static_cast<int>(blockIdx.x % Tile::kBoxes) * Tile::kBoxColumns;
   const ptx::BoxCorner corner{k, static_cast<int>(blockIdx.y) * Tile::kColumns + box_row, 0};
   full.arrive_expecting(sizeof(stage));
@@ -70,10 +70,10 @@ __global__ void __launch_bounds__(Tile::kWarpgroups* ptx::kWarpgroupThreads)
   static_assert(Tile::kBoxes <= 2, "there are sums for a first box and a last");
   constexpr bool kShares = Tile::kBoxes > 1;
   constexpr int kLastBox = Tile::kColumns - Tile::kBoxColumns;
-  auto& memory = shared_slabs<DownMemory<Tile>>();
+  auto& memory = shared_k_blocks<DownMemory<Tile>>();
   const int warp = warp_index();
   const unsigned lane = threadIdx.x % kWarpLanes;
-  const int slabs = mix.width / kSlabColumns;
+  const int k_blocks = mix.width / kKBlockColumns;
   ptx::allow_next_kernel();
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.normed);
@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(Tile::kWarpgroups* ptx::kWarpgroupThreads)
   ptx::wait_for_prior_kernels();
   if (warp == 0 && ptx::elect_one()) {
 #pragma unroll 1
-    for (int slab = 0; slab < min(slabs, Tile::kStages); ++slab) load_slab(memory, maps, mix.width, slab);
+    for (int k_block = 0; k_block < min(k_blocks, Tile::kStages); ++k_block)
+      load_k_block(memory, maps, mix.width, k_block);
   }
 
   [[maybe_unused]] ptx::Fragment<Tile::kBoxColumns> first;
@@ -101,23 +102,23 @@ __global__ void __launch_bounds__(Tile::kWarpgroups* ptx::kWarpgroupThreads)
   ptx::Stage stage;
   ptx::Stage previous;
 #pragma unroll 1
-  for (int slab = 0; slab < slabs; ++slab) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
     memory.barriers[stage.index].full.wait(stage.lap);
     __syncwarp();
     const auto normed = ptx::SwizzledRows::at(memory.stages[stage.index].normed[warp / 4 * ptx::kWgmmaRows]);
     const auto weights = ptx::SwizzledRows::at(memory.stages[stage.index].weights);
     ptx::wgmma_fence();
-    if constexpr (kShares) ptx::wgmma_slab<Half>(first, normed, weights, slab > 0);
-    ptx::wgmma_slab<Half>(last, normed, weights.skip_rows(kLastBox), slab > 0);
+    if constexpr (kShares) ptx::wgmma_k_block<Half>(first, normed, weights, k_block > 0);
+    ptx::wgmma_k_block<Half>(last, normed, weights.skip_rows(kLastBox), k_block > 0);
     ptx::wgmma_commit();
-    if (const int next = slab - 1 + Tile::kStages; warp == 0 && slab > 0 && next < slabs) {
+    if (const int next = k_block - 1 + Tile::kStages; warp == 0 && k_block > 0 && next < k_blocks) {
       memory.barriers[previous.index].empty.wait(previous.lap);
       __syncwarp();
-      if (ptx::elect_one()) load_slab(memory, maps, mix.width, next);
+      if (ptx::elect_one()) load_k_block(memory, maps, mix.width, next);
     }
     __syncwarp();
     ptx::wgmma_wait<0>();
-    if (lane < Tile::kBoxes && slab + Tile::kStages < slabs) {
+    if (lane < Tile::kBoxes && k_block + Tile::kStages < k_blocks) {
       ptx::arrive_at(ptx::cluster_address(&memory.barriers[stage.index].empty, lane));
     }
     previous = stage;
@@ -141,9 +142,9 @@ template <class Tile>
 void launch_tile_down(const Mix& mix, const Launch& launch) {
   // Without an inject projection, rows of `down` stand in, and nothing reads their sums.
   const Matrix& inject = mix.inject.data != nullptr ? mix.inject : mix.down;
-  const DownMaps maps{make_tensor_map(boxes_of(mix.normed, Tile::kRows, kSlabBytes)),
-                      make_tensor_map(boxes_of(mix.down, Tile::kBoxColumns, kSlabBytes)),
-                      make_tensor_map(boxes_of(inject, kInjectColumns, kSlabBytes))};
+  const DownMaps maps{make_tensor_map(boxes_of(mix.normed, Tile::kRows, kKBlockBytes)),
+                      make_tensor_map(boxes_of(mix.down, Tile::kBoxColumns, kKBlockBytes)),
+                      make_tensor_map(boxes_of(inject, kInjectColumns, kKBlockBytes))};
   const Grid grid{.blocks = dim3(round_up(ceil_div(mix.rows, Tile::kRows), Tile::kBoxes),
                                  ceil_div(mix.rank, Tile::kColumns), kStreams),
                   .threads = dim3(Tile::kWarpgroups * ptx::kWarpgroupThreads),

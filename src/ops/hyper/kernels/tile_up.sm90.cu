@@ -11,30 +11,30 @@ namespace {
 
 constexpr int kWarpgroups = 3;
 constexpr int kThreads = kWarpgroups * ptx::kWarpgroupThreads;
-constexpr int kMaxSlabs = ceil_div(HyperMix::kMaxRank, kSlabColumns);
+constexpr int kMaxKBlocks = ceil_div(HyperMix::kMaxRank, kKBlockColumns);
 constexpr int kRows = ptx::kWgmmaRows;
 
-// Each of the four threads of a row takes an octet of the first columns, and a pair of the rest.
-constexpr int kOctetColumns = 4 * kOctet;
-constexpr int kColumns = kOctetColumns + 4 * 2;
+// Each of the four threads of a row takes a vector of the first columns, and a pair of the rest.
+constexpr int kVecColumns = 4 * kVecSize;
+constexpr int kColumns = kVecColumns + 4 * 2;
 constexpr int kPairs = kColumns / 8;
 
 using Logits = ptx::Fragment<kStreams * kColumns>;
 
 struct UpMemory {
-  std::byte weights[kMaxSlabs][kStreams * kColumns][kSlabBytes];
-  std::byte low[kWarpgroups][kMaxSlabs][kRows][kSlabBytes];
+  std::byte weights[kMaxKBlocks][kStreams * kColumns][kKBlockBytes];
+  std::byte low[kWarpgroups][kMaxKBlocks][kRows][kKBlockBytes];
   ptx::Barrier landed[kWarpgroups];
 };
 static_assert(sizeof(UpMemory) + kSwizzleBytes <= kMaxSharedBytes);
 
-// wgmma deals out its columns in pairs, so the weights' rows are permuted to make four pairs an octet.
+// wgmma deals out its columns in pairs, so the weights' rows are permuted to make four pairs a vector.
 __device__ __forceinline__ int column_at(int place) {
-  return place < kOctetColumns ? place % 8 / 2 * kOctet + place / 8 * 2 + place % 2 : place;
+  return place < kVecColumns ? place % 8 / 2 * kVecSize + place / 8 * 2 + place % 2 : place;
 }
 
-__device__ __forceinline__ void start_loading_weights(UpMemory& memory, const Mix& mix, int slabs) {
-  constexpr int kChunks = kSlabBytes / 16;
+__device__ __forceinline__ void start_loading_weights(UpMemory& memory, const Mix& mix, int k_blocks) {
+  constexpr int kChunks = kKBlockBytes / 16;
   const int chunk = static_cast<int>(threadIdx.x % kChunks);
 #pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x / kChunks); row < kStreams * kColumns;
@@ -43,10 +43,10 @@ __device__ __forceinline__ void start_loading_weights(UpMemory& memory, const Mi
         min(static_cast<int>(blockIdx.x) * kColumns + column_at(row % kColumns), mix.width - 1);
     const auto* source = mix.up.row<std::uint16_t>(row / kColumns * mix.width + column);
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab) {
-      const int k = slab * kSlabColumns + chunk * kOctet;
+    for (int k_block = 0; k_block < k_blocks; ++k_block) {
+      const int k = k_block * kKBlockColumns + chunk * kVecSize;
       const bool inside = k < mix.rank;
-      ptx::copy_16_async(&memory.weights[slab][row][(chunk ^ (row % 8)) * 16], source + (inside ? k : 0),
+      ptx::copy_16_async(&memory.weights[k_block][row][(chunk ^ (row % 8)) * 16], source + (inside ? k : 0),
                          inside ? 16 : 0);
     }
   }
@@ -54,18 +54,18 @@ __device__ __forceinline__ void start_loading_weights(UpMemory& memory, const Mi
 
 // A thread's columns of one row of the normed streams.
 template <class Half>
-class RowShare {
+class RowFragment {
  public:
   // What lies outside the matrix is read from its edge, and never stored.
   __device__ __forceinline__ void load(const Mix& mix, int row) {
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
       const Half* source = start_of(mix, row, stream);
-      const uint4 octet = *reinterpret_cast<const uint4*>(source + min(octet_column(), mix.width - kOctet));
-      pairs_[stream][0] = octet.x;
-      pairs_[stream][1] = octet.y;
-      pairs_[stream][2] = octet.z;
-      pairs_[stream][3] = octet.w;
+      const uint4 vec = *reinterpret_cast<const uint4*>(source + min(vec_column(), mix.width - kVecSize));
+      pairs_[stream][0] = vec.x;
+      pairs_[stream][1] = vec.y;
+      pairs_[stream][2] = vec.z;
+      pairs_[stream][3] = vec.w;
       pairs_[stream][4] = *reinterpret_cast<const std::uint32_t*>(source + min(pair_column(), mix.width - 2));
     }
   }
@@ -89,13 +89,13 @@ class RowShare {
       }
       return gated_mean(gates, normed);
     };
-    Octet octet;
+    Vec8 vec;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) octet[i] = mean_at(i);
-    const float left = mean_at(kOctet);
-    const float right = mean_at(kOctet + 1);
+    for (int i = 0; i < kVecSize; ++i) vec[i] = mean_at(i);
+    const float left = mean_at(kVecSize);
+    const float right = mean_at(kVecSize + 1);
     const int width = row < mix.rows ? mix.width : 0;
-    store_octet<true>(mix.out.row(row), mix.out.dtype, octet_column(), width, octet);
+    store_vec<true>(mix.out.row(row), mix.out.dtype, vec_column(), width, vec);
     if (pair_column() >= width) return;
     if (mix.out.dtype == DType::f32) {
       mix.out.row<float2>(row)[pair_column() / 2] = {narrow<float>(left), narrow<float>(right)};
@@ -108,9 +108,9 @@ class RowShare {
  private:
   static __device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
   static __device__ __forceinline__ int first_column() { return static_cast<int>(blockIdx.x) * kColumns; }
-  static __device__ __forceinline__ int octet_column() { return first_column() + quad_lane() * kOctet; }
+  static __device__ __forceinline__ int vec_column() { return first_column() + quad_lane() * kVecSize; }
   static __device__ __forceinline__ int pair_column() {
-    return first_column() + kOctetColumns + quad_lane() * 2;
+    return first_column() + kVecColumns + quad_lane() * 2;
   }
   static __device__ __forceinline__ const Half* start_of(const Mix& mix, int row, int stream) {
     return mix.normed.row<Half>(min(row, static_cast<int>(mix.rows) - 1)) + stream * mix.width;
@@ -122,19 +122,19 @@ class RowShare {
 template <class Half>
 __global__ void __launch_bounds__(kThreads)
     up_by_tiles(const __grid_constant__ CUtensorMap low_map, Mix mix) {
-  auto& memory = shared_slabs<UpMemory>();
+  auto& memory = shared_k_blocks<UpMemory>();
   const int warp = warp_index();
   const int group = warp / 4;
-  const int slabs = ceil_div(mix.rank, kSlabColumns);
+  const int k_blocks = ceil_div(mix.rank, kKBlockColumns);
   const int stride = static_cast<int>(gridDim.y) * kWarpgroups * kRows;
   const int thread_row = warp % 4 * 16 + static_cast<int>(threadIdx.x % kWarpLanes / 4);
   ptx::Barrier& landed = memory.landed[group];
   const auto load_low = [&](int first_row) {
     if (warp % 4 == 0 && first_row < mix.rows && ptx::elect_one()) {
-      landed.arrive_expecting(slabs * kRows * kSlabBytes);
+      landed.arrive_expecting(k_blocks * kRows * kKBlockBytes);
 #pragma unroll 1
-      for (int slab = 0; slab < slabs; ++slab) {
-        ptx::load_box(memory.low[group][slab], low_map, {slab * kSlabBytes, first_row, 0}, landed);
+      for (int k_block = 0; k_block < k_blocks; ++k_block) {
+        ptx::load_box(memory.low[group][k_block], low_map, {k_block * kKBlockBytes, first_row, 0}, landed);
       }
     }
     __syncwarp();
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
   if (!mix.constant_weights) ptx::wait_for_prior_kernels();
-  start_loading_weights(memory, mix, slabs);
+  start_loading_weights(memory, mix, k_blocks);
   ptx::wait_for_prior_kernels();
   int first_row = static_cast<int>(group * gridDim.y + blockIdx.y) * kRows;
   load_low(first_row);
@@ -160,26 +160,26 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (std::uint32_t lap = 0; first_row < mix.rows; first_row += stride, lap ^= 1) {
     const int row = first_row + thread_row;
-    RowShare<Half> shares[2];
-    shares[0].load(mix, row);
-    shares[1].load(mix, row + 8);
-    RowShare<Half>::prefetch(mix, row + stride);
-    RowShare<Half>::prefetch(mix, row + stride + 8);
+    RowFragment<Half> fragments[2];
+    fragments[0].load(mix, row);
+    fragments[1].load(mix, row + 8);
+    RowFragment<Half>::prefetch(mix, row + stride);
+    RowFragment<Half>::prefetch(mix, row + stride + 8);
     landed.wait(lap);
     __syncwarp();
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab) {
+    for (int k_block = 0; k_block < k_blocks; ++k_block) {
       ptx::wgmma_fence();
-      ptx::wgmma_slab<Half>(logits, ptx::SwizzledRows::at(memory.low[group][slab]),
-                            ptx::SwizzledRows::at(memory.weights[slab]), slab > 0);
+      ptx::wgmma_k_block<Half>(logits, ptx::SwizzledRows::at(memory.low[group][k_block]),
+                               ptx::SwizzledRows::at(memory.weights[k_block]), k_block > 0);
       ptx::wgmma_commit();
     }
     ptx::wgmma_wait<0>();
     logits.pin();
     ptx::sync_numbered<ptx::kWarpgroupThreads>(1 + group);
     load_low(first_row + stride);
-    shares[0].finish(mix, row, logits, 0);
-    shares[1].finish(mix, row + 8, logits, 1);
+    fragments[0].finish(mix, row, logits, 0);
+    fragments[1].finish(mix, row + 8, logits, 1);
   }
 }
 
@@ -191,7 +191,7 @@ void launch_tile_up(const Mix& mix, const Launch& launch) {
   const Grid grid{.blocks = dim3(across, down),
                   .threads = dim3(kThreads),
                   .shared_bytes = sizeof(UpMemory) + kSwizzleBytes};
-  const CUtensorMap low_map = make_tensor_map(boxes_of(mix.low, kRows, kSlabBytes));
+  const CUtensorMap low_map = make_tensor_map(boxes_of(mix.low, kRows, kKBlockBytes));
   if (mix.up.dtype == DType::f16) return launch_kernel<up_by_tiles<F16>>(grid, launch.stream, low_map, mix);
   launch_kernel<up_by_tiles<Bf16>>(grid, launch.stream, low_map, mix);
 }

@@ -55,11 +55,11 @@ __device__ __forceinline__ void expect(ptx::Barrier& landed, int rows, int depth
 // Norms a row's stream into `target`. The blocks of the first column tile keep it for the up projection.
 template <class Half>
 __device__ __forceinline__ void normalize_into(std::byte* target, const Mix& mix, int row, int stream) {
-  normalize_streams<1, false>(mix, row, stream, [&](int, int column, const Octet& normed) {
+  normalize_streams<1, false>(mix, row, stream, [&](int, int column, const Vec8& normed) {
     if (column >= mix.width) return;
-    const uint4 octet = narrow_octet<Half>(normed);
-    reinterpret_cast<uint4*>(target)[column / kOctet] = octet;
-    if (blockIdx.y == 0) mix.normed.row<uint4>(row)[(stream * mix.width + column) / kOctet] = octet;
+    const uint4 vec = narrow_vec<Half>(normed);
+    reinterpret_cast<uint4*>(target)[column / kVecSize] = vec;
+    if (blockIdx.y == 0) mix.normed.row<uint4>(row)[(stream * mix.width + column) / kVecSize] = vec;
   });
 }
 

@@ -6,16 +6,16 @@
 namespace samebits::moe {
 namespace {
 
-__global__ void __launch_bounds__(Team::kThreads)
+__global__ void __launch_bounds__(Warpgroup::kThreads)
     combine_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing,
-                   const __grid_constant__ Matrix fc2, Divisor teams_per_token) {
+                   const __grid_constant__ Matrix fc2, Divisor blocks_per_token) {
   __shared__ Combiner combiner;
-  const int token = teams_per_token.divide(static_cast<int>(blockIdx.x));
+  const int token = blocks_per_token.divide(static_cast<int>(blockIdx.x));
   const int first_column =
-      (static_cast<int>(blockIdx.x) - token * teams_per_token.value) * Combiner::kColumns;
+      (static_cast<int>(blockIdx.x) - token * blocks_per_token.value) * Combiner::kColumns;
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
-  combiner.combine(call, packing, Team{}, token, first_column, [&](const RoutePlace& place, int column) {
+  combiner.combine(call, packing, Warpgroup{}, token, first_column, [&](const RoutePlace& place, int column) {
     const int width = place.expert >= 0 ? static_cast<int>(call.out.columns) : 0;
     return widen(load_raw<true>(fc2.row(place.row), DType::f32, column, width), DType::f32);
   });
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(LaneCombiner::kThreads)
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
   combiner.combine(call, packing, [&](const RoutePlace& place, int column) {
-    const RawOctet raw =
+    const RawVec8 raw =
         load_raw<true>(fc2.row(place.row), DType::f32, column, place.expert >= 0 ? column + 1 : 0);
     return [raw] { return widen(raw, DType::f32); };
   });
@@ -41,9 +41,10 @@ void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2,
     return launch_kernel<combine_routes_in_lanes>({combiner.blocks(call), LaneCombiner::kThreads}, stream,
                                                   call, packing, fc2, combiner);
   }
-  const int teams_per_token = ceil_div(static_cast<int>(call.out.columns), Combiner::kColumns);
-  launch_kernel<combine_routes>({static_cast<unsigned>(call.tokens() * teams_per_token), Team::kThreads},
-                                stream, call, packing, fc2, Divisor::of(teams_per_token));
+  const int blocks_per_token = ceil_div(static_cast<int>(call.out.columns), Combiner::kColumns);
+  launch_kernel<combine_routes>(
+      {static_cast<unsigned>(call.tokens() * blocks_per_token), Warpgroup::kThreads}, stream, call, packing,
+      fc2, Divisor::of(blocks_per_token));
 }
 
 }  // namespace samebits::moe

@@ -1,5 +1,5 @@
-// The weighted sum of a token's routes. A team takes 128 columns: it fetches eight slots side by side, so
-// that their trips to memory overlap, and then each thread adds one column in slot order.
+// The weighted sum of a token's routes. A warpgroup takes 128 columns: it fetches eight slots side by side,
+// so that their trips to memory overlap, and then each thread adds one column in slot order.
 #pragma once
 
 #include "ops/moe/kernels/packing.hpp"
@@ -10,21 +10,22 @@
 namespace samebits::moe {
 
 struct Combiner {
-  static constexpr int kColumns = Team::kThreads;
-  static constexpr int kSlotLanes = kColumns / kOctet;
-  static constexpr int kSlots = Team::kThreads / kSlotLanes;
+  static constexpr int kColumns = Warpgroup::kThreads;
+  static constexpr int kSlotLanes = kColumns / kVecSize;
+  static constexpr int kSlots = Warpgroup::kThreads / kSlotLanes;
 
   alignas(16) float values[kSlots][kColumns];
   alignas(16) float weights[kSlots];
 
-  // fetch(place, column) gives an octet of a route's FC2. All threads call it, for skipped routes too.
+  // fetch(place, column) gives a vector of a route's FC2. All threads call it, for skipped routes too.
   template <class Fetch>
-  __device__ __forceinline__ void combine(const Call& call, const Packing& packing, const Team& team,
-                                          int token, int first_column, const Fetch& fetch) {
+  __device__ __forceinline__ void combine(const Call& call, const Packing& packing,
+                                          const Warpgroup& warpgroup, int token, int first_column,
+                                          const Fetch& fetch) {
     const int width = static_cast<int>(call.out.columns);
-    const int column = first_column + team.thread;
-    const int lane = team.thread % kSlotLanes;
-    const int turn = team.thread / kSlotLanes;
+    const int column = first_column + warpgroup.thread;
+    const int lane = warpgroup.thread % kSlotLanes;
+    const int turn = warpgroup.thread / kSlotLanes;
     const bool has_shared = call.shared.data != nullptr && column < width;
     const float shared = has_shared ? load_float(call.shared.row(token), call.shared.dtype, column) : 0.0F;
     const float gate = shared_gate_of(call, token);
@@ -36,22 +37,22 @@ struct Combiner {
       const int route = token * call.slots.value + slot;
       const RoutePlace place = packing.places[route];
       const float weight = call.weight_of(token, slot);
-      Octet octet = fetch(place, first_column + lane * kOctet);
+      Vec8 vec = fetch(place, first_column + lane * kVecSize);
       if (call.fc2.data != nullptr && exists) {
-        store_octet<false>(call.fc2.row(route), DType::f32, first_column + lane * kOctet, width,
-                           place.expert >= 0 ? octet : filled_octet(0));
+        store_vec<false>(call.fc2.row(route), DType::f32, first_column + lane * kVecSize, width,
+                         place.expert >= 0 ? vec : filled_vec(0));
       }
       // Adding +0 times -0 changes nothing, not even a zero's sign.
       const bool live = exists && place.expert >= 0;
-      if (!live) octet = filled_octet(-0.0F);
+      if (!live) vec = filled_vec(-0.0F);
       if (lane == 0) weights[turn] = live ? weight : 0.0F;
-      auto* target = reinterpret_cast<float4*>(&values[turn][lane * kOctet]);
-      target[0] = {octet[0], octet[1], octet[2], octet[3]};
-      target[1] = {octet[4], octet[5], octet[6], octet[7]};
-      team.sync();
+      auto* target = reinterpret_cast<float4*>(&values[turn][lane * kVecSize]);
+      target[0] = {vec[0], vec[1], vec[2], vec[3]};
+      target[1] = {vec[4], vec[5], vec[6], vec[7]};
+      warpgroup.sync();
 #pragma unroll
-      for (int i = 0; i < kSlots; ++i) sum = fmaf(weights[i], values[i][team.thread], sum);
-      team.sync();
+      for (int i = 0; i < kSlots; ++i) sum = fmaf(weights[i], values[i][warpgroup.thread], sum);
+      warpgroup.sync();
     }
     if (column >= width) return;
     if (has_shared) sum = fmaf(shared_weight(call, gate), shared, sum);

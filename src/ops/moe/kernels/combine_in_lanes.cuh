@@ -1,4 +1,4 @@
-// The weighted sum of a token's routes where there are many tokens. A thread adds all slots of one octet, so
+// The weighted sum of a token's routes where there are many tokens. A thread adds all slots of one vector, so
 // nothing passes through shared memory, and no lane idles whatever the count of slots.
 #pragma once
 
@@ -13,13 +13,13 @@ namespace samebits::moe {
 struct LaneCombiner {
   static constexpr int kThreads = 128;
   static constexpr int kWarps = kThreads / kWarpLanes;
-  static constexpr int kWarpColumns = kWarpLanes * kOctet;
+  static constexpr int kWarpColumns = kWarpLanes * kVecSize;
 
   // It goes with the tall tiles.
   static bool takes(const Call& call, const Packing& packing) {
     return packing.block_rows.value >= 128 && call.slots.value <= kWarpLanes && call.fc2.data == nullptr &&
            call.out.columns % kWarpColumns == 0 &&
-           whole_aligned_octets(call.out.columns, call.out, call.shared);
+           whole_aligned_vecs(call.out.columns, call.out, call.shared);
   }
 
   explicit LaneCombiner(const Call& call)
@@ -29,7 +29,7 @@ struct LaneCombiner {
     return ceil_div(call.tokens() * warps_per_token.value, kWarps);
   }
 
-  // start(place, column) begins the loads of an octet of a route's FC2, and returns a function that gives it.
+  // start(place, column) begins the loads of a vector of a route's FC2, and returns a function that gives it.
   // A whole warp calls the first, for skipped routes too.
   template <class Start>
   __device__ __forceinline__ void combine(const Call& call, const Packing& packing,
@@ -38,25 +38,25 @@ struct LaneCombiner {
     const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
     const int token = warps_per_token.divide(warp);
     if (token >= call.tokens()) return;
-    const int column = warps_per_token.remainder(warp) * kWarpColumns + lane * kOctet;
+    const int column = warps_per_token.remainder(warp) * kWarpColumns + lane * kVecSize;
     const int width = static_cast<int>(call.out.columns);
     const int slots = call.slots.value;
     const RoutePlace own = packing.places[token * slots + min(lane, slots - 1)];
     const float own_weight = call.weight_of(token, min(lane, slots - 1));
     const bool has_shared = call.shared.data != nullptr;
-    const RawOctet shared =
+    const RawVec8 shared =
         load_raw<true>(call.shared.row(token), call.shared.dtype, column, has_shared ? width : 0);
     const float gate = shared_gate_of(call, token);
 
-    Octet sum = filled_octet(0);
+    Vec8 sum = filled_vec(0);
     const auto place_of = [&](int slot) {
       const int expert = __shfl_sync(kAllLanes, own.expert, slot);
       const int row = __shfl_sync(kAllLanes, own.row, slot);
       return slot < slots && expert >= 0 ? RoutePlace{expert, row, 0} : RoutePlace{-1, 0, 0};
     };
-    const auto add = [&](float weight, const Octet& octet) {
+    const auto add = [&](float weight, const Vec8& vec) {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) sum[i] = fmaf(weight, octet[i], sum[i]);
+      for (int i = 0; i < kVecSize; ++i) sum[i] = fmaf(weight, vec[i], sum[i]);
     };
 #pragma unroll 1
     for (int slot = 0; slot < slots; slot += 2) {
@@ -67,7 +67,7 @@ struct LaneCombiner {
       if (places[1].expert >= 0) add(__shfl_sync(kAllLanes, own_weight, slot + 1), second());
     }
     if (has_shared) add(shared_weight(call, gate), widen(shared, call.shared.dtype));
-    store_octet<true>(call.out.row(token), call.out.dtype, column, width, sum);
+    store_vec<true>(call.out.row(token), call.out.dtype, column, width, sum);
   }
 
   Divisor warps_per_token;

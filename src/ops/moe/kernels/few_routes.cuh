@@ -1,5 +1,5 @@
-// Packing for a call with a route for each thread of a team at most. Routes keep their order within an
-// expert, so any number of teams can each work it out and agree, which saves a launch.
+// Packing for a call with a route for each thread of a warpgroup at most. Routes keep their order within an
+// expert, so any number of warpgroups can each work it out and agree, which saves a launch.
 #pragma once
 
 #include "ops/moe/kernels/packing.hpp"
@@ -8,34 +8,34 @@
 namespace samebits::moe {
 
 struct FewRoutes {
-  static constexpr int kMax = Team::kThreads;
+  static constexpr int kMax = Warpgroup::kThreads;
 
   RoutePlace places[kMax];
   alignas(16) int keys[kMax];          // By expert, then by route. Skipped routes sort last.
   alignas(16) int block_starts[kMax];  // A route's row, if that is the first of a block.
 
-  // Fills `places`. One team of the grid also publishes the packing.
-  __device__ __forceinline__ void pack(const Call& call, const Packing& packing, const Team& team,
+  // Fills `places`. One warpgroup of the grid also publishes the packing.
+  __device__ __forceinline__ void pack(const Call& call, const Packing& packing, const Warpgroup& warpgroup,
                                        bool publishes) {
     const int routes = call.routes();
-    const int expert = team.thread < routes ? call.expert_of(team.thread) : -1;
+    const int expert = warpgroup.thread < routes ? call.expert_of(warpgroup.thread) : -1;
     const int first_key = (expert >= 0 ? expert : call.experts()) * kMax;
-    keys[team.thread] = first_key + team.thread;
-    team.sync();
+    keys[warpgroup.thread] = first_key + warpgroup.thread;
+    warpgroup.sync();
     int first_row = 0;
     int row = 0;
     for_each_route(routes, [&](int other) {
       first_row += is_below(keys[other], first_key);
-      row += is_below(keys[other], first_key + team.thread);
+      row += is_below(keys[other], first_key + warpgroup.thread);
     });
     const int rank = row - first_row;
     const RoutePlace place{expert, row, rank};
     const int height = packing.block_rows.value;
     const bool starts_block = expert >= 0 && packing.block_rows.divide(rank) * height == rank;
-    places[team.thread] = place;
-    block_starts[team.thread] = starts_block ? row : kMax;
-    team.sync();
-    if (!publishes || team.thread >= routes) return;
+    places[warpgroup.thread] = place;
+    block_starts[warpgroup.thread] = starts_block ? row : kMax;
+    warpgroup.sync();
+    if (!publishes || warpgroup.thread >= routes) return;
 
     int block = 0;
     int blocks = 0;
@@ -45,9 +45,9 @@ struct FewRoutes {
       blocks += is_below(block_starts[other], kMax);
       end_row += is_below(keys[other], first_key + kMax);
     });
-    packing.places[team.thread] = place;
+    packing.places[warpgroup.thread] = place;
     if (starts_block) packing.blocks[block] = {expert, place.row, min(end_row - row, height)};
-    if (team.thread == 0) *packing.block_count = blocks;
+    if (warpgroup.thread == 0) *packing.block_count = blocks;
   }
 
  private:

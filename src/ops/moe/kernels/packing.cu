@@ -13,12 +13,12 @@ namespace {
 constexpr int kThreads = kMaxExperts;
 constexpr int kHeightClasses = 8;
 
-__global__ void __launch_bounds__(Team::kThreads)
+__global__ void __launch_bounds__(Warpgroup::kThreads)
     pack_few_routes(const __grid_constant__ Call call, const __grid_constant__ Packing packing) {
   __shared__ FewRoutes few;
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
-  few.pack(call, packing, Team{}, true);
+  few.pack(call, packing, Warpgroup{}, true);
 }
 
 // Calls use(route, load(route)) for this thread's routes from `begin` on, with several loads in flight.
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_packing(const Call& call, const Packing& packing, Stream stream) {
   if (call.routes() <= FewRoutes::kMax)
-    return launch_kernel<pack_few_routes>({1, Team::kThreads}, stream, call, packing);
+    return launch_kernel<pack_few_routes>({1, Warpgroup::kThreads}, stream, call, packing);
   constexpr int kMaxBlocks = 32;
   const int share = round_up(std::max(2 * kThreads, ceil_div(call.routes(), kMaxBlocks)), call.slots.value);
   launch_kernel<pack_routes>({static_cast<unsigned>(ceil_div(call.routes(), share)), kThreads}, stream, call,

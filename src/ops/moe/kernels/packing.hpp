@@ -49,7 +49,7 @@ struct Packing {
 void launch_packing(const Call& call, const Packing& packing, Stream stream);
 
 // Adds each token's routes from `fc2`, which has an f32 row for each packed row, on 16-byte boundaries and
-// readable in whole octets. It also writes the capture of FC2.
+// readable in whole vectors. It also writes the capture of FC2.
 void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2, Stream stream);
 
 }  // namespace samebits::moe

@@ -4,8 +4,8 @@
 
 namespace samebits::moe {
 
-// 128 consecutive threads that work together: a small block, or a warpgroup of a persistent one.
-struct Team {
+// 128 consecutive threads that work together: a whole small block, or a part of a persistent one.
+struct Warpgroup {
   static constexpr int kThreads = 128;
 
   int barrier = 0;

@@ -43,13 +43,13 @@ __device__ __forceinline__ GateSums sum_over_block(const GateSums& own) {
   return sum_over_lanes(lane < blockDim.x / kWarpLanes ? of_warp[lane] : GateSums{});
 }
 
-// A block takes one stream of one token, an octet to a thread.
+// A block takes one stream of one token, eight values to a thread.
 template <bool Vector>
-__global__ void __launch_bounds__(kMaxGateWidth / kOctet) gate_streams(GateOperands op) {
+__global__ void __launch_bounds__(kMaxGateWidth / kVecSize) gate_streams(GateOperands op) {
   ptx::allow_next_kernel();
   const int token = blockIdx.x / op.stream_count;
   const int stream = blockIdx.x % op.stream_count;
-  const int column = threadIdx.x * kOctet;
+  const int column = threadIdx.x * kVecSize;
   const auto load = [&](const HeadRows& rows, DType dtype) {
     return load_raw<Vector>(rows.row(token, stream), dtype, column, op.width);
   };
@@ -57,32 +57,32 @@ __global__ void __launch_bounds__(kMaxGateWidth / kOctet) gate_streams(GateOpera
   const DType weight_type = op.key_norm.dtype;
   ptx::wait_for_prior_kernels();
 
-  const RawOctet raw_key = load(op.key, input_type);
-  const RawOctet raw_key_weight = load(op.key_norm, weight_type);
-  const RawOctet raw_query_weight = load(op.query_norm, weight_type);
-  const RawOctet raw_value = load(op.value, input_type);
-  Octet x = widen(load(op.streams, DType::f32), DType::f32);
-  const Octet key = widen(raw_key, input_type);
-  const Octet key_weight = widen(raw_key_weight, weight_type);
-  const Octet query_weight = widen(raw_query_weight, weight_type);
+  const RawVec8 raw_key = load(op.key, input_type);
+  const RawVec8 raw_key_weight = load(op.key_norm, weight_type);
+  const RawVec8 raw_query_weight = load(op.query_norm, weight_type);
+  const RawVec8 raw_value = load(op.value, input_type);
+  Vec8 x = widen(load(op.streams, DType::f32), DType::f32);
+  const Vec8 key = widen(raw_key, input_type);
+  const Vec8 key_weight = widen(raw_key_weight, weight_type);
+  const Vec8 query_weight = widen(raw_query_weight, weight_type);
   float products = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i)
+  for (int i = 0; i < kVecSize; ++i)
     products = add_product(products, key[i], key_weight[i], x[i], query_weight[i]);
-  const RawOctet raw_conv_weight = load(op.conv_norm, weight_type);
-  Octet value = widen(raw_value, input_type);
+  const RawVec8 raw_conv_weight = load(op.conv_norm, weight_type);
+  Vec8 value = widen(raw_value, input_type);
   const GateFactors factors = gate_factors(
       sum_over_block({chain_of_squares(key), chain_of_squares(x), chain_of_squares(value), products}),
       op.width, op.epsilon);
 
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     value[i] *= factors.gate;
     x[i] += value[i];
   }
-  store_octet<Vector>(op.streams.row(token, stream), DType::f32, column, op.width, x);
-  store_octet<Vector>(op.out.row(token, stream), op.out.dtype, column, op.width,
-                      normalized(value, factors.inverse_rms, widen(raw_conv_weight, weight_type)));
+  store_vec<Vector>(op.streams.row(token, stream), DType::f32, column, op.width, x);
+  store_vec<Vector>(op.out.row(token, stream), op.out.dtype, column, op.width,
+                    normalized(value, factors.inverse_rms, widen(raw_conv_weight, weight_type)));
 }
 
 template <bool Vector>
@@ -90,14 +90,14 @@ void launch_gate(const NgramGate& op, const Launch& launch) {
   const GateOperands operands = operands_of(op);
   launch_kernel<gate_streams<Vector>>(
       {.blocks = dim3(op.key.shape[0] * operands.stream_count),
-       .threads = dim3(round_up(ceil_div(operands.width, kOctet), kWarpLanes))},
+       .threads = dim3(round_up(ceil_div(operands.width, kVecSize), kWarpLanes))},
       launch.stream, operands);
 }
 
 bool allows_vectors(const NgramGate& op) {
   const GateOperands all = operands_of(op);
-  return whole_aligned_octets(all.width, all.key, all.value, all.streams, all.key_norm, all.query_norm,
-                              all.conv_norm, all.out);
+  return whole_aligned_vecs(all.width, all.key, all.value, all.streams, all.key_norm, all.query_norm,
+                            all.conv_norm, all.out);
 }
 
 constexpr Variant<NgramHash> kHashVariants[] = {{"thread", launch_hash}};

@@ -50,7 +50,7 @@ SAMEBITS_HD PhiloxWords philox(PhiloxWords counter, std::uint64_t key) {
 }
 
 inline constexpr int kCoarseBits = 16;
-inline constexpr int kOctetTokens = 8;
+inline constexpr int kCoarseTokens = 8;
 
 // The leading bits of eight neighbouring tokens' noise. They rule out nearly every token of a row.
 struct CoarseNoise {
@@ -67,13 +67,13 @@ struct Noise {
   std::uint64_t seed;
   std::uint32_t position;
 
-  [[nodiscard]] SAMEBITS_HD CoarseNoise coarse(int octet) const {
-    return {philox({static_cast<std::uint32_t>(octet), position, 0, 0}, seed)};
+  [[nodiscard]] SAMEBITS_HD CoarseNoise coarse(int vec) const {
+    return {philox({static_cast<std::uint32_t>(vec), position, 0, 0}, seed)};
   }
 
   // Gumbel noise in base 2, from 52 bits. It lies between -5.8 and 52.5.
   [[nodiscard]] SAMEBITS_HD double gumbel(int token) const {
-    const std::uint64_t leading = coarse(token / kOctetTokens).of(token % kOctetTokens);
+    const std::uint64_t leading = coarse(token / kCoarseTokens).of(token % kCoarseTokens);
     const PhiloxWords fine = philox({static_cast<std::uint32_t>(token), position, 1, 0}, seed);
     const std::uint64_t bits = leading << 36 | std::uint64_t{fine[0]} << 4 | fine[1] >> 28;
     const double uniform = 1 - static_cast<double>(2 * bits + 1) * 0x1p-53;  // Exact.

@@ -96,14 +96,14 @@ SAMEBITS_CPU_CLONES int draw(Row row, const Softmax softmax, const Noise noise, 
   const auto draw_of = [&](int id) { return Draw{softmax.score(row[id], noise.gumbel(id)), id}; };
   Draw winner = draw_of(best_id);
   CoarseNoise coarse{};
-  int octet = -1;
+  int vec = -1;
   for (int id = 0; id < static_cast<int>(row.size()); ++id) {
     if (key_of(row[id], id) < least) continue;
-    if (octet != id / kOctetTokens) {
-      octet = id / kOctetTokens;
-      coarse = noise.coarse(octet);
+    if (vec != id / kCoarseTokens) {
+      vec = id / kCoarseTokens;
+      coarse = noise.coarse(vec);
     }
-    if (softmax.may_reach(static_cast<float>(winner.score), row[id], coarse.of(id % kOctetTokens))) {
+    if (softmax.may_reach(static_cast<float>(winner.score), row[id], coarse.of(id % kCoarseTokens))) {
       winner.offer(draw_of(id));
     }
   }

@@ -11,7 +11,7 @@
 namespace samebits::testing {
 namespace {
 
-// Each kernel instantiation, with groups that divide a team's 16 queries, do not, and exceed them.
+// Each kernel instantiation, with groups that divide a warp's 16 queries, do not, and exceed them.
 constexpr std::array kGeometries{Geometry{DType::bf16, 64, 3, 3},   Geometry{DType::f16, 64, 1, 32},
                                  Geometry{DType::bf16, 128, 2, 4},  Geometry{DType::f16, 128, 1, 7},
                                  Geometry{DType::bf16, 256, 1, 12}, Geometry{DType::f16, 256, 2, 1}};

@@ -15,51 +15,51 @@
 namespace samebits::indexer {
 namespace {
 
-constexpr int kHeadLanes = kIndexHeadSize / kOctet;
+constexpr int kHeadLanes = kIndexHeadSize / kVecSize;
 constexpr int kQueryThreads = kIndexHeads * kHeadLanes;
 constexpr int kThreads = kQueryThreads + kWarpLanes;
 constexpr unsigned kKeyLanes = (1U << kHeadLanes) - 1;
 
-static_assert(kNormChain == kOctet, "a lane sums one chain");
+static_assert(kNormChain == kVecSize, "a lane sums one chain");
 
-__device__ __forceinline__ int own_column() { return static_cast<int>(threadIdx.x % kHeadLanes) * kOctet; }
+__device__ __forceinline__ int own_column() { return static_cast<int>(threadIdx.x % kHeadLanes) * kVecSize; }
 
-__device__ __forceinline__ RawOctet load_share(const void* head, DType dtype) {
+__device__ __forceinline__ RawVec8 load_fragment(const void* head, DType dtype) {
   return load_raw<true>(head, dtype, own_column(), kIndexHeadSize);
 }
 
-__device__ __forceinline__ void store_share(void* head, DType dtype, const Octet& octet) {
-  store_octet<true>(head, dtype, own_column(), kIndexHeadSize, octet);
+__device__ __forceinline__ void store_fragment(void* head, DType dtype, const Vec8& vec) {
+  store_vec<true>(head, dtype, own_column(), kIndexHeadSize, vec);
 }
 
-// A lane's share of the norm and the rotation. Making it starts the loads.
+// A lane's part of the norm and the rotation. Making it starts the loads.
 class Encoder {
  public:
   __device__ __forceinline__ Encoder(const PrepareCall& call, const Matrix& weight, int position)
       : half_(static_cast<int>(call.rope_table.columns) / 2),
         epsilon_(call.epsilon),
         weight_dtype_(weight.dtype),
-        weight_(load_share(weight.data, weight.dtype)) {
+        weight_(load_fragment(weight.data, weight.dtype)) {
     const int pair = own_column() < half_ ? own_column() : own_column() - half_;
     cosine_ = load_raw<true>(call.rope_table.row(position), DType::f32, pair, half_);
     sine_ = load_raw<true>(call.rope_table.row(position), DType::f32, half_ + pair, 2 * half_);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Octet encode(Octet x, unsigned lanes) const {
+  [[nodiscard]] __device__ __forceinline__ Vec8 encode(Vec8 x, unsigned lanes) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) sum = fmaf(x[i], x[i], sum);
+    for (int i = 0; i < kVecSize; ++i) sum = fmaf(x[i], x[i], sum);
 #pragma unroll
     for (int step = 1; step < kHeadLanes; step *= 2) sum += __shfl_xor_sync(lanes, sum, step);
     const float inverse = inverse_rms(sum, kIndexHeadSize, epsilon_);
 
-    const Octet weight = widen(weight_, weight_dtype_);
-    const Octet cosine = widen(cosine_, DType::f32);
-    const Octet sine = widen(sine_, DType::f32);
+    const Vec8 weight = widen(weight_, weight_dtype_);
+    const Vec8 cosine = widen(cosine_, DType::f32);
+    const Vec8 sine = widen(sine_, DType::f32);
     const bool is_low = own_column() < half_;
-    const int partner = (own_column() + (is_low ? half_ : -half_)) / kOctet;
+    const int partner = (own_column() + (is_low ? half_ : -half_)) / kVecSize;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       x[i] = scaled_by_norm(x[i], inverse, weight[i]);
       const float other = __shfl_sync(lanes, x[i], partner, kHeadLanes);
       float low = is_low ? x[i] : other;
@@ -74,19 +74,19 @@ class Encoder {
   int half_;  // Of the rotary size.
   float epsilon_;
   DType weight_dtype_;
-  RawOctet weight_;
-  RawOctet cosine_;
-  RawOctet sine_;
+  RawVec8 weight_;
+  RawVec8 cosine_;
+  RawVec8 sine_;
 };
 
 __device__ __forceinline__ void write_queries(const PrepareCall& call, int row, int context) {
   const int head = static_cast<int>(threadIdx.x / kHeadLanes);
-  Octet x = filled_octet(filler(context));
+  Vec8 x = filled_vec(filler(context));
   if (context > 0) {
-    const RawOctet raw = load_share(call.q.row(row, head), call.q.dtype);
+    const RawVec8 raw = load_fragment(call.q.row(row, head), call.q.dtype);
     x = Encoder(call, call.q_weight, context - 1).encode(widen(raw, call.q.dtype), kAllLanes);
   }
-  store_share(call.q_out.row(row, head), call.q_out.dtype, x);
+  store_fragment(call.q_out.row(row, head), call.q_out.dtype, x);
 }
 
 __device__ __forceinline__ void write_block(const PrepareCall& call, const Run& request, int ring,
@@ -95,31 +95,31 @@ __device__ __forceinline__ void write_block(const PrepareCall& call, const Run& 
   const int first = block * kIndexBlockTokens;
   const int page = call.batch.page_of(request, block);
   const Encoder encoder(call, call.k_weight, first);
-  RawOctet raw[kIndexBlockTokens];
+  RawVec8 raw[kIndexBlockTokens];
 #pragma unroll
   for (int i = 0; i < kIndexBlockTokens; ++i) {
     const std::byte* key = call.raw_key(tokens, ring, first + i);
     // All ones are NaN in each format.
     raw[i] =
-        key == nullptr ? RawOctet{{~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U}} : load_share(key, call.k.dtype);
+        key == nullptr ? RawVec8{{~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U}} : load_fragment(key, call.k.dtype);
   }
-  Octet keys[kIndexBlockTokens];
+  Vec8 keys[kIndexBlockTokens];
 #pragma unroll
   for (int i = 0; i < kIndexBlockTokens; ++i) keys[i] = widen(raw[i], call.k.dtype);
-  Octet mean;
+  Vec8 mean;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) mean[i] = block_mean(keys[0][i], keys[1][i], keys[2][i], keys[3][i]);
-  const Octet key = encoder.encode(mean, kKeyLanes);
-  if (call.batch.has_page(page)) store_share(call.batch.key(page, block), call.batch.cache.dtype, key);
+  for (int i = 0; i < kVecSize; ++i) mean[i] = block_mean(keys[0][i], keys[1][i], keys[2][i], keys[3][i]);
+  const Vec8 key = encoder.encode(mean, kKeyLanes);
+  if (call.batch.has_page(page)) store_fragment(call.batch.key(page, block), call.batch.cache.dtype, key);
 }
 
 // Each lane overwrites only the columns that it read.
 __device__ __forceinline__ void keep_latest_keys(const PrepareCall& call, const NewTokens& tokens, int ring) {
   const bool is_wide = call.k.dtype == DType::f32;
-  const int chunk = own_column() / kOctet * (is_wide ? 2 : 1);
+  const int chunk = own_column() / kVecSize * (is_wide ? 2 : 1);
 #pragma unroll 1
   for (int position = call.first_kept(tokens); position < tokens.end; ++position) {
-    const RawOctet key = load_share(call.k.row(tokens.row_of_zero + position), call.k.dtype);
+    const RawVec8 key = load_fragment(call.k.row(tokens.row_of_zero + position), call.k.dtype);
     uint4* kept = reinterpret_cast<uint4*>(call.kept_key(ring, position)) + chunk;
     kept[0] = {key.words[0], key.words[1], key.words[2], key.words[3]};
     if (is_wide) kept[1] = {key.words[4], key.words[5], key.words[6], key.words[7]};

@@ -17,19 +17,20 @@ namespace samebits::indexer {
 
 inline constexpr int kTileBlocks = ptx::kWgmmaRows;
 inline constexpr int kWarpBlocks = 16;
-inline constexpr int kSlabs = 2;
-inline constexpr int kSlabChunks = 8;
+inline constexpr int kNumKBlocks = 2;
+inline constexpr int kKBlockChunks = 8;
 inline constexpr int kQuadRows = 4;
 
-static_assert(kSlabs * kSlabChunks * kOctet == kIndexHeadSize, "a head is two slabs of 128 bytes");
+static_assert(kNumKBlocks * kKBlockChunks * kVecSize == kIndexHeadSize,
+              "a head is two k-blocks of 128 bytes");
 
-// Heads as wgmma reads them: each half in a slab of its own, under the 128-byte swizzle.
+// Heads as wgmma reads them: each half in a k-block of its own, under the 128-byte swizzle.
 template <int Count>
 struct alignas(1024) SwizzledHeads {
-  uint4 chunks[kSlabs][Count][kSlabChunks];
+  uint4 chunks[kNumKBlocks][Count][kKBlockChunks];
 
-  __device__ __forceinline__ uint4* at(int slab, unsigned head, unsigned chunk) {
-    return &chunks[slab][head][chunk ^ (head % kSlabChunks)];
+  __device__ __forceinline__ uint4* at(int k_block, unsigned head, unsigned chunk) {
+    return &chunks[k_block][head][chunk ^ (head % kKBlockChunks)];
   }
 };
 
@@ -55,25 +56,25 @@ template <class Half, int Columns>
 __device__ __forceinline__ void multiply_in_warp(ptx::Fragment<Columns>& dots, KeyTile& keys,
                                                  SwizzledHeads<Columns>& queries) {
   constexpr int kQuadColumns = kQuadRows * kIndexHeads;
-  constexpr int kSlabSteps = kSlabChunks / 2;
+  constexpr int kKBlockSteps = kKBlockChunks / 2;
   const unsigned lane = threadIdx.x % kWarpLanes;
   const unsigned key = threadIdx.x / kWarpLanes * kWarpBlocks + lane % 16;
-  ptx::Matrices a[kSlabs * kSlabSteps];
+  ptx::Matrices a[kNumKBlocks * kKBlockSteps];
 #pragma unroll
   for (int quad = 0; quad < Columns / kQuadColumns; ++quad) {
     const unsigned column = quad * kQuadColumns + lane / 16 * 8 + lane % 8;
     // All loads come first, so that the chain of products never waits for one.
-    ptx::Matrices b[kSlabs * kSlabSteps];
+    ptx::Matrices b[kNumKBlocks * kKBlockSteps];
 #pragma unroll
-    for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
-      const int chunk = step % kSlabSteps * 2;
-      if (quad == 0) a[step] = ptx::load_matrices(keys.at(step / kSlabSteps, key, chunk + lane / 16));
-      b[step] = ptx::load_matrices(queries.at(step / kSlabSteps, column, chunk + lane / 8 % 2));
+    for (int step = 0; step < kNumKBlocks * kKBlockSteps; ++step) {
+      const int chunk = step % kKBlockSteps * 2;
+      if (quad == 0) a[step] = ptx::load_matrices(keys.at(step / kKBlockSteps, key, chunk + lane / 16));
+      b[step] = ptx::load_matrices(queries.at(step / kKBlockSteps, column, chunk + lane / 8 % 2));
     }
     float left[4] = {};
     float right[4] = {};
 #pragma unroll
-    for (int step = 0; step < kSlabs * kSlabSteps; ++step) {
+    for (int step = 0; step < kNumKBlocks * kKBlockSteps; ++step) {
       ptx::mma_16x8x16<Half>(left, a[step], b[step].pairs[0], b[step].pairs[1]);
       ptx::mma_16x8x16<Half>(right, a[step], b[step].pairs[2], b[step].pairs[3]);
     }
@@ -91,9 +92,9 @@ __device__ __forceinline__ void multiply_in_warpgroup(ptx::Fragment<Columns>& do
   dots.pin();
   ptx::wgmma_fence();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    ptx::wgmma_slab<Half>(dots, ptx::SwizzledRows::at(keys.chunks[slab]),
-                          ptx::SwizzledRows::at(queries.chunks[slab]), slab > 0);
+  for (int k_block = 0; k_block < kNumKBlocks; ++k_block) {
+    ptx::wgmma_k_block<Half>(dots, ptx::SwizzledRows::at(keys.chunks[k_block]),
+                             ptx::SwizzledRows::at(queries.chunks[k_block]), k_block > 0);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();

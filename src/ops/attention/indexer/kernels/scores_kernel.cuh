@@ -16,11 +16,11 @@ namespace samebits::indexer {
 
 inline constexpr int kThreads = ptx::kWarpgroupThreads;
 inline constexpr int kChunkBytes = sizeof(uint4);
-inline constexpr int kSlabBytes = kSlabChunks * kChunkBytes;
+inline constexpr int kKBlockBytes = kKBlockChunks * kChunkBytes;
 // Eight threads copy this many consecutive keys. Pages hold a multiple of it, so they need one page.
-inline constexpr int kThreadKeys = kTileBlocks * kSlabChunks / kThreads;
+inline constexpr int kThreadKeys = kTileBlocks * kKBlockChunks / kThreads;
 
-static_assert(kThreadKeys == 4 && kWarpLanes / kSlabChunks * kThreadKeys == kWarpBlocks,
+static_assert(kThreadKeys == 4 && kWarpLanes / kKBlockChunks * kThreadKeys == kWarpBlocks,
               "a warp copies the keys that it multiplies");
 
 template <int Rows, bool Wgmma>
@@ -47,20 +47,20 @@ class KeyLoader {
   // Closes a group of copies, even an empty one.
   __device__ __forceinline__ void fetch(int tile_start, int page, KeyTile& tile) const {
     const int block = tile_start + first_key();
-    const int chunk = static_cast<int>(threadIdx.x % kSlabChunks);
+    const int chunk = static_cast<int>(threadIdx.x % kKBlockChunks);
     if (block < end_ && batch_.has_page(page)) {
       const std::byte* source = batch_.key(page, block) + chunk * kChunkBytes;
 #pragma unroll
       for (int key = 0; key < kThreadKeys; ++key) {
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          ptx::copy_16_async(tile.at(slab, first_key() + key, chunk), source + slab * kSlabBytes,
+        for (int k_block = 0; k_block < kNumKBlocks; ++k_block) {
+          ptx::copy_16_async(tile.at(k_block, first_key() + key, chunk), source + k_block * kKBlockBytes,
                              block + key < end_ ? kChunkBytes : 0);
         }
         source += batch_.cache.head_bytes;
       }
     } else if (block < end_) {
-      // One slab of NaN is enough to make each of these scores NaN.
+      // One k-block of NaN is enough to make each of these scores NaN.
 #pragma unroll
       for (int key = 0; key < kThreadKeys; ++key)
         *tile.at(0, first_key() + key, chunk) = {~0U, ~0U, ~0U, ~0U};
@@ -69,7 +69,7 @@ class KeyLoader {
   }
 
  private:
-  static __device__ int first_key() { return static_cast<int>(threadIdx.x / kSlabChunks) * kThreadKeys; }
+  static __device__ int first_key() { return static_cast<int>(threadIdx.x / kKBlockChunks) * kThreadKeys; }
 
   const Batch& batch_;
   const Run& run_;
@@ -80,15 +80,15 @@ class KeyLoader {
 template <int Columns>
 __device__ __forceinline__ void fetch_queries(const ScoreCall& call, const Run& run,
                                               SwizzledHeads<Columns>& tile) {
-  const unsigned chunk = threadIdx.x % kSlabChunks;
+  const unsigned chunk = threadIdx.x % kKBlockChunks;
 #pragma unroll 1
-  for (unsigned column = threadIdx.x / kSlabChunks; column < Columns; column += kThreads / kSlabChunks) {
+  for (unsigned column = threadIdx.x / kKBlockChunks; column < Columns; column += kThreads / kKBlockChunks) {
     const int row = static_cast<int>(row_of_column(column));
     if (row >= run.rows) break;
     const std::byte* source = call.q.row(run.first_row + row, head_of_column(column)) + chunk * kChunkBytes;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::copy_16_async(tile.at(slab, column, chunk), source + slab * kSlabBytes, kChunkBytes);
+    for (int k_block = 0; k_block < kNumKBlocks; ++k_block) {
+      ptx::copy_16_async(tile.at(k_block, column, chunk), source + k_block * kKBlockBytes, kChunkBytes);
     }
   }
 }

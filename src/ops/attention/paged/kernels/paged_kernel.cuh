@@ -137,16 +137,16 @@ class PagedBlock {
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
     if (start >= end) return;
-    TileFeed<Shape, Loader> feed(memory_.block, schedule_.stages,
-                                 Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end), start,
-                                 end, schedule_.eviction);
+    TileProducer<Shape, Loader> producer(memory_.block, schedule_.stages,
+                                         Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end),
+                                         start, end, schedule_.eviction);
     if constexpr (!Shape::kHasLoaders) {
       fetch_queries();  // While the page numbers are on their way.
 #pragma unroll 1
-      for (int i = 1; i < schedule_.stages; ++i) feed.fill_next();
+      for (int i = 1; i < schedule_.stages; ++i) producer.fill_next();
     } else if (Shape::only_loads()) {
       fetch_queries();
-      return feed.fill_all();
+      return producer.fill_all();
     }
 
     TileQueue<Shape> tiles(memory_.block, schedule_.stages);
@@ -158,7 +158,7 @@ class PagedBlock {
       const int segment_end = min(end, segment_start(segment + 1, Shape::kHeadSize));
       Sums<Shape> part;
       for (; tile < segment_end; tile += kTileKeys) {
-        if constexpr (!Shape::kHasLoaders) feed.fill_next();
+        if constexpr (!Shape::kHasLoaders) producer.fill_next();
         Stage<Shape>& stage = tiles.front();
         const int seen[2] = {lengths_[0] - tile, lengths_[1] - tile};
         if (min(end, tile + kTileKeys) > keys_seen_by_all) {
@@ -177,9 +177,9 @@ class PagedBlock {
   }
 
   __device__ __forceinline__ void fetch_queries() const {
-    const int chunk = seat_.thread % Shape::kHeadChunks;
+    const int chunk = coord_.thread % Shape::kHeadChunks;
 #pragma unroll 2
-    for (int i = seat_.thread / Shape::kHeadChunks; i < Shape::kQueries;
+    for (int i = coord_.thread / Shape::kHeadChunks; i < Shape::kQueries;
          i += Shape::kThreads / Shape::kHeadChunks) {
       // Places past the request's last query repeat it. Their results are dropped.
       const int query = min(bundle_.first_query + i, bundle_.request.rows * call_.group - 1);
@@ -190,7 +190,7 @@ class PagedBlock {
   }
 
   // The thread's two queries.
-  [[nodiscard]] __device__ int query(int which) const { return bundle_.first_query + seat_.query(which); }
+  [[nodiscard]] __device__ int query(int which) const { return bundle_.first_query + coord_.query(which); }
   [[nodiscard]] __device__ int row_in_request(int which) const {
     return schedule_.group.divide(query(which));
   }
@@ -207,7 +207,7 @@ class PagedBlock {
   __device__ __forceinline__ void record_lengths() const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (blockIdx.y == 0 && seat_.column(0) == 0 && head(which) == 0 && is_live(which)) {
+      if (blockIdx.y == 0 && coord_.column(0) == 0 && head(which) == 0 && is_live(which)) {
         schedule_.partials.lengths[row(which)] = lengths_[which];
       }
     }
@@ -219,13 +219,13 @@ class PagedBlock {
     for (int which = 0; which < 2; ++which) {
       if (lengths_[which] <= start) continue;
       const std::int64_t index = partials.index(row(which) * call_.heads + head(which), segment);
-      if (seat_.column(0) == 0)
+      if (coord_.column(0) == 0)
         partials.levels_and_weights[index] = {part.level[which], part.weight[2 * which]};
       float* values = partials.values + index * Shape::kHeadSize;
 #pragma unroll
       for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
-        *reinterpret_cast<float2*>(values + seat_.column(piece)) = {part.value[piece][2 * which],
-                                                                    part.value[piece][2 * which + 1]};
+        *reinterpret_cast<float2*>(values + coord_.column(piece)) = {part.value[piece][2 * which],
+                                                                     part.value[piece][2 * which + 1]};
       }
     }
   }
@@ -243,7 +243,7 @@ class PagedBlock {
         for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
           const float* sums = &total.value[piece][2 * which];
           auto pair = pack(normalise(sums[0], factor), normalise(sums[1], factor));
-          reinterpret_cast<decltype(pair)*>(out)[seat_.column(0) / 2 + piece * 4] = pair;
+          reinterpret_cast<decltype(pair)*>(out)[coord_.column(0) / 2 + piece * 4] = pair;
         }
       };
       if (call_.out_dtype == DType::f32) {
@@ -257,7 +257,7 @@ class PagedBlock {
   const Call& call_;
   const Schedule& schedule_;
   PagedMemory<Shape>& memory_;
-  Seat<Shape> seat_;
+  ThreadCoord<Shape> coord_;
   int kv_head_;
   int bundle_index_;
   Bundle bundle_{};

@@ -26,21 +26,21 @@ class PagedLoader {
         end_(end) {}
 
   __device__ __forceinline__ void look_up(int tile_start) {
-    const int position = tile_start + seat_.lane * kTileKeys + seat_.warp * kWarpKeys;
+    const int position = tile_start + coord_.lane * kTileKeys + coord_.warp * kWarpKeys;
     page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
   }
 
   template <class Between>
   __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage,
                                         ptx::Eviction eviction, const Between& between) const {
-    const int position = tile_start + seat_.warp * kWarpKeys;
+    const int position = tile_start + coord_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
     const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
       if (!cache_.has_page(page)) {
         // The warp's rows are adjacent, and swizzling moves no chunk out of its row.
-        uint4* run = tile.chunks[seat_.warp * kWarpKeys];
-        const int chunks = seat_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
+        uint4* run = tile.chunks[coord_.warp * kWarpKeys];
+        const int chunks = coord_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
 #pragma unroll 1
         for (int i = 0; i < chunks; ++i) run[i] = {missing, missing, missing, missing};
         return;
@@ -64,11 +64,11 @@ class PagedLoader {
   static_assert(kWarpKeys == 8 || kWarpKeys == 16, "a warp's keys must be whole swizzle periods of one page");
 
   [[nodiscard]] __device__ int key(int copy) const {
-    return copy * kKeysInCopy + seat_.lane / Shape::kHeadChunks;
+    return copy * kKeysInCopy + coord_.lane / Shape::kHeadChunks;
   }
-  [[nodiscard]] __device__ int chunk() const { return seat_.lane % Shape::kHeadChunks; }
+  [[nodiscard]] __device__ int chunk() const { return coord_.lane % Shape::kHeadChunks; }
   [[nodiscard]] __device__ uint4* target(SwizzledHeads<kTileKeys, Shape::kHeadChunks>& tile, int copy) const {
-    return tile.at(seat_.warp * kWarpKeys, key(copy), chunk());
+    return tile.at(coord_.warp * kWarpKeys, key(copy), chunk());
   }
 
   const Cache& cache_;
@@ -77,7 +77,7 @@ class PagedLoader {
   int kv_head_;
   int end_;
   int page_ = 0;
-  Seat<Shape> seat_;
+  ThreadCoord<Shape> coord_;
 };
 
 }  // namespace samebits::attention

@@ -54,7 +54,7 @@ struct Params {
   bool in_turns;
 };
 
-struct Share {
+struct BlockWork {
   Request request;
   int first_query;  // Counted from the request's first, as row * group + head within the group.
   int keys;         // That any of its queries attends to.
@@ -104,7 +104,7 @@ struct Memory : QueryPanels<WgmmaShape<HeadSize>::kSharesQueries> {
   int first_non_finite[HeadSize];
   RingBarriers<kStages> k_ring;
   RingBarriers<kStages> v_ring;
-  Share share;
+  BlockWork work;
 };
 
 }  // namespace samebits::attention::prefill

@@ -32,9 +32,9 @@ __device__ __forceinline__ void prepare(Memory<HeadSize>& memory) {
   ptx::publish_to_async_readers();
 }
 
-// Writes the share of the request, if it has this bundle. `index` is the request's.
+// Writes the block's work on the request, if it has this bundle. `index` is the request's.
 template <int HeadSize>
-__device__ __forceinline__ bool claim(const Params& p, int index, int bundle, Share& share) {
+__device__ __forceinline__ bool claim(const Params& p, int index, int bundle, BlockWork& work) {
   constexpr int kQueries = WgmmaShape<HeadSize>::kQueries;
   const Request request = p.call.request(index);
   const std::int64_t first_bundle =
@@ -44,8 +44,8 @@ __device__ __forceinline__ bool claim(const Params& p, int index, int bundle, Sh
     return false;
   const int first = static_cast<int>(bundle - first_bundle) * kQueries;
   const int last = min(first + kQueries, static_cast<int>(queries)) - 1;
-  share = {request, first, p.call.keys_up_to(request, p.group.divide(last)),
-           p.call.keys_up_to(request, p.group.divide(first))};
+  work = {request, first, p.call.keys_up_to(request, p.group.divide(last)),
+          p.call.keys_up_to(request, p.group.divide(first))};
   return true;
 }
 
@@ -70,7 +70,7 @@ __device__ __forceinline__ void fill_rows(const Params& p, int bundle, int first
 
 // Whether the block has queries. All threads search the requests at once, so this costs one trip to memory.
 template <int HeadSize>
-__device__ __forceinline__ bool find_share(const Params& p, Share& share) {
+__device__ __forceinline__ bool find_work(const Params& p, BlockWork& work) {
   const Call& call = p.call;
   // Later rows take longer, so they start first.
   const int bundle = p.bundles - 1 - static_cast<int>(blockIdx.x / call.cache.kv_heads);
@@ -81,7 +81,7 @@ __device__ __forceinline__ bool find_share(const Params& p, Share& share) {
 #pragma unroll 1
   for (int index = static_cast<int>(threadIdx.x); index < call.requests; index += kThreads) {
     in_order &= call.rows_in_order(index);
-    claimed |= claim<HeadSize>(p, index, bundle, share);
+    claimed |= claim<HeadSize>(p, index, bundle, work);
   }
   in_order = __syncthreads_and(in_order) != 0;
   const bool any_owned = in_order && call.requests > 0;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_by_warpgroups(const __grid
   ptx::allow_next_kernel();
   prepare<Half>(memory);
   ptx::wait_for_prior_kernels();
-  if (!find_share<HeadSize>(p, memory.share)) return;  // Its barriers also publish what was prepared.
+  if (!find_work<HeadSize>(p, memory.work)) return;  // Its barriers also publish what was prepared.
 
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoadingRegisters>();

@@ -20,22 +20,22 @@ class Loader {
 
   __device__ __forceinline__ void run() const {
     if (kStages < kLoadingWarps && stage_ >= kStages) return;
-    const Share& share = memory_.share;
+    const BlockWork& work = memory_.work;
     const Cache& cache = p_.call.cache;
 #pragma unroll 1
-    for (int tile = stage_; tile * kTileKeys < share.keys; tile += kStages) {
+    for (int tile = stage_; tile * kTileKeys < work.keys; tile += kStages) {
       const int start = tile * kTileKeys;
       const int slot = locate(start + lane_ % kRuns * kRunKeys);
 
       memory_.k_ring.wait_until_empty(tile);
       // NaN keys break exactly the rows that attend to a page outside the cache.
-      copy(cache.k, slot, share.keys - start, ~0U, memory_.k[stage_]);
+      copy(cache.k, slot, work.keys - start, ~0U, memory_.k[stage_]);
       ptx::publish_to_async_readers();
       memory_.k_ring.mark_full(tile);
 
       memory_.v_ring.wait_until_empty(tile);
-      copy(cache.v, slot, share.keys - start, 0, memory_.v[stage_]);
-      if (min(share.keys, start + kTileKeys) > share.common_keys) remove_non_finite(start);
+      copy(cache.v, slot, work.keys - start, 0, memory_.v[stage_]);
+      if (min(work.keys, start + kTileKeys) > work.common_keys) remove_non_finite(start);
       ptx::publish_to_async_readers();
       memory_.v_ring.mark_full(tile);
     }
@@ -59,9 +59,9 @@ class Loader {
   }
 
   [[nodiscard]] __device__ __forceinline__ int locate(int position) const {
-    if (position >= memory_.share.keys) return kNoSlot;
+    if (position >= memory_.work.keys) return kNoSlot;
     const int index = p_.page_size.divide(position);
-    const int page = p_.call.kv_indices[memory_.share.request.first_page + index];
+    const int page = p_.call.kv_indices[memory_.work.request.first_page + index];
     return p_.call.cache.has_page(page) ? position + (page - index) * p_.page_size.value : kNoSlot;
   }
 

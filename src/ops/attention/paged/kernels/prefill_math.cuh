@@ -45,7 +45,7 @@ class Multiplier {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const Query query = locate(which);
-      lengths_[which] = query.live ? p_.call.length(memory_.share.request, query.row) : kPaddingRow;
+      lengths_[which] = query.live ? p_.call.length(memory_.work.request, query.row) : kPaddingRow;
       fetch(query, which);
     }
     if constexpr (Shape::kSharesQueries) {
@@ -54,7 +54,7 @@ class Multiplier {
       ptx::sync_numbered<kMathThreads>(kQueriesBarrier);
     }
     // The shuffle tells the compiler that this is the same in all lanes.
-    const int tiles = __shfl_sync(kAllLanes, ceil_div(memory_.share.keys, kTileKeys), 0);
+    const int tiles = __shfl_sync(kAllLanes, ceil_div(memory_.work.keys, kTileKeys), 0);
     if (tiles > 0) walk(tiles);
     store(0);
     store(1);
@@ -142,8 +142,8 @@ class Multiplier {
     if constexpr (Shape::kSharesQueries) {
 #pragma unroll
       for (int panel = 0; panel < kWarpgroupPanels; ++panel) {
-        ptx::wgmma_slab<Half>(scores_, ptx::SwizzledRows::at(memory_.q).skip_rows(panel * ptx::kWgmmaRows),
-                              k + (kWarpgroupPanels + panel) * kPanelBytes, true);
+        ptx::wgmma_k_block<Half>(scores_, ptx::SwizzledRows::at(memory_.q).skip_rows(panel * ptx::kWgmmaRows),
+                                 k + (kWarpgroupPanels + panel) * kPanelBytes, true);
       }
     }
     ptx::wgmma_commit();
@@ -254,16 +254,16 @@ class Multiplier {
   [[nodiscard]] __device__ __forceinline__ Query locate(int which) const {
     // Otherwise the output's addresses would be worked out before the walk, and take registers from it.
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
-    const Share& share = memory_.share;
-    const int place = share.first_query + own_place(thread, which);
-    const int query = min(place, share.request.rows * p_.group.value - 1);
+    const BlockWork& work = memory_.work;
+    const int place = work.first_query + own_place(thread, which);
+    const int query = min(place, work.request.rows * p_.group.value - 1);
     const int row = p_.group.divide(query);
     return {row, (own_kv_head(p_.call) - row) * p_.group.value + query, place == query};
   }
 
   __device__ __forceinline__ void fetch(const Query& query, int which) {
     const auto* pairs = reinterpret_cast<const std::uint32_t*>(
-        p_.call.q.at(memory_.share.request.first_row + query.row, query.head));
+        p_.call.q.at(memory_.work.request.first_row + query.row, query.head));
 #pragma unroll
     for (int piece = 0; piece < 2 * kHeadSteps; ++piece)
       q_[piece / 2].pairs[piece % 2 * 2 + which] = pairs[piece * 4 + first_column() / 2];
@@ -288,7 +288,7 @@ class Multiplier {
     const auto result = [&](float sum, int column) {
       return memory_.first_non_finite[column] < length ? float_from_bits(kNanF32) : normalise(sum, factor);
     };
-    std::byte* out = p_.call.out.at(memory_.share.request.first_row + query.row, query.head);
+    std::byte* out = p_.call.out.at(memory_.work.request.first_row + query.row, query.head);
 #pragma unroll
     for (int piece = 0; piece < kWarpgroupColumns / 8; ++piece) {
       const int column = column_part() * kWarpgroupColumns + piece * 8 + first_column();

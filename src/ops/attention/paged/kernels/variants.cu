@@ -87,7 +87,7 @@ std::span<const Variant<PagedAttention>> paged_attention_kernels() {
 // room on the GPU, which also bounds the workspace.
 std::string_view choose_paged_attention(const PagedAttention& op) {
   const Call call(op);
-  const bool wide = std::int64_t{call.rows} * call.group > std::int64_t{call.requests} * kTeamQueries;
+  const bool wide = std::int64_t{call.rows} * call.group > std::int64_t{call.requests} * kWarpQueries;
   const Bundling work = wide ? bundling<true>(op) : bundling<false>(op);
   const bool split = call.max_kv_length > kShortestSegment &&
                      work.blocks < gpu_info(op.q.device.index).sm_count * work.blocks_per_sm;

@@ -1,5 +1,5 @@
-// The kernel of RoPE. A thread rotates an octet of a head's low half with its partner, or copies one octet of
-// the columns that do not rotate.
+// The kernel of RoPE. A thread rotates a vector of a head's low half with its partner, or copies one vector
+// of the columns that do not rotate.
 #include "core/matrix.hpp"
 #include "ops/attention/rope/op.hpp"
 #include "ops/attention/rope/order.hpp"
@@ -23,9 +23,9 @@ struct Operands {
   int head_size;
   int half;  // Of the rotary size.
 
-  [[nodiscard]] SAMEBITS_HD int rotating_items() const { return ceil_div(half, kOctet); }
+  [[nodiscard]] SAMEBITS_HD int rotating_items() const { return ceil_div(half, kVecSize); }
   [[nodiscard]] SAMEBITS_HD int items_per_head() const {
-    return rotating_items() + ceil_div(head_size - 2 * half, kOctet);
+    return rotating_items() + ceil_div(head_size - 2 * half, kVecSize);
   }
 };
 
@@ -43,28 +43,28 @@ Operands operands_of(const Rope& op) {
 }
 
 template <bool Vector>
-__device__ __forceinline__ void rotate_octets(const Operands& op, const void* x, void* out, int column) {
+__device__ __forceinline__ void rotate_vecs(const Operands& op, const void* x, void* out, int column) {
   const int half = op.half;
   const int position = op.positions[blockIdx.x];
-  const RawOctet raw_low = load_raw<Vector>(x, op.q.dtype, column, half);
-  const RawOctet raw_high = load_raw<Vector>(x, op.q.dtype, half + column, 2 * half);
+  const RawVec8 raw_low = load_raw<Vector>(x, op.q.dtype, column, half);
+  const RawVec8 raw_high = load_raw<Vector>(x, op.q.dtype, half + column, 2 * half);
   const bool in_table = position >= 0 && position < op.table.rows;
   const std::byte* turns = op.table.row(position);
-  const RawOctet raw_cosine = load_raw<Vector>(turns, DType::f32, column, in_table ? half : 0);
-  const RawOctet raw_sine = load_raw<Vector>(turns, DType::f32, half + column, in_table ? 2 * half : 0);
+  const RawVec8 raw_cosine = load_raw<Vector>(turns, DType::f32, column, in_table ? half : 0);
+  const RawVec8 raw_sine = load_raw<Vector>(turns, DType::f32, half + column, in_table ? 2 * half : 0);
 
-  Octet low = widen(raw_low, op.q.dtype);
-  Octet high = widen(raw_high, op.q.dtype);
+  Vec8 low = widen(raw_low, op.q.dtype);
+  Vec8 high = widen(raw_high, op.q.dtype);
   if (in_table) {
-    const Octet cosine = widen(raw_cosine, DType::f32);
-    const Octet sine = widen(raw_sine, DType::f32);
+    const Vec8 cosine = widen(raw_cosine, DType::f32);
+    const Vec8 sine = widen(raw_sine, DType::f32);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) rotate_pair(low[i], high[i], cosine[i], sine[i]);
+    for (int i = 0; i < kVecSize; ++i) rotate_pair(low[i], high[i], cosine[i], sine[i]);
   } else if (position >= 0) {
-    low = high = filled_octet(float_from_bits(kNanF32));
+    low = high = filled_vec(float_from_bits(kNanF32));
   }
-  store_octet<Vector>(out, op.q_out.dtype, column, half, low);
-  store_octet<Vector>(out, op.q_out.dtype, half + column, 2 * half, high);
+  store_vec<Vector>(out, op.q_out.dtype, column, half, low);
+  store_vec<Vector>(out, op.q_out.dtype, half + column, 2 * half, high);
 }
 
 template <bool Vector>
@@ -77,10 +77,10 @@ __global__ void __launch_bounds__(kRowGridThreads) rotate_heads(Operands op) {
     const bool is_q = head < op.q_heads;
     const void* x = is_q ? op.q.row(blockIdx.x, head) : op.k.row(blockIdx.x, head - op.q_heads);
     void* out = is_q ? op.q_out.row(blockIdx.x, head) : op.k_out.row(blockIdx.x, head - op.q_heads);
-    if (part < op.rotating_items()) return rotate_octets<Vector>(op, x, out, part * kOctet);
-    const int column = 2 * op.half + (part - op.rotating_items()) * kOctet;
-    store_octet<Vector>(out, op.q_out.dtype, column, op.head_size,
-                        widen(load_raw<Vector>(x, op.q.dtype, column, op.head_size), op.q.dtype));
+    if (part < op.rotating_items()) return rotate_vecs<Vector>(op, x, out, part * kVecSize);
+    const int column = 2 * op.half + (part - op.rotating_items()) * kVecSize;
+    store_vec<Vector>(out, op.q_out.dtype, column, op.head_size,
+                      widen(load_raw<Vector>(x, op.q.dtype, column, op.head_size), op.q.dtype));
   });
 }
 
@@ -93,8 +93,7 @@ void launch_rope(const Rope& op, const Launch& launch) {
 
 bool allows_vectors(const Rope& op) {
   const Operands o = operands_of(op);
-  return whole_aligned_octets(o.half, o.table) &&
-         whole_aligned_octets(o.head_size, o.q, o.k, o.q_out, o.k_out);
+  return whole_aligned_vecs(o.half, o.table) && whole_aligned_vecs(o.head_size, o.q, o.k, o.q_out, o.k_out);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
-// The kernel of the head norms, RoPE and the cache write in one op. A team of head_size / 8 adjacent lanes
-// takes a few heads of q, of k or of v, an octet to a lane. All three take the same path, since a warp may
-// hold several teams.
+// The kernel of the head norms, RoPE and the cache write in one op. A group of head_size / 8 adjacent lanes
+// takes a few heads of q, of k or of v, eight values to a lane. All three take the same path, since a warp
+// may hold several groups.
 #include <bit>
 #include <utility>
 
@@ -27,7 +27,7 @@ struct PartOperands {
   const std::byte* weight;      // Null: no norm.
   DType weight_dtype;
   int heads;
-  int first_team;
+  int first_group;
 };
 
 struct Operands {
@@ -37,14 +37,14 @@ struct Operands {
   const std::int32_t* slots;
   Divisor page_size;
   int slot_count;
-  int lane_bits;     // Of a team.
+  int lane_bits;     // Of a group.
   int half;          // Of the rotary size.
   float per_column;  // 1 / head_size
   float epsilon;
 };
 
-// What rotates a lane's octet. With Vector, the rotary size is a multiple of 16, so an octet lies on one side
-// of each boundary, and its partner is another lane's octet.
+// What rotates a lane's vector. With `Vector`, the rotary size is a multiple of 16, so a vector lies on one
+// side of each boundary, and its partner is another lane's vector.
 template <bool Vector>
 class Rotation {
  public:
@@ -53,8 +53,8 @@ class Rotation {
       : table_(op.table), column_(column), half_(rotates ? op.half : 0) {
     aim(guess);
     if (pair_of(column) < pairs_) ptx::prefetch_to_l2(row_ + column);
-    ptx::settled(row_ + pair_of(column));
-    ptx::settled(row_ + half_ + pair_of(column));
+    ptx::hoisted(row_ + pair_of(column));
+    ptx::hoisted(row_ + half_ + pair_of(column));
   }
 
   __device__ __forceinline__ void start_loads() {
@@ -66,7 +66,7 @@ class Rotation {
                 DType::f32);
     } else {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         const int pair = pair_of(column_ + i);
         cosines_[i] = pair < pairs_ ? row_[pair] : 0;
         sines_[i] = pair < pairs_ ? row_[half_ + pair] : 0;
@@ -80,16 +80,16 @@ class Rotation {
     if (__builtin_expect(position != position_ || is_past_table, 0)) {
       aim(position);
       start_loads();
-      if (is_past_table) cosines_ = filled_octet(float_from_bits(kNanF32));
+      if (is_past_table) cosines_ = filled_vec(float_from_bits(kNanF32));
     }
   }
 
   // For a whole warp.
-  [[nodiscard]] __device__ __forceinline__ Octet apply(const RawOctet& raw, DType dtype) const {
-    Octet x = widen(raw, dtype);
-    Octet partner = widen(partner_of(raw), dtype);
+  [[nodiscard]] __device__ __forceinline__ Vec8 apply(const RawVec8& raw, DType dtype) const {
+    Vec8 x = widen(raw, dtype);
+    Vec8 partner = widen(partner_of(raw), dtype);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       const int column = Vector ? column_ : column_ + i;
       if (position_ < 0 || column >= 2 * half_) continue;
       // The high half's formula is the low half's with the sine negated.
@@ -112,20 +112,20 @@ class Rotation {
     return column < half_ ? half_ : -half_;
   }
 
-  [[nodiscard]] __device__ __forceinline__ RawOctet partner_of(const RawOctet& raw) const {
-    RawOctet partner{};
+  [[nodiscard]] __device__ __forceinline__ RawVec8 partner_of(const RawVec8& raw) const {
+    RawVec8 partner{};
     if constexpr (Vector) {
       const int lane = threadIdx.x + (to_partner(column_) >> 3);
 #pragma unroll
-      for (int i = 0; i < kOctet / 2; ++i) partner.words[i] = __shfl_sync(kAllLanes, raw.words[i], lane);
+      for (int i = 0; i < kVecSize / 2; ++i) partner.words[i] = __shfl_sync(kAllLanes, raw.words[i], lane);
     } else {
-      __shared__ std::uint16_t values[kRowGridThreads * kOctet];
-      std::uint16_t* own = values + threadIdx.x * kOctet;
+      __shared__ std::uint16_t values[kRowGridThreads * kVecSize];
+      std::uint16_t* own = values + threadIdx.x * kVecSize;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) own[i] = raw.words[i / 2] >> (i % 2 * 16);
+      for (int i = 0; i < kVecSize; ++i) own[i] = raw.words[i / 2] >> (i % 2 * 16);
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         partner.words[i / 2] |= std::uint32_t{own[i + to_partner(column_ + i)]} << (i % 2 * 16);
       }
       __syncwarp();
@@ -139,8 +139,8 @@ class Rotation {
   int position_;
   const float* row_;
   int pairs_;  // Zero if the table has no such row.
-  Octet cosines_;
-  Octet sines_;
+  Vec8 cosines_;
+  Vec8 sines_;
 };
 
 template <DType Type, int Heads, bool Vector>
@@ -150,20 +150,20 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
   const int thread = blockIdx.y * blockDim.x + threadIdx.x;
   const int lanes = 1 << op.lane_bits;
   __builtin_assume(lanes >= 8);
-  const int team = thread >> op.lane_bits;
-  const int column = (thread & (lanes - 1)) * kOctet;
-  const int which = team < op.parts[kKeys].first_team     ? kQueries
-                    : team < op.parts[kValues].first_team ? kKeys
-                                                          : kValues;
+  const int group = thread >> op.lane_bits;
+  const int column = (thread & (lanes - 1)) * kVecSize;
+  const int which = group < op.parts[kKeys].first_group     ? kQueries
+                    : group < op.parts[kValues].first_group ? kKeys
+                                                            : kValues;
   const PartOperands part = op.parts[which];
-  const int first_head = (team - part.first_team) * Heads;
+  const int first_head = (group - part.first_group) * Heads;
   const int heads = part.heads - first_head;
   const bool has_norm = part.weight != nullptr;
-  const std::byte* source = ptx::settled(address_of(part.source.row(row, first_head), Type, column));
-  const std::byte* weight = ptx::settled(address_of(part.weight, part.weight_dtype, column));
-  std::byte* target = ptx::settled(part.target.row(0, first_head) + column * 2);
-  const std::int32_t* position_at = ptx::settled(op.positions + row);
-  const std::int32_t* slot_at = ptx::settled(op.slots + row);
+  const std::byte* source = ptx::hoisted(address_of(part.source.row(row, first_head), Type, column));
+  const std::byte* weight = ptx::hoisted(address_of(part.weight, part.weight_dtype, column));
+  std::byte* target = ptx::hoisted(part.target.row(0, first_head) + column * 2);
+  const std::int32_t* position_at = ptx::hoisted(op.positions + row);
+  const std::int32_t* slot_at = ptx::hoisted(op.slots + row);
   if (has_norm && row == 0) ptx::prefetch_to_l2(weight);
   // The table's row hangs on the position, which would make two trips to memory after the wait. What is read
   // here may be stale, so it is only a guess, and it is read past L1.
@@ -171,22 +171,22 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
   Rotation<Vector> rotation(op, column, which != kValues, guess);
   ptx::wait_for_prior_kernels();
 
-  RawOctet raw[Heads];
+  RawVec8 raw[Heads];
 #pragma unroll
   for (int i = 0; i < Heads; ++i) {
-    raw[i] = load_raw<true>(source + i * part.source.head_bytes, Type, 0, i < heads ? kOctet : 0);
+    raw[i] = load_raw<true>(source + i * part.source.head_bytes, Type, 0, i < heads ? kVecSize : 0);
   }
   const int position = __ldcg(position_at);
   const int slot = __ldcg(slot_at);
-  const RawOctet raw_weight = load_raw<Vector>(weight, part.weight_dtype, 0, has_norm ? kOctet : 0);
+  const RawVec8 raw_weight = load_raw<Vector>(weight, part.weight_dtype, 0, has_norm ? kVecSize : 0);
   rotation.start_loads();
   rotation.confirm(position);
 
   if (op.parts[kQueries].weight != nullptr || op.parts[kKeys].weight != nullptr) {
-    const Octet weights = widen(raw_weight, part.weight_dtype);
+    const Vec8 weights = widen(raw_weight, part.weight_dtype);
 #pragma unroll
     for (int i = 0; i < Heads; ++i) {
-      const Octet x = widen(raw[i], Type);
+      const Vec8 x = widen(raw[i], Type);
       const float sum = tree_over_lanes(chain_of_squares(x), lanes);
       // The head size is a power of two, so this product has the bits of the quotient.
       const float inverse = inverse_rms(sum * op.per_column, 1, op.epsilon);
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
             static_cast<unsigned>(op.page_size.divide(token)) * part.page_gap_bytes;
 #pragma unroll
   for (int i = 0; i < Heads; ++i) {
-    const RawOctet rotated = narrowed(rotation.apply(raw[i], Type), Type);
+    const RawVec8 rotated = narrowed(rotation.apply(raw[i], Type), Type);
     // Values keep even the pattern of a NaN.
     if (which != kValues) raw[i] = rotated;
     if (stores && i < heads) {
@@ -212,8 +212,8 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
 }
 
 template <int Heads, bool Vector>
-void launch_teams(const RopeCacheWrite& op, const Launch& launch) {
-  int teams = 0;
+void launch_groups(const RopeCacheWrite& op, const Launch& launch) {
+  int groups = 0;
   const auto part = [&](const TensorView& source, const TensorView& target,
                         const std::optional<TensorView>& weight) {
     const auto step = [&](int axis) { return target.strides[axis] * 2; };
@@ -224,9 +224,9 @@ void launch_teams(const RopeCacheWrite& op, const Launch& launch) {
                         .weight = weight ? weight->as<std::byte>() : nullptr,
                         .weight_dtype = weight ? weight->dtype : source.dtype,
                         .heads = heads,
-                        .first_team = std::exchange(teams, teams + ceil_div(heads, Heads))};
+                        .first_group = std::exchange(groups, groups + ceil_div(heads, Heads))};
   };
-  const auto lanes = static_cast<unsigned>(op.k.shape[2] / kOctet);
+  const auto lanes = static_cast<unsigned>(op.k.shape[2] / kVecSize);
   const Operands operands{
       .parts = {part(op.q, op.q, op.q_norm), part(op.k, op.k_cache, op.k_norm), part(op.v, op.v_cache, {})},
       .table = as_matrix(op.table),
@@ -238,7 +238,7 @@ void launch_teams(const RopeCacheWrite& op, const Launch& launch) {
       .half = static_cast<int>(op.table.shape[1] / 2),
       .per_column = 1.0F / static_cast<float>(op.k.shape[2]),
       .epsilon = op.epsilon};
-  Grid grid = row_grid(op.q.shape[0], teams * lanes);
+  Grid grid = row_grid(op.q.shape[0], groups * lanes);
   if (Heads == 1) grid.shared_bytes = kSharedBytesBesideGemm;
   if (op.q.dtype == DType::bf16) {
     launch_kernel<rotate_and_cache<DType::bf16, Heads, Vector>>(grid, launch.stream, operands);
@@ -249,9 +249,9 @@ void launch_teams(const RopeCacheWrite& op, const Launch& launch) {
 
 bool allows_vectors(const RopeCacheWrite& op) {
   const auto aligned = [](const std::optional<TensorView>& weight) {
-    return !weight || whole_aligned_octets(weight->shape[0], as_matrix(*weight));
+    return !weight || whole_aligned_vecs(weight->shape[0], as_matrix(*weight));
   };
-  return whole_aligned_octets(op.table.shape[1] / 2, as_matrix(op.table)) && aligned(op.q_norm) &&
+  return whole_aligned_vecs(op.table.shape[1] / 2, as_matrix(op.table)) && aligned(op.q_norm) &&
          aligned(op.k_norm);
 }
 
@@ -259,9 +259,9 @@ bool allows_vectors(const RopeCacheWrite& op) {
 
 std::span<const Variant<RopeCacheWrite>> rope_cache_write_kernels() {
   static constexpr Variant<RopeCacheWrite> kVariants[] = {
-      {"heads1", launch_teams<1, true>, allows_vectors},
-      {"heads4", launch_teams<4, true>, allows_vectors},
-      {"scalar", launch_teams<1, false>},
+      {"heads1", launch_groups<1, true>, allows_vectors},
+      {"heads4", launch_groups<4, true>, allows_vectors},
+      {"scalar", launch_groups<1, false>},
   };
   return kVariants;
 }

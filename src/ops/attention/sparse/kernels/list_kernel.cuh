@@ -23,7 +23,7 @@ struct Job {
   Output output;      // Used if it walks.
   Partials partials;  // Its range of segments always counts; the sums only if it does not walk.
   bool walks;
-  Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kTeamQueries));
+  Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kWarpQueries));
   Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
   ptx::Eviction eviction = attention::eviction_of_keys(!walks);
   Divisor pieces;
@@ -59,7 +59,7 @@ class ListBlock {
       return first + job_.pieces.divide(static_cast<int>(piece) * (reached - first));
     };
     const Turns turns = turns_of(first_of(blockIdx.y), first_of(blockIdx.y + 1), end);
-    settle_addresses(turns.stretch);
+    hoist_addresses(turns.range);
     ptx::wait_for_prior_kernels();
     Sums total;
     const bool has_keys = walk(List(job_.queries, table, row_), turns, total);
@@ -83,7 +83,7 @@ class ListBlock {
     int first;
     int lead;
     int end;
-    Stretch stretch;
+    KeyRange range;
   };
 
   // A list's last segment is often a few keys. Where the order is free, it goes first: its arithmetic then
@@ -95,27 +95,27 @@ class ListBlock {
   }
 
   // Also brings the parameters that they need into the constant cache.
-  __device__ __forceinline__ void settle_addresses(const Stretch& stretch) {
+  __device__ __forceinline__ void hoist_addresses(const KeyRange& range) {
     const Queries& queries = job_.queries;
-    ptx::settled(queries.slots.row<const int>(row_) + stretch.lead + stretch.end);
-    ptx::settled(queries.q.at(row_, kv_head_ * queries.group));
-    ptx::settled(queries.head_at(queries.cache.k, 0, kv_head_));
-    ptx::settled(queries.head_at(queries.cache.v, 0, kv_head_));
-    const int head = kv_head_ * queries.group + first_query_ + seat_.query(0);
-    own_weights_ = ptx::settled(job_.partials.weights.at(row_, head, 0));
-    own_values_ = ptx::settled(job_.partials.values.at(row_, head, 0) + seat_.column(0));
+    ptx::hoisted(queries.slots.row<const int>(row_) + range.lead + range.end);
+    ptx::hoisted(queries.q.at(row_, kv_head_ * queries.group));
+    ptx::hoisted(queries.head_at(queries.cache.k, 0, kv_head_));
+    ptx::hoisted(queries.head_at(queries.cache.v, 0, kv_head_));
+    const int head = kv_head_ * queries.group + first_query_ + coord_.query(0);
+    own_weights_ = ptx::hoisted(job_.partials.weights.at(row_, head, 0));
+    own_values_ = ptx::hoisted(job_.partials.values.at(row_, head, 0) + coord_.column(0));
   }
 
   // Returns whether it met a key.
   __device__ __forceinline__ bool walk(const List& list, const Turns& turns, Sums& total) {
-    const Stretch& stretch = turns.stretch;
-    if (stretch.start >= stretch.end) return false;
+    const KeyRange& range = turns.range;
+    if (range.start >= range.end) return false;
     if (Shape::only_loads()) {
-      attention::TileFeed<Shape, Loader> feed(memory_, job_.stages,
-                                              Loader(job_.queries, list, kv_head_, stretch), stretch.start,
-                                              stretch.end, job_.eviction);
+      attention::TileProducer<Shape, Loader> producer(memory_, job_.stages,
+                                                      Loader(job_.queries, list, kv_head_, range),
+                                                      range.start, range.end, job_.eviction);
       fetch_queries();  // While the slots are on their way.
-      feed.fill_all();
+      producer.fill_all();
       return false;
     }
 
@@ -124,15 +124,15 @@ class ListBlock {
     const attention::TileMath<Shape> math(memory_, job_.queries.scale);
     bool met_keys = false;
     int segment = turns.lead;
-    int tile = stretch.lead;
+    int tile = range.lead;
     do {
-      const int segment_end = min(stretch.end, attention::segment_start(segment + 1, kHeadSize));
+      const int segment_end = min(range.end, attention::segment_start(segment + 1, kHeadSize));
       Sums part;
       bool has_keys = false;
       for (; tile < segment_end; tile += kTileKeys) {
         attention::Stage<Shape>& stage = tiles.front();
         if (const std::uint64_t keys = stage.listed_keys; keys != 0) {
-          math.add_listed(tiles, stage, static_cast<unsigned>(keys >> seat_.warp * Loader::kWarpKeys),
+          math.add_listed(tiles, stage, static_cast<unsigned>(keys >> coord_.warp * Loader::kWarpKeys),
                           !has_keys, part);
           has_keys = true;
         } else {
@@ -148,7 +148,7 @@ class ListBlock {
       }
       if (++segment == turns.end) {
         segment = turns.first;
-        tile = stretch.start;
+        tile = range.start;
       }
     } while (segment != turns.lead);
     return met_keys;
@@ -157,10 +157,10 @@ class ListBlock {
   // Places past the group's last query repeat it. Their results are dropped.
   __device__ __forceinline__ void fetch_queries() const {
     const Queries& queries = job_.queries;
-    const int chunk = seat_.thread % Shape::kHeadChunks;
+    const int chunk = coord_.thread % Shape::kHeadChunks;
 #pragma unroll
     for (int first = 0; first < Shape::kQueries; first += Shape::kThreads / Shape::kHeadChunks) {
-      const int i = first + seat_.thread / Shape::kHeadChunks;
+      const int i = first + coord_.thread / Shape::kHeadChunks;
       const std::byte* head =
           queries.q.at(row_, kv_head_ * queries.group + min(first_query_ + i, queries.group - 1));
       ptx::copy_16_async(memory_.q.at(0, i, chunk), head + chunk * attention::kChunkBytes,
@@ -171,11 +171,11 @@ class ListBlock {
   __device__ __forceinline__ void prefetch_gates() const {
     constexpr int kQueryThreads = Shape::kThreads / Shape::kQueries;
     const Output& output = job_.output;
-    const int query = first_query_ + seat_.thread / kQueryThreads;
+    const int query = first_query_ + coord_.thread / kQueryThreads;
     if (!output.is_gated || query >= job_.queries.group) return;
     ptx::prefetch_to_l2(address_of(output.gate.at(row_, kv_head_ * job_.queries.group + query),
                                    output.gate_dtype,
-                                   seat_.thread % kQueryThreads * (kHeadSize / kQueryThreads)));
+                                   coord_.thread % kQueryThreads * (kHeadSize / kQueryThreads)));
   }
 
   __device__ __forceinline__ void store_partial(const Sums& part, int segment, bool has_keys) const {
@@ -183,10 +183,10 @@ class ListBlock {
     const int index = segment - partials.first_segment;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (first_query_ + seat_.query(which) >= job_.queries.group) break;
-      const int heads_on = seat_.query(which) - seat_.query(0);
+      if (first_query_ + coord_.query(which) >= job_.queries.group) break;
+      const int heads_on = coord_.query(which) - coord_.query(0);
       const float level = has_keys ? part.level[which] : kNoKeys;
-      if (seat_.column(0) == 0) {
+      if (coord_.column(0) == 0) {
         *reinterpret_cast<float2*>(own_weights_ + partials.weights.offset(heads_on, index)) = {
             level, stored_sum(part.weight[2 * which], level)};
       }
@@ -200,7 +200,8 @@ class ListBlock {
     }
   }
 
-  // Through shared memory, so that the loaders share the gate's arithmetic, and each thread has whole octets.
+  // Through shared memory, so that the loaders share the gate's arithmetic, and each thread has whole
+  // vectors.
   __device__ __forceinline__ void store_output(const Sums& total, bool has_keys) const {
     struct Totals {
       alignas(16) float values[Shape::kQueries][kHeadSize];
@@ -210,15 +211,15 @@ class ListBlock {
     static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]));
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
     const Output& output = job_.output;
-    constexpr int kHeadOctets = kHeadSize / kOctet;
-    constexpr int kQueriesAtOnce = Shape::kBlockThreads / kHeadOctets;
+    constexpr int kHeadVecs = kHeadSize / kVecSize;
+    constexpr int kQueriesAtOnce = Shape::kBlockThreads / kHeadVecs;
     constexpr int kTurns = ceil_div(Shape::kQueries, kQueriesAtOnce);
     const int queries = min(Shape::kQueries, job_.queries.group - first_query_);
     const int first_head = kv_head_ * job_.queries.group + first_query_;
-    const int column = static_cast<int>(threadIdx.x) % kHeadOctets * kOctet;
+    const int column = static_cast<int>(threadIdx.x) % kHeadVecs * kVecSize;
     // The loaders end first, so they take the turn that only some threads have.
-    const int first = static_cast<int>(threadIdx.x ^ Shape::kThreads) / kHeadOctets;
-    RawOctet gates[kTurns];
+    const int first = static_cast<int>(threadIdx.x ^ Shape::kThreads) / kHeadVecs;
+    RawVec8 gates[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int query = first + turn * kQueriesAtOnce;
@@ -228,12 +229,12 @@ class ListBlock {
     if (!Shape::only_loads()) {
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const int query = seat_.query(which);
-        if (seat_.column(0) == 0)
+        const int query = coord_.query(which);
+        if (coord_.column(0) == 0)
           totals.factors[query] = attention::normaliser(total.level[which], total.weight[2 * which]);
 #pragma unroll
         for (int i = 0; i < 2 * Sums::kPieces; ++i)
-          totals.values[query][seat_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
+          totals.values[query][coord_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
       }
       if (threadIdx.x == 0) totals.has_keys = has_keys;
       memory_.totals_stored.arrive();
@@ -243,18 +244,18 @@ class ListBlock {
     for (int turn = 0; turn < kTurns; ++turn) {
       const int query = first + turn * kQueriesAtOnce;
       if (query >= queries) break;
-      Octet values = widen(load_raw<true>(totals.values[query], DType::f32, column, kHeadSize), DType::f32);
-      const Octet gate = widen(gates[turn], output.gate_dtype);
+      Vec8 values = widen(load_raw<true>(totals.values[query], DType::f32, column, kHeadSize), DType::f32);
+      const Vec8 gate = widen(gates[turn], output.gate_dtype);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i)
+      for (int i = 0; i < kVecSize; ++i)
         values[i] = output.result({totals.has_keys, values[i], totals.factors[query], gate[i]});
-      store_octet<true>(output.out.at(row_, first_head + query), output.out_dtype, column, kHeadSize, values);
+      store_vec<true>(output.out.at(row_, first_head + query), output.out_dtype, column, kHeadSize, values);
     }
   }
 
   const Job& job_;
   attention::BlockMemory<Shape>& memory_;
-  attention::Seat<Shape> seat_;
+  attention::ThreadCoord<Shape> coord_;
   int row_;
   int kv_head_;
   int first_query_;               // Within the KV head's group.

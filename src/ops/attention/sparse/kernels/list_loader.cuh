@@ -26,7 +26,7 @@ class ResolvedList {
 };
 
 // The places of a list that one block takes: from `lead` to `end`, and then from `start` to `lead`.
-struct Stretch {
+struct KeyRange {
   int start;
   int lead;
   int end;
@@ -44,45 +44,45 @@ class ListLoader {
  public:
   static constexpr int kTiles = 8;
   static constexpr int kWarpKeys = Shape::kSliceKeys;
-  static_assert(kWarpKeys == 16 && Shape::kTeams == 1);
+  static_assert(kWarpKeys == 16 && Shape::kWarpRows == 1);
 
   // Places from the end on are holes, and are never read.
-  __device__ ListLoader(const Queries& queries, const List& list, int kv_head, const Stretch& stretch)
-      : queries_(queries), list_(list), kv_head_(kv_head), stretch_(stretch) {}
+  __device__ ListLoader(const Queries& queries, const List& list, int kv_head, const KeyRange& range)
+      : queries_(queries), list_(list), kv_head_(kv_head), range_(range) {}
 
   __device__ __forceinline__ void look_up(int tile_start) {
-    const int first = stretch_.in_turn_of(tile_start + seat_.lane / kTileLanes * attention::kTileKeys) +
-                      seat_.warp * kWarpKeys + seat_.lane % kTileLanes * kLaneKeys;
+    const int first = range_.in_turn_of(tile_start + coord_.lane / kTileLanes * attention::kTileKeys) +
+                      coord_.warp * kWarpKeys + coord_.lane % kTileLanes * kLaneKeys;
 #pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < stretch_.end ? list_.slot_at(first + i) : -1;
+    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < range_.end ? list_.slot_at(first + i) : -1;
   }
 
   // Holes become zeros.
   template <class Between>
   __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which, attention::Stage<Shape>& stage,
                                         ptx::Eviction eviction, const Between& between) const {
-    const int slot = slot_of(which, seat_.lane % kWarpKeys);
+    const int slot = slot_of(which, coord_.lane % kWarpKeys);
     const attention::Cache& cache = queries_.cache;
     const bool present = cache.has_slot(slot);
     const unsigned keys = __ballot_sync(attention::kAllLanes, present) & 0xFFFF;
     // The first half of the warp finds the keys, and the second the values.
     const int source = present ? slot : 0;
-    const std::byte* own = seat_.lane < kWarpKeys ? queries_.head_at(cache.k, source, kv_head_)
-                                                  : queries_.head_at(cache.v, source, kv_head_);
-    const int chunk = seat_.lane % Shape::kHeadChunks;
+    const std::byte* own = coord_.lane < kWarpKeys ? queries_.head_at(cache.k, source, kv_head_)
+                                                   : queries_.head_at(cache.v, source, kv_head_);
+    const int chunk = coord_.lane % Shape::kHeadChunks;
     const auto copy_heads = [&](auto& tile, int first_lane) {
 #pragma unroll
       for (int first = 0; first < kWarpKeys; first += attention::kWarpSize / Shape::kHeadChunks) {
-        const int key = first + seat_.lane / Shape::kHeadChunks;
+        const int key = first + coord_.lane / Shape::kHeadChunks;
         const auto head =
             __shfl_sync(attention::kAllLanes, reinterpret_cast<std::uintptr_t>(own), first_lane + key);
-        ptx::copy_16_async(tile.at(seat_.warp * kWarpKeys, key, chunk),
+        ptx::copy_16_async(tile.at(coord_.warp * kWarpKeys, key, chunk),
                            std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes,
                            (keys >> key & 1) != 0 ? attention::kChunkBytes : 0, eviction);
       }
     };
     copy_heads(stage.k, 0);
-    if (seat_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[seat_.warp] = keys;
+    if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = keys;
     between();
     copy_heads(stage.v, kWarpKeys);
   }
@@ -105,9 +105,9 @@ class ListLoader {
   const Queries& queries_;
   List list_;
   int kv_head_;
-  Stretch stretch_;
+  KeyRange range_;
   int slots_[kLaneKeys] = {};
-  attention::Seat<Shape> seat_;
+  attention::ThreadCoord<Shape> coord_;
 };
 
 }  // namespace samebits::sparse

@@ -25,13 +25,13 @@ __global__ void __launch_bounds__(attention::kMaxMergeThreads, 4)
       partials.values.segment_stride / 2};
   ptx::wait_for_prior_kernels();
   // As it lies in memory: widening it here would wait for the load.
-  RawOctet raw_gate{};
+  RawVec8 raw_gate{};
   if (output.is_gated) raw_gate.words[0] = gate_words[0];
   if (output.is_gated && output.gate_dtype == DType::f32) raw_gate.words[1] = gate_words[1];
   const attention::MergedSums total = attention::merge_segments(segments, partials.segments);
   const bool has_keys = __any_sync(kAllLanes, total.saw_keys) != 0;
   const float factor = attention::normaliser(total.level, total.weight);
-  const Octet gate = widen(raw_gate, output.gate_dtype);
+  const Vec8 gate = widen(raw_gate, output.gate_dtype);
   attention::store_merged(output.out.at(row, head), output.out_dtype,
                           {output.result({has_keys, total.values.x, factor, gate[0]}),
                            output.result({has_keys, total.values.y, factor, gate[1]})});

@@ -11,15 +11,15 @@ namespace {
 using Schedules = gemm::Schedules<DenseGemm>;
 using gemm::k1x2, gemm::k1x4, gemm::k2x1, gemm::k2x2, gemm::k4x1, gemm::kAlone, gemm::kHalf;
 
-template <int MaxRows, int Columns, int Slabs>
+template <int MaxRows, int Columns, int KBlocks>
 void add_tile(Schedules& list, std::initializer_list<gemm::TileUse> uses) {
   const auto launcher = [](const gemm::Problem& problem, const gemm::TileSchedule& tiles,
                            const Launch& launch) {
     if (problem.a.dtype == DType::f16)
-      return gemm::launch_tiles<F16, MaxRows, Columns, Slabs>(problem, tiles, launch);
-    gemm::launch_tiles<Bf16, MaxRows, Columns, Slabs>(problem, tiles, launch);
+      return gemm::launch_tiles<F16, MaxRows, Columns, KBlocks>(problem, tiles, launch);
+    gemm::launch_tiles<Bf16, MaxRows, Columns, KBlocks>(problem, tiles, launch);
   };
-  list.add_tile({MaxRows, Columns, Slabs}, launcher, uses);
+  list.add_tile({MaxRows, Columns, KBlocks}, launcher, uses);
 }
 
 const Schedules& schedules() {

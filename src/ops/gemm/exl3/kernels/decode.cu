@@ -11,18 +11,18 @@ namespace {
 
 constexpr int kWarps = kHadamardSize / kTileSize;
 
-// One warp for each slab of each tile column.
+// One warp for each k-block of each tile column.
 __global__ void __launch_bounds__(32 * kWarps)
-    decode_slabs(const __grid_constant__ Weights weights, Matrix out) {
+    decode_k_blocks(const __grid_constant__ Weights weights, Matrix out) {
   const int lane = static_cast<int>(threadIdx.x % 32);
-  const int slab = static_cast<int>(blockIdx.y);
+  const int k_block = static_cast<int>(blockIdx.y);
   const int column_tile = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
-  const int first_row = slab * kSlabSize + lane % 4 * kTileSize;
+  const int first_row = k_block * kKBlockSize + lane % 4 * kTileSize;
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   ptx::Matrices steps[4];
   AllWidths::with_trellis(weights, [&]<class Format>(Format) {
-    const auto stream = Format::open(Format::load(RunColumn(weights, slab, column_tile)[0]));
+    const auto stream = Format::open(Format::load(RunColumn(weights, k_block, column_tile)[0]));
 #pragma unroll
     for (int step = 0; step < 4; ++step) steps[step] = Format::fragment(stream, step, weights.codebook);
   });
@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 void launch_decode(const Exl3Decode& op, const Launch& launch) {
   const Weights weights = weights_of(op.trellis, op.codebook);
   const Matrix out = as_matrix(op.out);
-  launch_kernel<decode_slabs>({dim3(weights.column_tiles / kWarps, weights.slabs), 32 * kWarps},
-                              launch.stream, weights, out);
+  launch_kernel<decode_k_blocks>({dim3(weights.column_tiles / kWarps, weights.k_blocks), 32 * kWarps},
+                                 launch.stream, weights, out);
 }
 
 }  // namespace

@@ -12,12 +12,12 @@
 
 namespace samebits::exl3 {
 
-// The transformed input is f16, and each slab of it is laid out for the instruction that reads it.
+// The transformed input is f16, and each k-block of it is laid out for the instruction that reads it.
 enum class InputLayout : std::uint8_t {
-  // For mma.sync: [rows / 8][slab][step / 2][row % 8][tile in the slab][step % 2][the tile's 4 rows in the
-  // step].
+  // For mma.sync: [rows / 8][k-block][step / 2][row % 8][tile in the k-block][step % 2][the tile's 4 rows in
+  // the step].
   fragments,
-  // For wgmma: [rows][K], sorted by place_in_slab.
+  // For wgmma: [rows][K], sorted by place_in_k_block.
   sorted_rows,
 };
 
@@ -52,7 +52,7 @@ void launch_portable_warp_product(Jobs jobs, const Launch& launch);
 
 // The shared memory that these three need: a segment of that many rows.
 inline std::size_t staged_bytes(const Problem& problem, int rows) {
-  return sizeof(F16) * problem.segments.slabs * kSlabSize * rows;
+  return sizeof(F16) * problem.segments.k_blocks * kKBlockSize * rows;
 }
 
 // On wgmma, in tiles of `Rows` rows by 128 columns. Writes partials if there is a buffer, or else the output.
@@ -65,7 +65,7 @@ template <int Rows>
 void launch_mma_product(Jobs jobs, const Launch& launch);
 
 // How a variant strings the stages together, and shares out its workspace.
-struct Route {
+struct LaunchPlan {
   InputLayout layout;
   int tile_rows;
   bool transforms_input;  // The product does, so that no kernel runs before it.
@@ -75,19 +75,20 @@ struct Route {
 using Product = std::function<void(Jobs, const Launch&)>;
 
 // At most the size of Q in f16: a call with more rows than that allows is run in parts.
-std::size_t workspace_bytes(const Problem& problem, const Route& route);
+std::size_t workspace_bytes(const Problem& problem, const LaunchPlan& launch_plan);
 
-void launch_route(const Problem& problem, const Route& route, const Product& product, const Launch& launch);
+void launch_in_parts(const Problem& problem, const LaunchPlan& launch_plan, const Product& product,
+                     const Launch& launch);
 
 // The same for layers that share their launches, and take all of their rows at once.
-std::size_t workspace_bytes_together(std::span<const Problem> problems, const Route& route);
-void launch_together(std::span<const Problem> problems, const Route& route, const Product& product,
+std::size_t workspace_bytes_together(std::span<const Problem> problems, const LaunchPlan& launch_plan);
+void launch_together(std::span<const Problem> problems, const LaunchPlan& launch_plan, const Product& product,
                      const Launch& launch);
 
 // A linear variant in terms of a Problem, which lets a measurement run it with other segments.
 struct Schedule {
   std::string_view name;
-  Route route;
+  LaunchPlan launch_plan;
   void (*product)(Jobs, const Launch&);
   bool (*takes)(const Problem&);
   Sets sets = Sets::hopper;

@@ -1,12 +1,12 @@
-// When a warp loads the slabs that it decodes. A policy's walk() calls use(load(i), i) for i = 0 .. count - 1
-// in order, and meanwhile() once before the first use. The count is at least 1.
+// When a warp loads the k-blocks that it decodes. A policy's walk() calls use(load(i), i) for each i below
+// count in order, and meanwhile() once before the first use. The count is at least 1.
 #pragma once
 
 #include "ptx/registers.cuh"
 
 namespace samebits::exl3 {
 
-// Loads the next Batch slabs while it decodes the current ones, and never loads past the last. Two batches
+// Loads the next Batch k-blocks while it decodes the current ones, and never loads past the last. Two batches
 // take turns in place. All loads share a scoreboard, so waiting for one batch after starting the next would
 // wait for both.
 template <int Batch>
@@ -15,7 +15,7 @@ struct LoadAhead {
   static __device__ __forceinline__ void walk(int count, const Load& load, const Meanwhile& meanwhile,
                                               const Use& use) {
     using Loaded = decltype(load(0));
-    // Wider slabs would not fit in the registers, and take longer to arrive anyway.
+    // Wider k-blocks would not fit in the registers, and take longer to arrive anyway.
     constexpr int kBatch = sizeof(Loaded) <= 16 ? Batch : 1;
     Loaded ahead[2][kBatch];
     const int batched = count / kBatch * kBatch;
@@ -41,7 +41,7 @@ struct LoadAhead {
       take_turn(1, first + kBatch);
     }
 #pragma unroll 1
-    for (int slab = batched; slab < count; ++slab) use(load(slab), slab);
+    for (int k_block = batched; k_block < count; ++k_block) use(load(k_block), k_block);
   }
 };
 

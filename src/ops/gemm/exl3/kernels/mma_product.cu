@@ -29,21 +29,21 @@ __global__ void __launch_bounds__(MmaTile<Rows>::kThreads, MmaTile<Rows>::kBlock
   const Weights& weights = p.weights;
   const int first_column = all.own_block() * kHadamardSize;
   const int first_row = static_cast<int>(blockIdx.y) * Rows;
-  const int first_slab = static_cast<int>(blockIdx.z) * p.segments.slabs;
+  const int first_k_block = static_cast<int>(blockIdx.z) * p.segments.k_blocks;
   const std::int64_t rows = p.out.rows.rows;
   const bool splits = p.buffers.partials != nullptr;
   const MmaTask task{
-      .weights =
-          weights.data + std::int64_t{first_slab} * weights.slab_bytes + first_column * weights.half_bits,
+      .weights = weights.data + std::int64_t{first_k_block} * weights.k_block_bytes +
+                 first_column * weights.half_bits,
       .input = reinterpret_cast<const std::byte*>(
-          p.buffers.input + std::int64_t{first_row} * weights.depth() + first_slab * kSlabSize),
-      .tile_row_bytes = weights.slab_bytes / 4,
+          p.buffers.input + std::int64_t{first_row} * weights.depth() + first_k_block * kKBlockSize),
+      .tile_row_bytes = weights.k_block_bytes / 4,
       .input_row_bytes = static_cast<std::uint32_t>(weights.depth() * 2),
-      .input_slab_bytes = kSlabSize * 2,
+      .input_k_block_bytes = kKBlockSize * 2,
       .input_is_swizzled = false,
       .rows = min(Rows, static_cast<int>(rows) - first_row),
-      .slabs = splits ? min(p.segments.slabs, weights.slabs - first_slab) : weights.slabs,
-      .segment_slabs = p.segments.slabs,
+      .k_blocks = splits ? min(p.segments.k_blocks, weights.k_blocks - first_k_block) : weights.k_blocks,
+      .segment_k_blocks = p.segments.k_blocks,
       .half_bits = weights.half_bits,
       .codebook = weights.codebook};
   ptx::wait_for_prior_kernels();
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(MmaTile<Rows>::kThreads, MmaTile<Rows>::kBlock
   }
   const OutputColumns<1> columns(p.out, column);
   tile.for_each_row([&](int row, const float4& low, const float4& high) {
-    Octet totals[1] = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
+    Vec8 totals[1] = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
     columns.finish(p.out, first_row + row, totals);
   });
 }

@@ -1,6 +1,6 @@
 // The portable product of a block of rows with 128 weight columns, for linear layers and experts alike. All
-// threads fill a ring of slabs with cp.async. Each warp decodes its own tile columns into mma.sync's register
-// operand, and a decoded fragment serves all rows.
+// threads fill a ring of k-blocks with cp.async. Each warp decodes its own tile columns into mma.sync's
+// register operand, and a decoded fragment serves all rows.
 #pragma once
 
 #include <algorithm>
@@ -15,14 +15,14 @@ namespace samebits::exl3 {
 
 struct MmaTask {
   const std::byte* weights;  // These two point at the task's own start.
-  const std::byte* input;    // Sorted by place_in_slab.
+  const std::byte* input;    // Sorted by place_in_k_block.
   std::uint32_t tile_row_bytes;
   std::uint32_t input_row_bytes;
-  std::int64_t input_slab_bytes;
-  bool input_is_swizzled;  // As in the ring: a slab's 16-byte piece i of row r lies at i ^ r % 8.
+  std::int64_t input_k_block_bytes;
+  bool input_is_swizzled;  // As in the ring: a k-block's 16-byte piece i of row r lies at i ^ r % 8.
   int rows;
-  int slabs;
-  int segment_slabs;
+  int k_blocks;
+  int segment_k_blocks;
   int half_bits;
   Codebook codebook;
 };
@@ -43,7 +43,7 @@ class MmaTile {
   __device__ __forceinline__ MmaTile(const MmaTask& task, std::byte* shared)
       : task_(task), shared_(shared), pitch_(tile_row_pitch(task.half_bits)) {}
 
-  // Leaves the totals in shared memory, from where each thread takes an octet of some of the rows.
+  // Leaves the totals in shared memory, from where each thread takes a vector of some of the rows.
   __device__ __forceinline__ void multiply() const {
     Sums totals;
     add_segments(totals);
@@ -52,20 +52,20 @@ class MmaTile {
     __syncthreads();
   }
 
-  [[nodiscard]] __device__ __forceinline__ int own_column() const { return lane_ % kBlockLanes * kOctet; }
+  [[nodiscard]] __device__ __forceinline__ int own_column() const { return lane_ % kBlockLanes * kVecSize; }
 
-  // Calls visit(row, the octet's low half, its high half) in whole warps, so there may be one row too many.
+  // Calls visit(row, the vector's low half, its high half) in whole warps, so there may be one row too many.
   template <class Visit>
   __device__ __forceinline__ void for_each_row(const Visit& visit) const {
 #pragma unroll 1
     for (int first = warp_ * 2; first < task_.rows; first += kThreads / kBlockLanes) {
       const int row = first + lane_ / kBlockLanes;
-      const auto* octet = reinterpret_cast<const float4*>(total(row, own_column()));
-      visit(row, octet[0], octet[1]);
+      const auto* vec = reinterpret_cast<const float4*>(total(row, own_column()));
+      visit(row, vec[0], vec[1]);
     }
   }
 
-  // `low` is where the low half of this thread's octet goes in the first row.
+  // `low` is where the low half of this thread's vector goes in the first row.
   __device__ __forceinline__ void store(float* low, std::int64_t row_stride, int to_high_half) const {
     for_each_row([&](int row, const float4& low_half, const float4& high_half) {
       if (row >= task_.rows) return;
@@ -75,10 +75,11 @@ class MmaTile {
   }
 
  private:
-  // Short tiles spend less time on a slab, and need more in flight. Two blocks fit in 100 KiB up to 6 bits.
+  // Short tiles spend less time on a k-block, and need more in flight. Two blocks fit in 100 KiB up to 6
+  // bits.
   static constexpr int kStages = Rows <= 16 ? 6 : Rows <= 32 ? 4 : Rows <= 64 ? 3 : 2;
   static constexpr int kPieceBytes = 16;
-  static constexpr int kRowBytes = kSlabSize * 2;
+  static constexpr int kRowBytes = kKBlockSize * 2;
   static constexpr int kInputBytes = Rows * kRowBytes;
   static constexpr int kRowTiles = Rows / 8;
   static constexpr int kHeightStep = Rows > 64 ? Rows : std::min(Rows / 2, 16);
@@ -91,7 +92,7 @@ class MmaTile {
   using Sums = float[kWarpTiles][kRowTiles][4];
   using Totals = float4[kWarpTiles * kRowTiles];
 
-  // A stage holds a slab of the rows, and then four rows of tiles, whose padding puts them in different
+  // A stage holds a k-block of the rows, and then four rows of tiles, whose padding puts them in different
   // banks.
   static SAMEBITS_HD constexpr int tile_row_pitch(int half_bits) { return kHadamardSize * half_bits + 32; }
   static SAMEBITS_HD constexpr int stage_bytes(int half_bits) {
@@ -102,7 +103,7 @@ class MmaTile {
   // sums that are dropped.
   class Copier {
    public:
-    __device__ __forceinline__ Copier(const MmaTask& task, int pitch) : task_(task), left_(task.slabs) {
+    __device__ __forceinline__ Copier(const MmaTask& task, int pitch) : task_(task), left_(task.k_blocks) {
       const unsigned thread = threadIdx.x;
       const unsigned tile_row = thread / kTileRowThreads;
       const unsigned first_byte = thread % kTileRowThreads * kPieceBytes;
@@ -116,8 +117,8 @@ class MmaTile {
       rows_left_ = task.rows - static_cast<int>(row);
     }
 
-    // Closes a group of copies even after the last slab, so that groups count slabs.
-    __device__ __forceinline__ void copy_next_slab(std::byte* stage) {
+    // Closes a group of copies even after the last k-block, so that groups count k-blocks.
+    __device__ __forceinline__ void copy_next_k_block(std::byte* stage) {
       if (left_-- > 0) {
 #pragma unroll
         for (int at = 0; at < kHadamardSize * kMaxHalfBits; at += kTileRowThreads * kPieceBytes) {
@@ -132,7 +133,7 @@ class MmaTile {
           }
         }
         weights_ += 4 * task_.tile_row_bytes;
-        input_ += task_.input_slab_bytes;
+        input_ += task_.input_k_block_bytes;
       }
       ptx::commit_copies();
     }
@@ -173,7 +174,7 @@ class MmaTile {
     const int stage_size = stage_bytes(task_.half_bits);
     Copier copier(task_, pitch_);
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) copier.copy_next_slab(shared_ + stage * stage_size);
+    for (int stage = 0; stage < kStages - 1; ++stage) copier.copy_next_k_block(shared_ + stage * stage_size);
     int vacant = (kStages - 1) * stage_size;
     int current = 0;
 
@@ -183,14 +184,14 @@ class MmaTile {
       four = {-0.0F, -0.0F, -0.0F, -0.0F};
     });
 #pragma unroll 1
-    for (int first = 0; first < task_.slabs; first += task_.segment_slabs) {
+    for (int first = 0; first < task_.k_blocks; first += task_.segment_k_blocks) {
       Sums sums = {};
 #pragma unroll 1
-      for (int left = min(task_.segment_slabs, task_.slabs - first); left > 0; --left) {
+      for (int left = min(task_.segment_k_blocks, task_.k_blocks - first); left > 0; --left) {
         ptx::wait_for_copy_groups<kStages - 2>();
-        __syncthreads();  // This slab has landed, and all warps are done with the one before.
-        copier.copy_next_slab(shared_ + vacant);
-        add_slab(shared_ + current, sums);
+        __syncthreads();  // This k-block has landed, and all warps are done with the one before.
+        copier.copy_next_k_block(shared_ + vacant);
+        add_k_block(shared_ + current, sums);
         vacant = current;
         current = current == (kStages - 1) * stage_size ? 0 : current + stage_size;
       }
@@ -205,7 +206,7 @@ class MmaTile {
     });
   }
 
-  __device__ __forceinline__ void add_slab(const std::byte* stage, Sums& sums) const {
+  __device__ __forceinline__ void add_k_block(const std::byte* stage, Sums& sums) const {
     const int record_bytes = kTileSize * task_.half_bits;
     const std::byte* run = stage + kInputBytes + lane_ % 4 * pitch_ + warp_ * kWarpTiles * record_bytes +
                            lane_ / 4 * task_.half_bits / 2 * 4;

@@ -26,21 +26,21 @@ struct Codebook {
 
 struct Weights {
   const std::byte* data;
-  std::uint32_t slab_bytes;  // From a tile to the fourth after it along K.
-  int slabs;
+  std::uint32_t k_block_bytes;  // From a tile to the fourth after it along K.
+  int k_blocks;
   int column_tiles;
   int half_bits;  // Twice the width.
   Codebook codebook;
 
-  [[nodiscard]] SAMEBITS_HD int depth() const { return slabs * kSlabSize; }
+  [[nodiscard]] SAMEBITS_HD int depth() const { return k_blocks * kKBlockSize; }
   [[nodiscard]] SAMEBITS_HD int columns() const { return column_tiles * kTileSize; }
   [[nodiscard]] SAMEBITS_HD int record_bytes() const { return 16 * half_bits; }
 };
 
 inline Weights weights_of(const TensorView& trellis, Exl3Codebook codebook) {
   return {.data = trellis.as<const std::byte>(),
-          .slab_bytes = static_cast<std::uint32_t>(trellis.strides[0] * 8),
-          .slabs = static_cast<int>(trellis.shape[0] * kTileSize / kSlabSize),
+          .k_block_bytes = static_cast<std::uint32_t>(trellis.strides[0] * 8),
+          .k_blocks = static_cast<int>(trellis.shape[0] * kTileSize / kKBlockSize),
           .column_tiles = static_cast<int>(trellis.shape[1]),
           .half_bits = static_cast<int>(trellis.shape[2] / 8),
           .codebook = Codebook::of(codebook)};
@@ -51,18 +51,18 @@ struct Side {
   Matrix rows;
   const F16* scales;
   float hadamard_scale;
-  bool in_octets;  // Rows start on 16-byte boundaries and hold whole octets.
+  bool in_vecs;  // Rows start on 16-byte boundaries and hold whole vectors.
   const void* bias = nullptr;
   DType bias_dtype = DType::f32;
 };
 
 struct Segments {
   int count;
-  int slabs;  // In each but the last.
+  int k_blocks;  // In each but the last.
 
   static Segments of(const Weights& weights) {
-    const int slabs = segment_slabs(weights.slabs);
-    return {ceil_div(weights.slabs, slabs), slabs};
+    const int k_blocks = segment_k_blocks(weights.k_blocks);
+    return {ceil_div(weights.k_blocks, k_blocks), k_blocks};
   }
 };
 

@@ -15,10 +15,10 @@
 namespace samebits::exl3 {
 
 template <int Rows>
-class TallFeed {
+class TallMainloop {
  public:
-  static constexpr int kStageSlabs = 1;
-  static constexpr int kStageBytes = Rows * kSlabRowBytes;
+  static constexpr int kStageKBlocks = 1;
+  static constexpr int kStageBytes = Rows * kKBlockRowBytes;
   static constexpr int kStages =
       std::min<int>(8, (224 * 1024 - sizeof(typename TileSums<Rows>::Totals)) / kStageBytes);
 
@@ -30,31 +30,31 @@ class TallFeed {
 
   static CUtensorMap map_of(const Weights& /*weights*/) { return {}; }
 
-  __device__ __forceinline__ TallFeed(const TileParams& p, Memory& memory, int warp)
+  __device__ __forceinline__ TallMainloop(const TileParams& p, Memory& memory, int warp)
       : p_(p), memory_(memory), warp_(warp) {}
 
   // These two are for the loading thread.
   __device__ __forceinline__ void prefetch_stages(const TileTask& /*task*/) const {}
 
-  __device__ __forceinline__ void fill(int stage, const TileTask& task, int slab) const {
+  __device__ __forceinline__ void fill(int stage, const TileTask& task, int k_block) const {
     ptx::Barrier& full = memory_.barriers[stage].full;
-    ptx::load_box(memory_.stages[stage], p_.input, {0, task.first_row, slab}, full);
+    ptx::load_box(memory_.stages[stage], p_.input, {0, task.first_row, k_block}, full);
     full.arrive_expecting(kStageBytes);
   }
 
   // More would delay the task's first loads.
   __device__ __forceinline__ void prefetch_runs(const TileTask& task) const {
     if (p_.partials != nullptr)
-      runs_of(task, task.first_slab).prefetch(min(2, task.end_slab - task.first_slab));
+      runs_of(task, task.first_k_block).prefetch(min(2, task.end_k_block - task.first_k_block));
   }
 
-  // A slab is decoded while the tensor core still works on the one before.
+  // A k-block is decoded while the tensor core still works on the one before.
   template <class Format>
-  __device__ __forceinline__ void sum_segment(const TileTask& task, int first_slab, TileSums<Rows>& tile) {
-    const RunColumn runs = runs_of(task, first_slab);
+  __device__ __forceinline__ void sum_segment(const TileTask& task, int first_k_block, TileSums<Rows>& tile) {
+    const RunColumn runs = runs_of(task, first_k_block);
     ptx::Fragment<Rows>& sums = tile.of_segment();
     int held = -1;
-    const auto use = [&](const typename Format::Run& run, int slab, const auto& load_more) {
+    const auto use = [&](const typename Format::Run& run, int k_block, const auto& load_more) {
       ptx::Barrier& full = memory_.barriers[stage_.index].full;
       const bool ready = full.has_ended(stage_.lap);
       const auto stream = Format::open(run);
@@ -70,7 +70,7 @@ class TallFeed {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           ptx::wgmma_step(sums, weights[i], inputs + (step + i) * ptx::kWgmmaStepBytes,
-                          slab > 0 || step + i > 0);
+                          k_block > 0 || step + i > 0);
         }
         ptx::wgmma_commit();
         if (step == 0) load_more();
@@ -81,8 +81,9 @@ class TallFeed {
       stage_.advance(kStages);
     };
     LoadInTurns<2>::walk(
-        min(p_.segments.slabs, task.end_slab - first_slab),
-        [&](int slab) { return Format::load(runs[slab]); }, [&] { tile.make_room(task, first_slab); }, use);
+        min(p_.segments.k_blocks, task.end_k_block - first_k_block),
+        [&](int k_block) { return Format::load(runs[k_block]); },
+        [&] { tile.make_room(task, first_k_block); }, use);
     ptx::wgmma_wait<0>();
     sums.pin();
     if (lane_ == 0) memory_.barriers[held].empty.arrive();
@@ -93,8 +94,8 @@ class TallFeed {
  private:
   static constexpr int kAtOnce = 2;  // Steps in one wgmma group.
 
-  [[nodiscard]] __device__ __forceinline__ RunColumn runs_of(const TileTask& task, int first_slab) const {
-    return RunColumn(p_.weights, first_slab, task.column_block * kMathWarps + warp_);
+  [[nodiscard]] __device__ __forceinline__ RunColumn runs_of(const TileTask& task, int first_k_block) const {
+    return RunColumn(p_.weights, first_k_block, task.column_block * kMathWarps + warp_);
   }
 
   const TileParams& p_;

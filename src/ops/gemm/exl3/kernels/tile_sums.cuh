@@ -21,10 +21,10 @@ class TileSums {
 
   [[nodiscard]] __device__ __forceinline__ Sums& of_segment() { return sums_; }
 
-  // Before the segment that starts at `first_slab`, this moves the sums of the one before into the totals.
-  __device__ __forceinline__ void make_room(const TileTask& task, int first_slab) {
-    if (first_slab == task.first_slab) return;
-    if (first_slab > p_.segments.slabs) add_totals();
+  // Before the segment that starts at `first_k_block`, this moves the sums of the one before into the totals.
+  __device__ __forceinline__ void make_room(const TileTask& task, int first_k_block) {
+    if (first_k_block == task.first_k_block) return;
+    if (first_k_block > p_.segments.k_blocks) add_totals();
 #pragma unroll
     for (int i = 0; i < Sums::kSize; i += 4)
       own_totals(i) = {sums_.values[i], sums_.values[i + 1], sums_.values[i + 2], sums_.values[i + 3]};
@@ -32,14 +32,14 @@ class TileSums {
 
   __device__ __forceinline__ void prefetch_scales(const TileTask& task) const {
     if (p_.partials == nullptr && threadIdx.x < kBlockLanes)
-      ptx::prefetch_to_l2(p_.out.scales + task.column_block * kHadamardSize + threadIdx.x * kOctet);
+      ptx::prefetch_to_l2(p_.out.scales + task.column_block * kHadamardSize + threadIdx.x * kVecSize);
   }
 
   __device__ __forceinline__ void store_partials(const TileTask& task) {
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
     const int rows = min(Rows, static_cast<int>(p_.out.rows.rows) - task.first_row);
     const std::int64_t columns = p_.weights.columns();
-    const int column = thread % kBlockLanes * kOctet + thread / kBlockLanes % 2 * 4;
+    const int column = thread % kBlockLanes * kVecSize + thread / kBlockLanes % 2 * 4;
     float* target = p_.partials + (task.segment * p_.out.rows.rows + task.first_row) * columns +
                     task.column_block * kHadamardSize + partial_place(column);
     lay_out_by_rows(thread);
@@ -53,11 +53,11 @@ class TileSums {
 
   // The totals change hands through shared memory, so that eight lanes hold each row's 128 columns.
   __device__ __forceinline__ void store_output(const TileTask& task) {
-    constexpr int kOctets = 2;
-    using Columns = OutputColumns<kOctets>;
+    constexpr int kVecs = 2;
+    using Columns = OutputColumns<kVecs>;
     // Otherwise its addresses would be worked out before the tasks, and take registers from them.
     const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
-    const int column = thread % Columns::kLanes * kOctet;
+    const int column = thread % Columns::kLanes * kVecSize;
     if (p_.segments.count > 1) add_totals();
     ptx::sync_numbered<kMathThreads>(1);
     lay_out_by_rows(thread);
@@ -65,9 +65,9 @@ class TileSums {
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 1
     for (int row = thread / Columns::kLanes; row < Rows; row += kMathThreads / Columns::kLanes) {
-      Octet totals[kOctets];
+      Vec8 totals[kVecs];
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) {
+      for (int i = 0; i < 2 * kVecs; ++i) {
         *reinterpret_cast<float4*>(totals[i / 2].values + i % 2 * 4) =
             four_totals(row, column + i / 2 * Columns::kSpacing + i % 2 * 4);
       }
@@ -77,7 +77,7 @@ class TileSums {
   }
 
  private:
-  // Spreads both the writes by fragment and the reads by octet over all banks.
+  // Spreads both the writes by fragment and the reads by vector over all banks.
   static __device__ __forceinline__ int swizzled(int row, int column) {
     return column ^ (row & 6) * 4 ^ (column & 32) / 8;
   }

@@ -10,11 +10,11 @@ namespace samebits::exl3 {
 
 inline constexpr int kMathThreads = 2 * ptx::kWarpgroupThreads;
 inline constexpr int kMathWarps = kMathThreads / 32;  // One for each tile column.
-inline constexpr int kSlabRowBytes = kSlabSize * sizeof(F16);
+inline constexpr int kKBlockRowBytes = kKBlockSize * sizeof(F16);
 
 struct TileParams {
   CUtensorMap input;
-  CUtensorMap trellis;  // For a feed that stages the weights.
+  CUtensorMap trellis;  // For a mainloop that stages the weights.
   Weights weights;
   Segments segments;
   Side out;
@@ -30,8 +30,8 @@ struct TileParams {
 struct TileTask {
   int first_row;
   int column_block;
-  int first_slab;
-  int end_slab;
+  int first_k_block;
+  int end_k_block;
   int segment;
 
   __device__ __forceinline__ TileTask(const TileParams& p, int task, int rows) {
@@ -39,8 +39,9 @@ struct TileTask {
     first_row = (task - rest * p.row_tiles.value) * rows;
     segment = p.column_blocks.divide(rest);
     column_block = rest - segment * p.column_blocks.value;
-    first_slab = segment * p.segments.slabs;
-    end_slab = p.partials != nullptr ? min(p.weights.slabs, first_slab + p.segments.slabs) : p.weights.slabs;
+    first_k_block = segment * p.segments.k_blocks;
+    end_k_block = p.partials != nullptr ? min(p.weights.k_blocks, first_k_block + p.segments.k_blocks)
+                                        : p.weights.k_blocks;
   }
 };
 

@@ -28,12 +28,12 @@ struct Layers {
 
 // Threads past K stay, for their warp's shuffles, and repeat the last block.
 __device__ __forceinline__ int own_column(int width) {
-  const int column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet;
+  const int column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kVecSize;
   return column < width ? column : width - kHadamardSize + column % kHadamardSize;
 }
 
 __device__ __forceinline__ bool is_repeat(int width) {
-  return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kOctet >= width;
+  return static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * kVecSize >= width;
 }
 
 // With few rows, the product that follows should start at once and prefetch. With many, kernels that start
@@ -53,16 +53,16 @@ __global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__
   const int column = own_column(depth);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * Rows;
   await_rows(in, column);
-  RawOctet raw[Rows];
+  RawVec8 raw[Rows];
 #pragma unroll
   for (int i = 0; i < Rows; ++i) raw[i] = load_input(in, first_row + i, column);
-  const Octet scales = load_scales(in, column);
+  const Vec8 scales = load_scales(in, column);
 #pragma unroll
   for (int i = 0; i < Rows; ++i) {
     const std::int64_t row = first_row + i;
-    const uint4 octet = transform_input<Layout>(in, raw[i], scales);
+    const uint4 vec = transform_input<Layout>(in, raw[i], scales);
     if (row < in.rows.rows && !is_repeat(depth))
-      *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = octet;
+      *reinterpret_cast<uint4*>(target + input_place<Layout>(row, column, depth)) = vec;
   }
 }
 
@@ -71,12 +71,12 @@ __global__ void __maxnreg__(kRegisters)
   const Side& out = layers.of[blockIdx.z].side;
   const int columns = layers.of[blockIdx.z].width;
   const float* partials = layers.of[blockIdx.z].buffers.partials;
-  if (static_cast<int>(blockIdx.y) * kThreads * kOctet >= columns) return;  // Another layer is wider.
+  if (static_cast<int>(blockIdx.y) * kThreads * kVecSize >= columns) return;  // Another layer is wider.
   const int column = own_column(columns);
   const std::int64_t segment_size = out.rows.rows * columns;
   const float* source = partials + std::int64_t{blockIdx.x} * columns + partial_place(column);
-  RawOctet sums[kMaxSegments];
-  Octet totals[1] = {filled_octet(-0.0F)};
+  RawVec8 sums[kMaxSegments];
+  Vec8 totals[1] = {filled_vec(-0.0F)};
   const auto load_sums = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kMaxSegments; ++i) {
@@ -88,9 +88,9 @@ __global__ void __maxnreg__(kRegisters)
   };
   const auto add_sums = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < kMaxSegments * kOctet; ++i) {
-      if (first + i / kOctet < segments)
-        totals[0][i % kOctet] += float_from_bits(sums[i / kOctet].words[i % kOctet]);
+    for (int i = 0; i < kMaxSegments * kVecSize; ++i) {
+      if (first + i / kVecSize < segments)
+        totals[0][i % kVecSize] += float_from_bits(sums[i / kVecSize].words[i % kVecSize]);
     }
   };
   await_rows(out, column);
@@ -108,7 +108,7 @@ __global__ void __maxnreg__(kRegisters)
 }
 
 Grid grid_over(int rows, int width, Jobs jobs) {
-  return {dim3(rows, ceil_div(width, kThreads * kOctet), jobs.size()), kThreads};
+  return {dim3(rows, ceil_div(width, kThreads * kVecSize), jobs.size()), kThreads};
 }
 
 }  // namespace

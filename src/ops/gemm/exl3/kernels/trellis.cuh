@@ -1,6 +1,6 @@
-// Decoding a trellis in registers. A warp takes a slab of one tile column at a time. Lane 4g + t decodes the
-// run of 32 weights that makes columns g and g + 8 of the slab's tile t, which are its operands for all four
-// steps.
+// Decoding a trellis in registers. A warp takes a k-block of one tile column at a time. Lane 4g + t decodes
+// the run of 32 weights that makes columns g and g + 8 of the k-block's tile t, which are its operands for
+// all four steps.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +35,7 @@ struct Trellis {
     std::uint32_t words[kWords + 1];
   };
 
-  // Where this lane's run lies in a slab whose tiles are `pitch` bytes apart.
+  // Where this lane's run lies in a k-block whose tiles are `pitch` bytes apart.
   static __device__ __forceinline__ unsigned run_offset(unsigned pitch) {
     return threadIdx.x % 4 * pitch + threadIdx.x % 32 / 4 * HalfBits / 2 * 4;
   }
@@ -103,29 +103,29 @@ struct Trellis {
   }
 };
 
-// Where this lane's runs lie in one tile column, from a first slab on.
+// Where this lane's runs lie in one tile column, from a first k-block on.
 class RunColumn {
  public:
-  __device__ __forceinline__ RunColumn(const Weights& weights, int first_slab, int column_tile)
-      : slab_bytes_(ptx::computed_once(weights.slab_bytes)) {
+  __device__ __forceinline__ RunColumn(const Weights& weights, int first_k_block, int column_tile)
+      : k_block_bytes_(ptx::computed_once(weights.k_block_bytes)) {
     const unsigned lane = threadIdx.x % 32;
     first_ = ptx::computed_once_global(
-        weights.data + std::uint64_t{first_slab * 4 + lane % 4} * (slab_bytes_ / 4) +
+        weights.data + std::uint64_t{first_k_block * 4 + lane % 4} * (k_block_bytes_ / 4) +
         (column_tile * weights.record_bytes() + lane / 4 * weights.half_bits / 2 * 4));
   }
 
-  __device__ __forceinline__ const std::byte* operator[](unsigned slab) const {
-    return first_ + std::uint64_t{slab} * slab_bytes_;
+  __device__ __forceinline__ const std::byte* operator[](unsigned k_block) const {
+    return first_ + std::uint64_t{k_block} * k_block_bytes_;
   }
 
-  __device__ __forceinline__ void prefetch(int slabs) const {
+  __device__ __forceinline__ void prefetch(int k_blocks) const {
 #pragma unroll 4
-    for (int slab = 0; slab < slabs; ++slab) ptx::prefetch_to_l2((*this)[slab]);
+    for (int k_block = 0; k_block < k_blocks; ++k_block) ptx::prefetch_to_l2((*this)[k_block]);
   }
 
  private:
   const std::byte* first_;
-  std::uint32_t slab_bytes_;
+  std::uint32_t k_block_bytes_;
 };
 
 // Widths, in half bits, that share a kernel. It branches once around its inner loop, so every width gets

@@ -83,10 +83,10 @@ template <std::size_t Index>
 constexpr Variant<Exl3Linear> variant_at() {
   return {kSchedules[Index].name,
           [](const Exl3Linear& op, const Launch& launch) {
-            launch_route(problem_of(op), kSchedules[Index].route, kSchedules[Index].product, launch);
+            launch_in_parts(problem_of(op), kSchedules[Index].launch_plan, kSchedules[Index].product, launch);
           },
           [](const Exl3Linear& op) { return kSchedules[Index].takes(problem_of(op)); },
-          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].route); },
+          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].launch_plan); },
           kSchedules[Index].sets};
 }
 
@@ -138,14 +138,15 @@ std::vector<Problem> problems_of(const Exl3Linears& op) {
 
 template <std::size_t Index>
 constexpr Variant<Exl3Linears> together_at() {
-  return {
-      kTogether[Index].name,
-      [](const Exl3Linears& op, const Launch& launch) {
-        launch_together(problems_of(op), kTogether[Index].route, kTogether[Index].product, launch);
-      },
-      [](const Exl3Linears& op) { return kTogether[Index].takes(problem_of(op.layers.front())); },
-      [](const Exl3Linears& op) { return workspace_bytes_together(problems_of(op), kTogether[Index].route); },
-      kTogether[Index].sets};
+  return {kTogether[Index].name,
+          [](const Exl3Linears& op, const Launch& launch) {
+            launch_together(problems_of(op), kTogether[Index].launch_plan, kTogether[Index].product, launch);
+          },
+          [](const Exl3Linears& op) { return kTogether[Index].takes(problem_of(op.layers.front())); },
+          [](const Exl3Linears& op) {
+            return workspace_bytes_together(problems_of(op), kTogether[Index].launch_plan);
+          },
+          kTogether[Index].sets};
 }
 
 constexpr Variant<Exl3Linears> kInTurn{

@@ -1,4 +1,4 @@
-// How a warp gets the slabs of one tile column. A feed's walk<Format>() calls use(run, i) for i = 0 ..
+// How a warp gets the k-blocks of one tile column. A loader's walk<Format>() calls use(run, i) for i = 0 ..
 // count - 1 in order, and meanwhile() once before the first use. The count is at least 1.
 #pragma once
 
@@ -11,18 +11,19 @@
 
 namespace samebits::exl3 {
 
-// Slabs that are asked into L2 ahead of their loads, where a block has too few warps to hide DRAM's latency.
-inline constexpr int kPrefetchSlabs = 4;
+// The k-blocks that are asked into L2 ahead of their loads, where a block has too few warps to hide DRAM's
+// latency.
+inline constexpr int kPrefetchKBlocks = 4;
 
 struct ColumnSegment {
   int tile;
-  int first_slab;
-  int slabs;
+  int first_k_block;
+  int k_blocks;
 };
 
 // From global memory straight to registers, which takes the fewest instructions.
 template <bool FewWarps>
-class RegisterFeed {
+class RegisterLoader {
  public:
   static constexpr bool kFewWarps = FewWarps;
 
@@ -31,20 +32,20 @@ class RegisterFeed {
   using Decoder =
       DecoderOf<Format, !FewWarps && !(Format::kKind == exl3::Decoder::mul1 && Format::kSharesShifts)>;
 
-  __device__ __forceinline__ RegisterFeed(const Weights& weights, const ColumnSegment& column,
-                                          std::byte* /*ring*/)
-      : runs_(weights, column.first_slab, column.tile), count_(column.slabs) {}
+  __device__ __forceinline__ RegisterLoader(const Weights& weights, const ColumnSegment& column,
+                                            std::byte* /*ring*/)
+      : runs_(weights, column.first_k_block, column.tile), count_(column.k_blocks) {}
 
   template <class Format, class Meanwhile, class Use>
   __device__ __forceinline__ void walk(const Meanwhile& meanwhile, const Use& use) const {
-    // Even and odd runs share sectors, so one prefetch covers two slabs.
-    const int ahead = kPrefetchSlabs + static_cast<int>(threadIdx.x / 4 % 2);
+    // Even and odd runs share sectors, so one prefetch covers two k-blocks.
+    const int ahead = kPrefetchKBlocks + static_cast<int>(threadIdx.x / 4 % 2);
     LoadAhead<2>::walk(
-        count_, [&](int slab) { return Format::load(runs_[slab]); }, meanwhile,
-        [&](const typename Format::Run& run, int slab) {
-          if (FewWarps && (slab % 2 == 0 || Format::kWords > 4))
-            ptx::prefetch_to_l2(runs_[min(slab + ahead, count_ - 1)]);
-          use(run, slab);
+        count_, [&](int k_block) { return Format::load(runs_[k_block]); }, meanwhile,
+        [&](const typename Format::Run& run, int k_block) {
+          if (FewWarps && (k_block % 2 == 0 || Format::kWords > 4))
+            ptx::prefetch_to_l2(runs_[min(k_block + ahead, count_ - 1)]);
+          use(run, k_block);
         });
   }
 
@@ -53,8 +54,9 @@ class RegisterFeed {
   int count_;
 };
 
-// Through a ring in shared memory that is the warp's own. More slabs are under way than registers would hold.
-class RingFeed {
+// Through a ring in shared memory that is the warp's own. More k-blocks are under way than registers would
+// hold.
+class RingLoader {
  public:
   static constexpr bool kFewWarps = true;
 
@@ -63,12 +65,12 @@ class RingFeed {
 
   static SAMEBITS_HD constexpr int ring_bytes(int half_bits) { return kPairs * 8 * pitch(half_bits); }
 
-  __device__ __forceinline__ RingFeed(const Weights& weights, const ColumnSegment& column, std::byte* ring)
-      : ring_(ring), slab_bytes_(ptx::computed_once(weights.slab_bytes)), count_(column.slabs) {
+  __device__ __forceinline__ RingLoader(const Weights& weights, const ColumnSegment& column, std::byte* ring)
+      : ring_(ring), k_block_bytes_(ptx::computed_once(weights.k_block_bytes)), count_(column.k_blocks) {
     const unsigned lane = threadIdx.x % 32;
-    source_ = ptx::computed_once_global(weights.data +
-                                        std::uint64_t{column.first_slab * 4 + lane / 8} * (slab_bytes_ / 4) +
-                                        (column.tile * weights.record_bytes() + lane % 8 * 16));
+    source_ = ptx::computed_once_global(
+        weights.data + std::uint64_t{column.first_k_block * 4 + lane / 8} * (k_block_bytes_ / 4) +
+        (column.tile * weights.record_bytes() + lane % 8 * 16));
   }
 
   template <class Format, class Meanwhile, class Use>
@@ -86,7 +88,7 @@ class RingFeed {
           if (first + i < count_ && piece + lane % 8 < Format::kHalfBits) {
             ptx::copy_16_async(
                 target + place + i * 4 * kPitch + piece * 16,
-                source_ + std::uint64_t{slab_bytes_} * static_cast<unsigned>(first + i) + piece * 16, 16);
+                source_ + std::uint64_t{k_block_bytes_} * static_cast<unsigned>(first + i) + piece * 16, 16);
           }
         }
       }
@@ -121,7 +123,7 @@ class RingFeed {
   }
 
  private:
-  static constexpr int kPairs = 3;  // Of slabs. More are slower.
+  static constexpr int kPairs = 3;  // Of k-blocks. More are slower.
 
   // From one tile to the next. The gap spreads loads of several words over the banks.
   static SAMEBITS_HD constexpr int pitch(int half_bits) {
@@ -130,7 +132,7 @@ class RingFeed {
 
   std::byte* ring_;
   const std::byte* source_;
-  std::uint32_t slab_bytes_;
+  std::uint32_t k_block_bytes_;
   int count_;
 };
 

@@ -16,7 +16,7 @@
 
 namespace samebits::exl3 {
 
-inline constexpr int kOctetsInPiece = 8 * kSlabSize / kOctet;  // One slab of eight rows.
+inline constexpr int kVecsInPiece = 8 * kKBlockSize / kVecSize;  // One k-block of eight rows.
 
 inline constexpr int kMinWarps = 16;  // In a block. With more busy ones, their own loads hide DRAM's latency.
 
@@ -31,37 +31,37 @@ struct WarpParams {
   int first_block = 0;
 };
 
-// Brings a segment of RowTiles * 8 rows to shared memory, as [slab][row tile] pieces of the fragments layout.
-// `warp` counts through the `warps` that do this, a multiple of four.
+// Brings a segment of RowTiles * 8 rows to shared memory, as [k-block][row tile] pieces of the fragments
+// layout. `warp` counts through the `warps` that do this, a multiple of four.
 template <int RowTiles>
-__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_slab, int slabs,
-                                             uint4* staged, int warp, int warps) {
+__device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row, int first_k_block,
+                                             int k_blocks, uint4* staged, int warp, int warps) {
   const int thread = warp * 32 + static_cast<int>(threadIdx.x % 32);
   const int rows = min(RowTiles * 8, static_cast<int>(p.in.rows.rows) - first_row);
   if (p.buffers.input != nullptr) {
-    const int tile = thread / kOctetsInPiece % RowTiles;
+    const int tile = thread / kVecsInPiece % RowTiles;
     const uint4* source =
         reinterpret_cast<const uint4*>(p.buffers.input) +
-        (std::int64_t{first_row / 8 + tile} * p.weights.slabs + first_slab) * kOctetsInPiece +
-        thread % kOctetsInPiece;
-    for (int i = thread; i < slabs * RowTiles * kOctetsInPiece && tile * 8 + thread / 4 % 8 < rows;
+        (std::int64_t{first_row / 8 + tile} * p.weights.k_blocks + first_k_block) * kVecsInPiece +
+        thread % kVecsInPiece;
+    for (int i = thread; i < k_blocks * RowTiles * kVecsInPiece && tile * 8 + thread / 4 % 8 < rows;
          i += 32 * warps) {
-      ptx::copy_16_async(staged + i, source + i / (RowTiles * kOctetsInPiece) * kOctetsInPiece, 16);
+      ptx::copy_16_async(staged + i, source + i / (RowTiles * kVecsInPiece) * kVecsInPiece, 16);
     }
     return ptx::wait_for_all_copies();
   }
   // A segment may start or end in the middle of a transform's block. A warp takes two blocks of one row.
-  const int first_column = first_slab / 2 * kHadamardSize;
-  const int end_column = round_up(first_slab + slabs, 2) * kSlabSize;
+  const int first_column = first_k_block / 2 * kHadamardSize;
+  const int end_column = round_up(first_k_block + k_blocks, 2) * kKBlockSize;
   const Divisor pairs = p.block_pairs;
   constexpr int kAtOnce = 2;
 #pragma unroll 1
   for (int first = warp; first < rows * pairs.value; first += kAtOnce * warps) {
-    RawOctet raw[kAtOnce];
-    RawOctet scales[kAtOnce];
+    RawVec8 raw[kAtOnce];
+    RawVec8 scales[kAtOnce];
     const auto row_of = [&](int i) { return pairs.divide(first + i * warps); };
     const auto column_of = [&](int i) {
-      return first_column + ((first + i * warps - row_of(i) * pairs.value) * 32 + thread % 32) * kOctet;
+      return first_column + ((first + i * warps - row_of(i) * pairs.value) * 32 + thread % 32) * kVecSize;
     };
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -72,23 +72,23 @@ __device__ __forceinline__ void stage_inputs(const WarpParams& p, int first_row,
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (i > 0 && row_of(i) >= rows) break;
-      const uint4 octet = transform_input<InputLayout::fragments>(p.in, raw[i], widen(scales[i], DType::f16));
-      const int slab = column_of(i) / kSlabSize - first_slab;
+      const uint4 vec = transform_input<InputLayout::fragments>(p.in, raw[i], widen(scales[i], DType::f16));
+      const int k_block = column_of(i) / kKBlockSize - first_k_block;
       const int place = static_cast<int>(input_place<InputLayout::fragments>(
-                            row_of(i), column_of(i) % kSlabSize, kSlabSize)) /
-                        kOctet;
-      if (slab >= 0 && slab < slabs) staged[slab * RowTiles * kOctetsInPiece + place] = octet;
+                            row_of(i), column_of(i) % kKBlockSize, kKBlockSize)) /
+                        kVecSize;
+      if (k_block >= 0 && k_block < k_blocks) staged[k_block * RowTiles * kVecsInPiece + place] = vec;
     }
   }
 }
 
-template <class Group, class Feed, int RowTiles, class Meanwhile>
-__device__ __forceinline__ void sum_column(const Weights& matrix, const Feed& feed,
+template <class Group, class Loader, int RowTiles, class Meanwhile>
+__device__ __forceinline__ void sum_column(const Weights& matrix, const Loader& loader,
                                            const uint4* (&inputs)[RowTiles], const Meanwhile& meanwhile,
                                            float (&sums)[RowTiles][4]) {
   Group::template with_trellis<!std::is_same_v<Group, AllWidths>>(matrix, [&]<class Format>(Format) {
-    const typename Feed::template Decoder<Format> decoder(matrix.codebook);
-    feed.template walk<Format>(meanwhile, [&](const typename Format::Run& run, int slab) {
+    const typename Loader::template Decoder<Format> decoder(matrix.codebook);
+    loader.template walk<Format>(meanwhile, [&](const typename Format::Run& run, int k_block) {
       const auto stream = Format::open(run);
       uint4 two_steps[RowTiles];
 #pragma unroll
@@ -96,7 +96,7 @@ __device__ __forceinline__ void sum_column(const Weights& matrix, const Feed& fe
         const ptx::Matrices weights = decoder.fragment(stream, step);
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
-          if (step % 2 == 0) two_steps[i] = inputs[i][slab * RowTiles * kOctetsInPiece + step / 2 * 32];
+          if (step % 2 == 0) two_steps[i] = inputs[i][k_block * RowTiles * kVecsInPiece + step / 2 * 32];
           ptx::mma_16x8x16<F16>(sums[i], weights, step % 2 == 0 ? two_steps[i].x : two_steps[i].z,
                                 step % 2 == 0 ? two_steps[i].y : two_steps[i].w);
         }
@@ -123,7 +123,7 @@ __device__ __forceinline__ void store_partials(const WarpParams& p, int first_ro
 }
 
 // Blocks along x share out the tile columns, y is the segment and z the rows.
-template <class Feed, class Group, int RowTiles, int Capacity>
+template <class Loader, class Group, int RowTiles, int Capacity>
 __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunch<WarpParams, Capacity> all) {
   const WarpParams& p = all.own();
   const int block = all.own_block();
@@ -134,31 +134,32 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
   const int warps = static_cast<int>(blockDim.x / 32);
   const int first_tile = block * p.tiles_in_block + warp;
   const int end_tile = min(p.weights.column_tiles, (block + 1) * p.tiles_in_block);
-  const int first_slab = static_cast<int>(blockIdx.y) * p.segments.slabs;
-  const int slabs = min(p.segments.slabs, p.weights.slabs - first_slab);
+  const int first_k_block = static_cast<int>(blockIdx.y) * p.segments.k_blocks;
+  const int k_blocks = min(p.segments.k_blocks, p.weights.k_blocks - first_k_block);
   const int first_row = static_cast<int>(blockIdx.z) * RowTiles * 8;
   const int rows = static_cast<int>(p.in.rows.rows);
 
   ptx::allow_next_kernel();
-  if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * slabs)
-    ptx::prefetch_to_l2(p.in.scales + first_slab * kSlabSize + threadIdx.x * 16);
+  if (p.buffers.input == nullptr && static_cast<int>(threadIdx.x) < 4 * k_blocks)
+    ptx::prefetch_to_l2(p.in.scales + first_k_block * kKBlockSize + threadIdx.x * 16);
   if (first_tile < end_tile)
-    RunColumn(p.weights, first_slab, first_tile)
-        .prefetch(min(Feed::kFewWarps ? kPrefetchSlabs : RowTiles, slabs));
+    RunColumn(p.weights, first_k_block, first_tile)
+        .prefetch(min(Loader::kFewWarps ? kPrefetchKBlocks : RowTiles, k_blocks));
   ptx::wait_for_prior_kernels();
   if (warp >= p.first_staging_warp) {
     // Unless the compiler knows that a warp's lanes agree on this, every later batch starts with a check.
     // That costs instructions, but keeps the loads at the batch's start, which is worth more to few warps.
     const int stager =
-        (std::is_same_v<Feed, RegisterFeed<true>> ? static_cast<int>(threadIdx.x / 32) : warp) -
+        (std::is_same_v<Loader, RegisterLoader<true>> ? static_cast<int>(threadIdx.x / 32) : warp) -
         p.first_staging_warp;
-    stage_inputs<RowTiles>(p, first_row, first_slab, slabs, staged, stager, warps - p.first_staging_warp);
+    stage_inputs<RowTiles>(p, first_row, first_k_block, k_blocks, staged, stager,
+                           warps - p.first_staging_warp);
   }
   // A warp starts its first loads before it waits for the others' share of the activations.
   const auto await_inputs = [&] { ptx::meet_numbered(1, blockDim.x); };
   if (first_tile >= end_tile) await_inputs();
-  std::byte* ring = reinterpret_cast<std::byte*>(staged + p.segments.slabs * RowTiles * kOctetsInPiece) +
-                    warp * RingFeed::ring_bytes(p.weights.half_bits);
+  std::byte* ring = reinterpret_cast<std::byte*>(staged + p.segments.k_blocks * RowTiles * kVecsInPiece) +
+                    warp * RingLoader::ring_bytes(p.weights.half_bits);
 
 #pragma unroll 1
   for (int tile = first_tile; tile < end_tile; tile += warps) {
@@ -167,11 +168,11 @@ __global__ void __maxnreg__(72) warp_product(const __grid_constant__ SharedLaunc
 #pragma unroll
     for (int i = 0; i < RowTiles; ++i) {
       const int row = min(i * 8 + lane / 4, rows - first_row - 1);
-      inputs[i] = staged + ptx::computed_once(row / 8 * kOctetsInPiece + row % 8 * 4 + lane % 4);
+      inputs[i] = staged + ptx::computed_once(row / 8 * kVecsInPiece + row % 8 * 4 + lane % 4);
     }
     float sums[RowTiles][4] = {};
     sum_column<Group>(
-        p.weights, Feed(p.weights, {tile, first_slab, slabs}, ring), inputs,
+        p.weights, Loader(p.weights, {tile, first_k_block, k_blocks}, ring), inputs,
         [&] {
           if (tile == first_tile) await_inputs();
         },
@@ -206,7 +207,7 @@ WarpLaunch<Capacity> share_out_warps(Jobs jobs, const Launch& launch) {
   SharedLaunch<WarpParams, Capacity> all;
   for (const Job& job : jobs) {
     all.add({job.problem.in, job.problem.weights, segments, job.buffers,
-             Divisor::of(ceil_div(segments.slabs + segments.slabs % 2, 4)), tiles_in_block,
+             Divisor::of(ceil_div(segments.k_blocks + segments.k_blocks % 2, 4)), tiles_in_block,
              warps - busy_warps >= 8 ? busy_warps : 0},
             ceil_div(tiles_of(job), tiles_in_block));
   }
@@ -218,13 +219,13 @@ WarpLaunch<Capacity> share_out_warps(Jobs jobs, const Launch& launch) {
 template <class Group, int RowTiles, int Capacity = 1>
 void launch_warps(Jobs jobs, const Launch& launch) {
   auto [all, grid, busy_warps] = share_out_warps<RowTiles, Capacity>(jobs, launch);
-  const std::size_t with_rings = grid.shared_bytes + busy_warps * RingFeed::ring_bytes(Group::kWidest);
+  const std::size_t with_rings = grid.shared_bytes + busy_warps * RingLoader::ring_bytes(Group::kWidest);
   const bool has_rings = busy_warps <= kMinWarps && with_rings <= kMaxSharedBytes;
   // Asking for over half of the shared memory spreads the blocks one to an SM.
   grid.shared_bytes = std::max(has_rings ? with_rings : grid.shared_bytes, kMaxSharedBytes / 2 + 1024);
   if (has_rings)
-    return launch_kernel<warp_product<RingFeed, Group, RowTiles, Capacity>>(grid, launch.stream, all);
-  launch_kernel<warp_product<RegisterFeed<false>, Group, RowTiles, Capacity>>(grid, launch.stream, all);
+    return launch_kernel<warp_product<RingLoader, Group, RowTiles, Capacity>>(grid, launch.stream, all);
+  launch_kernel<warp_product<RegisterLoader<false>, Group, RowTiles, Capacity>>(grid, launch.stream, all);
 }
 
 }  // namespace samebits::exl3

@@ -7,7 +7,7 @@ namespace samebits::fp8 {
 
 inline constexpr int kSplitColumns = 64;
 inline constexpr int kSplitTokens = 16;
-inline constexpr int kWeightSlabBytes = kSplitColumns * gemm::kSlabBytes;
+inline constexpr int kWeightKBlockBytes = kSplitColumns * gemm::kKBlockBytes;
 // K blocks are multiplied, sent and added in groups of four, as one float4 for each output.
 inline constexpr int kSplitGroup = 4;
 

@@ -21,7 +21,7 @@
 namespace samebits::fp8 {
 namespace {
 
-using gemm::kSlabBytes;
+using gemm::kKBlockBytes;
 
 struct SplitParams {
   CUtensorMap weights;
@@ -51,11 +51,11 @@ class SplitBlock {
       ptx::publish_barriers();
 #pragma unroll 1
       for (int block = 0; block < blocks_; ++block) {
-        ptx::load_box(weights_ + block * kWeightSlabBytes, p_.weights,
-                      {(first_block_ + block) * kSlabBytes, first_column_, 0}, *weights_landed_,
+        ptx::load_box(weights_ + block * kWeightKBlockBytes, p_.weights,
+                      {(first_block_ + block) * kKBlockBytes, first_column_, 0}, *weights_landed_,
                       ptx::Eviction::first);
       }
-      weights_landed_->arrive_expecting(blocks_ > 0 ? blocks_ * kWeightSlabBytes : 0);
+      weights_landed_->arrive_expecting(blocks_ > 0 ? blocks_ * kWeightKBlockBytes : 0);
       partials_landed_->arrive_expecting(ceil_div(layout_.blocks, kSplitGroup) * outputs_ * sizeof(float4));
     }
     __syncwarp();
@@ -86,8 +86,8 @@ class SplitBlock {
     const int depth = static_cast<int>(p_.problem.a.columns);
 #pragma unroll 4
     for (int block = thread_ / 8 / Tokens; block < blocks_; block += kBlocksAtOnce) {
-      const int k = (first_block_ + block) * kSlabBytes + thread_ % 8 * 16;
-      std::byte* target = activations_ + (block * Tokens + token) * kSlabBytes + (thread_ ^ token) % 8 * 16;
+      const int k = (first_block_ + block) * kKBlockBytes + thread_ % 8 * 16;
+      std::byte* target = activations_ + (block * Tokens + token) * kKBlockBytes + (thread_ ^ token) % 8 * 16;
       if (k < depth) {
         ptx::copy_16_async(target, row + k, min(16, depth - k));
       } else {
@@ -177,8 +177,9 @@ class SplitBlock {
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSplitGroup; ++i) {
-      ptx::wgmma_slab<E4m3>(sums[i], ptx::SwizzledRows::at(weights_).skip_rows((first + i) * kSplitColumns),
-                            ptx::SwizzledRows::at(activations_).skip_rows((first + i) * Tokens), false);
+      ptx::wgmma_k_block<E4m3>(sums[i],
+                               ptx::SwizzledRows::at(weights_).skip_rows((first + i) * kSplitColumns),
+                               ptx::SwizzledRows::at(activations_).skip_rows((first + i) * Tokens), false);
     }
     ptx::wgmma_commit();
   }
@@ -242,7 +243,7 @@ __global__ void __launch_bounds__(ptx::kWarpgroupThreads) split_gemm(const __gri
 }  // namespace
 
 void launch_split(const gemm::Problem& problem, int splits, const Launch& launch) {
-  const SplitParams p{make_tensor_map(boxes_of(problem.b, kSplitColumns, kSlabBytes)), problem,
+  const SplitParams p{make_tensor_map(boxes_of(problem.b, kSplitColumns, kKBlockBytes)), problem,
                       split_layout(problem, splits)};
   const Grid grid{
       dim3(splits, ceil_div(problem.a.rows, kSplitTokens), ceil_div(problem.b.rows, kSplitColumns)),

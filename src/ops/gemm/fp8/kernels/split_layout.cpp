@@ -7,15 +7,15 @@
 namespace samebits::fp8 {
 
 SplitLayout split_layout(const gemm::Problem& problem, int splits) {
-  SplitLayout layout{.blocks = problem.slabs(),
+  SplitLayout layout{.blocks = problem.k_blocks(),
                      .log2_rows = std::countr_zero(static_cast<unsigned>(kSplitColumns / splits))};
   const int groups = ceil_div(layout.blocks, kSplitGroup);
   layout.own_blocks = ceil_div(groups, splits) * kSplitGroup;
   layout.tokens = static_cast<int>(std::min<std::int64_t>(problem.a.rows, kSplitTokens));
   layout.scale_pitch = round_up(layout.blocks + 4, 8) - 4;
-  layout.activation_offset = layout.own_blocks * kWeightSlabBytes;
+  layout.activation_offset = layout.own_blocks * kWeightKBlockBytes;
   layout.partial_offset =
-      layout.activation_offset + layout.own_blocks * round_up(layout.tokens, 8) * gemm::kSlabBytes;
+      layout.activation_offset + layout.own_blocks * round_up(layout.tokens, 8) * gemm::kKBlockBytes;
   layout.scale_offset = layout.partial_offset + groups * (layout.tokens << layout.log2_rows) * 16;
   layout.barrier_offset = layout.scale_offset + (1 + layout.tokens) * layout.scale_pitch * 4;
   layout.bytes = layout.barrier_offset + 16;

@@ -12,9 +12,9 @@ namespace {
 using Schedules = gemm::Schedules<Fp8Gemm>;
 using gemm::k1x2, gemm::k1x4, gemm::k2x1, gemm::k2x2, gemm::k4x1, gemm::kAlone, gemm::kHalf;
 
-template <int MaxRows, int Columns, int Slabs>
+template <int MaxRows, int Columns, int KBlocks>
 void add_tile(Schedules& list, std::initializer_list<gemm::TileUse> uses) {
-  list.add_tile({MaxRows, Columns, Slabs}, gemm::launch_tiles<E4m3, MaxRows, Columns, Slabs>, uses);
+  list.add_tile({MaxRows, Columns, KBlocks}, gemm::launch_tiles<E4m3, MaxRows, Columns, KBlocks>, uses);
 }
 
 template <int Splits>

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     if (warp == Tile::kMathWarps) {
       if (ptx::elect_one()) load_weights<Tile::kColumns>(p, {p, shared, barriers}, queue);
     } else if (warp == Tile::kMathWarps + 1) {
-      if (ptx::elect_one()) load_rows(p, {p, shared + Tile::kColumns * gemm::kSlabBytes, barriers}, queue);
+      if (ptx::elect_one()) load_rows(p, {p, shared + Tile::kColumns * gemm::kKBlockBytes, barriers}, queue);
     } else if constexpr (Tile::kScaled) {
       if (warp == Tile::kMathWarps + 2) {
         gemm::load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages, [&](const auto& load) {

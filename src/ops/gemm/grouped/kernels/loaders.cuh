@@ -17,9 +17,9 @@ class StageFiller {
                                        ptx::Eviction eviction) {
     ptx::StageBarriers& barriers = barriers_[stage_.index];
     barriers.empty.wait(stage_.lap ^ 1);
-    ptx::load_box(first_ + stage_.index * p_.stage_bytes, map, {step * gemm::kSlabBytes, row, group},
+    ptx::load_box(first_ + stage_.index * p_.stage_bytes, map, {step * gemm::kKBlockBytes, row, group},
                   barriers.full, eviction);
-    barriers.full.arrive_expecting(rows * gemm::kSlabBytes);
+    barriers.full.arrive_expecting(rows * gemm::kKBlockBytes);
     stage_.advance(p_.stages);
   }
 
@@ -92,7 +92,7 @@ __device__ __forceinline__ void load_weights(const Params& p, StageFiller ring, 
         ring.load(map, step, tile.column, Columns, tile.group, eviction);
         const int ahead = step + p.prefetch_steps;
         if (ahead > step && ahead < p.steps)
-          ptx::prefetch_box(map, {ahead * gemm::kSlabBytes, tile.column, tile.group}, eviction);
+          ptx::prefetch_box(map, {ahead * gemm::kKBlockBytes, tile.column, tile.group}, eviction);
       }
     };
     const int claim_step = max(0, p.steps - kClaimLead);

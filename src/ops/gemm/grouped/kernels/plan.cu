@@ -9,10 +9,10 @@
 namespace samebits::grouped {
 namespace {
 
-using gemm::kSlabBytes;
+using gemm::kKBlockBytes;
 
 CUtensorMap weight_map(const gemm::Stack& weights, int groups, int tile_columns) {
-  BoxLayout layout = boxes_of(weights.first, tile_columns, kSlabBytes);
+  BoxLayout layout = boxes_of(weights.first, tile_columns, kKBlockBytes);
   layout.sizes[2] = groups;
   if (groups > 1) layout.strides[1] = weights.stride_bytes;
   return make_tensor_map(layout);
@@ -34,7 +34,7 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   p.box_rows = Divisor::of(round_up(ceil_div(p.tile_rows, kBoxHeights), 8));
   for (int i = 0; i * p.box_rows.value < p.tile_rows; ++i) {
     const int rows = std::min((i + 1) * p.box_rows.value, p.tile_rows);
-    p.a_maps[i] = make_tensor_map(boxes_of(product.a, rows, kSlabBytes));
+    p.a_maps[i] = make_tensor_map(boxes_of(product.a, rows, kKBlockBytes));
   }
   for (std::size_t i = 0; i < product.projections.size(); ++i) {
     p.projections[i] = product.projections[i];
@@ -43,7 +43,7 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
 
   constexpr int kQueueBytes = sizeof(TileQueue);
   const gemm::Problem rows{
-      .a = product.a, .a_scale = product.a_scale, .out = {out}, .constant_weights = list.settled};
+      .a = product.a, .a_scale = product.a_scale, .out = {out}, .constant_weights = list.ready_early};
   p.queue_offset = gemm::plan_pipeline(p, rows, shape, gemm::kMaxStages,
                                        gemm::shared_budget(schedule.half_ring) - kQueueBytes);
   return {p, static_cast<unsigned>(std::min(sms, list.max_count * p.column_tiles.value)),

@@ -10,7 +10,7 @@
 namespace samebits::exl3_moe {
 namespace {
 
-constexpr int kTeams = kMathThreads / Team::kThreads;
+constexpr int kWarpgroups = kMathThreads / Warpgroup::kThreads;
 constexpr int kMathBarrier = 1;
 
 // Counts the blocks that have finished a phase. Unlike a grid's own barrier, it holds up only those who ask.
@@ -38,38 +38,38 @@ class PhaseEnd {
   cuda::atomic_ref<unsigned, cuda::thread_scope_device> count_;
 };
 
-// A math thread's team. Its scratch memory lies in the ring, which is idle before FC1 and after FC2.
+// A math thread's warpgroup. Its scratch memory lies in the ring, which is idle before FC1 and after FC2.
 struct RowWorker {
-  int index = static_cast<int>(ptx::computed_once(threadIdx.x) / Team::kThreads);
-  Team team{kMathBarrier + 1 + index, static_cast<int>(ptx::computed_once(threadIdx.x) % Team::kThreads)};
+  int index = static_cast<int>(ptx::computed_once(threadIdx.x) / Warpgroup::kThreads);
+  Warpgroup warpgroup{kMathBarrier + 1 + index,
+                      static_cast<int>(ptx::computed_once(threadIdx.x) % Warpgroup::kThreads)};
 
   template <class Scratch>
   __device__ __forceinline__ Scratch& scratch(ProductMemory<kShortRows> memory) const {
     return reinterpret_cast<Scratch*>(memory.input(0))[index];
   }
 
-  [[nodiscard]] __device__ __forceinline__ int first_share() const {
+  [[nodiscard]] __device__ __forceinline__ int first_item() const {
     return static_cast<int>(index * gridDim.x + blockIdx.x);
   }
 
   template <class Work>
-  __device__ __forceinline__ void for_each_share(int shares, const Work& work) const {
+  __device__ __forceinline__ void for_each_item(int items, const Work& work) const {
 #pragma unroll 1
-    for (int share = first_share(); share < shares; share += static_cast<int>(kTeams * gridDim.x))
-      work(share);
+    for (int item = first_item(); item < items; item += static_cast<int>(kWarpgroups * gridDim.x)) work(item);
   }
 };
 
 __device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<kShortRows> memory) {
   const RowWorker worker;
-  const int shares = RouteRun::shares(layer, layer.input_runs);
+  const int items = RouteRun::items(layer, layer.input_runs);
   const RoutePlace* places = layer.packing.places;
-  if (layer.call.routes() <= moe::FewRoutes::kMax && worker.first_share() < shares) {
+  if (layer.call.routes() <= moe::FewRoutes::kMax && worker.first_item() < items) {
     auto& few = worker.scratch<moe::FewRoutes>(memory);
-    few.pack(layer.call, layer.packing, worker.team, worker.first_share() == 0);
+    few.pack(layer.call, layer.packing, worker.warpgroup, worker.first_item() == 0);
     places = few.places;
   }
-  worker.for_each_share(shares, [&](int share) { transform_inputs(layer, places, worker.team, share); });
+  worker.for_each_item(items, [&](int item) { transform_inputs(layer, places, worker.warpgroup, item); });
   ptx::order_with_copies();
 }
 
@@ -83,14 +83,14 @@ __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ri
     PhaseEnd(layer, phase).arrive_and_wait();
     if (phase == kFc2Phase) break;
     const RowWorker worker;
-    worker.for_each_share(RouteRun::shares(layer, layer.activation_runs),
-                          [&](int share) { activate_routes<true>(layer, worker.team, share, [] {}); });
+    worker.for_each_item(RouteRun::items(layer, layer.activation_runs),
+                         [&](int item) { activate_routes<true>(layer, worker.warpgroup, item, [] {}); });
     ptx::order_with_copies();
     PhaseEnd(layer, kActivationPhase).arrive();
   }
   const RowWorker worker;
-  worker.for_each_share(combine_shares(layer), [&](int share) {
-    combine_routes<true>(layer, worker.scratch<moe::Combiner>(memory), worker.team, share, [] {});
+  worker.for_each_item(combine_items(layer), [&](int item) {
+    combine_routes<true>(layer, worker.scratch<moe::Combiner>(memory), worker.warpgroup, item, [] {});
   });
 }
 

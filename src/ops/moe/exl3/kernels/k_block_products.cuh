@@ -9,14 +9,14 @@
 
 namespace samebits::exl3_moe {
 
-// Adds a slab to the sums with mma.sync. decode(step) gives the weights.
+// Adds a k-block to the sums with mma.sync. decode(step) gives the weights.
 template <int Height, class Decode>
 __device__ __forceinline__ void add_by_warp(ptx::Fragment<Height>& sums, const std::byte* rows,
                                             const Decode& decode) {
   constexpr int kTiles = Height / 8;
   auto& tiles = reinterpret_cast<float(&)[kTiles][4]>(sums.values);
   const unsigned lane = threadIdx.x % 32;
-  const unsigned piece = lane % 8 * kSlabRowBytes + (lane / 8 ^ lane % 8) * 16;
+  const unsigned piece = lane % 8 * kKBlockRowBytes + (lane / 8 ^ lane % 8) * 16;
   ptx::Matrices two_steps[kTiles];
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
@@ -24,7 +24,7 @@ __device__ __forceinline__ void add_by_warp(ptx::Fragment<Height>& sums, const s
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       if (step % 2 == 0)
-        two_steps[i] = ptx::load_matrices(rows + (piece ^ step * 32) + i * 8 * kSlabRowBytes);
+        two_steps[i] = ptx::load_matrices(rows + (piece ^ step * 32) + i * 8 * kKBlockRowBytes);
       ptx::mma_16x8x16<F16>(tiles[i], weights, two_steps[i].pairs[step % 2 * 2],
                             two_steps[i].pairs[step % 2 * 2 + 1]);
     }
@@ -50,7 +50,7 @@ __device__ __forceinline__ void add_by_warpgroup(ptx::Fragment<Height>& sums, pt
   }
 }
 
-// Where this lane's run lies in a slab, as exl3::Trellis places it.
+// Where this lane's run lies in a k-block, as exl3::Trellis places it.
 __device__ __forceinline__ unsigned own_run(unsigned half_bits) {
   const unsigned thread = threadIdx.x;
   return thread % 4 * tile_row_pitch(static_cast<int>(half_bits)) + thread / 32 * 16 * half_bits +
@@ -64,18 +64,18 @@ class RingReader {
                                         const exl3::Codebook& codebook)
       : memory_(memory), ring_(ring), codebook_(codebook) {}
 
-  // There is at least one slab.
+  // There is at least one k-block.
   template <int HalfBits, exl3::Decoder Kind, int Height>
-  __device__ __forceinline__ void sum(unsigned run, int slabs, ptx::Fragment<Height>& sums) {
+  __device__ __forceinline__ void sum(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
     using Format = exl3::Trellis<HalfBits, Kind>;
     constexpr bool kByWarp = Rows != kTallRows;
-    constexpr int kSlabs = ProductMemory<Rows>::kStageSlabs;
+    constexpr int kNumKBlocks = ProductMemory<Rows>::kStageKBlocks;
 
     const exl3::DecoderOf<Format, kByWarp> decoder(codebook_);
     if constexpr (kByWarp) sums = {};
 
     ptx::StageBarriers* held = nullptr;
-    int left = slabs;
+    int left = k_blocks;
     // A loop that could be skipped would need sums to start from, and the compiler would set them amid
     // wgmmas.
 #pragma unroll 1
@@ -90,24 +90,25 @@ class RingReader {
       auto words = load(0);
       // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
       // together, so a stage is kept until the next one's turn.
-      if (kByWarp && left < slabs) held->empty.arrive();
+      if (kByWarp && left < k_blocks) held->empty.arrive();
 #pragma unroll
-      for (int i = 0; i < kSlabs; ++i) {
+      for (int i = 0; i < kNumKBlocks; ++i) {
         if (i > 0 && i >= left) break;
         const auto stream = Format::open(words);
-        if (i + 1 < kSlabs) words = load(i + 1);
+        if (i + 1 < kNumKBlocks) words = load(i + 1);
         const auto decode = [&](int step) { return decoder.fragment(stream, step); };
         if constexpr (kByWarp) {
-          add_by_warp(sums, memory_.input(stage * kSlabs + i), decode);
+          add_by_warp(sums, memory_.input(stage * kNumKBlocks + i), decode);
         } else {
-          const auto rows = ptx::SwizzledRows::at(memory_.input(0)).skip_rows((stage * kSlabs + i) * Rows);
-          add_by_warpgroup(sums, rows, i > 0 || left < slabs, decode);
+          const auto rows =
+              ptx::SwizzledRows::at(memory_.input(0)).skip_rows((stage * kNumKBlocks + i) * Rows);
+          add_by_warpgroup(sums, rows, i > 0 || left < k_blocks, decode);
         }
       }
       held = barriers;
       if (!kByWarp) held->empty.arrive();
       stage_.advance(ring_.stages);
-      left -= kSlabs;
+      left -= kNumKBlocks;
     } while (left > 0);
 
     if constexpr (!kByWarp) sums.pin();

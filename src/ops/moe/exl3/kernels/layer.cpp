@@ -34,7 +34,7 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
                    .segments = exl3::kMaxSegments,
                    .column_groups = Divisor::of(ceil_div(outputs, kTaskColumns)),
                    .input = input,
-                   .slab_bytes = rows * kSlabRowBytes,
+                   .k_block_bytes = rows * kKBlockRowBytes,
                    .sums = sums,
                    .columns = columns,
                    .segment_size = rows * columns};
@@ -62,7 +62,7 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
           .input_runs = runs(hidden),
           .activation_runs = runs(intermediate),
           .max_blocks = moe::Packing::max_blocks(part, tiling.rows),
-          .x_in_octets = part.x.rows_aligned(16) && part.x.columns % 8 == 0,
+          .x_in_vecs = part.x.rows_aligned(16) && part.x.columns % 8 == 0,
           .finished_blocks = workspace.take<unsigned>(kCountedPhases)};
 }
 

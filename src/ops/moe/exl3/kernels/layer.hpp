@@ -15,7 +15,7 @@ namespace samebits::exl3_moe {
 inline constexpr int kShortRows = 32;
 inline constexpr int kTallRows = 128;
 inline constexpr int kTaskColumns = 256;
-inline constexpr int kSlabRowBytes = exl3::kSlabSize * 2;
+inline constexpr int kKBlockRowBytes = exl3::kKBlockSize * 2;
 
 // Beyond this, there are tasks enough without splitting K, whose sums take four times the room.
 inline constexpr int kMaxSplitRoutes = 1024;
@@ -39,10 +39,10 @@ struct Product {
   int segments;  // At most.
   Divisor column_groups;
 
-  // Transformed f16 rows, [slab][packed row], with up's slabs after gate's. A row's 16-byte pieces are
+  // Transformed f16 rows, [k-block][packed row], with up's k-blocks after gate's. A row's 16-byte pieces are
   // swizzled by its rank, so that a plain copy of a block gives the tile that wgmma reads.
   std::byte* input;
-  std::int64_t slab_bytes;
+  std::int64_t k_block_bytes;
 
   // Before the output transform: [segment][packed row][columns].
   float* sums;
@@ -72,7 +72,7 @@ struct Layer {
   Runs input_runs;
   Runs activation_runs;
   int max_blocks;
-  bool x_in_octets;
+  bool x_in_vecs;
   unsigned* finished_blocks;  // By phase.
 };
 

@@ -21,22 +21,22 @@ __global__ void __launch_bounds__(MmaTile<Rows>::kThreads, MmaTile<Rows>::kBlock
   const Task whole = find_task(layer, product, __ldcg(layer.packing.block_count),
                                static_cast<int>(blockIdx.x / kTilesInTask));
   const int first_column = static_cast<int>(blockIdx.x % kTilesInTask) * kHadamardSize;
-  if (whole.slabs <= 0 || first_column >= whole.columns) return;
+  if (whole.k_blocks <= 0 || first_column >= whole.columns) return;
 
   const exl3::MmaTask task{.weights = whole.weights + first_column * whole.half_bits,
                            .input = whole.input,
                            .tile_row_bytes = whole.tile_row_bytes,
-                           .input_row_bytes = kSlabRowBytes,
-                           .input_slab_bytes = product.slab_bytes,
+                           .input_row_bytes = kKBlockRowBytes,
+                           .input_k_block_bytes = product.k_block_bytes,
                            .input_is_swizzled = true,
                            .rows = whole.rows,
-                           .slabs = whole.slabs,
-                           .segment_slabs = whole.segment_slabs,
+                           .k_blocks = whole.k_blocks,
+                           .segment_k_blocks = whole.segment_k_blocks,
                            .half_bits = whole.half_bits,
                            .codebook = layer.experts.codebook};
   MmaTile<Rows> tile(task, ptx::computed_once(shared_memory));
   tile.multiply();
-  tile.store(whole.sums + first_column + tile.own_column(), product.columns, kOctet / 2);
+  tile.store(whole.sums + first_column + tile.own_column(), product.columns, kVecSize / 2);
 }
 
 }  // namespace

@@ -15,11 +15,11 @@ class Multiplier {
 
   __device__ __forceinline__ void multiply() {
     memory_.control().queue.read(
-        batch_, [](const Task& task) { return uniform(task.slabs); },
-        [&](const Task& task, int slabs) __attribute__((always_inline)) {
+        batch_, [](const Task& task) { return uniform(task.k_blocks); },
+        [&](const Task& task, int k_blocks) __attribute__((always_inline)) {
           const int half_bits = uniform(task.half_bits);
           const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
-          in_tile_for<kHeightStep>(rows, {task, slabs, half_bits, own_run(half_bits)});
+          in_tile_for<kHeightStep>(rows, {task, k_blocks, half_bits, own_run(half_bits)});
         });
   }
 
@@ -29,7 +29,7 @@ class Multiplier {
 
   struct Job {
     const Task& task;
-    int slabs;
+    int k_blocks;
     int half_bits;
     unsigned run;
   };
@@ -42,14 +42,14 @@ class Multiplier {
     if constexpr (Height < Rows) {
       if (rows > Height) return in_tile_for<Height + kHeightStep>(rows, job);
     }
-    const int segment_slabs = uniform(job.task.segment_slabs);
+    const int segment_k_blocks = uniform(job.task.segment_k_blocks);
     // Unless they are set, every height's registers count as in use from one task to the next.
     ptx::Fragment<Height> sums{};
     ptx::Fragment<Height> totals{};
     sums.pin();
 #pragma unroll 1
     for (int first = 0;;) {
-      const int count = min(segment_slabs, job.slabs - first);
+      const int count = min(segment_k_blocks, job.k_blocks - first);
       if constexpr (Height < Rows) {
         sum_segment<6, 8>(job, count, sums);
       } else if constexpr (Kind == exl3::Decoder::mul1) {
@@ -59,18 +59,18 @@ class Multiplier {
       }
       if (first > 0) add_totals(totals, sums);
       first += count;
-      if (first == job.slabs) break;
+      if (first == job.k_blocks) break;
       keep_totals(sums, totals);
     }
     store(job.task, sums);
   }
 
   template <int HalfBits, int... Others, int Height>
-  __device__ __forceinline__ void sum_segment(const Job& job, int slabs, ptx::Fragment<Height>& sums) {
+  __device__ __forceinline__ void sum_segment(const Job& job, int k_blocks, ptx::Fragment<Height>& sums) {
     if constexpr (sizeof...(Others) > 0) {
-      if (job.half_bits != HalfBits) return sum_segment<Others...>(job, slabs, sums);
+      if (job.half_bits != HalfBits) return sum_segment<Others...>(job, k_blocks, sums);
     }
-    reader_.template sum<HalfBits, Kind>(job.run, slabs, sums);
+    reader_.template sum<HalfBits, Kind>(job.run, k_blocks, sums);
   }
 
   static constexpr int kMaxHeightInRegisters = 48;

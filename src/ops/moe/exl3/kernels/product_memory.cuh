@@ -1,5 +1,5 @@
 // The shared memory of a block that multiplies: barriers and tasks, the totals of a tall tile, and a ring of
-// stages, each with slabs of rows and of weights.
+// stages, each with k-blocks of rows and of weights.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ inline constexpr int kMathThreads = kMathWarps * 32;
 inline constexpr int kProductThreads = kMathThreads + ptx::kWarpgroupThreads;
 inline constexpr int kMaxStages = 16;
 
-// A slab of weights lies as four rows of 16 tiles. The padding puts their runs in different banks.
+// A k-block of weights lies as four rows of 16 tiles. The padding puts their runs in different banks.
 __host__ __device__ constexpr int tile_row_pitch(int half_bits) { return kTaskColumns * half_bits + 32; }
 
 // The widest expert decides how many stages fit.
@@ -51,18 +51,19 @@ struct ProductMemory {
   static constexpr bool kHasTotals = Rows == kTallRows;
   // Decoding is bound by its count of instructions, and a stage costs about 25. The totals leave a tall tile
   // no room to spread those.
-  static constexpr int kStageSlabs = kHasTotals ? 1 : 4;
+  static constexpr int kStageKBlocks = kHasTotals ? 1 : 4;
   static constexpr unsigned kTotals = sizeof(ProductControl);
   static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
-  static constexpr unsigned kInputBytes = Rows * kSlabRowBytes;
+  static constexpr unsigned kInputBytes = Rows * kKBlockRowBytes;
 
   std::byte* start;
 
   static Ring ring_for(const Experts& experts) {
-    const unsigned weight_bytes = kStageSlabs * 4 * tile_row_pitch(experts.max_half_bits);
-    const int stages = std::min<int>(
-        kMaxStages / kStageSlabs, (kMaxSharedBytes - kInputs) / (kStageSlabs * kInputBytes + weight_bytes));
-    return {stages, kInputs + stages * kStageSlabs * kInputBytes, weight_bytes};
+    const unsigned weight_bytes = kStageKBlocks * 4 * tile_row_pitch(experts.max_half_bits);
+    const int stages =
+        std::min<int>(kMaxStages / kStageKBlocks,
+                      (kMaxSharedBytes - kInputs) / (kStageKBlocks * kInputBytes + weight_bytes));
+    return {stages, kInputs + stages * kStageKBlocks * kInputBytes, weight_bytes};
   }
 
   [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
@@ -71,8 +72,8 @@ struct ProductMemory {
   [[nodiscard]] __device__ __forceinline__ float4* totals() const {
     return reinterpret_cast<float4*>(start + kTotals);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* input(int slab) const {
-    return start + (kInputs + slab * kInputBytes);
+  [[nodiscard]] __device__ __forceinline__ std::byte* input(int k_block) const {
+    return start + (kInputs + k_block * kInputBytes);
   }
 };
 

@@ -1,4 +1,4 @@
-// The phases around the products. Each is cut into shares that one team can do alone.
+// The phases around the products. Each is cut into work items that one warpgroup can do alone.
 #pragma once
 
 #include "ops/gemm/exl3/kernels/hadamard.cuh"
@@ -9,27 +9,28 @@
 namespace samebits::exl3_moe {
 
 using moe::RoutePlace;
-using moe::Team;
+using moe::Warpgroup;
 
 // Sixteen lanes take a run of one route's blocks.
 struct RouteRun {
-  static constexpr int kInShare = Team::kThreads / exl3::kBlockLanes;
+  static constexpr int kInItem = Warpgroup::kThreads / exl3::kBlockLanes;
 
   bool exists;  // Lanes past the end repeat the last run, for their warp's shuffles.
   int route;
   unsigned column;  // This lane's, in the first block.
 
-  static __host__ __device__ int shares(const Layer& layer, const Runs& runs) {
-    return ceil_div(layer.call.routes() * runs.per_row.value, kInShare);
+  static __host__ __device__ int items(const Layer& layer, const Runs& runs) {
+    return ceil_div(layer.call.routes() * runs.per_row.value, kInItem);
   }
 
-  __device__ __forceinline__ RouteRun(const Layer& layer, const Runs& runs, const Team& team, int share) {
-    const int wanted = share * kInShare + team.thread / exl3::kBlockLanes;
+  __device__ __forceinline__ RouteRun(const Layer& layer, const Runs& runs, const Warpgroup& warpgroup,
+                                      int item) {
+    const int wanted = item * kInItem + warpgroup.thread / exl3::kBlockLanes;
     const int index = min(wanted, layer.call.routes() * runs.per_row.value - 1);
     exists = index == wanted;
     route = runs.per_row.divide(index);
     column = (index - route * runs.per_row.value) * runs.blocks * exl3::kHadamardSize +
-             team.thread % exl3::kBlockLanes * kOctet;
+             warpgroup.thread % exl3::kBlockLanes * kVecSize;
   }
 
   template <class Visit>
@@ -39,7 +40,7 @@ struct RouteRun {
   }
 };
 
-__device__ __forceinline__ Octet load_floats(const float* source) {
+__device__ __forceinline__ Vec8 load_floats(const float* source) {
   return widen(load_raw<true>(source, DType::f32, 0, 1), DType::f32);
 }
 
@@ -62,26 +63,26 @@ class Transform {
   [[nodiscard]] __device__ __forceinline__ int intermediate() const { return entry_.intermediate; }
 
   // A step of its own, so that a thread can start all of its loads before it waits for one.
-  [[nodiscard]] __device__ __forceinline__ RawOctet load_scales(unsigned column) const {
+  [[nodiscard]] __device__ __forceinline__ RawVec8 load_scales(unsigned column) const {
     return load_raw<true>(scales_ + column, DType::f16, 0, 1);
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint4 of_input(const Octet& values, const RawOctet& suh) const {
+  [[nodiscard]] __device__ __forceinline__ uint4 of_input(const Vec8& values, const RawVec8& suh) const {
     return exl3::transform_input<exl3::InputLayout::sorted_rows>(values, widen(suh, DType::f16),
                                                                  exl3::hadamard_scale(entry_.input_exponent));
   }
 
-  [[nodiscard]] __device__ __forceinline__ Octet of_output(Octet totals, const RawOctet& svh,
-                                                           unsigned column) const {
-    const Octet bias = bias_ != nullptr ? load_floats(bias_ + column) : filled_octet(-0.0F);
+  [[nodiscard]] __device__ __forceinline__ Vec8 of_output(Vec8 totals, const RawVec8& svh,
+                                                          unsigned column) const {
+    const Vec8 bias = bias_ != nullptr ? load_floats(bias_ + column) : filled_vec(-0.0F);
     exl3::start_hadamard(totals);
 #pragma unroll
     for (int stride = 1; stride < exl3::kBlockLanes; stride *= 2)
       exl3::butterfly_across_lanes(totals, stride);
     const float unit = exl3::hadamard_scale(-entry_.input_exponent);
-    const Octet scales = widen(svh, DType::f16);
+    const Vec8 scales = widen(svh, DType::f16);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) totals[i] = fmaf(totals[i] * unit, scales[i], bias[i]);
+    for (int i = 0; i < kVecSize; ++i) totals[i] = fmaf(totals[i] * unit, scales[i], bias[i]);
     return totals;
   }
 
@@ -95,43 +96,43 @@ class Transform {
 __device__ __forceinline__ void store_input(const Product& product, const RoutePlace& place, unsigned column,
                                             const uint4& transformed) {
   const auto own = static_cast<unsigned>(
-      exl3::input_place<exl3::InputLayout::sorted_rows>(0, threadIdx.x % 8 * kOctet, 0));
+      exl3::input_place<exl3::InputLayout::sorted_rows>(0, threadIdx.x % 8 * kVecSize, 0));
   std::byte* row =
-      product.input + std::int64_t{place.row} * kSlabRowBytes + (own / kOctet ^ place.rank % 8U) * 16;
-  *reinterpret_cast<uint4*>(row + column / exl3::kSlabSize * product.slab_bytes) = transformed;
+      product.input + std::int64_t{place.row} * kKBlockRowBytes + (own / kVecSize ^ place.rank % 8U) * 16;
+  *reinterpret_cast<uint4*>(row + column / exl3::kKBlockSize * product.k_block_bytes) = transformed;
 }
 
 // A row's totals over a depth of `depth`. MaySplit costs registers.
 template <bool MaySplit>
-__device__ __forceinline__ Octet load_totals(const Product& product, int row, unsigned column, int depth) {
+__device__ __forceinline__ Vec8 load_totals(const Product& product, int row, unsigned column, int depth) {
   const float* source = product.sums + std::int64_t{row} * product.columns + column;
-  Octet totals = load_floats(source);
+  Vec8 totals = load_floats(source);
   if (!MaySplit || !product.split) return totals;
-  const int slabs = depth / exl3::kSlabSize;
+  const int k_blocks = depth / exl3::kKBlockSize;
 #pragma unroll
   for (int segment = 1; segment < exl3::kMaxSegments; ++segment) {
     // Loaded in any case, so that no load waits for the depth.
-    const Octet sums = load_floats(source + segment * product.segment_size);
-    const bool exists = segment * exl3::segment_slabs(slabs) < slabs;
+    const Vec8 sums = load_floats(source + segment * product.segment_size);
+    const bool exists = segment * exl3::segment_k_blocks(k_blocks) < k_blocks;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) totals[i] = exists ? totals[i] + sums[i] : totals[i];
+    for (int i = 0; i < kVecSize; ++i) totals[i] = exists ? totals[i] + sums[i] : totals[i];
   }
   return totals;
 }
 
 __device__ __forceinline__ void transform_inputs(const Layer& layer, const RoutePlace* places,
-                                                 const Team& team, int share) {
-  const RouteRun run(layer, layer.input_runs, team, share);
+                                                 const Warpgroup& warpgroup, int item) {
+  const RouteRun run(layer, layer.input_runs, warpgroup, item);
   const RoutePlace place = places[run.route];
   const Transform<kGate, true> gate(layer.experts, place);
   const Transform<kUp, true> up(layer.experts, place);
   const int token = layer.call.slots.divide(run.route);
   run.for_each_block(layer.input_runs, [&](unsigned column) {
-    const RawOctet gate_suh = gate.load_scales(column);
-    const RawOctet up_suh = up.load_scales(column);
-    const Octet x = widen(exl3::load_input({.rows = layer.call.x, .in_octets = layer.x_in_octets}, token,
-                                           static_cast<int>(column)),
-                          layer.call.x.dtype);
+    const RawVec8 gate_suh = gate.load_scales(column);
+    const RawVec8 up_suh = up.load_scales(column);
+    const Vec8 x = widen(
+        exl3::load_input({.rows = layer.call.x, .in_vecs = layer.x_in_vecs}, token, static_cast<int>(column)),
+        layer.call.x.dtype);
     const uint4 for_gate = gate.of_input(x, gate_suh);
     const uint4 for_up = up.of_input(x, up_suh);
     if (!run.exists || place.expert < 0) return;
@@ -142,56 +143,56 @@ __device__ __forceinline__ void transform_inputs(const Layer& layer, const Route
 
 // From FC1's sums to FC2's input. await() returns once the sums are there.
 template <bool MaySplit, class Await>
-__device__ __forceinline__ void activate_routes(const Layer& layer, const Team& team, int share,
+__device__ __forceinline__ void activate_routes(const Layer& layer, const Warpgroup& warpgroup, int item,
                                                 const Await& await) {
   const Experts& experts = layer.experts;
-  const RouteRun run(layer, layer.activation_runs, team, share);
+  const RouteRun run(layer, layer.activation_runs, warpgroup, item);
   const RoutePlace place = layer.packing.places[run.route];
   const Transform<kGate, false> after_gate(experts, place);
   const Transform<kUp, false> after_up(experts, place);
   const Transform<kDown, true> before_down(experts, place);
   run.for_each_block(layer.activation_runs, [&](unsigned column) {
-    const RawOctet scales[] = {after_gate.load_scales(column), after_up.load_scales(column),
-                               before_down.load_scales(column)};
+    const RawVec8 scales[] = {after_gate.load_scales(column), after_up.load_scales(column),
+                              before_down.load_scales(column)};
     await();
-    Octet gate = load_totals<MaySplit>(layer.fc1, place.row, column, experts.hidden);
-    Octet up = load_totals<MaySplit>(layer.fc1, place.row, experts.intermediate + column, experts.hidden);
+    Vec8 gate = load_totals<MaySplit>(layer.fc1, place.row, column, experts.hidden);
+    Vec8 up = load_totals<MaySplit>(layer.fc1, place.row, experts.intermediate + column, experts.hidden);
     gate = after_gate.of_output(gate, scales[kGate], column);
     up = after_up.of_output(up, scales[kUp], column);
 
     const bool live = place.expert >= 0 && column < before_down.intermediate();
-    const auto capture = [&](const Matrix& target, unsigned at, const Octet& octet) {
+    const auto capture = [&](const Matrix& target, unsigned at, const Vec8& vec) {
       if (target.data == nullptr || !run.exists) return;
-      store_octet<false>(target.row<float>(run.route) + at, DType::f32, 0, kOctet,
-                         live ? octet : filled_octet(0));
+      store_vec<false>(target.row<float>(run.route) + at, DType::f32, 0, kVecSize,
+                       live ? vec : filled_vec(0));
     };
     capture(layer.call.fc1, column, gate);
     capture(layer.call.fc1, experts.intermediate + column, up);
-    const Octet activated = activate(layer.call.activation, gate, up);
+    const Vec8 activated = activate(layer.call.activation, gate, up);
     capture(layer.call.activated, column, activated);
     const uint4 transformed = before_down.of_input(activated, scales[kDown]);
     if (live && run.exists) store_input(layer.fc2, place, column, transformed);
   });
 }
 
-__host__ __device__ inline int combine_shares(const Layer& layer) {
+__host__ __device__ inline int combine_items(const Layer& layer) {
   return layer.call.tokens() * layer.hidden_blocks.value;
 }
 
 // From FC2's sums to the output.
 template <bool MaySplit, class Await>
-__device__ __forceinline__ void combine_routes(const Layer& layer, moe::Combiner& combiner, const Team& team,
-                                               int share, const Await& await) {
-  const int token = layer.hidden_blocks.divide(share);
-  const int first_column = (share - token * layer.hidden_blocks.value) * exl3::kHadamardSize;
+__device__ __forceinline__ void combine_routes(const Layer& layer, moe::Combiner& combiner,
+                                               const Warpgroup& warpgroup, int item, const Await& await) {
+  const int token = layer.hidden_blocks.divide(item);
+  const int first_column = (item - token * layer.hidden_blocks.value) * exl3::kHadamardSize;
   const auto fetch = [&](const RoutePlace& place, unsigned column) {
     const Transform<kDown, false> after_down(layer.experts, place);
-    const RawOctet svh = after_down.load_scales(column);
+    const RawVec8 svh = after_down.load_scales(column);
     await();
     return after_down.of_output(
         load_totals<MaySplit>(layer.fc2, place.row, column, after_down.intermediate()), svh, column);
   };
-  combiner.combine(layer.call, layer.packing, team, token, first_column, fetch);
+  combiner.combine(layer.call, layer.packing, warpgroup, token, first_column, fetch);
 }
 
 }  // namespace samebits::exl3_moe

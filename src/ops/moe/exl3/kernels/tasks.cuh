@@ -15,8 +15,8 @@ struct Task {
   const std::byte* input;
   float* sums;
   std::uint32_t tile_row_bytes;
-  int slabs;  // Zero if a narrow piece lacks these columns or this segment. kEnd after the last task.
-  int segment_slabs;
+  int k_blocks;  // Zero if a narrow piece lacks these columns or this segment. kEnd after the last task.
+  int segment_k_blocks;
   int half_bits;
   int sums_stride;  // Here, so that the compiler cannot keep each row's offset in a register.
   std::int16_t rows;
@@ -35,28 +35,29 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
   // Read in any case, so that it does not wait for the count.
   const int4 words =
       __ldcg(reinterpret_cast<const int4*>(layer.packing.blocks + min(block_index, layer.max_blocks - 1)));
-  if (block_index >= blocks) return {.slabs = Task::kEnd};
+  if (block_index >= blocks) return {.k_blocks = Task::kEnd};
 
   const Experts& experts = layer.experts;
   const moe::RowBlock block{words.x, words.y, words.z};
   const TableEntry entry = experts.table[block.group * kProjections + projection];
   const int outputs = product.is_fc1 ? entry.intermediate : experts.hidden;
-  const int all_slabs = (product.is_fc1 ? experts.hidden : entry.intermediate) / exl3::kSlabSize;
-  const int segment_slabs = ceil_div(all_slabs, product.segments);
-  const int first_slab = segment * segment_slabs;
-  const int slabs = product.split ? max(0, min(segment_slabs, all_slabs - first_slab)) : all_slabs;
+  const int all_k_blocks = (product.is_fc1 ? experts.hidden : entry.intermediate) / exl3::kKBlockSize;
+  const int segment_k_blocks = ceil_div(all_k_blocks, product.segments);
+  const int first_k_block = segment * segment_k_blocks;
+  const int k_blocks =
+      product.split ? max(0, min(segment_k_blocks, all_k_blocks - first_k_block)) : all_k_blocks;
   const int tile_row_bytes = outputs * entry.half_bits;
   const int after_gate = projection == kUp ? 1 : 0;
   return {.weights = experts.trellises + entry.start * kTrellisUnitBytes +
-                     std::int64_t{first_slab} * 4 * tile_row_bytes + first_column * entry.half_bits,
-          .input = product.input + (after_gate * all_slabs + first_slab) * product.slab_bytes +
-                   std::int64_t{block.first_row} * kSlabRowBytes,
+                     std::int64_t{first_k_block} * 4 * tile_row_bytes + first_column * entry.half_bits,
+          .input = product.input + (after_gate * all_k_blocks + first_k_block) * product.k_block_bytes +
+                   std::int64_t{block.first_row} * kKBlockRowBytes,
           .sums = product.sums + segment * product.segment_size +
                   std::int64_t{block.first_row} * product.columns + after_gate * experts.intermediate +
                   first_column,
           .tile_row_bytes = static_cast<std::uint32_t>(tile_row_bytes),
-          .slabs = first_column < outputs ? slabs : 0,
-          .segment_slabs = segment_slabs,
+          .k_blocks = first_column < outputs ? k_blocks : 0,
+          .segment_k_blocks = segment_k_blocks,
           .half_bits = entry.half_bits,
           .sums_stride = product.columns,
           .rows = static_cast<std::int16_t>(block.rows),
@@ -84,24 +85,24 @@ class TaskQueue {
       const Task task = find_task(layer, product, blocks, static_cast<int>(turn * gridDim.x + blockIdx.x));
       if (lane < kBatch) tasks_[place.index][lane] = task;
       barriers_[place.index].full.arrive();
-      ended = __any_sync(0xFFFFFFFF, task.slabs == Task::kEnd) != 0;
+      ended = __any_sync(0xFFFFFFFF, task.k_blocks == Task::kEnd) != 0;
     }
   }
 
-  // Calls carry_out(task, slabs) for one product's tasks. slabs_of(task) reads task.slabs.
-  template <class SlabsOf, class CarryOut>
-  __device__ __forceinline__ void read(ptx::Stage& place, const SlabsOf& slabs_of,
+  // Calls carry_out(task, k_blocks) for one product's tasks. k_blocks_of(task) reads task.k_blocks.
+  template <class KBlocksOf, class CarryOut>
+  __device__ __forceinline__ void read(ptx::Stage& place, const KBlocksOf& k_blocks_of,
                                        const CarryOut& carry_out) {
-    int slabs = 0;
+    int k_blocks = 0;
 #pragma unroll 1
-    for (; slabs != Task::kEnd; place.advance(kBatches)) {
+    for (; k_blocks != Task::kEnd; place.advance(kBatches)) {
       barriers_[place.index].full.wait(place.lap);
 #pragma unroll 1
       for (int i = 0; i < kBatch; ++i) {
         const Task& task = tasks_[place.index][i];
-        slabs = slabs_of(task);
-        if (slabs == Task::kEnd) break;
-        if (slabs > 0) carry_out(task, slabs);
+        k_blocks = k_blocks_of(task);
+        if (k_blocks == Task::kEnd) break;
+        if (k_blocks > 0) carry_out(task, k_blocks);
       }
       barriers_[place.index].empty.arrive();
     }

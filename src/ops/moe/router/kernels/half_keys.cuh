@@ -36,10 +36,10 @@ __device__ __forceinline__ void load_keys(const Half* source, int first, int exp
   constexpr std::uint32_t kPastTheEnd = (std::is_same_v<Half, Bf16> ? 0xFF80U : 0xFC00U) * kBothHalves;
   std::uint32_t pairs[Count / 2];
 #pragma unroll
-  for (int i = 0; i < Count; i += kOctet) {
-    uint4 octet{kPastTheEnd, kPastTheEnd, kPastTheEnd, kPastTheEnd};
-    if (first + i < experts) octet = *reinterpret_cast<const uint4*>(source + i);
-    std::memcpy(pairs + i / 2, &octet, sizeof octet);
+  for (int i = 0; i < Count; i += kVecSize) {
+    uint4 vec{kPastTheEnd, kPastTheEnd, kPastTheEnd, kPastTheEnd};
+    if (first + i < experts) vec = *reinterpret_cast<const uint4*>(source + i);
+    std::memcpy(pairs + i / 2, &vec, sizeof vec);
   }
   const std::uint32_t first_indices = 0xFFFEFFFF - first * kBothHalves;
 #pragma unroll

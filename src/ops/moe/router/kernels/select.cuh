@@ -93,16 +93,16 @@ __device__ __forceinline__ void close_groups(const Call& call, Rank (&ranks)[Cou
   for (int i = 0; i < Count; ++i) staged[lane * Count + i] = ranks[i];
   __syncwarp();
 
-  // Each group gets a team: the most lanes that a power of two allows.
-  const int team_bits = __clz(call.groups - 1) - __clz(kWarpLanes - 1);
-  const int team = 1 << team_bits;
-  const int group = lane >> team_bits;
+  // Each group gets the most lanes that a power of two allows.
+  const int lane_bits = __clz(call.groups - 1) - __clz(kWarpLanes - 1);
+  const int group_lanes = 1 << lane_bits;
+  const int group = lane >> lane_bits;
   const int size = call.group_size.value;
   GroupBest best;
   if (group < call.groups) {
-    for (int i = lane & (team - 1); i < size; i += team) best.offer(staged[group * size + i]);
+    for (int i = lane & (group_lanes - 1); i < size; i += group_lanes) best.offer(staged[group * size + i]);
   }
-  for (int step = 1; step < team; step *= 2) {
+  for (int step = 1; step < group_lanes; step *= 2) {
     const GroupBest other{__shfl_xor_sync(kAllLanes, best.first, step),
                           __shfl_xor_sync(kAllLanes, best.second, step)};
     best.offer(other.first);
@@ -111,7 +111,7 @@ __device__ __forceinline__ void close_groups(const Call& call, Rank (&ranks)[Cou
   const Rank mine = best.rank(call.bias != nullptr);
   int ahead = 0;
   for (int rival = 0; rival < call.groups; ++rival) {
-    const Rank theirs = __shfl_sync(kAllLanes, mine, rival << team_bits);
+    const Rank theirs = __shfl_sync(kAllLanes, mine, rival << lane_bits);
     ahead += theirs > mine || (theirs == mine && rival < group) ? 1 : 0;
   }
   const std::uint32_t open_lanes = __ballot_sync(kAllLanes, ahead < call.top_groups);
@@ -119,7 +119,7 @@ __device__ __forceinline__ void close_groups(const Call& call, Rank (&ranks)[Cou
   for (int i = 0; i < Count; ++i) {
     const int expert = lane * Count + i;
     const bool open =
-        expert < call.experts && (open_lanes >> (call.group_size.divide(expert) << team_bits) & 1) != 0;
+        expert < call.experts && (open_lanes >> (call.group_size.divide(expert) << lane_bits) & 1) != 0;
     if (!open) ranks[i] = kClosed;
   }
 }

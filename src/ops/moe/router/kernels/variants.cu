@@ -40,9 +40,7 @@ void launch_any(const Route& op, const Launch& launch) {
   });
 }
 
-bool allows_vectors(const Route& op) {
-  return whole_aligned_octets(op.logits.shape[1], as_matrix(op.logits));
-}
+bool allows_vectors(const Route& op) { return whole_aligned_vecs(op.logits.shape[1], as_matrix(op.logits)); }
 
 bool is_plain_softmax(const Route& op) {
   return op.scoring == Scoring::softmax && op.renormalize && !op.bias && !op.hash &&

@@ -18,16 +18,16 @@ __device__ __forceinline__ int row_of_warp() {
 template <bool Vector, int Count>
 __device__ __forceinline__ void load_logits(const void* source, DType dtype, int remaining,
                                             float (&logits)[Count]) {
-  constexpr int kOctets = Count / kOctet;
-  RawOctet raw[kOctets];
+  constexpr int kVecs = Count / kVecSize;
+  RawVec8 raw[kVecs];
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) raw[i] = load_raw<Vector>(source, dtype, i * kOctet, remaining);
+  for (int i = 0; i < kVecs; ++i) raw[i] = load_raw<Vector>(source, dtype, i * kVecSize, remaining);
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    const Octet octet = widen(raw[i], dtype);
+  for (int i = 0; i < kVecs; ++i) {
+    const Vec8 vec = widen(raw[i], dtype);
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j)
-      logits[i * kOctet + j] = i * kOctet + (Vector ? 0 : j) < remaining ? octet[j] : -INFINITY;
+    for (int j = 0; j < kVecSize; ++j)
+      logits[i * kVecSize + j] = i * kVecSize + (Vector ? 0 : j) < remaining ? vec[j] : -INFINITY;
   }
 }
 

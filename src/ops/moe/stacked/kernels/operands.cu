@@ -10,23 +10,23 @@ namespace samebits::moe {
 namespace {
 
 constexpr int kGroup = kFp8Block;
-constexpr int kGroupLanes = kGroup / kOctet;
+constexpr int kGroupLanes = kGroup / kVecSize;
 static_assert(kMaxExpertsPerToken <= kWarpLanes, "a lane fetches the place of one slot");
 
 // In whole warps, since lanes exchange values.
-SAMEBITS_HD int octets_of(const PackedOperand& operand) {
-  return round_up(ceil_div(static_cast<int>(operand.values.columns), kOctet), kWarpLanes);
+SAMEBITS_HD int vecs_of(const PackedOperand& operand) {
+  return round_up(ceil_div(static_cast<int>(operand.values.columns), kVecSize), kWarpLanes);
 }
 
 // Eight values on their way to an operand. A whole warp makes these at once, with zeros past the row's end.
-class OperandOctet {
+class OperandVec8 {
  public:
-  __device__ __forceinline__ OperandOctet(const PackedOperand& target, int column, const Octet& values)
+  __device__ __forceinline__ OperandVec8(const PackedOperand& target, int column, const Vec8& values)
       : target_(target), column_(column), values_(values) {
     if (target.values.dtype != DType::e4m3) return;
     std::uint32_t largest = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) largest = max(largest, magnitude_bits(values[i]));
+    for (int i = 0; i < kVecSize; ++i) largest = max(largest, magnitude_bits(values[i]));
 #pragma unroll
     for (int step = 1; step < kGroupLanes; step *= 2)
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
@@ -37,8 +37,7 @@ class OperandOctet {
   __device__ __forceinline__ void store(int row) const {
     const Matrix& rows = target_.values;
     const int width = static_cast<int>(rows.columns);
-    if (rows.dtype != DType::e4m3)
-      return store_octet<true>(rows.row(row), rows.dtype, column_, width, values_);
+    if (rows.dtype != DType::e4m3) return store_vec<true>(rows.row(row), rows.dtype, column_, width, values_);
     store_quantized<true>(rows.row<E4m3>(row), column_, width, values_, scale_, reciprocal_);
     if (column_ % kGroup == 0 && column_ < width) target_.scale.row<float>(row)[column_ / kGroup] = scale_;
   }
@@ -46,7 +45,7 @@ class OperandOctet {
  private:
   const PackedOperand& target_;
   int column_;
-  Octet values_;
+  Vec8 values_;
   float scale_ = 1;
   float reciprocal_ = 1;
 };
@@ -102,11 +101,11 @@ __global__ void __launch_bounds__(kRowGridThreads)
   ptx::allow_next_kernel();
   reset_claims(target);
   const RoutePlace place = places[token * slots + min(lane, slots - 1)];
-  for_each_item(octets_of(target), [&](int octet) {
-    const int column = octet * kOctet;
-    const RawOctet raw = vector ? load_raw<true>(call.x.row(token), call.x.dtype, column, width)
-                                : load_raw<false>(call.x.row(token), call.x.dtype, column, width);
-    const OperandOctet values(target, column, widen(raw, call.x.dtype));
+  for_each_item(vecs_of(target), [&](int vec) {
+    const int column = vec * kVecSize;
+    const RawVec8 raw = vector ? load_raw<true>(call.x.row(token), call.x.dtype, column, width)
+                               : load_raw<false>(call.x.row(token), call.x.dtype, column, width);
+    const OperandVec8 values(target, column, widen(raw, call.x.dtype));
     for (int slot = 0; slot < slots; ++slot) {
       const int row = __shfl_sync(kAllLanes, place.expert < 0 ? -1 : place.row, slot);
       if (row >= 0) values.store(row);
@@ -126,23 +125,23 @@ __global__ void __launch_bounds__(kRowGridThreads)
   const int live_width = skipped ? 0 : width;
   ptx::wait_for_prior_kernels();
   reset_claims(target);
-  for_each_item(octets_of(target), [&](int octet) {
-    const int column = octet * kOctet;
-    const Octet gate = widen(load_raw<true>(gates.row(row), DType::f32, column, live_width), DType::f32);
-    const Octet up = widen(load_raw<true>(ups.row(row), DType::f32, column, live_width), DType::f32);
-    Octet activated;
+  for_each_item(vecs_of(target), [&](int vec) {
+    const int column = vec * kVecSize;
+    const Vec8 gate = widen(load_raw<true>(gates.row(row), DType::f32, column, live_width), DType::f32);
+    const Vec8 up = widen(load_raw<true>(ups.row(row), DType::f32, column, live_width), DType::f32);
+    Vec8 activated;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       const float value = activate(call.activation, gate[i], up[i]);
       activated[i] = column + i < live_width ? value : 0.0F;
     }
-    if (!skipped) OperandOctet(target, column, activated).store(row);
+    if (!skipped) OperandVec8(target, column, activated).store(row);
     if (call.fc1.data != nullptr) {
-      store_octet<false>(call.fc1.row(route), DType::f32, column, width, gate);
-      store_octet<false>(call.fc1.row<float>(route) + width, DType::f32, column, width, up);
+      store_vec<false>(call.fc1.row(route), DType::f32, column, width, gate);
+      store_vec<false>(call.fc1.row<float>(route) + width, DType::f32, column, width, up);
     }
     if (call.activated.data != nullptr)
-      store_octet<false>(call.activated.row(route), DType::f32, column, width, activated);
+      store_vec<false>(call.activated.row(route), DType::f32, column, width, activated);
   });
 }
 
@@ -152,14 +151,14 @@ void launch_gather(const Call& call, const Packing& packing, const PackedOperand
                    const gemm::Stack& weights, Stream stream) {
   const Prefetch prefetch = Prefetch::of(call, weights);
   const int blocks = call.tokens() + prefetch.blocks_per_slot * call.slots.value;
-  launch_kernel<gather_routes>(row_grid(blocks, octets_of(target)), stream, call, packing.places, target,
-                               whole_aligned_octets(call.x.columns, call.x), prefetch);
+  launch_kernel<gather_routes>(row_grid(blocks, vecs_of(target)), stream, call, packing.places, target,
+                               whole_aligned_vecs(call.x.columns, call.x), prefetch);
 }
 
 void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,
                        const PackedOperand& target, Stream stream) {
-  launch_kernel<activate_routes>(row_grid(call.routes(), octets_of(target)), stream, call, packing.places,
-                                 gate, up, target);
+  launch_kernel<activate_routes>(row_grid(call.routes(), vecs_of(target)), stream, call, packing.places, gate,
+                                 up, target);
 }
 
 }  // namespace samebits::moe

@@ -19,7 +19,7 @@ struct PackedOperand {
 void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target,
                    const gemm::Stack& weights, Stream stream);
 
-// `gate` and `up` are f32, readable in whole aligned octets. It also writes the captures of FC1 and of the
+// `gate` and `up` are f32, readable in whole aligned vectors. It also writes the captures of FC1 and of the
 // activation.
 void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,
                        const PackedOperand& target, Stream stream);

@@ -7,10 +7,10 @@
 namespace samebits {
 
 // The usual kind is asked for once, and not for each value.
-__device__ __forceinline__ Octet activate(const Activation& activation, Octet gate, const Octet& up) {
+__device__ __forceinline__ Vec8 activate(const Activation& activation, Vec8 gate, const Vec8& up) {
   const auto apply = [&](const Activation& known) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) gate[i] = activate(known, gate[i], up[i]);
+    for (int i = 0; i < kVecSize; ++i) gate[i] = activate(known, gate[i], up[i]);
   };
   activation.kind == Activation::Kind::swiglu ? apply({}) : apply(activation);
   return gate;
@@ -28,13 +28,13 @@ __device__ __forceinline__ float quotient_in_range(float x, float divisor) {
 }
 
 // Whether every gate is zero, or from 2^-60 to 32 in magnitude. SiLU's divisor is then from 1 to 2^47.
-__device__ __forceinline__ bool are_moderate(const Octet& gate) {
+__device__ __forceinline__ bool are_moderate(const Vec8& gate) {
   // Doubling drops the sign, and the step down sends zero to the top.
   const auto rank = [](float value) { return 2 * bits_of(value) - 1; };
   std::uint32_t least = rank(gate[0]);
   float most = fabsf(gate[0]);
 #pragma unroll
-  for (int i = 1; i < kOctet; ++i) {
+  for (int i = 1; i < kVecSize; ++i) {
     least = min(least, rank(gate[i]));
     most = fmaxf(most, fabsf(gate[i]));  // It drops a NaN, which gives NaN either way.
   }
@@ -42,18 +42,17 @@ __device__ __forceinline__ bool are_moderate(const Octet& gate) {
 }
 
 // Out of line, so that the usual path is one short run of instructions.
-inline __device__ __noinline__ Octet activate_apart(Activation activation, Octet gate, Octet up) {
+inline __device__ __noinline__ Vec8 activate_apart(Activation activation, Vec8 gate, Vec8 up) {
   return activate(activation, gate, up);
 }
 
 // As activate(), but a NaN has any pattern until it is narrowed.
-__device__ __forceinline__ Octet activate_together(const Activation& activation, Octet gate,
-                                                   const Octet& up) {
+__device__ __forceinline__ Vec8 activate_together(const Activation& activation, Vec8 gate, const Vec8& up) {
   if (__builtin_expect(activation.kind != Activation::Kind::swiglu || !are_moderate(gate), 0)) {
     return activate_apart(activation, gate, up);
   }
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     gate[i] = quotient_in_range(gate[i], elementary::detail::logistic_denominator(gate[i])) * up[i];
   }
   return gate;

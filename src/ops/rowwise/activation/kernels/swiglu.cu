@@ -1,4 +1,4 @@
-// The kernel of SwiGLU: an octet to a thread.
+// The kernel of SwiGLU: eight values to a thread.
 #include "core/matrix.hpp"
 #include "ops/rowwise/activation/kernels/activate.cuh"
 #include "ops/rowwise/activation/op.hpp"
@@ -15,25 +15,24 @@ __global__ void __launch_bounds__(kRowGridThreads)
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   const int width = static_cast<int>(out.columns);
-  for_each_item(ceil_div(width, kOctet), [&](int item) {
-    const int column = item * kOctet;
-    const RawOctet raw_gate = load_raw<Vector>(gate.row(blockIdx.x), gate.dtype, column, width);
-    const RawOctet raw_up = load_raw<Vector>(up.row(blockIdx.x), gate.dtype, column, width);
-    const Octet result =
-        activate_together(activation, widen(raw_gate, gate.dtype), widen(raw_up, gate.dtype));
-    store_octet<Vector>(out.row(blockIdx.x), out.dtype, column, width, result);
+  for_each_item(ceil_div(width, kVecSize), [&](int item) {
+    const int column = item * kVecSize;
+    const RawVec8 raw_gate = load_raw<Vector>(gate.row(blockIdx.x), gate.dtype, column, width);
+    const RawVec8 raw_up = load_raw<Vector>(up.row(blockIdx.x), gate.dtype, column, width);
+    const Vec8 result = activate_together(activation, widen(raw_gate, gate.dtype), widen(raw_up, gate.dtype));
+    store_vec<Vector>(out.row(blockIdx.x), out.dtype, column, width, result);
   });
 }
 
 template <bool Vector>
 void launch_swiglu(const SwiGlu& op, const Launch& launch) {
   const Matrix out = as_matrix(op.out);
-  launch_kernel<swiglu_rows<Vector>>(row_grid(out.rows, ceil_div(out.columns, kOctet)), launch.stream,
+  launch_kernel<swiglu_rows<Vector>>(row_grid(out.rows, ceil_div(out.columns, kVecSize)), launch.stream,
                                      as_matrix(op.gate), as_matrix(op.up), out, op.activation);
 }
 
 bool allows_vectors(const SwiGlu& op) {
-  return whole_aligned_octets(op.out.shape[-1], as_matrix(op.gate), as_matrix(op.up), as_matrix(op.out));
+  return whole_aligned_vecs(op.out.shape[-1], as_matrix(op.gate), as_matrix(op.up), as_matrix(op.out));
 }
 
 }  // namespace

@@ -28,23 +28,23 @@ __global__ void __launch_bounds__(kThreads) activate_and_quantize(Operands op) {
   ptx::allow_next_kernel();
   const int group = blockIdx.x * (kThreads / Lanes) + threadIdx.x / Lanes;
   const int row = op.groups.divide(group);
-  const int column = op.groups.remainder(group) * kFp8Block + threadIdx.x % Lanes * kOctet;
-  const std::byte* gate = ptx::settled(address_of(op.gate.row(row), Type, column));
-  const std::byte* up = ptx::settled(address_of(op.up.row(row), Type, column));
+  const int column = op.groups.remainder(group) * kFp8Block + threadIdx.x % Lanes * kVecSize;
+  const std::byte* gate = ptx::hoisted(address_of(op.gate.row(row), Type, column));
+  const std::byte* up = ptx::hoisted(address_of(op.up.row(row), Type, column));
   Lane lane;
   lane.place(op.quantized, row, column);
   ptx::wait_for_prior_kernels();
 
-  RawOctet gates[Lane::kOctets];
-  RawOctet ups[Lane::kOctets];
+  RawVec8 gates[Lane::kVecs];
+  RawVec8 ups[Lane::kVecs];
 #pragma unroll
-  for (int i = 0; i < Lane::kOctets; ++i) {
+  for (int i = 0; i < Lane::kVecs; ++i) {
     gates[i] = load_raw<Vector>(gate, Type, i * Lane::kStep, lane.columns_left());
     ups[i] = load_raw<Vector>(up, Type, i * Lane::kStep, lane.columns_left());
   }
-  RawOctet results[Lane::kOctets];
+  RawVec8 results[Lane::kVecs];
 #pragma unroll
-  for (int i = 0; i < Lane::kOctets; ++i) {
+  for (int i = 0; i < Lane::kVecs; ++i) {
     results[i] = narrowed(activate_together(op.activation, widen(gates[i], Type), widen(ups[i], Type)), Type);
   }
   lane.quantize(results, Type);
@@ -56,7 +56,7 @@ void launch_groups(const SwiGluQuantize& op, const Launch& launch) {
                           Divisor::of(static_cast<int>(op.scale.shape[-1])), op.activation};
   const Grid grid{.blocks = dim3(ceil_div(op.scale.elements(), kThreads / Lanes)),
                   .threads = dim3(kThreads),
-                  .shared_bytes = Lanes == kGroupOctets ? kSharedBytesBesideGemm : 0};
+                  .shared_bytes = Lanes == kGroupVecs ? kSharedBytesBesideGemm : 0};
   if (op.gate.dtype == DType::bf16) {
     launch_kernel<activate_and_quantize<DType::bf16, Lanes, Vector>>(grid, launch.stream, operands);
   } else {
@@ -65,7 +65,7 @@ void launch_groups(const SwiGluQuantize& op, const Launch& launch) {
 }
 
 bool allows_vectors(const SwiGluQuantize& op) {
-  return whole_aligned_octets(op.gate.shape[-1], as_matrix(op.gate), as_matrix(op.up)) &&
+  return whole_aligned_vecs(op.gate.shape[-1], as_matrix(op.gate), as_matrix(op.up)) &&
          QuantizedRows::of(op).allow_vectors();
 }
 

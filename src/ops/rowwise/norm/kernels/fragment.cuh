@@ -6,16 +6,16 @@
 
 namespace samebits {
 
-// One thread's octet of one row, through the steps of the norm. `Eager` spends registers on latency: it has
+// One thread's vector of one row, through the steps of the norm. `Eager` spends registers on latency: it has
 // its addresses ready before the wait, and loads the weight together with x.
 template <bool Vector, bool Eager = false>
-class NormShare {
+class NormFragment {
  public:
   __device__ __forceinline__ void place(const NormOperands& op, unsigned row, int column) {
     const auto address_in = [&](const HeadRows& rows) {
       std::byte* address =
           rows.row(row / op.heads, row % op.heads) + (column << (rows.dtype == DType::f32 ? 2 : 1));
-      return Eager ? ptx::settled(address) : address;
+      return Eager ? ptx::hoisted(address) : address;
     };
     x_ = address_in(op.x);
     delta_ = address_in(op.delta);
@@ -42,9 +42,9 @@ class NormShare {
   __device__ __forceinline__ float add_and_sum(const NormOperands& op) {
     values_ = widen(raw_x_, op.x.dtype);
     if (op.delta.data != nullptr) {
-      const Octet delta = widen(raw_delta_, op.delta.dtype);
+      const Vec8 delta = widen(raw_delta_, op.delta.dtype);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) values_[i] += delta[i];
+      for (int i = 0; i < kVecSize; ++i) values_[i] += delta[i];
     }
     if (!Eager) load_weight(op);
     return chain_of_squares(values_);
@@ -52,16 +52,16 @@ class NormShare {
 
   // What the sum does not need, for while it is on its way.
   __device__ __forceinline__ void store_residual(const NormOperands& op) {
-    if (op.delta.data != nullptr) store_octet<Vector>(x_, DType::f32, 0, columns_left_, values_);
+    if (op.delta.data != nullptr) store_vec<Vector>(x_, DType::f32, 0, columns_left_, values_);
     if (Eager) weights_ = widen(raw_weight_, op.weight.dtype);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Octet result(const NormOperands& op, float inverse) const {
+  [[nodiscard]] __device__ __forceinline__ Vec8 result(const NormOperands& op, float inverse) const {
     return normalized(values_, inverse, Eager ? weights_ : widen(raw_weight_, op.weight.dtype));
   }
 
-  __device__ __forceinline__ void store(const Octet& result, DType dtype) const {
-    store_octet<Vector>(out_, dtype, 0, columns_left_, result);
+  __device__ __forceinline__ void store(const Vec8& result, DType dtype) const {
+    store_vec<Vector>(out_, dtype, 0, columns_left_, result);
   }
 
  private:
@@ -74,11 +74,11 @@ class NormShare {
   const std::byte* weight_;
   std::byte* out_;
   int columns_left_;  // Zero past the last row.
-  RawOctet raw_x_;
-  RawOctet raw_delta_;
-  RawOctet raw_weight_;
-  Octet values_;
-  Octet weights_;
+  RawVec8 raw_x_;
+  RawVec8 raw_delta_;
+  RawVec8 raw_weight_;
+  Vec8 values_;
+  Vec8 weights_;
 };
 
 }  // namespace samebits

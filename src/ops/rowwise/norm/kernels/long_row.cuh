@@ -11,22 +11,22 @@
 
 namespace samebits::norm {
 
-inline constexpr int kWarpColumns = kWarpLanes * kOctet;
+inline constexpr int kWarpColumns = kWarpLanes * kVecSize;
 inline constexpr int kMaxThreads = 1024;
 inline constexpr int kMaxClusterBlocks = 8;
 inline constexpr unsigned kMaxClusterRows = 65536;
 
 // The schedules.
 struct Block {
-  static constexpr int kOctets = 1;  // Of a thread.
+  static constexpr int kVecs = 1;  // Of a thread.
   static constexpr bool kVector = true;
   static constexpr bool kResidual = false;  // For latency, where x and any delta are f32 matrices.
   static constexpr bool kCluster = false;
 };
-struct BlockTwoOctets : Block {
-  static constexpr int kOctets = 2;
+struct BlockTwoVecs : Block {
+  static constexpr int kVecs = 2;
 };
-struct BlockScalar : BlockTwoOctets {
+struct BlockScalar : BlockTwoVecs {
   static constexpr bool kVector = false;
 };
 struct ResidualBlock : Block {
@@ -37,13 +37,13 @@ struct ResidualCluster : ResidualBlock {
   static constexpr bool kCluster = true;
 };
 
-static_assert(BlockScalar::kOctets * kMaxThreads * kOctet == kMaxNormWidth, "it must take every row");
+static_assert(BlockScalar::kVecs * kMaxThreads * kVecSize == kMaxNormWidth, "it must take every row");
 
 // `block_columns` is how much of a row each block of a cluster takes.
 template <class Schedule>
 bool takes(const NormOperands& op, int block_columns = 0) {
-  if (op.width > Schedule::kOctets * kMaxThreads * kOctet) return false;
-  if (Schedule::kVector && !whole_aligned_octets(op.width, op.x, op.delta, op.weight, op.out)) return false;
+  if (op.width > Schedule::kVecs * kMaxThreads * kVecSize) return false;
+  if (Schedule::kVector && !whole_aligned_vecs(op.width, op.x, op.delta, op.weight, op.out)) return false;
   if (Schedule::kResidual && (op.x.dtype != DType::f32 || op.delta.dtype != DType::f32 || op.heads > 1))
     return false;
   if constexpr (Schedule::kCluster) {
@@ -59,7 +59,7 @@ Grid grid_of(const NormOperands& op, int block_columns) {
   const int columns = Schedule::kCluster ? block_columns : op.width;
   const unsigned blocks = ceil_div(op.width, columns);
   return {.blocks = dim3(op.rows * blocks),
-          .threads = dim3(ceil_div(columns, Schedule::kOctets * kWarpColumns) * kWarpLanes),
+          .threads = dim3(ceil_div(columns, Schedule::kVecs * kWarpColumns) * kWarpLanes),
           .shared_bytes = Schedule::kResidual ? kSharedBytesBesideGemm : 0,
           .cluster = blocks};
 }
@@ -69,7 +69,7 @@ template <class Schedule>
 class RowSum {
  public:
   struct Shared {
-    alignas(16) float sums[Schedule::kOctets * kWarpLanes];
+    alignas(16) float sums[Schedule::kVecs * kWarpLanes];
     ptx::Barrier landed;
   };
 
@@ -80,9 +80,9 @@ class RowSum {
         warps_(blocks * blockDim.x / kWarpLanes),
         blocks_(blocks) {
 #pragma unroll
-    for (int i = 0; i < Schedule::kOctets; ++i) {
+    for (int i = 0; i < Schedule::kVecs; ++i) {
       const unsigned run = i * kWarpLanes + threadIdx.x;
-      if (threadIdx.x < kWarpLanes && run >= Schedule::kOctets * warps_) shared.sums[run] = 0;
+      if (threadIdx.x < kWarpLanes && run >= Schedule::kVecs * warps_) shared.sums[run] = 0;
     }
     if constexpr (Schedule::kCluster) {
       if (threadIdx.x == 0) {
@@ -99,12 +99,12 @@ class RowSum {
     }
   }
 
-  __device__ __forceinline__ void post(int octet, float chain) const {
+  __device__ __forceinline__ void post(int vec, float chain) const {
     const float sum = tree_over_lanes(chain);
     if constexpr (Schedule::kCluster) {
       if (lane() < blocks_) ptx::send_word_to_block(target_, sum, target_barrier_);
     } else if (lane() == 0) {
-      shared_.sums[octet * warps_ + warp_] = sum;
+      shared_.sums[vec * warps_ + warp_] = sum;
     }
   }
 
@@ -116,7 +116,7 @@ class RowSum {
       __syncthreads();
     }
     // An addition is far quicker than a shuffle, so each lane does three levels alone.
-    constexpr int kLanes = Schedule::kOctets * kWarpLanes / kOctet;
+    constexpr int kLanes = Schedule::kVecs * kWarpLanes / kVecSize;
     const auto* quads = reinterpret_cast<const float4*>(shared_.sums) + lane() % kLanes * 2;
     const auto tree = [](float4 quad) { return (quad.x + quad.y) + (quad.z + quad.w); };
     return tree_over_lanes(tree(quads[0]) + tree(quads[1]), kLanes);
@@ -137,7 +137,7 @@ class RowSum {
 template <class Schedule>
 class LongRow {
  public:
-  static constexpr int kOctets = Schedule::kOctets;
+  static constexpr int kVecs = Schedule::kVecs;
   using Shared = typename RowSum<Schedule>::Shared;
 
   __device__ __forceinline__ LongRow(const NormOperands& op, Shared& shared)
@@ -148,34 +148,34 @@ class LongRow {
       op_.heads = 1;
     }
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      shares_[i].place(op_, row(), column(i));
-      if (row() == 0) shares_[i].prefetch_weight();
+    for (int i = 0; i < kVecs; ++i) {
+      fragments_[i].place(op_, row(), column(i));
+      if (row() == 0) fragments_[i].prefetch_weight();
     }
   }
 
   static __device__ __forceinline__ unsigned row() {
     return Schedule::kCluster ? ptx::cluster_index() : blockIdx.x;
   }
-  static __device__ __forceinline__ int column(int octet) { return (octet * blockDim.x + thread()) * kOctet; }
+  static __device__ __forceinline__ int column(int vec) { return (vec * blockDim.x + thread()) * kVecSize; }
 
   // Updates the residual, and returns 1 / rms.
   __device__ __forceinline__ float inverse() {
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) shares_[i].start_loads(op_);
+    for (int i = 0; i < kVecs; ++i) fragments_[i].start_loads(op_);
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      sum_.post(i, shares_[i].add_and_sum(op_));
-      shares_[i].store_residual(op_);
+    for (int i = 0; i < kVecs; ++i) {
+      sum_.post(i, fragments_[i].add_and_sum(op_));
+      fragments_[i].store_residual(op_);
     }
     return inverse_rms(sum_.total(), op_.width, op_.epsilon);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Octet result(int octet, float inverse) const {
-    return shares_[octet].result(op_, inverse);
+  [[nodiscard]] __device__ __forceinline__ Vec8 result(int vec, float inverse) const {
+    return fragments_[vec].result(op_, inverse);
   }
-  __device__ __forceinline__ void store(int octet, const Octet& result, DType dtype) const {
-    shares_[octet].store(result, dtype);
+  __device__ __forceinline__ void store(int vec, const Vec8& result, DType dtype) const {
+    fragments_[vec].store(result, dtype);
   }
 
  private:
@@ -185,7 +185,7 @@ class LongRow {
 
   NormOperands op_;
   RowSum<Schedule> sum_;
-  NormShare<Schedule::kVector, Schedule::kResidual> shares_[kOctets];
+  NormFragment<Schedule::kVector, Schedule::kResidual> fragments_[kVecs];
 };
 
 }  // namespace samebits::norm

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMaxThreads) normalize_long_row(NormOperands o
 
   const float inverse = row.inverse();
 #pragma unroll
-  for (int i = 0; i < Schedule::kOctets; ++i) row.store(i, row.result(i, inverse), op.out.dtype);
+  for (int i = 0; i < Schedule::kVecs; ++i) row.store(i, row.result(i, inverse), op.out.dtype);
 }
 
 // Half a warp holds a group.
@@ -27,18 +27,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ typename LongRow<Schedule>::Shared shared;
   ptx::allow_next_kernel();
   LongRow<Schedule> row(op, shared);
-  GroupLane<kGroupOctets, Schedule::kVector> lane;
+  GroupLane<kGroupVecs, Schedule::kVector> lane;
   if (Schedule::kResidual) lane.place(quantized, row.row(), row.column(0));
   ptx::wait_for_prior_kernels();
 
   const float inverse = row.inverse();
 #pragma unroll
-  for (int i = 0; i < Schedule::kOctets; ++i) {
+  for (int i = 0; i < Schedule::kVecs; ++i) {
     if (!Schedule::kResidual) lane.place(quantized, row.row(), row.column(i));
-    const Octet result = row.result(i, inverse);
+    const Vec8 result = row.result(i, inverse);
     const auto finish = [&](DType dtype) {
       if (op.out.data != nullptr) row.store(i, result, dtype);
-      const RawOctet raw[] = {narrowed(result, dtype)};
+      const RawVec8 raw[] = {narrowed(result, dtype)};
       lane.quantize(raw, dtype);
     };
     // One test of the type, and not one in each step.

@@ -39,7 +39,7 @@ constexpr Variant<RmsNormQuantize> kVariants[] = {
     variant<ResidualBlock>("residual_block"),
     only_in(Sets::hopper, variant<ResidualCluster, 1024>("residual_cluster_1024")),
     only_in(Sets::hopper, variant<ResidualCluster, 512>("residual_cluster_512")),
-    variant<BlockTwoOctets>("block_two_octets"),
+    variant<BlockTwoVecs>("block_two_octets"),
     variant<BlockScalar>("block_scalar"),
 };
 

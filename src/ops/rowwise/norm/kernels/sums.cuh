@@ -1,4 +1,4 @@
-// The sum of squares in kernels. A thread's octet is one chain of the order, and butterflies over adjacent
+// The sum of squares in kernels. A thread's vector is one chain of the order, and butterflies over adjacent
 // lanes, then adjacent warps, are its tree. Absent columns add +0, which changes no sum of squares.
 #pragma once
 
@@ -7,12 +7,12 @@
 
 namespace samebits {
 
-static_assert(kNormChain == kOctet, "a thread sums one chain");
+static_assert(kNormChain == kVecSize, "a thread sums one chain");
 
-__device__ __forceinline__ float chain_of_squares(const Octet& x) {
+__device__ __forceinline__ float chain_of_squares(const Vec8& x) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) sum = fmaf(x[i], x[i], sum);
+  for (int i = 0; i < kVecSize; ++i) sum = fmaf(x[i], x[i], sum);
   return sum;
 }
 
@@ -25,9 +25,9 @@ __device__ __forceinline__ float tree_over_lanes(float sum, int lanes = kWarpLan
   return sum;
 }
 
-__device__ __forceinline__ Octet normalized(Octet x, float inverse, const Octet& weight) {
+__device__ __forceinline__ Vec8 normalized(Vec8 x, float inverse, const Vec8& weight) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) x[i] = normalized(x[i], inverse, weight[i]);
+  for (int i = 0; i < kVecSize; ++i) x[i] = normalized(x[i], inverse, weight[i]);
   return x;
 }
 

@@ -1,4 +1,4 @@
-// The kernels of attention's output gate: an octet to a thread.
+// The kernels of attention's output gate: eight values to a thread.
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
 #include "ops/rowwise/activation/kernels/activate.cuh"
@@ -15,20 +15,20 @@ namespace {
 constexpr int kQuantizeThreads = 128;
 
 // Out of line, so that the usual path is one short run of instructions.
-__device__ __noinline__ Octet sigmoids_apart(Octet gate) {
+__device__ __noinline__ Vec8 sigmoids_apart(Vec8 gate) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) gate[i] = elementary::sigmoid(gate[i]);
+  for (int i = 0; i < kVecSize; ++i) gate[i] = elementary::sigmoid(gate[i]);
   return gate;
 }
 
-__device__ __forceinline__ Octet sigmoids(Octet gate) {
+__device__ __forceinline__ Vec8 sigmoids(Vec8 gate) {
   // The divisors are then from 1 to 2^47. A NaN fails the test.
   bool in_range = true;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) in_range &= gate[i] >= -32.0F;
+  for (int i = 0; i < kVecSize; ++i) in_range &= gate[i] >= -32.0F;
   if (__builtin_expect(!in_range, 0)) return sigmoids_apart(gate);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     gate[i] = quotient_in_range(1.0F, elementary::detail::logistic_denominator(gate[i]));
   }
   return gate;
@@ -55,25 +55,27 @@ struct Inputs {
 
 // Zeros if no columns are left.
 template <DType Type>
-__device__ __forceinline__ Octet load_gated(const std::byte* attended, const std::byte* gate,
-                                            int columns_left) {
-  const RawOctet raw_gate = load_raw<true>(gate, Type, 0, columns_left);
-  const RawOctet raw_attended = load_raw<true>(attended, Type, 0, columns_left);
-  const Octet factors = sigmoids(widen(raw_gate, Type));
-  Octet values = widen(raw_attended, Type);
+__device__ __forceinline__ Vec8 load_gated(const std::byte* attended, const std::byte* gate,
+                                           int columns_left) {
+  const RawVec8 raw_gate = load_raw<true>(gate, Type, 0, columns_left);
+  const RawVec8 raw_attended = load_raw<true>(attended, Type, 0, columns_left);
+  const Vec8 factors = sigmoids(widen(raw_gate, Type));
+  Vec8 values = widen(raw_attended, Type);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] *= factors[i];
+  for (int i = 0; i < kVecSize; ++i) values[i] *= factors[i];
   return values;
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(kRowGridThreads) gate_heads(Inputs inputs, HeadRows out, int octets) {
+__global__ void __launch_bounds__(kRowGridThreads) gate_heads(Inputs inputs, HeadRows out, int vecs) {
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
-  for_each_item(octets, [&](int item) {
-    const auto own = [&](const HeadRows& rows) { return inputs.address_in(rows, blockIdx.x, item * kOctet); };
-    store_octet<true>(own(out), out.dtype, 0, kOctet,
-                      load_gated<Type>(own(inputs.attended), own(inputs.gate), kOctet));
+  for_each_item(vecs, [&](int item) {
+    const auto own = [&](const HeadRows& rows) {
+      return inputs.address_in(rows, blockIdx.x, item * kVecSize);
+    };
+    store_vec<true>(own(out), out.dtype, 0, kVecSize,
+                    load_gated<Type>(own(inputs.attended), own(inputs.gate), kVecSize));
   });
 }
 
@@ -82,31 +84,31 @@ template <DType Type>
 __global__ void __launch_bounds__(kQuantizeThreads)
     gate_heads_and_quantize(Inputs inputs, QuantizedRows quantized, Divisor groups) {
   ptx::allow_next_kernel();
-  const int group = blockIdx.x * (kQuantizeThreads / kGroupOctets) + threadIdx.x / kGroupOctets;
+  const int group = blockIdx.x * (kQuantizeThreads / kGroupVecs) + threadIdx.x / kGroupVecs;
   const int row = groups.divide(group);
-  const int column = groups.remainder(group) * kFp8Block + threadIdx.x % kGroupOctets * kOctet;
-  const std::byte* attended = ptx::settled(inputs.address_in(inputs.attended, row, column));
-  const std::byte* gate = ptx::settled(inputs.address_in(inputs.gate, row, column));
-  GroupLane<kGroupOctets, true> lane;
+  const int column = groups.remainder(group) * kFp8Block + threadIdx.x % kGroupVecs * kVecSize;
+  const std::byte* attended = ptx::hoisted(inputs.address_in(inputs.attended, row, column));
+  const std::byte* gate = ptx::hoisted(inputs.address_in(inputs.gate, row, column));
+  GroupLane<kGroupVecs, true> lane;
   lane.place(quantized, row, column);
   ptx::wait_for_prior_kernels();
 
-  const RawOctet gated[] = {narrowed(load_gated<Type>(attended, gate, lane.columns_left()), Type)};
+  const RawVec8 gated[] = {narrowed(load_gated<Type>(attended, gate, lane.columns_left()), Type)};
   lane.quantize(gated, Type);
 }
 
 void launch_gate(const OutputGate& op, const Launch& launch) {
-  const int octets = static_cast<int>(op.out.shape[1] * op.out.shape[2] / kOctet);
-  const Grid grid = row_grid(op.out.shape[0], octets);
+  const int vecs = static_cast<int>(op.out.shape[1] * op.out.shape[2] / kVecSize);
+  const Grid grid = row_grid(op.out.shape[0], vecs);
   if (op.gate.dtype == DType::bf16) {
-    launch_kernel<gate_heads<DType::bf16>>(grid, launch.stream, Inputs::of(op), as_head_rows(op.out), octets);
+    launch_kernel<gate_heads<DType::bf16>>(grid, launch.stream, Inputs::of(op), as_head_rows(op.out), vecs);
   } else {
-    launch_kernel<gate_heads<DType::f16>>(grid, launch.stream, Inputs::of(op), as_head_rows(op.out), octets);
+    launch_kernel<gate_heads<DType::f16>>(grid, launch.stream, Inputs::of(op), as_head_rows(op.out), vecs);
   }
 }
 
 void launch_quantizing(const OutputGateQuantize& op, const Launch& launch) {
-  const Grid grid{.blocks = dim3(ceil_div(op.scale.elements(), kQuantizeThreads / kGroupOctets)),
+  const Grid grid{.blocks = dim3(ceil_div(op.scale.elements(), kQuantizeThreads / kGroupVecs)),
                   .threads = dim3(kQuantizeThreads),
                   .shared_bytes = kSharedBytesBesideGemm};
   const Inputs inputs = Inputs::of(op);

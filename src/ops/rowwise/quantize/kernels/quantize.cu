@@ -22,7 +22,7 @@ Operands operands_of(const Fp8QuantizeWeight& op) { return {QuantizedRows::of(op
 template <class Op>
 bool allows_vectors(const Op& op) {
   const Operands operands = operands_of(op);
-  return whole_aligned_octets(operands.x.columns, operands.x) && operands.allow_vectors();
+  return whole_aligned_vecs(operands.x.columns, operands.x) && operands.allow_vectors();
 }
 
 // `Lanes` adjacent lanes share a group.
@@ -32,17 +32,17 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(Operands op) {
   const unsigned index = blockIdx.x * (kGroupThreads / Lanes) + threadIdx.x / Lanes;
   const unsigned row = index / static_cast<unsigned>(op.scale.columns);
   const unsigned group = index % static_cast<unsigned>(op.scale.columns);
-  const unsigned column = group * kGroup + threadIdx.x % Lanes * kOctet;
-  const std::byte* x = ptx::settled(address_of(op.x.row(row), Type, column));
+  const unsigned column = group * kGroup + threadIdx.x % Lanes * kVecSize;
+  const std::byte* x = ptx::hoisted(address_of(op.x.row(row), Type, column));
   Lane lane;
   lane.place(op, row, column);
   ptx::wait_for_prior_kernels();
   // Any sooner, and waiting kernels would fill the GPU, leaving the next one only a few crowded SMs.
   ptx::allow_next_kernel();
 
-  RawOctet raw[Lane::kOctets];
+  RawVec8 raw[Lane::kVecs];
 #pragma unroll
-  for (int i = 0; i < Lane::kOctets; ++i)
+  for (int i = 0; i < Lane::kVecs; ++i)
     raw[i] = load_raw<Vector>(x, Type, i * Lane::kStep, lane.columns_left());
   lane.quantize(raw, Type);
 }
@@ -64,23 +64,21 @@ void launch_groups(const Fp8Quantize& op, const Launch& launch) {
 // A block of threads holds one block of weights in its registers.
 template <bool Vector>
 __global__ void __launch_bounds__(kWeightThreads) quantize_blocks(Operands op) {
-  constexpr int kRowsAtOnce = kWeightThreads / kGroupOctets;
-  constexpr int kOctets = kGroup / kRowsAtOnce;
+  constexpr int kRowsAtOnce = kWeightThreads / kGroupVecs;
+  constexpr int kVecs = kGroup / kRowsAtOnce;
   constexpr int kWarps = kWeightThreads / kWarpLanes;
   __shared__ std::uint32_t warp_largest[kWarps];
   ptx::allow_next_kernel();
   const unsigned block_row = blockIdx.x / static_cast<unsigned>(op.scale.columns);
   const unsigned block_column = blockIdx.x % static_cast<unsigned>(op.scale.columns);
-  const int column = block_column * kGroup + threadIdx.x % kGroupOctets * kOctet;
-  const auto row = [&](int octet) {
-    return block_row * kGroup + octet * kRowsAtOnce + threadIdx.x / kGroupOctets;
-  };
-  const auto width = [&](int octet) { return row(octet) < op.x.rows ? static_cast<int>(op.x.columns) : 0; };
+  const int column = block_column * kGroup + threadIdx.x % kGroupVecs * kVecSize;
+  const auto row = [&](int vec) { return block_row * kGroup + vec * kRowsAtOnce + threadIdx.x / kGroupVecs; };
+  const auto width = [&](int vec) { return row(vec) < op.x.rows ? static_cast<int>(op.x.columns) : 0; };
   ptx::wait_for_prior_kernels();
 
-  RawOctet raw[kOctets];
+  RawVec8 raw[kVecs];
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) raw[i] = load_raw<Vector>(op.x.row(row(i)), op.x.dtype, column, width(i));
+  for (int i = 0; i < kVecs; ++i) raw[i] = load_raw<Vector>(op.x.row(row(i)), op.x.dtype, column, width(i));
   const std::uint32_t in_warp = __reduce_max_sync(kAllLanes, largest_magnitude(raw, op.x.dtype));
   if (threadIdx.x % kWarpLanes == 0) warp_largest[threadIdx.x / kWarpLanes] = in_warp;
   __syncthreads();
@@ -88,7 +86,7 @@ __global__ void __launch_bounds__(kWeightThreads) quantize_blocks(Operands op) {
   const float reciprocal = 1.0F / scale;
   if (threadIdx.x == 0) op.scale.row<float>(block_row)[block_column] = scale;
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
+  for (int i = 0; i < kVecs; ++i) {
     store_quantized<Vector>(op.q.row<E4m3>(row(i)), column, width(i), widen(raw[i], op.x.dtype), scale,
                             reciprocal);
   }

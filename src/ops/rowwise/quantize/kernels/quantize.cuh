@@ -14,16 +14,16 @@ namespace samebits {
 
 // The largest magnitude_bits() among the values. 16-bit values are compared two at a time, before widening.
 template <int Count>
-__device__ __forceinline__ std::uint32_t largest_magnitude(const RawOctet (&raw)[Count], DType dtype) {
+__device__ __forceinline__ std::uint32_t largest_magnitude(const RawVec8 (&raw)[Count], DType dtype) {
   std::uint32_t largest = 0;
   if (dtype == DType::f32) {
 #pragma unroll
-    for (int i = 0; i < Count * kOctet; ++i) {
-      largest = max(largest, magnitude_bits(float_from_bits(raw[i / kOctet].words[i % kOctet])));
+    for (int i = 0; i < Count * kVecSize; ++i) {
+      largest = max(largest, magnitude_bits(float_from_bits(raw[i / kVecSize].words[i % kVecSize])));
     }
     return largest;
   }
-  constexpr int kWords = kOctet / 2;
+  constexpr int kWords = kVecSize / 2;
 #pragma unroll
   for (int i = 0; i < Count * kWords; ++i) {
     largest = __vmaxu2(largest, raw[i / kWords].words[i % kWords] & 0x7FFF7FFF);
@@ -43,15 +43,15 @@ __device__ __forceinline__ std::uint16_t narrow_fp8_pair(float low, float high) 
 #endif
 }
 
-// Stores octet / scale as e4m3 in the columns before `width`. Vector needs rows aligned to 8 bytes.
+// Stores vec / scale as e4m3 in the columns before `width`. `Vector` needs rows aligned to 8 bytes.
 template <bool Vector>
-__device__ __forceinline__ void store_quantized(E4m3* row, int column, int width, const Octet& octet,
+__device__ __forceinline__ void store_quantized(E4m3* row, int column, int width, const Vec8& vec,
                                                 float scale, float reciprocal) {
-  std::uint32_t pairs[kOctet / 2];
+  std::uint32_t pairs[kVecSize / 2];
 #pragma unroll
-  for (int i = 0; i < kOctet; i += 2) {
-    pairs[i / 2] = narrow_fp8_pair(corrected_quotient(octet[i], scale, reciprocal),
-                                   corrected_quotient(octet[i + 1], scale, reciprocal));
+  for (int i = 0; i < kVecSize; i += 2) {
+    pairs[i / 2] = narrow_fp8_pair(corrected_quotient(vec[i], scale, reciprocal),
+                                   corrected_quotient(vec[i + 1], scale, reciprocal));
   }
   if constexpr (Vector) {
     if (column < width) {
@@ -59,13 +59,13 @@ __device__ __forceinline__ void store_quantized(E4m3* row, int column, int width
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       if (column + i < width) row[column + i] = {static_cast<std::uint8_t>(pairs[i / 2] >> (i % 2 * 8))};
     }
   }
 }
 
-inline constexpr int kGroupOctets = kFp8Block / kOctet;
+inline constexpr int kGroupVecs = kFp8Block / kVecSize;
 
 struct QuantizedRows {
   Matrix q;
@@ -79,18 +79,18 @@ struct QuantizedRows {
   [[nodiscard]] bool allow_vectors() const { return q.rows_aligned(sizeof(uint2)); }
 };
 
-// One of the `Lanes` lanes of a group. They take its octets in turn, so that every access covers whole
+// One of the `Lanes` lanes of a group. They take its vectors in turn, so that every access covers whole
 // sectors.
 template <int Lanes, bool Vector>
 class GroupLane {
  public:
-  static constexpr int kOctets = kGroupOctets / Lanes;
-  static constexpr int kStep = Lanes * kOctet;  // Columns from one octet of a lane to its next.
+  static constexpr int kVecs = kGroupVecs / Lanes;
+  static constexpr int kStep = Lanes * kVecSize;  // Columns from one vector of a lane to its next.
 
-  // `column` is that of its first octet. Past the last row it stores nothing.
+  // `column` is that of its first vector. Past the last row it stores nothing.
   __device__ __forceinline__ void place(const QuantizedRows& rows, unsigned row, unsigned column) {
-    q_ = ptx::settled(rows.q.row<E4m3>(row) + column);
-    scale_ = ptx::settled(rows.scale.row<float>(row) + column / kFp8Block);
+    q_ = ptx::hoisted(rows.q.row<E4m3>(row) + column);
+    scale_ = ptx::hoisted(rows.scale.row<float>(row) + column / kFp8Block);
     columns_left_ = row < rows.q.rows ? static_cast<int>(rows.q.columns - column) : 0;
     ue8m0_ = rows.ue8m0;
   }
@@ -98,12 +98,12 @@ class GroupLane {
   [[nodiscard]] __device__ __forceinline__ int columns_left() const { return columns_left_; }
 
   // For a whole warp. Columns past the row's end must hold zeros, unless the group is not finite anyway.
-  __device__ __forceinline__ void quantize(const RawOctet (&raw)[kOctets], DType dtype) const {
+  __device__ __forceinline__ void quantize(const RawVec8 (&raw)[kVecs], DType dtype) const {
     const float scale = fp8_scale(largest_in_group(largest_magnitude(raw, dtype)), ue8m0_);
     const float reciprocal = 1.0F / scale;
     if (threadIdx.x % Lanes == 0 && columns_left_ > 0) *scale_ = scale;
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
+    for (int i = 0; i < kVecs; ++i) {
       store_quantized<Vector>(q_, i * kStep, columns_left_, widen(raw[i], dtype), scale, reciprocal);
     }
   }

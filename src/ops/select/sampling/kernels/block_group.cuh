@@ -14,7 +14,7 @@ inline constexpr int kWarps = 16;
 inline constexpr int kThreads = kWarps * kWarpLanes;
 inline constexpr int kMaxBlocks = 8;  // The largest cluster that needs no opting in.
 
-struct TeamMemory {
+struct BlockGroupMemory {
   struct Slot {
     float4 quads[2];
   };
@@ -29,10 +29,10 @@ struct TeamMemory {
 // One block, or a cluster. Values travel as asynchronous stores, because a cluster's barrier would empty L1,
 // which holds the row.
 template <bool Clustered>
-class Team {
+class BlockGroup {
  public:
   // `blocks` is the cluster's size, a power of two.
-  __device__ __forceinline__ Team(TeamMemory& memory, int blocks)
+  __device__ __forceinline__ BlockGroup(BlockGroupMemory& memory, int blocks)
       : memory_(memory), blocks_(blocks), block_(static_cast<int>(blockIdx.x) & (blocks - 1)) {
     if constexpr (Clustered) {
       if (threadIdx.x == 0) {
@@ -84,14 +84,14 @@ class Team {
     return unpacked<T>(memory_.result);
   }
 
-  // One block's part of the last combine(), in a team of several.
+  // One block's part of the last combine(), in a group of several.
   template <class T>
   [[nodiscard]] __device__ __forceinline__ T part_of(int block) const {
     return unpacked<T>(memory_.inboxes[(round_ - 1) & 1][block]);
   }
 
  private:
-  using Slot = TeamMemory::Slot;
+  using Slot = BlockGroupMemory::Slot;
 
   template <class T>
   static __device__ __forceinline__ Slot packed(const T& value) {
@@ -127,7 +127,7 @@ class Team {
     return lane < blocks_ ? unpacked<T>(inbox[lane]) : T::none();
   }
 
-  TeamMemory& memory_;
+  BlockGroupMemory& memory_;
   int blocks_;
   int block_;
   int round_ = 0;

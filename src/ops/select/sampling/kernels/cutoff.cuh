@@ -73,7 +73,7 @@ class CutoffSearch {
 
   // The fewest of the best tokens that reach the goal, or else all from `low` up. None is above `high`.
   template <bool Vector, bool Clustered>
-  __device__ __forceinline__ Kept find(const Team<Clustered>& team, const Tokens<Vector>& tokens,
+  __device__ __forceinline__ Kept find(const BlockGroup<Clustered>& group, const Tokens<Vector>& tokens,
                                        const Softmax& softmax, Key low, Key high, Tally goal) {
     // Most keys are those of logits near zero, so the first pass looks only at eight octaves below the best.
     constexpr Key kFirstReach = (Key{8} << (23 + kIdBits)) - 1;
@@ -85,7 +85,7 @@ class CutoffSearch {
       tokens.for_each(from, high, [&](Key key) {
         bins.add(static_cast<unsigned>((high - key) >> shift), softmax.mass(logit_of(key)));
       });
-      const Finding found = finish_pass(team, above, goal);
+      const Finding found = finish_pass(group, above, goal);
       if (found.through.reaches(goal)) {
         high -= Key{found.bin} << shift;
         low = from = high - min(high - from, (Key{1} << shift) - 1);
@@ -104,14 +104,15 @@ class CutoffSearch {
 
  private:
   template <bool Clustered>
-  __device__ __forceinline__ Finding finish_pass(const Team<Clustered>& team, Tally above, Tally goal) {
+  __device__ __forceinline__ Finding finish_pass(const BlockGroup<Clustered>& group, Tally above,
+                                                 Tally goal) {
     const unsigned bin = threadIdx.x;
-    team.sync();
+    group.sync();
     Tally mine{};
     if (bin < kBins) {
 #pragma unroll 4
-      for (int block = 0; block < team.blocks(); ++block) {
-        mine = mine + team.in_block(memory_.bins[parity_], block).at(bin);
+      for (int block = 0; block < group.blocks(); ++block) {
+        mine = mine + group.in_block(memory_.bins[parity_], block).at(bin);
       }
       memory_.bins[parity_ ^ 1].clear(bin);
     }

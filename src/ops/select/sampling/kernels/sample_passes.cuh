@@ -1,4 +1,4 @@
-// The sampler's passes over a row, each of which ends with the whole team knowing its result.
+// The sampler's passes over a row, each of which ends with the whole block group knowing its result.
 #pragma once
 
 #include <cstdint>
@@ -44,12 +44,12 @@ __device__ __forceinline__ Rank rank_reached_by(int count, Rank mine) {
 
 // For a row that is cut, enough tokens reach Peak::list_from, or else all finite ones do.
 template <bool Vector, bool Clustered>
-__device__ __forceinline__ Peak find_peak(Team<Clustered>& team, const RowShare<Vector>& row,
+__device__ __forceinline__ Peak find_peak(BlockGroup<Clustered>& group, const RowSlice<Vector>& row,
                                           const Settings& asked) {
   float best = -kInfinity;
   float second = -kInfinity;
   bool has_nan = false;
-  row.fetch_each_octet([&](const Octet& logits, int /*first*/) {
+  row.fetch_each_vec([&](const Vec8& logits, int /*first*/) {
 #pragma unroll
     for (const float logit : logits.values) {
       has_nan |= is_nan(logit);
@@ -59,8 +59,8 @@ __device__ __forceinline__ Peak find_peak(Team<Clustered>& team, const RowShare<
   });
 
   const Rank list_from =
-      asked.cuts() ? rank_reached_by(tokens_to_list(asked, team.blocks()), rank_of(best)) : 0;
-  return team.combine(Peak{rank_of(best), rank_of(second), list_from, has_nan ? 1U : 0U});
+      asked.cuts() ? rank_reached_by(tokens_to_list(asked, group.blocks()), rank_of(best)) : 0;
+  return group.combine(Peak{rank_of(best), rank_of(second), list_from, has_nan ? 1U : 0U});
 }
 
 struct Totals {
@@ -92,55 +92,55 @@ __device__ __forceinline__ Totals across_warp(Totals mine) {
 }
 
 // What sum_and_list() has to do, beyond summing the raw masses and finding the best token's id.
-struct Chores {
+struct PassOptions {
   bool sums_tempered;
   bool lists;
   float list_from;
 };
 
 template <bool Vector, bool Clustered>
-__device__ __forceinline__ Totals sum_and_list(Team<Clustered>& team, const RowShare<Vector>& row,
+__device__ __forceinline__ Totals sum_and_list(BlockGroup<Clustered>& group, const RowSlice<Vector>& row,
                                                const Softmax& raw, const Softmax& tempered, float best,
-                                               Chores chores, Shortlist& shortlist) {
+                                               PassOptions options, Shortlist& shortlist) {
   Totals mine = Totals::none();
-  row.for_each_octet([&](const Octet& logits, int first) {
+  row.for_each_vec([&](const Vec8& logits, int first) {
 #pragma unroll
     for (const float logit : logits.values) mine.raw += raw.mass(logit);
-    if (chores.sums_tempered) {
+    if (options.sums_tempered) {
 #pragma unroll
       for (const float logit : logits.values) mine.tempered += tempered.mass(logit);
     }
     const float peak = largest(logits);
     if (peak == best) {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
         if (logits[i] == best) mine.best_id = min(mine.best_id, first + i);
       }
     }
-    if (!chores.lists || peak < chores.list_from) return;
-    const auto is_listed = [&](int slot) { return logits[slot] >= chores.list_from; };
+    if (!options.lists || peak < options.list_from) return;
+    const auto is_listed = [&](int slot) { return logits[slot] >= options.list_from; };
     row.for_each_marked(first, is_listed, [&](Key key) {
       shortlist.add(key);
       mine.listed_mass += tempered.mass(logit_of(key));
       ++mine.listed;
     });
   });
-  return team.combine(mine);
+  return group.combine(mine);
 }
 
 // Appends the other blocks' lists to that of the first, straight after sum_and_list().
 template <bool Clustered>
-__device__ __forceinline__ void gather_shortlist(const Team<Clustered>& team, Shortlist& shortlist) {
-  if (team.blocks() == 1) return;
-  if (team.block() > 0) {
+__device__ __forceinline__ void gather_shortlist(const BlockGroup<Clustered>& group, Shortlist& shortlist) {
+  if (group.blocks() == 1) return;
+  if (group.block() > 0) {
     std::uint32_t start = 0;
-    for (int block = 0; block < team.block(); ++block) start += team.template part_of<Totals>(block).listed;
-    Key* target = team.in_block(shortlist, 0).keys + start;
+    for (int block = 0; block < group.block(); ++block) start += group.template part_of<Totals>(block).listed;
+    Key* target = group.in_block(shortlist, 0).keys + start;
     for (unsigned i = threadIdx.x; i < shortlist.count; i += kThreads) {
       target[i] = shortlist.keys[i];
     }
   }
-  team.sync();
+  group.sync();
 }
 
 __device__ __forceinline__ Draw across_warp(Draw mine) {
@@ -163,15 +163,15 @@ __device__ __forceinline__ Draw best_draw(const Tokens<Vector>& tokens, const So
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < tokens.shortlist.size(); i += kThreads) {
       const Key key = tokens.shortlist[i];
-      const std::uint32_t coarse = noise.coarse(id_of(key) / kOctet).of(id_of(key) % kOctet);
+      const std::uint32_t coarse = noise.coarse(id_of(key) / kVecSize).of(id_of(key) % kVecSize);
       if (softmax.may_reach(bar, logit_of(key), coarse)) offer(key);
     }
     return best;
   }
   const float least_logit = logit_of(least);
-  tokens.row.for_each_octet([&](const Octet& logits, int first) {
+  tokens.row.for_each_vec([&](const Vec8& logits, int first) {
     if (largest(logits) < least_logit) return;
-    const CoarseNoise coarse = noise.coarse(first / kOctet);
+    const CoarseNoise coarse = noise.coarse(first / kVecSize);
     const auto is_hopeful = [&](int slot) {
       return softmax.may_reach(bar, logits[slot], coarse.of(slot)) && logits[slot] >= least_logit;
     };
@@ -183,11 +183,11 @@ __device__ __forceinline__ Draw best_draw(const Tokens<Vector>& tokens, const So
 // Only a few tokens may reach the bar, and if the best of them does, it beats all the others. Kept::least
 // must be the key of a finite logit.
 template <bool Vector, bool Clustered>
-__device__ __forceinline__ int draw(Team<Clustered>& team, const Tokens<Vector>& tokens,
+__device__ __forceinline__ int draw(BlockGroup<Clustered>& group, const Tokens<Vector>& tokens,
                                     const Softmax& softmax, const Noise& noise, Kept kept) {
   float bar = softmax.likely_score(kept.mass);
   while (true) {
-    const Draw winner = team.combine(best_draw(tokens, softmax, noise, kept.least, bar));
+    const Draw winner = group.combine(best_draw(tokens, softmax, noise, kept.least, bar));
     if (winner.score >= bar) return winner.id;
     bar -= 3;  // The best token's score is never below -6.
   }

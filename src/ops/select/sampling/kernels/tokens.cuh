@@ -1,4 +1,4 @@
-// Where a team finds a row's tokens: in the row itself, or in a short list of its best.
+// Where a block group finds a row's tokens: in the row itself, or in a short list of its best.
 #pragma once
 
 #include <span>
@@ -9,36 +9,36 @@
 
 namespace samebits::sampling {
 
-static_assert(kOctet == kOctetTokens);
+static_assert(kVecSize == kCoarseTokens);
 
-__device__ __forceinline__ float largest(const Octet& logits) {
+__device__ __forceinline__ float largest(const Vec8& logits) {
   float result = logits[0];
 #pragma unroll
-  for (int i = 1; i < kOctet; ++i) result = fmaxf(result, logits[i]);
+  for (int i = 1; i < kVecSize; ++i) result = fmaxf(result, logits[i]);
   return result;
 }
 
 // A thread's share of a row. Blocks take turns by the warp, so that each sees like tokens. Vector is as in
 // vec8.cuh.
 template <bool Vector>
-class RowShare {
+class RowSlice {
  public:
   template <bool Clustered>
-  __device__ __forceinline__ RowShare(const float* row, int width, const Team<Clustered>& team)
-      : row_(row), width_(width), stride_(team.blocks() * kThreads * kOctet) {
+  __device__ __forceinline__ RowSlice(const float* row, int width, const BlockGroup<Clustered>& group)
+      : row_(row), width_(width), stride_(group.blocks() * kThreads * kVecSize) {
     const int thread = static_cast<int>(threadIdx.x);
-    const int warp = thread / kWarpLanes * team.blocks() + team.block();
-    first_ = (warp * kWarpLanes + thread % kWarpLanes) * kOctet;
+    const int warp = thread / kWarpLanes * group.blocks() + group.block();
+    first_ = (warp * kWarpLanes + thread % kWarpLanes) * kVecSize;
   }
 
   // These two call visit(logits, first id), and fill a ragged end with -infinity. This one is for light work
   // on a row that is not yet in L1.
   template <class Visit>
-  __device__ __forceinline__ void fetch_each_octet(const Visit& visit) const {
+  __device__ __forceinline__ void fetch_each_vec(const Visit& visit) const {
     constexpr int kInFlight = 8;  // A cluster of 8 then reads 262144 logits in one round trip.
 #pragma unroll 1
     for (int first = first_; first < width_; first += kInFlight * stride_) {
-      Octet loaded[kInFlight];
+      Vec8 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) loaded[i] = load(first + i * stride_);
 #pragma unroll
@@ -49,12 +49,12 @@ class RowShare {
   }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_octet(const Visit& visit) const {
+  __device__ __forceinline__ void for_each_vec(const Visit& visit) const {
     constexpr int kPrefetchDistance = 4;  // A large batch does not stay in L2 between passes.
-    Octet next = load(first_);
+    Vec8 next = load(first_);
 #pragma unroll 1
     for (int first = first_; first < width_; first += stride_) {
-      const Octet logits = next;
+      const Vec8 logits = next;
       next = load(first + stride_);
       if (const int later = first + kPrefetchDistance * stride_; later < width_)
         ptx::prefetch_to_l2(row_ + later);
@@ -69,7 +69,7 @@ class RowShare {
                                                   const Visit& visit) const {
     int marks = 0;
 #pragma unroll
-    for (int slot = 0; slot < kOctet; ++slot) marks |= is_marked(slot) ? 1 << slot : 0;
+    for (int slot = 0; slot < kVecSize; ++slot) marks |= is_marked(slot) ? 1 << slot : 0;
 #pragma unroll 1
     for (; marks != 0; marks &= marks - 1) {
       const int id = first + __ffs(marks) - 1;
@@ -78,7 +78,7 @@ class RowShare {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ Octet load(int id) const {
+  [[nodiscard]] __device__ __forceinline__ Vec8 load(int id) const {
     if constexpr (Vector) {
       float4 low{};
       float4 high{};
@@ -86,9 +86,9 @@ class RowShare {
       if (id < width_) high = reinterpret_cast<const float4*>(row_ + id)[1];
       return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     } else {
-      Octet logits;
+      Vec8 logits;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) logits[i] = id + i < width_ ? (row_ + id)[i] : -kInfinity;
+      for (int i = 0; i < kVecSize; ++i) logits[i] = id + i < width_ ? (row_ + id)[i] : -kInfinity;
       return logits;
     }
   }
@@ -114,7 +114,7 @@ struct Shortlist {
 
 template <bool Vector>
 struct Tokens {
-  RowShare<Vector> row;
+  RowSlice<Vector> row;
   std::span<const Key> shortlist;  // Unless it is empty, it stands for the row.
 
   // Calls visit(key) for this thread's keys from `low` to `high`, which are those of finite logits.
@@ -130,7 +130,7 @@ struct Tokens {
     }
     const float least = logit_of(low);
     const float most = logit_of(high);
-    row.for_each_octet([&](const Octet& logits, int first) {
+    row.for_each_vec([&](const Vec8& logits, int first) {
       const auto is_near = [&](int slot) { return logits[slot] >= least && logits[slot] <= most; };
       row.for_each_marked(first, is_near, visit_inside);
     });

@@ -19,7 +19,7 @@ void launch_sampler(const Sample& op, const Launch& launch) {
 // A block without tokens would only delay the others.
 template <int Blocks>
 bool has_work_for_cluster(const Sample& op) {
-  return op.logits.shape[1] >= Blocks * kWarpLanes * kOctet && op.logits.shape[0] <= INT32_MAX / Blocks;
+  return op.logits.shape[1] >= Blocks * kWarpLanes * kVecSize && op.logits.shape[0] <= INT32_MAX / Blocks;
 }
 
 template <int Blocks>

@@ -3,7 +3,7 @@
 
 namespace samebits::top_k {
 
-template void launch_tiles<8, true>(const TopK&, Team, Stream);
-template void launch_tiles<16, true>(const TopK&, Team, Stream);
+template void launch_tiles<8, true>(const TopK&, Partition, Stream);
+template void launch_tiles<16, true>(const TopK&, Partition, Stream);
 
 }  // namespace samebits::top_k

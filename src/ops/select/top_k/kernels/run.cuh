@@ -10,8 +10,8 @@ namespace samebits::top_k {
 template <int Scores>
 class Run {
  public:
-  static_assert(Scores % kOctet == 0 && Scores <= 32,
-                "a run is whole octets, and has a bit in a word for each score");
+  static_assert(Scores % kVecSize == 0 && Scores <= 32,
+                "a run is whole vectors, and has a bit in a word for each score");
 
   // Starts the loads from index `first` on. They stay inside the row's width, but may pass its length.
   __device__ __forceinline__ void fetch(const Call& call, unsigned row, int first) {
@@ -21,8 +21,8 @@ class Run {
         first + Scores <= call.width && reinterpret_cast<std::uintptr_t>(scores) % sizeof(uint4) == 0;
     const auto load = [&]<bool Vector>(std::bool_constant<Vector>) {
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i)
-        octets_[i] = load_raw<Vector>(scores, call.scores.dtype, first + i * kOctet, call.width);
+      for (int i = 0; i < kVecs; ++i)
+        vecs_[i] = load_raw<Vector>(scores, call.scores.dtype, first + i * kVecSize, call.width);
     };
     is_whole_and_aligned ? load(std::true_type{}) : load(std::false_type{});
   }
@@ -30,10 +30,10 @@ class Run {
   // Replaces the fetched scores by their ranks. From here on, the run must start before the row's length.
   __device__ __forceinline__ void rank(DType dtype, int length) {
 #pragma unroll
-    for (RawOctet& octet : octets_) {
-      const Octet scores = widen(octet, dtype);
+    for (RawVec8& vec : vecs_) {
+      const Vec8 scores = widen(vec, dtype);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) octet.words[i] = rank_of(scores[i]);
+      for (int i = 0; i < kVecSize; ++i) vec.words[i] = rank_of(scores[i]);
     }
     if (first_ + Scores <= length) return;
 #pragma unroll
@@ -62,11 +62,11 @@ class Run {
   }
 
  private:
-  static constexpr int kOctets = Scores / kOctet;
+  static constexpr int kVecs = Scores / kVecSize;
 
-  __device__ __forceinline__ Rank& at(int i) { return octets_[i / kOctet].words[i % kOctet]; }
+  __device__ __forceinline__ Rank& at(int i) { return vecs_[i / kVecSize].words[i % kVecSize]; }
 
-  RawOctet octets_[kOctets];
+  RawVec8 vecs_[kVecs];
   int first_ = -1;
 };
 

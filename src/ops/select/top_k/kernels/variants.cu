@@ -16,9 +16,9 @@ void launch_plain(const TopK& op, const Launch& launch) {
 
 template <unsigned Blocks, unsigned Threads, unsigned Scores>
 constexpr Variant<TopK> tiled(std::string_view name) {
-  static_assert(std::has_single_bit(Blocks * Threads * Scores), "a Team holds logarithms");
+  static_assert(std::has_single_bit(Blocks * Threads * Scores), "a Partition holds logarithms");
   static_assert(Blocks <= kMaxClusterBlocks && Threads >= kWarpLanes && Threads <= kMaxTileThreads);
-  const auto launch_team = [](const TopK& op, const Launch& launch) {
+  const auto launch_partition = [](const TopK& op, const Launch& launch) {
     launch_tiles<Scores, (Blocks > 1)>(op, {std::countr_zero(Blocks), std::countr_zero(Threads * Scores)},
                                        launch.stream);
   };
@@ -26,7 +26,7 @@ constexpr Variant<TopK> tiled(std::string_view name) {
   const auto supports = [](const TopK& op) {
     return op.scores.shape[0] <= INT32_MAX / Blocks && op.scores.shape[1] > Blocks / 2 * Threads * Scores;
   };
-  return only_in<TopK>(Blocks > 1 ? Sets::hopper : Sets::both, {name, launch_team, supports});
+  return only_in<TopK>(Blocks > 1 ? Sets::hopper : Sets::both, {name, launch_partition, supports});
 }
 
 }  // namespace
