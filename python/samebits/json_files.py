@@ -18,7 +18,11 @@ def parse_json(content: bytes, source: Path) -> Any:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The object in a model's optional JSON file; empty if there is no such file."""
-    if (content := read_model_file(path)) is None:
+    return parse_settings(read_model_file(path), path)
+
+
+def parse_settings(content: bytes | None, path: Path) -> dict[str, Any]:
+    if content is None:
         return {}
     # Parsed, a file of nothing but small values would take twenty times its size.
     if sum(map(content.count, b",[{")) > _MAX_VALUES:

@@ -1,15 +1,18 @@
 """What is known of a loaded model without running it."""
 
+import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from samebits import _native
 from samebits.errors import InvalidArgument
-from samebits.json_files import read_settings
-from samebits.request import token_ids
-from samebits.text_stream import text_of
-from samebits.tokenizer import Tokenizer
+from samebits.model_files import ModelFiles
+from samebits.request import as_list, token_ids
+from samebits.text_stream import TextStream, text_of
+
+if TYPE_CHECKING:
+    from samebits.tokenizer import Tokenizer
 
 
 class Recording(TypedDict):
@@ -19,18 +22,29 @@ class Recording(TypedDict):
 
 
 class LoadedModel:
-    """Its config, its tokenizer, and the inputs that it can take."""
+    """Its config, its tokenizer, and the inputs that it can take, all as they were when it was loaded."""
 
     def __init__(self, folder: Path, model: _native.Model) -> None:
-        self.folder: Path = folder
+        self._files = ModelFiles(folder)
+        self.folder: Path = self._files.folder
         self._model: _native.Model = model
         self.info: _native.ModelInfo = model.info
-        self.config: dict[str, Any] = read_settings(folder / "config.json")
-        self.has_tokenizer: bool = (folder / "tokenizer.json").is_file()
+        self.config: dict[str, Any] = self._files.settings("config.json")
+        self.has_tokenizer: bool = (self.folder / "tokenizer.json").is_file()
 
-    def encode(self, text: str, raw: bool = False) -> list[int]:
-        """The tokens that `generate` makes of a prompt."""
-        return self._tokenizer.encode(text, raw)
+    def encode(self, text: str, raw: bool = False, *, date: datetime.date | None = None) -> list[int]:
+        """The tokens that `generate` makes of a prompt. It also takes a text that is longer than the context.
+
+        Args:
+            raw: Skip the chat template.
+            date: The day that the template takes for today. By default, 26 July 2024.
+        """
+        return self._tokenizer.encode(text, raw, date)
+
+    @property
+    def tokenizer_sha256(self) -> str | None:
+        """The hash of how the tokenizer turns ids into text. None if there is no tokenizer."""
+        return self._tokenizer.sha256 if self.has_tokenizer else None
 
     @cached_property
     def stop_tokens(self) -> list[int]:
@@ -39,7 +53,7 @@ class LoadedModel:
         for name, settings in (
             ("config.json", self.config),
             ("config.json", self._text_config),
-            ("generation_config.json", read_settings(self.folder / "generation_config.json")),
+            ("generation_config.json", self._files.settings("generation_config.json")),
         ):
             value = settings.get("eos_token_id")
             listed = value if isinstance(value, list) else [value]
@@ -55,8 +69,10 @@ class LoadedModel:
         return inner if isinstance(inner, dict) else self.config
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
+    def _tokenizer(self) -> "Tokenizer":
+        from samebits.tokenizer import Tokenizer  # It needs pydantic, which is slow to import.
+
+        return Tokenizer(self._files)
 
     def _recording(self, *, hash_logits: bool, experts: bool = False, blocks: bool = False) -> Recording:
         model = f"this {self.info.architecture} model"
@@ -68,16 +84,28 @@ class LoadedModel:
             record_experts=bool(experts), record_blocks=bool(blocks), hash_logits=bool(hash_logits)
         )
 
+    def _encode_prompt(self, text: str, raw: bool, *, date: datetime.date | None = None) -> list[int]:
+        """As `encode`, but a text far past the context is refused before it can fill the memory."""
+        return self._tokenizer.encode(text, raw, date, self.info.context_limit)
+
     def _input(self, tokens: object, most: int, name: str = "the input") -> list[int]:
-        ids = token_ids(name, tokens, self.info.vocabulary)
-        if not ids:
+        values = as_list(name, tokens)
+        if not values:
             raise InvalidArgument(f"{name} has no tokens")
-        if len(ids) > most:
+        if len(values) > most:
             raise InvalidArgument(
-                f"{name} has {len(ids)} tokens, but the model's context limit is {self.info.context_limit}"
+                f"{name} has {len(values)} tokens, but the model's context limit is {self.info.context_limit}"
             )
-        return ids
+        return token_ids(name, values, self.info.vocabulary)
 
     def _text(self, prompt: list[int], tokens: list[int], finish: str) -> str | None:
+        if not self.has_tokenizer:
+            return None
         spoken = tokens[:-1] if finish == "stop_token" else tokens
-        return text_of(self._tokenizer.decode, prompt, spoken) if self.has_tokenizer else None
+        return text_of(self._tokenizer.decode, prompt, spoken, self._tokenizer.byte_tokens)
+
+    def _stream(self, prompt: list[int]) -> TextStream:
+        return TextStream(self._tokenizer.decode, prompt, self._tokenizer.byte_tokens)
+
+    def _prompt_text(self, tokens: list[int]) -> str | None:
+        return self._tokenizer.decode(tokens, show_special=True) if self.has_tokenizer else None

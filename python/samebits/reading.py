@@ -40,12 +40,3 @@ def read_model_file(path: Path) -> bytes | None:
     if content.startswith(b"version https://git-lfs"):
         raise InvalidArgument(f"{path} is a Git LFS pointer: run `git lfs pull`")
     return content
-
-
-def read_model_text(path: Path) -> str | None:
-    """UTF-8, with or without a byte-order mark."""
-    content = read_model_file(path)
-    try:
-        return None if content is None else content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"{path} is not UTF-8 text") from error

@@ -3,10 +3,12 @@
 Jinja's sandbox keeps a template from Python and from files, but not from looping for ever or filling the
 memory, even within one operator. Only a process can be held to limits on those.
 
-Each line of stdin and stdout is JSON. First come the template and its variables, and then messages. Each
-message is answered by {"text": ...} or {"error": ...}. SIGPROF ends the process when its time is up.
+The first line of stdin is JSON: the template and its variables. Each request is then a line with a date and a
+number of bytes, and that many bytes of message. Its answer is a line with "text" or "error" and a number of
+bytes, and those bytes. All text is UTF-8. SIGPROF ends the process when its time is up.
 """
 
+import datetime
 import functools
 import json
 import resource
@@ -15,9 +17,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MAX_SECONDS = 0.5  # Of processor time, so that a busy machine refuses nothing more.
@@ -31,17 +35,36 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes for HTML.
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own escapes for HTML. Templates rely on transformers' order of the arguments."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class _GenerationTag(Extension):
+    """It marks the assistant's words for trainers, and adds nothing to the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 @functools.cache
 def _compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    # Like a clock (strftime_now), these would change a prompt's tokens from run to run.
+    # These would change a prompt's tokens from run to run.
     del environment.filters["random"], environment.globals["lipsum"]
     return environment.from_string(source)
 
@@ -61,7 +84,8 @@ def _limits(characters: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def _answer(source: str, variables: dict[str, str], message: str) -> dict[str, str]:
+def _answer(source: str, variables: dict[str, str], message: str, date: str) -> tuple[str, bytes]:
+    midnight = datetime.datetime.fromisoformat(date)
     with _limits(len(message)):
         try:
             text = _compiled(source).render(
@@ -71,24 +95,28 @@ def _answer(source: str, variables: dict[str, str], message: str) -> dict[str, s
                 tools=None,
                 documents=None,
                 raise_exception=_raise_exception,
+                strftime_now=lambda format: midnight.strftime(format),
             )
             if len(text) > (most := _MAX_CHARACTERS + _CHARACTERS_EACH * len(message)):
-                return {"error": f"it wrote {len(text)} characters, past the limit of {most}"}
-            text.encode()  # A lone surrogate is no text.
+                _raise_exception(f"it wrote {len(text)} characters, past the limit of {most}")
+            return "text", text.encode()  # A lone surrogate is no text.
         except MemoryError:
-            return {"error": "it ran past its limit of memory"}
+            return "error", b"it ran past its limit of memory"
         except Exception as error:  # A template is a program, and can fail in any way.
-            return {"error": str(error)[:300]}
-    return {"text": text}
+            return "error", str(error)[:300].encode(errors="replace")
 
 
 def main() -> None:
     # The parent may have ignored or blocked the signal.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    source, variables = json.loads(sys.stdin.readline())
-    for line in sys.stdin:
-        print(json.dumps(_answer(source, variables, json.loads(line))), flush=True)
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    source, variables = json.loads(requests.readline())
+    for line in requests:
+        date, size = line.decode().split()
+        kind, content = _answer(source, variables, requests.read(int(size)).decode(), date)
+        answers.writelines([f"{kind} {len(content)}\n".encode(), content])
+        answers.flush()
 
 
 if __name__ == "__main__":

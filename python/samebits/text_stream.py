@@ -1,55 +1,79 @@
-from collections.abc import Callable, Sequence
+"""An answer's text: what its tokens add to the decoding of the prompt."""
+
+from collections.abc import Callable, Container, Sequence
+
+Decode = Callable[[Sequence[int]], str]
 
 _REPLACEMENT = "\ufffd"
-_MAX_HELD = 16
-_UNFINISHED_BYTES = 3
+# A token's text depends on those before it: a character has up to four bytes, and some decoders drop the
+# space that starts a text.
+_CONTEXT = 4
+
+
+def shared_length(one: str, other: str) -> int:
+    """How many characters they start with in common."""
+    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _is_silent(decode: Decode, token: int) -> bool:
+    """A special token, or an id without a token. It is tried twice, since one space might be dropped."""
+    return not decode([token, token])
+
+
+def _context(decode: Decode, prompt: Sequence[int], byte_tokens: Container[int]) -> list[int]:
+    """As much of the prompt's end as can bear on the answer's text."""
+    context, missing = [], _CONTEXT
+    for token in reversed(prompt):
+        if not _is_silent(decode, token):
+            context.append(token)
+            missing -= token not in byte_tokens
+        if not missing:
+            break
+    return context[::-1]
+
+
+def text_of(
+    decode: Decode, prompt: Sequence[int], tokens: Sequence[int], byte_tokens: Container[int] = ()
+) -> str:
+    """The decoding of all tokens, from where it leaves that of the prompt."""
+    context = _context(decode, prompt, byte_tokens)
+    text = decode([*context, *tokens])
+    return text[shared_length(decode(context), text) :]
 
 
 class TextStream:
-    """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
+    """Gives `text_of` in pieces as the tokens come, holding back what a later token can still change.
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+    Args:
+        byte_tokens: SentencePiece's `<0x00>` to `<0xFF>`. A run of them is held until it ends, since one bad
+            byte turns all of the run into U+FFFD.
+    """
+
+    def __init__(self, decode: Decode, prompt: Sequence[int], byte_tokens: Container[int] = ()) -> None:
         self._decode = decode
-        # Some tokenizers drop the space at the start of a text, so tokens are decoded after their context.
-        self._context = list(prompt[-1:])
-        self._held: list[int] = []
+        self._byte_tokens = byte_tokens
+        self._window = _context(decode, prompt, byte_tokens)
+        self._given = decode(self._window)  # The part of the window's text that the reader has.
 
     def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._text_of(self._held)
-        if text and not text.endswith(_REPLACEMENT):
-            self._context, self._held = self._held, []
-            return text
-        if not self._decode([token, token]):  # A special token. Twice, since one space might be stripped.
-            self._held.pop()
-        return self._release_broken(text) if len(self._held) > _MAX_HELD else ""
+        if _is_silent(self._decode, token):
+            return ""
+        self._window.append(token)
+        if token in self._byte_tokens:
+            return ""
+        text = self._rest()
+        unfinished = text.endswith(_REPLACEMENT)
+        self._window = self._window[-_CONTEXT:]
+        self._given = self._decode(self._window)
+        if unfinished:
+            text, self._given = text[:-1], self._given[:-1]
+        return text
 
     def finish(self) -> str:
         """The rest, with U+FFFD for a character that was never completed."""
-        return self._text_of(self._held)
+        return self._rest()
 
-    def _release_broken(self, text: str) -> str:
-        """Only the last bytes can still become a character. Holding all would take quadratic time."""
-        for kept in range(_UNFINISHED_BYTES, 2 * _UNFINISHED_BYTES + 1):
-            early, late = self._held[:-kept], self._held[-kept:]
-            if (released := self._text_of(early)) + self._decode(late) == text:
-                self._context, self._held = early, late
-                return released
-        return ""
-
-    def _text_of(self, tokens: list[int]) -> str:
-        before = self._decode(self._context)
-        whole = self._decode(self._context + tokens)
-        if before.endswith(_REPLACEMENT) or not whole.startswith(before):
-            return self._decode(tokens)
-        return whole[len(before) :]
-
-
-def text_of(decode: Callable[[Sequence[int]], str], prompt: Sequence[int], tokens: Sequence[int]) -> str:
-    """The pieces of a TextStream, joined."""
-    before, whole = decode(prompt[-1:]), decode([*prompt[-1:], *tokens])
-    if _REPLACEMENT not in before + whole and whole.startswith(before):
-        return whole[len(before) :]
-    # How much a decoder replaces around a broken character depends on how the tokens are cut.
-    stream = TextStream(decode, prompt)
-    return "".join(map(stream.push, tokens)) + stream.finish()
+    def _rest(self) -> str:
+        text = self._decode(self._window)
+        return text[shared_length(self._given, text) :]

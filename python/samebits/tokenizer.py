@@ -1,25 +1,28 @@
-"""Text to token ids and back, from a checkpoint's tokenizer.json."""
+"""Text to token ids and back, from a checkpoint's tokenizer.json and the files beside it."""
 
+import datetime
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 
 import tokenizers
 
+from samebits.added_tokens import AddedTokens
 from samebits.chat_template import ChatTemplate
-from samebits.errors import InvalidArgument
-from samebits.json_files import read_settings
+from samebits.chat_tokens import ChatTokens
+from samebits.errors import Error, InvalidArgument
+from samebits.long_prompts import refuse_if_far_past
+from samebits.model_files import ModelFiles
 from samebits.one_line import one_line
-from samebits.reading import read_model_text
-
-_MARKER = "\ue000"  # A private-use character, to find where a template puts the message.
+from samebits.tokenizer_hash import tokenizer_sha256
 
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
     try:
         yield
+    except Error:
+        raise
     except BaseException as error:
         # The library raises a plain Exception, or a panic, whose class cannot be imported.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
@@ -27,82 +30,88 @@ def _refusing(what: str) -> Iterator[None]:
         raise InvalidArgument(f"{what}: {one_line(error)}") from error
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
-    if (text := read_model_text(path)) is None:
-        raise InvalidArgument(f"{path.parent} has no tokenizer.json, which text needs")
-    with _refusing(f"cannot load {path}"):
+def _load(files: ModelFiles, added: Sequence[tokenizers.AddedToken] = ()) -> tokenizers.Tokenizer:
+    if (text := files.text("tokenizer.json")) is None:
+        raise InvalidArgument(f"{files.folder} has no tokenizer.json, which text needs")
+    with _refusing(f"cannot load {files.folder / 'tokenizer.json'}"):
         tokenizer = tokenizers.Tokenizer.from_str(text)
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        tokenizer.model.dropout = None  # It would pick other tokens each time.
+    tokenizer.add_tokens(list(added))
     return tokenizer
 
 
+def _check(prompt: str, date: datetime.date | None) -> None:
+    if not isinstance(prompt, str):
+        raise InvalidArgument(f"the prompt must be text, not {type(prompt).__name__}")
+    if not isinstance(date, datetime.date | None):
+        raise InvalidArgument(f"date must be a datetime.date, not {type(date).__name__}")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"the prompt is not valid UTF-8 at character {error.start}") from error
+
+
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
-        self._tokenizer = _load(self._path)
-        self._folder = folder
-        self._around_message: tuple[str, str, str] | None = None
-        self._config = read_settings(folder / "tokenizer_config.json")
-        self._named_tokens: dict[str, str] = {}
-        for settings in (read_settings(folder / "special_tokens_map.json"), self._config):
-            for name, token in settings.items():
-                content = token.get("content") if isinstance(token, dict) else token
-                if name.endswith("_token") and isinstance(content, str):
-                    self._named_tokens[name] = content
+    def __init__(self, files: ModelFiles) -> None:
+        self._files, self._path = files, files.folder / "tokenizer.json"
+        self._tokenizer = _load(files)
+        self._config = files.settings("tokenizer_config.json")
+        declared = AddedTokens(files, self._config)
+        self._by_role = declared.by_role
+        self._declared: list[tokenizers.AddedToken] = []
+        self._why_no_encoding: str | None = None
+        try:
+            with _refusing(f"cannot add the special tokens of {files.folder}"):
+                self._declared = declared.beyond(self._tokenizer.get_added_tokens_decoder())
+                self._tokenizer.add_tokens(self._declared)
+        except InvalidArgument as refusal:  # Prompts of ids can do without those lists.
+            self._why_no_encoding = str(refusal)
+
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._special = {id_ for id_, token in self._added.items() if token.special}
+        byte_ids = (self._tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        self.byte_tokens = {id_ for id_ in byte_ids if id_ is not None}
 
     @property
     def eos_token(self) -> int | None:
-        content = self._named_tokens.get("eos_token")
-        with _refusing(f"cannot look up the eos_token of {self._folder}"):
+        content = self._by_role.get("eos_token")
+        with _refusing(f"cannot look up the eos_token of {self._files.folder}"):
             return None if content is None else self._tokenizer.token_to_id(content)
 
-    def encode(self, prompt: str, raw: bool) -> list[int]:
+    @cached_property
+    def sha256(self) -> str:
+        return tokenizer_sha256(self._tokenizer)
+
+    def encode(
+        self, prompt: str, raw: bool, date: datetime.date | None = None, context_limit: int | None = None
+    ) -> list[int]:
         """The prompt as a user's message in the chat template; as it stands if `raw`, or if there is none."""
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(f"the prompt is not valid UTF-8 at character {error.start}") from error
+        _check(prompt, date)
+        if self._why_no_encoding:
+            raise InvalidArgument(self._why_no_encoding)
         template = None if raw else self._template
-        if template:
-            return self._encode_chat(template, prompt)
-        return list(self._encoding(self._tokenizer, prompt, add_special_tokens=True).ids)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        with _refusing(f"{self._path} cannot decode the answer"):
-            return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
-
-    def _encoding(
-        self, tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
-    ) -> tokenizers.Encoding:
+        text = template.render(prompt, date) if template else prompt
         with _refusing(f"{self._path} cannot encode the prompt"):
-            return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if context_limit is not None:
+                encode = partial(self._tokenizer.encode, add_special_tokens=False)
+                refuse_if_far_past(context_limit, text, encode, self._added.values())
+            if template:
+                return self._chat_tokens.encode(prompt, text, partial(template.render, date=date))
+            return list(self._tokenizer.encode(text).ids)
 
-    def _encode_chat(self, template: ChatTemplate, message: str) -> list[int]:
-        """A special token that the message spells out stays text: it cannot end the user's turn."""
-        text = template.render(message)
-        self._around_message = self._around_message or template.render(_MARKER).partition(_MARKER)
-        before, _, after = self._around_message
-        start, end = len(before), len(text) - len(after)
-        special = {id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
-
-        encoding = self._encoding(self._tokenizer, text)
-        tokens: list[int] = []
-        for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
-            in_message = token in special and start <= first and last <= end
-            tokens += self._spell_out(text[first:last]) if in_message else [token]
-        return tokens
-
-    def _spell_out(self, text: str) -> list[int]:
-        return list(self._encoding(self._plain, text).ids)
+    def decode(self, tokens: Sequence[int], show_special: bool = False) -> str:
+        # The library would leave in a special token whose spelling its normalizer changes.
+        shown = [token for token in tokens if show_special or token not in self._special]
+        with _refusing(f"{self._path} cannot decode the answer"):
+            return str(self._tokenizer.decode(shown, skip_special_tokens=False))
 
     @cached_property
     def _template(self) -> ChatTemplate | None:
-        return ChatTemplate.find(self._folder, self._config, self._named_tokens)
+        return ChatTemplate.find(self._files, self._config, self._by_role)
 
     @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
-        """A second copy that knows no special tokens, so that threads never see the first one change."""
-        tokenizer = _load(self._path)
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def _chat_tokens(self) -> ChatTokens:
+        return ChatTokens(self._tokenizer, partial(_load, self._files, self._declared))

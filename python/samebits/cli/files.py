@@ -72,8 +72,12 @@ def read_text(path: Path) -> str:
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = len((error.object[: error.start] + b".").splitlines())
+        line = _with_lf(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InvalidArgument(
             f"{name_of(path)}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
         ) from error
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return _with_lf(text)
+
+
+def _with_lf(text: str) -> str:
+    return re.sub(r"\r(?:\r?\n)?", "\n", text)  # Windows can turn CR LF into CR CR LF.

@@ -1,6 +1,5 @@
 """Reads a file of prompts: lines of text, or JSON Lines."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterator
@@ -10,16 +9,16 @@ from typing import Any
 
 from samebits.cli.files import name_of, read_text
 from samebits.cli.model import note
+from samebits.cli.prompt_keys import KEYS, PROMPT_KEYS, refuse_misspelling, refuse_unsupported
 from samebits.errors import InvalidArgument
 from samebits.llm import naming
+from samebits.one_line import one_line
 from samebits.request import SETTING_NAMES, Request, Settings, is_one_sequence, token_ids
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-# An object, a list of objects, or a line that is a list of ids.
-_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"|\[ *\d+ *(, *\d+ *)*\] *(\n|$))')
+_OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"')
+_LIST_START = re.compile(r"\s*+(\[).*")
 _VALUE_START = re.compile(r"\S")
-_PROMPT_KEYS = ("prompt", "prompt_tokens", "input_ids")
-_KEYS = (*_PROMPT_KEYS, *SETTING_NAMES, "raw", "id")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def read_prompts(path: Path) -> list[Entry]:
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
         raise InvalidArgument(f"{source}, line {line}: a NUL character; save the file as UTF-8 text")
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
+    if path.suffix.lower() in _JSON_SUFFIXES or _starts_as_json(text):
         entries = _json_entries(text, source)
     else:
         entries = [
@@ -46,6 +45,21 @@ def read_prompts(path: Path) -> list[Entry]:
     if not entries:
         raise InvalidArgument(f"{source} holds no prompts")
     return entries
+
+
+def _starts_as_json(text: str) -> bool:
+    """With an object, or with a line that is all of a list or its beginning, unlike `[1] Why?`."""
+    if _OBJECT_START.match(text):
+        return True
+    if not (line := _LIST_START.match(text)):
+        return False
+    try:
+        end = json.JSONDecoder().raw_decode(text, line.start(1))[1]
+    except json.JSONDecodeError as error:
+        end = error.pos
+    except (ValueError, RecursionError):  # JSON, but with too many digits or brackets.
+        return True
+    return not _VALUE_START.search(text, end, line.end())
 
 
 def _json_values(text: str, source: str) -> Iterator[tuple[int, str, Any]]:
@@ -69,21 +83,18 @@ def _json_entries(text: str, source: str) -> list[Entry]:
     for line, name, value in _json_values(text, source):
         fields = value if isinstance(value, dict) else {"prompt": value}
         with naming(name):
-            for key in fields:
-                if key not in _KEYS and key not in unknown:
-                    _refuse_misspelling(key)
-                    unknown[key] = line
+            for key, given in fields.items():
+                if key not in KEYS:
+                    refuse_unsupported(key, given)
+                    if key not in unknown:
+                        refuse_misspelling(key)
+                        unknown[key] = line
             request = _request(fields, name)
             _refuse_unwritable(fields.get("id"))
         entries.append(Entry(request, {"line": line} | ({"id": fields["id"]} if "id" in fields else {})))
     if unknown:
         note(f"{source}: ignoring the keys {', '.join(map(json.dumps, unknown))}")
     return entries
-
-
-def _refuse_misspelling(key: str) -> None:
-    if meant := difflib.get_close_matches(key.lower().replace("-", "_"), _KEYS, 1, cutoff=0.83):
-        raise InvalidArgument(f'unknown key {json.dumps(key)}: did you mean "{meant[0]}"?')
 
 
 def _refuse_unwritable(label: object) -> None:
@@ -94,15 +105,17 @@ def _refuse_unwritable(label: object) -> None:
 
 
 def _request(fields: dict[str, Any], name: str) -> Request:
-    given = [key for key in _PROMPT_KEYS if fields.get(key) is not None]
+    given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
     if len(given) != 1:
         keys = given or [key for key, value in fields.items() if value is not None]
         found = ", ".join(map(json.dumps, keys)) or "no values"
-        raise InvalidArgument(f"it must have one of {', '.join(_PROMPT_KEYS)}, but has {found}")
+        raise InvalidArgument(f"it must have one of {', '.join(PROMPT_KEYS)}, but has {one_line(found)}")
     prompt = fields[given[0]]
     if given[0] == "prompt" and not isinstance(prompt, str | list):
         raise InvalidArgument(f"a prompt must be text or a list of token ids, not {json.dumps(prompt):.40}")
-    if given[0] != "prompt" or isinstance(prompt, list):
+    # Millions of ids are not checked one by one, only to be refused for their number.
+    all_whole = isinstance(prompt, list) and set(map(type, prompt)) == {int}
+    if not all_whole and (given[0] != "prompt" or isinstance(prompt, list)):
         prompt = token_ids(given[0], prompt)
     if not isinstance(raw := fields.get("raw"), bool | None):
         raise InvalidArgument(f"raw must be true or false, not {json.dumps(raw):.40}")
