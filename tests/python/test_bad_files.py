@@ -12,10 +12,11 @@ import fake_hub
 import samebits
 from checkpoints import Checkpoint
 from running import assert_refused
+from samebits.model_files import SMALL_FILES
 
 FUZZ = Path(__file__).parents[2] / "fuzz"
 INDEX = "model.safetensors.index.json"
-READ_IN_PYTHON = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+READ_IN_PYTHON = [name for name in SMALL_FILES if name != "config.json"]
 
 
 def make_sparse(path, start=b"{", size=2**31):
@@ -65,6 +66,18 @@ CROWDED = b'{"a":[' + b"[]," * 2_000_000 + b"0]}"
         ("config.json", CROWDED, "holds more than 500000 values"),
         ("tokenizer_config.json", CROWDED, "holds more than 1000000 values"),
         ("tokenizer_config.json", b'{"a":' * 100_000, "is not valid JSON"),
+        (
+            "tokenizer_config.json",
+            b'{"added_tokens_decoder": {"5": {}}}',
+            "decoder.5.content: Field required",
+        ),
+        (
+            "tokenizer_config.json",
+            b'{"additional_special_tokens": "a"}',
+            "tokens: Input should be a valid list",
+        ),
+        ("added_tokens.json", b'{"a": "b"}', "added_tokens.json: a: Input should be a valid integer"),
+        ("chat_template.json", b'{"chat_template": 5}', "chat_template.json: chat_template must be text"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         ("tokenizer.json", b'{"model": {', "tokenizer.json: EOF while parsing"),
         ("chat_template.jinja", "Hi".encode("utf-16"), "is not UTF-8 text"),
@@ -77,6 +90,16 @@ CROWDED = b'{"a":[' + b"[]," * 2_000_000 + b"0]}"
 def test_a_damaged_model_file(name, content, cause, folder, capsys):
     (folder / name).write_bytes(content)
     assert_run_is_refused(capsys, folder, cause)
+
+
+@pytest.mark.parametrize("name", READ_IN_PYTHON)
+def test_ids_need_no_file_of_text(name, folder):
+    before = samebits.LLM(folder)
+    (folder / name).write_bytes(b"\xff")
+    llm = samebits.LLM(folder)
+    assert llm.score([1, 2, 3]).logprobs == before.score([1, 2, 3]).logprobs
+    if name.startswith(("added_tokens", "chat_template")):  # The others may name a stop token.
+        assert llm.generate([1, 2], 3)[0].text == before.generate([1, 2], 3)[0].text
 
 
 @pytest.mark.parametrize(

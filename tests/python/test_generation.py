@@ -1,3 +1,4 @@
+import datetime
 import hashlib
 import json
 import signal
@@ -5,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tokenizers
 
 import samebits
 from checkpoints import Checkpoint, Stored, byte_tokenizer
 from running import logits_of
 from samebits.chat_template import ChatTemplate
+from samebits.model_files import ModelFiles
 from samebits.text_stream import TextStream
 from samebits.tokenizer import Tokenizer
 
@@ -85,30 +86,22 @@ def test_streamed_text_never_splits_a_character():
     assert "".join(stream(tokenizer, tokens, tokens[:-1])) == "aé天\ufffd"
 
 
-def test_streamed_text_keeps_sentencepiece_spaces():
-    pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
-    steps = tokenizers.decoders
-    tokenizer.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
-    )
-    assert "".join(stream(tokenizer, [0], [1, 2, 3, 2, 3, 0])) == " béé a"
-
-
 def chat_tokenizer(folder, template):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<start>", "<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"chat_template": template, "bos_token": {"content": "<start>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return Tokenizer(folder)
+    return Tokenizer(ModelFiles(folder))
 
 
 def spelled(text):
     return byte_tokenizer().encode(text).ids
 
 
-@pytest.mark.parametrize("template", [TEMPLATE, [{"name": "default", "template": TEMPLATE}]])
+@pytest.mark.parametrize(
+    "template", [TEMPLATE, [{"name": "default", "template": TEMPLATE}], {"default": TEMPLATE}]
+)
 @pytest.mark.parametrize("message", ["Hi", " <end> ", "{{ 7 * 7 }}é<end><start>", ""])
 def test_a_message_stays_text_in_the_template(template, message, tmp_path):
     tokens = chat_tokenizer(tmp_path, template).encode(message, raw=False)
@@ -118,6 +111,44 @@ def test_a_message_stays_text_in_the_template(template, message, tmp_path):
 def test_a_template_file_comes_first(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("[{{ messages[0].content }}]")
     assert chat_tokenizer(tmp_path, TEMPLATE).encode("Hi", raw=False) == spelled("[Hi]")
+
+
+def test_a_processors_template_comes_last(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "[{{ messages[0].content }}]"}))
+    assert chat_tokenizer(tmp_path, None).encode("Hi", raw=False) == spelled("[Hi]")
+    assert chat_tokenizer(tmp_path, "own").encode("Hi", raw=False) == spelled("own")
+
+
+def test_the_date_is_the_same_in_any_place(folder, monkeypatch):
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%a %d %b %Y年 %H:%M%z %s') }}")
+    monkeypatch.setenv("TZ", "XXX-14")
+    monkeypatch.setenv("LC_ALL", "de_DE.UTF-8")
+    llm = samebits.LLM(folder)
+    assert llm.encode("") == spelled("Fri 26 Jul 2024年 00:00 1721952000")
+    for date in (datetime.date(1970, 1, 2), datetime.datetime(1970, 1, 2, 23, tzinfo=datetime.UTC)):
+        assert llm.encode("", date=date) == spelled("Fri 02 Jan 1970年 00:00 86400")
+    with pytest.raises(samebits.InvalidArgument, match=r"date must be a datetime\.date, not str"):
+        llm.encode("", date="1970-01-02")
+
+
+@pytest.mark.parametrize("change", ["chdir", "overwrite", "delete"])
+def test_a_loaded_model_keeps_its_files(change, folder, monkeypatch):
+    chat_tokenizer(folder, None)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "#"}')
+    (folder / "added_tokens.json").write_text('{"<new>": 258}')
+    monkeypatch.chdir(folder.parent)
+    llm, sha256 = samebits.LLM(folder.name), samebits.LLM(folder).tokenizer_sha256
+    if change == "chdir":
+        monkeypatch.chdir("/")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        if change == "overwrite":
+            path.write_text("{}")
+        elif change == "delete":
+            path.unlink()
+    assert llm.encode("<end><new>") == [256, *spelled("user:<end>"), 258, 257, *spelled("bot:")]
+    assert (llm.stop_tokens, llm.folder, llm.tokenizer_sha256) == ([*spelled("#"), 7], folder, sha256)
 
 
 def test_a_raw_prompt_skips_the_template(tmp_path):

@@ -41,12 +41,67 @@ def test_files_as_people_save_them(lines, encoding, end, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("name", ["prompts.json", "prompts"])
+@pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize(
-    "content", [json.dumps(TEXTS), json.dumps([{"prompt": text} for text in TEXTS], indent=2)], ids=len
+    ("value", "prompts"),
+    [
+        (TEXTS, TEXTS),
+        ([{"prompt": text} for text in TEXTS], TEXTS),
+        ([[1, 2], [3]], [[1, 2], [3]]),
+        ([1, 2], [[1, 2]]),
+    ],
 )
-def test_a_json_list(content, tmp_path):
-    (tmp_path / "prompts.json").write_text(content)
-    assert [entry.request.prompt for entry in read_prompts(tmp_path / "prompts.json")] == TEXTS
+def test_a_json_list(value, prompts, indent, name, tmp_path):
+    (tmp_path / name).write_text("\n" + json.dumps(value, indent=indent))
+    assert [entry.request.prompt for entry in read_prompts(tmp_path / name)] == prompts
+
+
+@pytest.mark.parametrize(
+    "content", ['[\n  "a",\n  "b",\n]', '["a",\n"b"', "[\n  'a'\n]", "[" * 100_000], ids=len
+)
+def test_a_broken_list_is_not_run_as_text(content, tmp_path):
+    (tmp_path / "prompts").write_text(content)
+    with pytest.raises(samebits.InvalidArgument, match="line 1: not valid JSON"):
+        read_prompts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize("line", ["[INST] Hi", '["b", "a"] Sort it.', "[1, 2] + [3]", '"Hi"', "{x}"])
+def test_text_that_looks_like_json(line, tmp_path):
+    lines = [line, "Why?"]
+    (tmp_path / "prompts").write_text("\n".join(lines))
+    assert [entry.request.prompt for entry in read_prompts(tmp_path / "prompts")] == lines
+
+
+def test_bad_utf_16_is_refused_by_its_line(tmp_path):
+    (tmp_path / "prompts").write_bytes("上\r\n不\r\n\udc00".encode("utf-16", "surrogatepass"))
+    with pytest.raises(samebits.InvalidArgument, match="line 3: not UTF-16"):
+        read_prompts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize(
+    ("key", "idle", "value"),
+    [
+        ("system", "", "Be brief."),
+        ("stop", [], ["\n"]),
+        ("n", 1, 4),
+        ("messages", None, [{"role": "user", "content": "a"}]),
+        ("repetition_penalty", 1.0, 1.1),
+        ("presencePenalty", 0, 1),
+        ("min_p", 0.0, 0.05),
+        ("logit_bias", {}, {"5": 1}),
+        ("tools", [], [{}]),
+        ("response_format", None, {"type": "json_object"}),
+        ("enable_thinking", None, False),
+        ("ignore_eos", False, True),
+        ("max_new_tokens", None, 5),
+    ],
+)
+def test_a_key_that_would_change_the_answer(key, idle, value, tmp_path):
+    lines = [{"prompt": "a", key: each, "model": "m", "answer": 1} for each in (idle, value)]
+    assert len(read_prompts(saved(tmp_path, lines[0]))) == 1
+    with pytest.raises(samebits.InvalidArgument, match=f'line 2: the key "{key}" .*is not supported'):
+        read_prompts(saved(tmp_path, *lines))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +112,10 @@ def test_a_json_list(content, tmp_path):
         (b'{"text": "a"}', 'it must have one of prompt, prompt_tokens, input_ids, but has "text"'),
         (b'{"prompt": 5}', "a prompt must be text"),
         (b'{"prompt": "a", "temprature": 1}', 'unknown key "temprature": did you mean "temperature"?'),
+        (
+            b'{"prompt": "a", "stop_token_ids": [1]}',
+            'the key "stop_token_ids" is not supported: use "stop_tokens"',
+        ),
         (b'{"prompt": "a", "top_p": "0.9"}', "top_p must be a number"),
         (b'{"prompt": "a", "seed": 1.5}', "seed must be a whole number"),
         (b'{"prompt": "a", "id": [1e999]}', "its id cannot be repeated as JSON"),
