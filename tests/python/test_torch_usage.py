@@ -191,19 +191,6 @@ def test_a_call_of_a_known_form_is_still_checked():
         sb.linear(square, W, out=square)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_results_need_no_gradient(backend):
-    def layer(x, weight):
-        return sb.linear(x, weight)
-
-    call = torch.compile(layer, fullgraph=True, backend=backend) if backend else layer
-    x, weight = normal(2, 64).requires_grad_(), torch.nn.Parameter(normal(8, 64))
-    result = call(x, weight)
-    assert not result.requires_grad
-    with torch.inference_mode():
-        assert torch.equal(result, layer(x, weight))
-
-
 def test_subclasses_and_fake_tensors_go_through_the_custom_op():
     x, weight = normal(2, 3, 64, dtype=float32), normal(64)
     both = sb.rms_norm(TwoTensor(x[0].clone(), x[1].clone()), weight)

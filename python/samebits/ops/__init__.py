@@ -1,6 +1,6 @@
 """Every op on PyTorch's tensors, also at `samebits.NAME`. Importing this registers `torch.ops.samebits`.
 
-An op runs where its tensors live, on the current stream, and as if under `torch.no_grad()`. `out=` takes
+An op runs where its tensors live, on the current stream. A backward pass through it raises. `out=` takes
 memory to write to, and `variant=` forces a kernel, which changes no bit. docs/pytorch.md says more.
 """
 

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from samebits import _native
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import bar_gradients, refuse_tangents
 
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_is_grad_enabled = torch.is_grad_enabled
+_any_requires_grad = torch._C._any_requires_grad
 
 
 class Call(NamedTuple):
@@ -65,13 +69,21 @@ def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()
                     f"{name}: {field} is on {tensor.device}, but {tensors[0][0]} is on {tensors[0][1].device}"
                 )
 
+    def run_under_autograd(*values: Any) -> None:
+        if _is_grad_enabled() and _any_requires_grad(*values):
+            bar_gradients(name, [values[place] for place in written], values)
+        with torch._C._AutoDispatchBelowAutograd():
+            custom_op(*values)
+
     _LIBRARY.impl(name, run_dispatched, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, run_under_autograd, "Autograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(custom_op, run_fake, lib=_LIBRARY)
 
     def call(*values: Any) -> None:
+        if forward_ad._current_level >= 0:
+            refuse_tangents(name, values)
         # The dispatcher costs more than all the rest, so it only gets the calls that something wants to see.
-        if _is_compiling() or not run(values, False):
+        if _is_compiling() or (_is_grad_enabled() and _any_requires_grad(*values)) or not run(values, False):
             custom_op(*values)
 
     return call

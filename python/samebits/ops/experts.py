@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samebits import _native
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import standing_for
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size
 from samebits.ops.activation import ACTIVATION, Activation
@@ -56,7 +57,10 @@ def _stacked(name: str, projection: Projection) -> DenseWeight | Fp8Weight:
     for index, layer in enumerate(layers):
         if type(layer) is not type(first) or form(layer) != form(first):
             raise InvalidArgument(f"Experts: {name} of expert {index} differs in form from {first}")
-    stacks = {key: torch.stack([getattr(layer, key).detach() for layer in layers]) for key in first.tensors()}
+    stacks = {}
+    for key in first.tensors():
+        parts = [getattr(layer, key) for layer in layers]
+        stacks[key] = standing_for(torch.stack([part.detach() for part in parts]), parts)
     return _stacked(name, first.with_tensors(stacks))
 
 
@@ -142,6 +146,8 @@ class Experts(TensorHolder):
         self.trellises, self.table, self.hidden_scales, self.intermediate_scales, self.bias = (
             None if tensor is None else tensor.to(layers[0].device) for tensor in packed
         )
+        assert self.hidden_scales is not None
+        standing_for(self.hidden_scales, (tensor for layer in layers for tensor in layer.tensors().values()))
         self.format = "exl3"
         self.codebook = layers[0].codebook
         self.count = len(gate) // self.pieces

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import standing_for
 from samebits.ops._outputs import FP8_BLOCK, fp8_blocks
 from samebits.ops.exl3 import Codebook, exl3_input_exponent
 from samebits.ops.fp8 import fp8_quantize_weight
@@ -155,7 +156,9 @@ class Fp8Weight(_Matrix):
     @classmethod
     def quantize(cls, weight: Tensor, bias: Tensor | None = None, *, ue8m0: bool = False) -> Self:
         """From an f32, bf16 or f16 matrix [N, K]."""
-        return cls(*fp8_quantize_weight(weight, ue8m0), bias, ue8m0=ue8m0)
+        with torch.no_grad():
+            values, scale = fp8_quantize_weight(weight, ue8m0)
+        return cls(values, standing_for(scale, [weight]), bias, ue8m0=ue8m0)
 
     def slice_outputs(self, start: int, stop: int) -> Self:
         """A view that gives these columns of the output, which are whole blocks of 128."""
