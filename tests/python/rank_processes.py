@@ -1,6 +1,7 @@
 """Four real processes, which form groups of each size and note what they see there."""
 
 import contextlib
+import copy
 import datetime
 import multiprocessing
 import multiprocessing.connection
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import samebits as sb
 import samebits.distributed as sharded
@@ -107,7 +109,9 @@ def _model(ranks, device, folder, options):
 
 
 def _generated(ranks, device, folder):
-    model = sharded.from_pretrained(folder, ranks, device=device)
+    original = sharded.from_pretrained(folder, ranks, device=device)
+    model = copy.deepcopy(original)
+    original.model.norm.weight.zero_()
     ids = torch.tensor([TOKENS[:5], [0, 0, *TOKENS[:3]]], device=device)
     options = {"attention_mask": ids != 0, "max_new_tokens": 3, "eos_token_id": None, "pad_token_id": 0}
     greedy = model.generate(ids, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
@@ -117,6 +121,7 @@ def _generated(ranks, device, folder):
         "greedy": greedy.sequences.tolist(),
         "logits": torch.stack(greedy.logits, 1).cpu(),
         "sampled": sampled.tolist(),
+        "packed": model(ids[:1].repeat(1, 2), position_ids=torch.arange(10)[None] % 5).logits[0].cpu(),
     }
 
 
@@ -188,12 +193,18 @@ def _refusals(ranks, device, models):
     def load(name, **options):
         return sharded.from_pretrained(models[name][0], ranks, device=device, **options)
 
-    model = load("llama")
+    model, ids = load("llama"), torch.tensor([TOKENS[:3]], device=device)
+    x = torch.ones(2, device=device, requires_grad=True)
     attempts = {
         "architecture": lambda: load("bad:architecture"),
         "tensor": lambda: load("bad:tensor"),
         "quant": lambda: load("llama", quant="fp8" if ranks.rank == 1 else None),
         "inputs": lambda: model(torch.tensor([[7, int(ranks.rank == 1)]], device=device)),
+        "packing": lambda: model(ids, cu_seq_lens_q=torch.tensor([0, 1 + int(ranks.rank == 1), 3])),
+        "whole state": lambda: load("moe").load_state_dict(
+            load_file(models["moe"][0] / "model.safetensors"), False
+        ),
+        "gradient": lambda: (x + ranks.gather(x, [2] * ranks.size)[:2]).sum().backward(),
         "saving": lambda: model.save_pretrained(models["bad:tensor"][0]),
         "share": lambda: sharded.ShardedExperts(None, 8, ranks),
         "widths": lambda: ranks.gather(torch.zeros(2), [3] * ranks.size),

@@ -111,6 +111,12 @@ def test_a_padded_batch_generates_as_in_the_engine(groups, place, saved):
             assert generated["greedy"][row][-3:] == expected.argmax(1).tolist()
 
 
+def test_packed_sequences_have_their_own_bits(groups, place, saved):
+    expected = logits_of(saved(three_f16_experts), TOKENS[:5], device=place)
+    for notes in every_rank(groups):
+        assert_same_bits(notes["generated"]["packed"].numpy(), np.concatenate([expected, expected]))
+
+
 def test_ranks_with_different_seeds_sample_what_the_first_would(groups):
     alone = groups[1][0]["generated"]
     assert alone["sampled"] != alone["greedy"]
@@ -202,6 +208,9 @@ def test_every_rank_refuses_together(groups):
         assert cause in texts["tensor"]
         assert "the same config and quant, but ranks 0 and 1 differ" in texts["quant"]
         assert "the same inputs, but ranks 0 and 1 differ" in texts["inputs"]
+        assert "the same inputs, but ranks 0 and 1 differ" in texts["packing"]
+        assert "but must have" in texts["whole state"]
+        assert "no backward pass" in texts["gradient"]
         assert "cannot be saved" in texts["saving"]
         assert "of the 8 experts, not 0" in texts["share"]
         assert "cannot gather a part of shape [2]" in texts["widths"]

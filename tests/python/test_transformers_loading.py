@@ -1,21 +1,28 @@
 """What the transformers integration loads and refuses."""
 
+import json
 import re
+import runpy
+import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import samebits.transformers
-from checkpoints import MODELS, REAL_MODEL, Stored, vector_model, words, zeros
+from checkpoints import MODELS, REAL_MODEL, Stored, biased_llama, vector_model, words, zeros
 from exl3_checkpoints import dequantize, marker, seeded_qwen2, seeded_qwen3
 from hybrid_checkpoints import exl3_hybrid, qwen3_5, wrapped
-from moe_checkpoints import exl3_per_rank, fused, qwen3_moe, ragged_moe
+from moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, qwen3_moe, ragged_moe
 from running import assert_same_bits, logits_of
 from samebits import InvalidArgument
+from samebits.transformers import versions
+from samebits.transformers.loading import Loader
 from test_layouts import COMPRESSED_TENSORS
-from test_transformers import SEQUENCES, alone, exl3_moe, llama, load, load_unpatched, qwen3
+from test_transformers import SEQUENCES, alone, exl3_moe, fp8, llama, load, load_unpatched, qwen3
 
 UP = "model.layers.0.mlp.up_proj"
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
@@ -127,11 +134,10 @@ def test_bad_files_and_arguments_are_refused(saved, tmp_path):
 
 def test_what_attention_cannot_honour_is_refused(tmp_path):
     model = load(configured(llama(), attention_dropout=0.1).save(tmp_path))
-    restarting = torch.arange(9)[None] % 5
     for cause, options in {
         "4-D": {"attention_mask": torch.ones(1, 1, 9, 9, dtype=torch.bool)},
-        "packed sequences": {"position_ids": restarting, "use_cache": False},
-        "cu_seq_lens_q": {"position_ids": restarting, "cu_seq_lens_q": torch.tensor([0, 5, 9])},
+        "gaps in position_ids": {"position_ids": 2 * torch.arange(9)[None], "use_cache": False},
+        "cannot honour new_option": {"new_option": 1},
         "other masks": {"is_causal": False},
         "output_attentions": {"output_attentions": True},
         "a column for each": {"attention_mask": torch.ones(1, 8)},
@@ -144,6 +150,88 @@ def test_what_attention_cannot_honour_is_refused(tmp_path):
     model.eval().set_attn_implementation("sdpa")
     with pytest.raises(InvalidArgument, match="attn_implementation"):
         model(IDS)
+
+
+def test_an_unknown_option_of_a_mask_is_refused(saved):
+    model = load(saved(llama))
+    mask = transformers.AttentionMaskInterface()["samebits"](1, 9, 9, new_option=4)
+    with pytest.raises(InvalidArgument, match="the mask's new_option"):
+        model(IDS, mask, past_key_values=transformers.DynamicCache())
+
+
+def test_an_untested_transformers_is_refused(monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert f"transformers{versions.TESTED}" in project["optional-dependencies"]["transformers"]
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.99.0")
+    with pytest.raises(ImportError, match=r"not 5\.99\.0"):
+        runpy.run_path(versions.__file__)
+
+
+@pytest.mark.parametrize("make", [biased_llama, fp8(qwen3_moe), exl3_qwen2_moe, lambda: fused(qwen3_moe())])
+def test_a_model_does_not_keep_reading_its_files(make, tmp_path):
+    file = make().save(tmp_path) / "model.safetensors"
+    models = [load(tmp_path)]
+    if make is not fp8(qwen3_moe):  # transformers' own FP8 loader needs accelerate.
+        models.append(load_unpatched(tmp_path))
+        samebits.transformers.patch(models[-1])
+    expected = alone(models[0])
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    for model in models:
+        assert_same_bits(alone(model), expected)
+
+
+def test_a_file_that_changes_while_it_is_loaded_is_refused(tmp_path, monkeypatch):
+    file, tie = llama().save(tmp_path) / "model.safetensors", Loader._tie
+
+    def overwrite_then_tie(*arguments):
+        with file.open("r+b") as opened:
+            opened.seek(-2, 2)
+            opened.write(b"\0\0")
+        tie(*arguments)
+
+    monkeypatch.setattr(Loader, "_tie", overwrite_then_tie)
+    with pytest.raises(InvalidArgument, match="changed while it was being loaded"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("quant", [None, "fp8"])
+@pytest.mark.parametrize("make", [llama, qwen2_moe, lambda: fused(qwen3_moe())])
+def test_f32_matrices_are_rounded_to_nearest_even(make, quant, tmp_path):
+    wide, rounded = make(), make()
+    for name, tensor in wide.tensors.items():
+        if tensor.array.ndim > 1:
+            # A quarter, a half or three quarters of the way to the next bf16.
+            bits = tensor.array.astype("<u4") << 16 | words(name, *tensor.array.shape).view("<u2") & 0xC000
+            wide.tensors[name] = Stored("F32", bits.view("<f4"))
+            rounded.tensors[name] = Stored.of("BF16", bits.view("<f4"))
+    if "lm_head.weight" not in wide.tensors:
+        wide.tensors["lm_head.weight"] = wide.tensors["model.embed_tokens.weight"]
+    expected = logits_of(rounded.save(tmp_path / "rounded"), SEQUENCES[1], quant=quant)
+    assert_same_bits(alone(load(wide.save(tmp_path / "wide"), quant=quant)), expected)
+
+
+def test_generation_options_in_the_config_are_kept(tmp_path):
+    folder = configured(llama(), repetition_penalty=1.5).save(tmp_path)
+    for model in (load_unpatched(folder), load(folder)):
+        assert model.generation_config.repetition_penalty == 1.5
+
+
+def test_a_table_of_ngrams_in_shards():
+    folder = vector_model("qwen4_exp")
+    expected = load_unpatched(folder, dtype=torch.bfloat16)
+    samebits.transformers.patch(expected)
+    assert torch.equal(load(folder)(IDS).logits, expected(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["compressed_tensors", "misleading_list", "ue8m0"])
+def test_a_saved_config_describes_the_saved_tensors(name, tmp_path):
+    model = load(LAYOUTS[name]().save(tmp_path / "given"), quant="fp8")
+    model.save_pretrained(tmp_path)
+    scheme = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert scheme["quant_method"] == "fp8"
+    assert all(module.endswith(("lm_head", "mlp.gate")) for module in scheme["modules_to_not_convert"])
+    assert_same_bits(alone(load(tmp_path)), alone(model))
 
 
 def test_the_examples_in_the_docs(saved, tmp_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """Other architectures: what is moved keeps its meaning, and the rest is listed."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import samebits.transformers
 from running import assert_same_bits
+from samebits.transformers import versions
 from test_transformers import SEQUENCES, alone, load, padded
 
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -84,7 +86,36 @@ def test_the_meaning_is_kept_and_the_rest_is_listed(name, device):
         assert error(result.logits[1][row], expected[-1]) < 0.03
 
 
-@pytest.mark.parametrize("name", ["gemma", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gpt2", "llama_yarn"])
+def test_a_cached_step_counts_its_position(name, device):
+    model = tiny(CASES[name][0], **CASES[name][1]).to(device)
+    samebits.transformers.patch(model)
+    ids, mask = padded([SEQUENCES[0][:20], SEQUENCES[1]], "left", device).values()
+    expected = model(ids, attention_mask=mask).logits[:, -1].float().cpu()
+    for keyword in {versions.CACHE, "past_key_values"}:
+        cache = {keyword: transformers.DynamicCache()}
+        model(ids[:, :-1], attention_mask=mask[:, :-1], **cache)
+        assert error(model(ids[:, -1:], attention_mask=mask, **cache).logits[:, 0], expected) < 0.01
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3_5", "qwen3_5_moe"])
+def test_what_transformers_saves_in_f32_loads(name, tmp_path):
+    model = tiny(CASES[name][0], **CASES[name][1])
+    copy.deepcopy(model).float().save_pretrained(tmp_path)
+    samebits.transformers.patch(model)
+    ids = torch.tensor([SEQUENCES[1]])
+    assert torch.equal(load(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_a_kernel_from_the_hub_is_replaced():
+    model = tiny("llama")
+    norm = model.model.norm
+    # As the package `kernels` puts one in.
+    vars(norm).update(forward=types.MethodType(LlamaRMSNorm.forward, norm), _kernel_repo=object())
+    assert samebits.transformers.patch(model).exact
+
+
+@pytest.mark.parametrize("name", ["gemma", "gpt2", "qwen3_5_moe"])
 def test_an_fp8_checkpoint_of_another_architecture(name, tmp_path):
     model = tiny(CASES[name][0], **CASES[name][1])
     report = samebits.transformers.patch(model, "fp8")

@@ -12,6 +12,7 @@ from samebits import ops
 from samebits.distributed.ranks import Ranks
 from samebits.distributed.shares import expert_shares
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import bar_gradients
 from samebits.ops.activation import Activation
 
 _OCTET = 8  # moe_combine's widths are multiples of this.
@@ -70,6 +71,7 @@ class ShardedExperts:
         rank, hidden = self.ranks.rank, x.shape[1]
         slots = self._slots_by_rank(ids)
         fc2 = x.new_empty(len(x), ids.shape[1] * self.pieces, hidden, dtype=torch.float32)
+        bar_gradients("moe", [fc2], [x])  # Also on a rank without experts.
         if self.local is not None:
             share = self.shares[rank]
             own_ids = torch.where(ids >= share.start, ids - share.start, -1)

@@ -10,6 +10,7 @@ from samebits import ops
 from samebits.distributed.ranks import Ranks
 from samebits.distributed.shares import BLOCK, column_shares
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import standing_for
 from samebits.ops.weights import DenseWeight, Exl3Weight, Fp8Weight, Weight
 
 _Typed = DenseWeight | Fp8Weight | Exl3Weight
@@ -50,10 +51,10 @@ def shard_weight(weight: Weight, columns: range, device: torch.device | str | No
     """Copies what gives these columns of the output, by default on the weight's device. It reads no more."""
     whole = _typed(weight)
     view, inside = covering(whole, columns, 1 if isinstance(whole, DenseWeight) else BLOCK)
-    copies = {
-        name: tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in view.tensors().items()
-    }
+    copies = {}
+    for name, tensor in view.tensors().items():
+        copy = tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
+        copies[name] = standing_for(copy, [tensor])
     return WeightShard(view.with_tensors(copies), inside)
 
 

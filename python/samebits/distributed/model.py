@@ -13,8 +13,9 @@ from samebits.distributed.lockstep import from_each_rank, keep_in_lockstep, requ
 from samebits.distributed.ranks import Ranks
 from samebits.errors import Error, InvalidArgument
 from samebits.hub_snapshot import HubSnapshot
-from samebits.transformers import attention, loading, patch, rope
+from samebits.transformers import attention, loading, rope
 from samebits.transformers.checkpoint import Checkpoint, weight_files
+from samebits.transformers.patching import patch_own
 
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
@@ -45,7 +46,7 @@ def from_pretrained(
         raise Error(f"rank {failed.index(1)} could not load its share of {os.fspath(model)}")
     require_same("config and quant", [loaded.config.to_json_string(), quant], ranks, place)
     keep_in_lockstep(loaded, ranks)
-    vars(loaded).update(ranks=ranks, save_pretrained=_refuse_to_save)
+    vars(loaded).update(save_pretrained=_refuse_to_save)
     return loaded
 
 
@@ -65,9 +66,10 @@ def _load_share(
         _shardable_model(HubSnapshot(name, revision).folder)  # Before the weights are fetched.
     folder = loading._folder(name, revision)
     model = _shardable_model(folder)
-    checkpoint = Checkpoint([folder / file for file in weight_files(folder)])
-    ShareLoader(model, checkpoint, device, quant, ranks).load()
-    if not (report := patch(model, quant)).exact:
+    files = [folder / file for file in weight_files(folder)]
+    with loading.unchanged(files):
+        ShareLoader(model, Checkpoint(files), device, quant, ranks).load()
+    if not (report := patch_own(model, quant)).exact:
         left = next((f"{path}: {why}" for path, why in report.left.items()), "it has modules from elsewhere")
         raise InvalidArgument(f"the model cannot be sharded, since a part would run in PyTorch: {left}")
     model.config.name_or_path = os.fspath(name)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from samebits.distributed.experts import ShardedExperts
 from samebits.distributed.ranks import Ranks
+from samebits.errors import InvalidArgument
 from samebits.transformers.experts import Experts
 from samebits.transformers.linear import Linear
+from samebits.transformers.module import State
 
 
 class LocalColumns(Linear):
@@ -49,6 +51,11 @@ class DealtExperts(Experts):
         self.pieces = read.operand().pieces
         self.local = read if is_own else None
         self.ranks = ranks
+
+    def check_state(self, state: State, prefix: str, assign: bool) -> None:
+        for key in state:
+            if not key.startswith(f"{prefix}local."):
+                raise InvalidArgument(f"tensor {key} is a whole model's, but this rank holds only its share")
 
     def forward(
         self,

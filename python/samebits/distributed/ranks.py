@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from samebits.errors import InvalidArgument
+from samebits.ops._gradients import bar_gradients
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _typed(received: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    result = received.to(parts[0].device).view(parts[0].dtype).detach()
+    bar_gradients("exchange between ranks", [result], parts)
+    return result
 
 
 class Ranks:
@@ -31,6 +39,9 @@ class Ranks:
         """From other ranks, so far."""
         self._backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of a model works in the same group.
+
     def carrier(self, device: torch.device) -> torch.device:
         """Where a device's data must lie to be sent."""
         backend = self._backends.get(device.type)
@@ -46,7 +57,7 @@ class Ranks:
         received = sent.new_empty(sum(sizes))
         dist.all_to_all_single(received, sent, sizes, [part.nbytes for part in parts], self.group)
         self.bytes_received += sum(sizes) - sizes[self.rank]
-        return received.to(like.device).view(like.dtype)
+        return _typed(received, parts)
 
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Joins the ranks' parts along the last axis, on every rank. Rank r's has widths[r] columns."""
@@ -70,4 +81,4 @@ class Ranks:
         received = sent.new_empty(self.size * len(sent))
         dist.all_gather_into_tensor(received, sent, self.group)
         self.bytes_received += len(received) - len(sent)
-        return received.to(part.device).view(part.dtype)
+        return _typed(received, [part])

@@ -9,6 +9,7 @@ from samebits import ops
 from samebits.errors import InvalidArgument
 from samebits.transformers.module import Module
 from samebits.transformers.padding import Layout, OtherMask, make_layout
+from samebits.transformers.versions import CACHE
 
 NAME = "samebits"
 
@@ -16,6 +17,7 @@ _HEAD_SIZES = (64, 128, 256)
 # What models hand to every attention function, though none has a use for it.
 _WITHOUT_EFFECT = {
     "cache_position",
+    "ignore_index",
     "labels",
     "logits_to_keep",
     "num_items_in_batch",
@@ -23,6 +25,7 @@ _WITHOUT_EFFECT = {
     "output_router_logits",
     "position_ids",
     "return_dict",
+    "shift_labels",
     "use_cache",
 }
 _UNSUPPORTED_OPTIONS = {
@@ -76,10 +79,7 @@ def why_unsupported(model: Any) -> str:
 
 def _refuse_unsupported(module: nn.Module, mask: object, dropout: float, options: dict[str, Any]) -> None:
     if isinstance(mask, OtherMask):
-        raise InvalidArgument(
-            "samebits attention is causal, with padding: it cannot honour packed sequences, sliding windows "
-            "or other masks"
-        )
+        raise InvalidArgument(f"samebits attention is causal, with padding: it cannot honour {mask.kind}")
     if not isinstance(mask, Layout):
         raise InvalidArgument(
             f"samebits attention needs a 2-D attention_mask or none, and attn_implementation {NAME!r}: "
@@ -96,8 +96,8 @@ def _refuse_unsupported(module: nn.Module, mask: object, dropout: float, options
 
 
 def _pages(cached: Tensor, layout: Layout) -> Tensor:
-    """From [batch, heads, columns, size] to [batch, page size, heads, size], with the padding taken out."""
-    return cached.transpose(1, 2)[layout.page_starts[:-1, None], layout.key_columns].contiguous()
+    """From [batch, heads, columns, size] to [pages, page size, heads, size], with the padding taken out."""
+    return cached.transpose(1, 2)[layout.key_rows, layout.key_columns].contiguous()
 
 
 def attend(
@@ -123,9 +123,9 @@ def attend(
         _pages(value, layout),
         layout.query_starts,
         layout.page_starts,
-        layout.page_starts[:-1],
-        layout.lengths,
-        layout.keys,
+        layout.pages,
+        layout.last_page_lengths,
+        layout.longest,
         scale=None if scaling == size**-0.5 else scaling,
     )
     if layout.query_places is not None:
@@ -159,6 +159,7 @@ class Attention(Module):
         past_key_values: Any = None,
         **options: Any,
     ) -> tuple[Tensor, None]:
+        cache = options.pop(CACHE, None) if past_key_values is None else past_key_values
         dropout = self.attention_dropout if self.training else 0.0
         _refuse_unsupported(self, attention_mask, dropout, options)  # Before the cache changes.
         x = hidden_states.flatten(0, 1)
@@ -167,8 +168,8 @@ class Attention(Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = ops.rope(q, k, *position_embeddings)
         q, k, v = (heads.unflatten(0, hidden_states.shape[:2]).transpose(1, 2) for heads in (q, k, v))
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, self.layer_idx)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
         attended, _ = attend(self, q, k, v, attention_mask, scaling=self.scaling)
         return self.o_proj(attended.flatten(2)), None
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from samebits import ops
 from samebits.errors import InvalidArgument
 from samebits.ops.activation import Activation
+from samebits.transformers.expert_names import by_projection, fused_name
 from samebits.transformers.formats import BLOCK, blocks
 from samebits.transformers.linear import Linear
-from samebits.transformers.module import Module, frozen
+from samebits.transformers.module import Module, State, assigns, frozen
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -68,33 +69,6 @@ class Experts(Module):
             shared_gate=shared_gate,
         )
 
-    def _separate(self) -> dict[str, Linear]:
-        """Views of each expert's layers, by prefix, if a checkpoint cannot store them as they are held."""
-        return {}
-
-    def _after_loading(self, layers: Sequence[Linear]) -> None:
-        pass
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if not (layers := self._separate()):
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, layer in layers.items():
-            # save_pretrained cannot take views of one buffer whose rows are padded.
-            for key, tensor in layer.state_dict(prefix=prefix + name).items():
-                destination[key] = tensor.contiguous()
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any) -> None:
-        if not (layers := self._separate()):
-            super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
-            return
-        unused = {key: tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
-        for name, layer in layers.items():
-            own = {key: unused.pop(key) for key in layer.state_dict(prefix=prefix + name) if key in unused}
-            layer._load_from_state_dict(own, prefix + name, {}, *arguments)  # Views can only be copied into.
-        _strict, _missing, unexpected, _errors = arguments
-        unexpected.extend(unused)
-        self._after_loading(list(layers.values()))
-
     @property
     def description(self) -> str:
         return f"{self.format} experts"
@@ -103,7 +77,58 @@ class Experts(Module):
         return f"{self.format}, num_experts={self.num_experts}"
 
 
-class StackedExperts(Experts):
+class HeldExperts(Experts):
+    """Experts whose tensors are in the module. They are loaded from fused or from separate ones."""
+
+    def _layers(self) -> dict[str, Linear]:
+        """Views of each expert's layers, by prefix."""
+        raise NotImplementedError
+
+    def _is_saved_fused(self) -> bool:
+        return False
+
+    def _is_as_held(self, state: State, prefix: str) -> bool:
+        """Such tensors need no views, so they can also be assigned."""
+        return self.format == "16-bit" and all(key.removeprefix(prefix) in self._parameters for key in state)
+
+    def _after_loading(self, layers: Sequence[Linear]) -> None:
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._is_saved_fused():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
+        for name, layer in self._layers().items():
+            # save_pretrained cannot take views of one buffer whose rows are padded.
+            for key, tensor in layer.state_dict(prefix=prefix + name).items():
+                destination[key] = tensor.contiguous()
+
+    def check_state(self, state: State, prefix: str, assign: bool) -> None:
+        if self._is_as_held(state, prefix):
+            super().check_state(state, prefix, assign)
+            return
+        layers = self._layers()
+        for name, own in by_projection(state, prefix, self.num_experts).items():
+            if name not in layers:
+                raise InvalidArgument(f"tensor {min(own)} is none of the layer's {self.format} experts")
+            layers[name].check_state(own, prefix + name, assign)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any) -> None:
+        self.check_state(state_dict, prefix, assigns(metadata))
+        if self._is_as_held(state_dict, prefix):
+            super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+            self._after_loading([])
+            return
+        strict, missing, *others = arguments
+        layers, given = self._layers(), by_projection(state_dict, prefix, self.num_experts)
+        absent: list[str] = []
+        for name, layer in layers.items():  # Views can only be copied into.
+            layer._load_from_state_dict(given.get(name, {}), prefix + name, {}, strict, absent, *others)
+        missing.extend(dict.fromkeys(map(fused_name, absent)) if self._is_saved_fused() else absent)
+        self._after_loading(list(layers.values()))
+
+
+class StackedExperts(HeldExperts):
     """16-bit or FP8 experts, fused as transformers holds them. No block of scales spans gate and up."""
 
     gate_up_proj: Tensor  # [E, 2 I, H]
@@ -187,14 +212,25 @@ class StackedExperts(Experts):
             for stack, layer in zip(self._scales(), expert, strict=True):
                 stack[index].copy_(layer.weight_scale_inv)
 
-    def _separate(self) -> dict[str, Linear]:
-        if self.format != "FP8" or self.down_proj.shape[2] % BLOCK == 0:
-            return {}
-        return {
-            f"{index}.{name}.": Linear.fp8(weights[index], scales[index])
-            for name, weights, scales in zip(PROJECTIONS, self._stacks(), self._scales(), strict=True)
-            for index in range(self.num_experts)
-        }
+    def _is_saved_fused(self) -> bool:
+        return self.format != "FP8" or self.down_proj.shape[2] % BLOCK == 0
+
+    def _layers(self) -> dict[str, Linear]:
+        layers = {}
+        scales = self._scales() if self.format == "FP8" else [None] * len(PROJECTIONS)
+        for name, weights, scale in zip(PROJECTIONS, self._stacks(), scales, strict=True):
+            for index, weight in enumerate(weights.detach()):
+                layer = (
+                    Linear.plain(weight)
+                    if scale is None
+                    else Linear.fp8(weight, scale[index], None, self.ue8m0)
+                )
+                layer.model_dtype = self.model_dtype
+                layers[f"{index}.{name}."] = layer
+        return layers
+
+    def _after_loading(self, layers: Sequence[Linear]) -> None:
+        self._align_rows()
 
     def _stacks(self) -> list[Tensor]:
         return [*self.gate_up_proj.chunk(2, 1), self.down_proj]
@@ -209,7 +245,7 @@ class StackedExperts(Experts):
         return ops.Experts(*[ops.Fp8Weight(weight, scale, ue8m0=self.ue8m0) for weight, scale in pairs])
 
 
-class Exl3Experts(Experts):
+class Exl3Experts(HeldExperts):
     """Packed for one launch. Its state_dict shows them as a checkpoint stores them, expert by expert."""
 
     format = "EXL3"
@@ -243,7 +279,7 @@ class Exl3Experts(Experts):
     def operand(self) -> ops.Experts:
         return self._options.with_tensors(self._buffers)  # type: ignore[arg-type]
 
-    def _separate(self) -> dict[str, Linear]:
+    def _layers(self) -> dict[str, Linear]:
         """include/samebits/exl3_experts.hpp describes the packed tensors."""
         layers = {}
         trellises = torch.split(self.trellises, [shape.numel() for shape in self._trellis_shapes])

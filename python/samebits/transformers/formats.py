@@ -12,6 +12,7 @@ from samebits.errors import InvalidArgument
 HALF_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (torch.float32, *HALF_TYPES)
 BLOCK = 128
+_FP8_METHODS = ("fp8", "compressed-tensors")
 
 # Small matrices whose errors matter much, as in the engine.
 _NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "index_qk_proj"}
@@ -54,12 +55,15 @@ class Formats:
         return self.quantizes and in_a_layer and path.rpartition(".")[2] not in _NEVER_QUANTIZED
 
     def note_in(self, config: PreTrainedConfig, unquantized: list[str]) -> None:
-        """So that save_pretrained writes an FP8 checkpoint."""
-        if not _scheme(config):
+        """So that save_pretrained's config describes the FP8 tensors that it writes."""
+        stored = getattr(config, "quantization_config", None)
+        # An object is that of one of transformers' own quantizers.
+        if not stored or (isinstance(stored, dict) and stored.get("quant_method") in _FP8_METHODS):
             scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
             config.quantization_config = scheme | {
                 "weight_block_size": [BLOCK, BLOCK],
                 "modules_to_not_convert": unquantized,
+                **({"scale_fmt": "ue8m0"} if self.ue8m0 else {}),
             }
 
 

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from samebits import ops
+from samebits.errors import InvalidArgument
 from samebits.ops.exl3 import Codebook
-from samebits.transformers.module import Module, frozen
+from samebits.transformers.module import Module, State, assigns, check_tensor, frozen, is_unquantized
 
 CODEBOOK_MARKERS: dict[Codebook, int] = {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}
+SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
+# In any format, these are the matrix.
+_MATRIX_NAMES = ("weight", *SCALE_NAMES, "trellis", "suh", "svh", "su", "sv", *CODEBOOK_MARKERS)
 
 
 class Linear(Module):
@@ -100,8 +104,40 @@ class Linear(Module):
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x.contiguous(), self.operand(), self.out_dtype)
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
+    def _oriented(self, weight: Tensor) -> Tensor:
+        """Between [outputs, inputs] and the shape that a 16-bit weight has in a state_dict."""
+        return weight
+
+    def _quantizes(self, state: State, prefix: str) -> bool:
+        return self.format == "FP8" and is_unquantized(state.get(f"{prefix}weight"))
+
+    def check_state(self, state: State, prefix: str, assign: bool) -> None:
+        held = {name: t for name, t in (self._parameters | self._buffers).items() if t is not None}
+        if self._quantizes(state, prefix):
+            del held["weight_scale_inv"]
+            form = self.weight.new_empty((), dtype=self.model_dtype).expand(self.weight.shape)
+            held["weight"] = self._oriented(form)
+        given = [name for name in _MATRIX_NAMES if prefix + name in state]
+        needed = [name for name in _MATRIX_NAMES if name in held]
+        if given and given != needed:
+            raise InvalidArgument(
+                f"{prefix}{{{', '.join(given)}}} cannot be loaded: the {self.format} layer takes "
+                f"{' with '.join(needed)}{' alone' if len(needed) == 1 else ''}"
+            )
+        for name, tensor in held.items():
+            if (key := prefix + name) in state:
+                check_tensor(key, state[key], tensor, assign, casts=name not in ("suh", "svh"))
+        for name, marker in CODEBOOK_MARKERS.items():
+            if name in given and int(state[prefix + name]) % 2**32 != marker:
+                raise InvalidArgument(f"tensor {prefix}{name} must hold {marker:#x}")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any) -> None:
+        self.check_state(state_dict, prefix, assigns(metadata))
+        if self._quantizes(state_dict, prefix):
+            weight = state_dict[f"{prefix}weight"].detach().to(self.weight.device, self.model_dtype)
+            values, scale = ops.fp8_quantize_weight(self._oriented(weight).contiguous(), self.ue8m0)
+            state_dict = state_dict | {f"{prefix}weight": values, f"{prefix}weight_scale_inv": scale}
+        super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
         if self.format == "EXL3":
             self._input_exponent = ops.exl3_input_exponent(self.suh)
 
@@ -124,3 +160,6 @@ class TransposedLinear(Linear):
 
     def _matrix(self) -> Tensor:
         return self.weight.t().contiguous()
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.t()

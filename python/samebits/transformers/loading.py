@@ -21,9 +21,9 @@ from samebits.transformers.config_sizes import refuse_large_sizes
 from samebits.transformers.experts import Router, StackedExperts
 from samebits.transformers.formats import FLOAT_TYPES, HALF_TYPES, Formats, require_loadable
 from samebits.transformers.layers import RmsNorm
-from samebits.transformers.linear import Linear
+from samebits.transformers.linear import Linear, TransposedLinear
 from samebits.transformers.module import frozen
-from samebits.transformers.patching import children_first, patch, replace
+from samebits.transformers.patching import children_first, patch_own, replace
 from samebits.transformers.weight_reader import WeightReader
 from samebits.weight_files import INDEX, weight_files
 
@@ -35,7 +35,7 @@ def from_pretrained(
     quant: str | None = None,
     revision: str | None = None,
 ) -> PreTrainedModel:
-    """A patched causal language model, from a 16-bit, block-FP8 or EXL3 checkpoint.
+    """A patched causal language model, from an f32, 16-bit, block-FP8 or EXL3 checkpoint.
 
     `model` is a folder or a Hugging Face id. Quantized weights stay as they are stored, and no code from the
     checkpoint runs. `quant="fp8"` quantizes 16-bit matrices as they are read.
@@ -115,6 +115,9 @@ def empty_model(folder: Path) -> PreTrainedModel:
     if read_settings(path := folder / "generation_config.json"):
         with _refusing(path):
             model.generation_config = GenerationConfig.from_pretrained(folder)
+    else:  # The parsed config has lost such options as repetition_penalty.
+        with _refusing(path := folder / "config.json"):
+            model.generation_config = GenerationConfig.from_model_config(read_settings(path))
     return model
 
 
@@ -122,9 +125,28 @@ def load(
     model: PreTrainedModel, files: list[Path], device: torch.device, quant: str | None
 ) -> PreTrainedModel:
     """Fills a model on the meta device, and patches it."""
-    Loader(model, Checkpoint(files), device, quant).load()
-    patch(model, quant)
+    with unchanged(files):
+        Loader(model, Checkpoint(files), device, quant).load()
+    patch_own(model, quant)
     return model
+
+
+@contextlib.contextmanager
+def unchanged(files: list[Path]) -> Iterator[None]:
+    """A model that was read while its files were written is a mixture of two."""
+
+    def identity(file: Path) -> object:
+        try:
+            status = file.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    before = [identity(file) for file in files]
+    yield
+    for file, known in zip(files, before, strict=True):
+        if identity(file) != known:
+            raise InvalidArgument(f"{file} changed while it was being loaded")
 
 
 class Loader:
@@ -139,8 +161,9 @@ class Loader:
         self._root = next((root for root in self._roots() if self._under(root, path) in checkpoint), None)
         self._embedding = self.stored_name(f"{path}.weight")
         dtype = checkpoint.peek(self._embedding).dtype
-        if dtype not in HALF_TYPES:
-            raise InvalidArgument(f"tensor {self._embedding} is {dtype}, but must be bf16 or f16")
+        if dtype not in FLOAT_TYPES:
+            raise InvalidArgument(f"tensor {self._embedding} is {dtype}, but must be f32, bf16 or f16")
+        dtype = dtype if dtype in HALF_TYPES else torch.bfloat16
         self.reader = WeightReader(checkpoint, Formats.of(model.config, quant), dtype)
 
     def _roots(self) -> list[str]:
@@ -201,8 +224,8 @@ class Loader:
     def _tie(self, path: str, source: str) -> None:
         module, weight = self.model.get_submodule(path), self.model.get_parameter(source)
         if (name := f"{path}.weight") in self.checkpoint:
-            repeat = self.checkpoint.take(name, weight.shape, [weight.dtype])
-            if not torch.equal(repeat.to(self.device), weight):
+            repeat = self.checkpoint.take(name, weight.shape, [weight.dtype, torch.float32])
+            if not torch.equal(repeat.to(weight), weight):
                 raise InvalidArgument(f"config.json ties tensor {name} to the embeddings, but it differs")
         module.weight = weight
         self._load_tensors(module, f"{path}.")
@@ -214,10 +237,20 @@ class Loader:
             replace(
                 owner, name, layer if type(empty) is Linear else Router(layer, empty.k, empty.renormalize)
             )
+        elif type(empty) is TransposedLinear and self._is_fp8(path):
+            layer = self.linear(path, empty)
+            replace(
+                owner,
+                name,
+                TransposedLinear.fp8(layer.weight, layer.weight_scale_inv, layer.bias, layer.ue8m0),
+            )
         elif isinstance(empty, StackedExperts):
             replace(owner, name, self.experts(path, empty))
         else:
             self._load_tensors(getattr(owner, name), f"{path}.", as_stored=isinstance(empty, RmsNorm))
+
+    def _is_fp8(self, path: str) -> bool:
+        return self.checkpoint.peek(self.stored_name(f"{path}.weight")).dtype == torch.float8_e4m3fn
 
     def linear(self, path: str, empty: Linear) -> Linear:
         name = self.stored_name(path)
@@ -229,12 +262,29 @@ class Loader:
         name = self.stored_name(path)
         return self.reader.experts(name, count, hidden, intermediate, self.device, empty.activation)
 
+    def _joined(self, prefix: str, name: str, empty: torch.Tensor) -> torch.Tensor:
+        """A table that is stored in shards of rows, as one of n-grams is."""
+        table = torch.empty_like(empty, dtype=self._dtype_for(empty), device=self.device)
+        index, rest = 0, table
+        while len(rest):
+            shard = f"{prefix}shard_{index}.{name}"
+            rows = min([len(rest), *self.checkpoint.peek(shard).shape[:1]])
+            rest[:rows] = self.checkpoint.take(shard, (rows, *empty.shape[1:]), FLOAT_TYPES)
+            index, rest = index + 1, rest[rows:]
+        return table
+
     def _load_tensors(self, module: nn.Module, prefix: str, as_stored: bool = False) -> None:
         """Its own tensors that are still empty. PyTorch's code needs its parameters in one dtype."""
         for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if not empty.is_meta:
                 continue
             dtypes = FLOAT_TYPES if empty.is_floating_point() else [empty.dtype]
-            stored = self.checkpoint.take(self.stored_name(prefix + name), empty.shape, dtypes)
-            tensor = stored.to(self.device, stored.dtype if as_stored else self._dtype_for(empty), copy=True)
+            stored_name = self.stored_name(prefix + name)
+            if self.stored_name(f"{prefix}shard_0.{name}") in self.checkpoint:
+                tensor = self._joined(self.stored_name(prefix), name, empty)
+            else:
+                stored = self.checkpoint.take(stored_name, empty.shape, dtypes)
+                tensor = stored.to(
+                    self.device, stored.dtype if as_stored else self._dtype_for(empty), copy=True
+                )
             setattr(module, name, frozen(tensor) if isinstance(empty, nn.Parameter) else tensor)

@@ -12,18 +12,24 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeAttention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeAttention
-from transformers.utils.output_capturing import OutputRecorder
 
 from samebits.errors import InvalidArgument
 from samebits.transformers import attention, replacements, rope
 from samebits.transformers.attention import Attention
-from samebits.transformers.experts import Experts, Router, SharedExpertBlock, StackedExperts
+from samebits.transformers.experts import Experts, SharedExpertBlock, StackedExperts
 from samebits.transformers.formats import HALF_TYPES, Formats
+from samebits.transformers.inputs import prepare_inputs
 from samebits.transformers.layers import GatedMlp, RmsNorm
 from samebits.transformers.linear import Linear
+from samebits.transformers.methods import OwnMethod
 from samebits.transformers.module import Module
-from samebits.transformers.padding import prepare_inputs
+from samebits.transformers.outputs import mark_outputs
+from samebits.transformers.ownership import make_own
+from samebits.transformers.recognition import is_wrapped
+from samebits.transformers.recording import record_routers
 from samebits.transformers.report import Report
+from samebits.transformers.resizing import resize_token_embeddings
+from samebits.transformers.state import check_before_loading
 
 # The decoders whose own code only adds each sublayer's output to the residual, with their attention.
 _EXACT = {
@@ -45,12 +51,19 @@ def patch(model: PreTrainedModel, quant: str | None = None) -> Report:
     reports on the whole model.
     """
     _check(model)
+    Formats.of(model.config, quant)  # A refusal must leave the model as it is.
+    make_own(model)
+    return patch_own(model, quant)
+
+
+def patch_own(model: PreTrainedModel, quant: str | None) -> Report:
+    """For a model that shares nothing."""
     formats = Formats.of(model.config, quant)
     model.requires_grad_(False)
     left: dict[str, str] = {}
     _move_modules(model, left)
-    if formats.quantizes:
-        _quantize(model, formats)
+    _quantize(model, formats)
+    _add_hooks(model)
 
     decoder = model.base_model
     why_no_attention = attention.why_unsupported(model)
@@ -94,28 +107,35 @@ def _move_modules(model: PreTrainedModel, left: dict[str, str]) -> None:
             left[path] = outcome
         elif outcome is not None:
             replace(owner, name, outcome)
+    dtype = model.dtype
     for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            _record_our_routers(module)
+        if isinstance(module, Module):
+            module.model_dtype = dtype
 
 
-def _record_our_routers(model: PreTrainedModel) -> None:
-    """transformers finds the modules for output_router_logits by their class."""
-    recorders: dict[str, Any] = model._can_record_outputs or {}
-    if known := recorders.get("router_logits"):
-        known = known if isinstance(known, list) else [known]
-        if (ours := OutputRecorder(Router, index=0)) not in known:
-            recorders["router_logits"] = [*known, ours]
+def _add_hooks(model: PreTrainedModel) -> None:
+    record_routers(model)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and mark_outputs not in module._forward_hooks.values():
+            module.register_forward_hook(mark_outputs)
+            module.register_load_state_dict_pre_hook(check_before_loading)  # type: ignore[no-untyped-call]
+    vars(model)["_resize_token_embeddings"] = OwnMethod(resize_token_embeddings, model)
 
 
 def _quantize(model: Any, formats: Formats) -> None:
     for path, module in model.named_modules():
         if isinstance(module, Linear | StackedExperts) and formats.quantizes_module(path):
             module.quantize(formats.ue8m0)
-    linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
-    formats.note_in(model.config, [path for path, layer in linears.items() if layer.format != "FP8"])
-    # Saving would otherwise split fused experts without their scales.
-    model._weight_conversions = []
+    is_fp8 = {
+        path: getattr(module, "format", None) == "FP8"
+        for path, module in model.named_modules()
+        if isinstance(module, Linear | Experts | nn.Linear)
+        and not isinstance(model.get_submodule(path.rpartition(".")[0]), Experts)
+    }
+    if any(is_fp8.values()):
+        formats.note_in(model.config, [path for path in is_fp8 if not is_fp8[path]])
+        # Saving would otherwise split fused experts without their scales.
+        model._weight_conversions = []
 
 
 def _can_be_exact(model: Any) -> bool:
@@ -129,7 +149,7 @@ def _can_be_exact(model: Any) -> bool:
         if isinstance(module, Module) or kind in _NO_ARITHMETIC:
             continue
         is_frame = kind.__name__.endswith(("Model", "Layer", "Attention", "MoeBlock", "RotaryEmbedding"))
-        if kind.__module__ != known.__module__ or not is_frame or replacements.is_wrapped(module):
+        if kind.__module__ != known.__module__ or not is_frame or is_wrapped(module):
             return False
     head = model.get_output_embeddings()
     return head is None or isinstance(head, Linear)

@@ -47,11 +47,17 @@ class Exl3Quantizer(HfQuantizer):
         if not options.get("checkpoint_files"):
             raise InvalidArgument("an EXL3 model is loaded from safetensors files, not from a state_dict")
         self._files = [Path(file) for file in options["checkpoint_files"]]
-        empty = {"_modules": {}, "all_tied_weights_keys": {}, "_keys_to_ignore_on_load_unexpected": {""}}
-        self._hidden = {name: getattr(model, name) for name in empty}
+        empty: dict[str, Any] = {
+            "_modules": {},
+            "all_tied_weights_keys": {},
+            "_keys_to_ignore_on_load_unexpected": {""},
+        }
+        # It would look for the device of a parameter, to fetch kernels from the hub.
+        empty |= {"_kernels_device": torch.device("cpu"), "_use_kernels": False}
+        self._hidden = {name: getattr(model, name, False) for name in empty}
         vars(model).update(empty)
 
-    def update_weight_conversions(self, weight_conversions: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: Any, model: object = None) -> list[Any]:
         return []
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> PreTrainedModel:

@@ -8,9 +8,15 @@ import dis
 import functools
 import inspect
 import itertools
-from types import CodeType
+from types import CodeType, MethodType
 
 from torch import nn
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """A kernel from the hub, which transformers may put in by default, keeps the meaning of the class."""
+    own = vars(module)
+    return "forward" in own and not (isinstance(own["forward"], MethodType) and "_kernel_repo" in own)
 
 
 def _code(kind: type, method: str) -> CodeType | None:

@@ -18,7 +18,7 @@ from samebits.transformers.formats import HALF_TYPES
 from samebits.transformers.layers import GatedMlp, RmsNorm
 from samebits.transformers.linear import Linear, TransposedLinear
 from samebits.transformers.module import Module
-from samebits.transformers.recognition import attribute_read, computes_as
+from samebits.transformers.recognition import attribute_read, computes_as, is_wrapped
 
 _ACTIVATIONS: dict[type, Activation] = {
     nn.SiLU: "swiglu",
@@ -30,10 +30,6 @@ _ACTIVATIONS: dict[type, Activation] = {
 _MAX_NORM_SIZE = 16384
 _MAX_EXPERTS = 1024
 _MAX_EXPERTS_PER_TOKEN = 16
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    return "forward" in vars(module)
 
 
 def replacement(owner: nn.Module, name: str) -> Module | str | None:

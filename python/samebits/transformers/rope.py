@@ -1,6 +1,8 @@
 """The engine's RoPE table, in the place of a model's rotary embedding."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from samebits import ops
 from samebits.errors import InvalidArgument
 from samebits.transformers.module import Module
+from samebits.transformers.padding import in_graph
 
 
 def why_unsupported(config: Any) -> str:
@@ -28,14 +31,21 @@ class RopeTable(Module):
         if options.get("rope_type") == "llama3":
             scaling = ops.Llama3Scaling(*(options[name] for name in ops.Llama3Scaling._fields))
         positions = config.max_position_embeddings
-        table = ops.make_rope_table(positions, head_size, options["rope_theta"], llama3=scaling)
-        self.register_buffer("table", table, persistent=False)
+        self._make = functools.partial(
+            ops.make_rope_table, positions, head_size, options["rope_theta"], llama3=scaling
+        )
+        self.register_buffer("table", self._make(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """No state_dict has the table, so it must outlive `to_empty`."""
+        device = fn(self.table.new_empty(0)).device
+        self.table = (self._make() if self.table.is_meta else self.table).to(device)
+        return self
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's position, and the table, where transformers has cosines and sines."""
-        # This is a pass's only wait for the device. A graph cannot wait, and gets NaN instead.
-        in_graph = torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        if not in_graph and position_ids.numel() and (last := int(position_ids.max())) >= len(self.table):
+        # This waits for the device. A graph cannot, and gets NaN instead.
+        if not in_graph(x) and position_ids.numel() and (last := int(position_ids.max())) >= len(self.table):
             raise InvalidArgument(f"position {last} is past the model's context of {len(self.table)} tokens")
         positions = position_ids.to(x.device, torch.int32).expand(x.shape[:2])
         return positions.contiguous().view(-1), self.table

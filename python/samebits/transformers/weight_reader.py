@@ -11,10 +11,9 @@ from samebits.ops.activation import Activation
 from samebits.ops.exl3 import Codebook
 from samebits.transformers.checkpoint import Checkpoint
 from samebits.transformers.experts import PROJECTIONS, Exl3Experts, Experts, Projections, StackedExperts
-from samebits.transformers.formats import BLOCK, FLOAT_TYPES, HALF_TYPES, Formats, blocks
-from samebits.transformers.linear import CODEBOOK_MARKERS, Linear
+from samebits.transformers.formats import BLOCK, FLOAT_TYPES, Formats, blocks
+from samebits.transformers.linear import CODEBOOK_MARKERS, SCALE_NAMES, Linear
 
-_SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
 _SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
 _TILE = 16
 
@@ -39,10 +38,10 @@ class WeightReader:
             # The converter writes plain matrices in f16, and may pad them.
             if self.checkpoint.peek(name).shape != shape:
                 shape = (_padded(outputs), _padded(inputs))
-            dtypes = HALF_TYPES if self.dtype == torch.bfloat16 else [self.dtype]
+            dtypes = FLOAT_TYPES if self.dtype == torch.bfloat16 else [self.dtype, torch.float32]
             weight, scale = self.checkpoint.take(name, shape, dtypes)[:outputs, :inputs].to(self.dtype), None
         else:
-            weight, scale = self._matrix(name, shape, [f"{module}.{scale}" for scale in _SCALE_NAMES])
+            weight, scale = self._matrix(name, shape, [f"{module}.{scale}" for scale in SCALE_NAMES])
         bias = self.checkpoint.take(f"{module}.bias", shape[:1], FLOAT_TYPES)[:outputs] if has_bias else None
         return self._plain_or_fp8(weight, scale, bias)
 
@@ -86,12 +85,12 @@ class WeightReader:
         )
 
     def _matrix(self, name: str, shape: tuple[int, ...], scales: list[str]) -> tuple[Tensor, Tensor | None]:
-        weight = self.checkpoint.take(name, shape, [self.dtype, torch.float8_e4m3fn])
+        weight = self.checkpoint.take(name, shape, [self.dtype, torch.float32, torch.float8_e4m3fn])
         scale = next((scale for scale in scales if scale in self.checkpoint), None)
-        if weight.dtype == self.dtype:
+        if weight.dtype != torch.float8_e4m3fn:
             if scale:
                 raise InvalidArgument(f"tensor {scale} is a scale, but the weight beside it is not e4m3")
-            return weight, None
+            return weight.to(self.dtype), None
         if not scale:
             raise InvalidArgument(f"tensor {name} is e4m3, but has no {scales[0]} beside it")
         grid = (*shape[:-2], blocks(shape[-2]), blocks(shape[-1]))
