@@ -160,6 +160,9 @@ def test_chunks_through_a_cache(side, saved, device):
 def test_a_static_cache(make, saved, device):
     model = load(saved(make), device)
     assert_generates_as_the_engine(model, saved(make), cache_implementation="static", disable_compile=True)
+    # generate() does this in releases between the two that CI runs.
+    mask = transformers.AttentionMaskInterface()["samebits"](1, 2, 2)
+    assert mask.contiguous() is mask
 
 
 def test_beams_do_not_depend_on_the_batch(saved, device):

@@ -5,7 +5,7 @@ to be taken out.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -20,8 +20,17 @@ _PAGE_UNIT = 64
 _WITHOUT_EFFECT = {"allow_is_causal_skip", "config", "dtype", "use_vmap"}
 
 
+class _Prepared:
+    """With a static cache, generate() makes the mask itself. Models pass a 4-D one on as it is."""
+
+    ndim: ClassVar[int] = 4
+
+    def contiguous(self) -> Self:
+        return self  # Releases 5.18 to 5.23 ask for it.
+
+
 @dataclass(frozen=True)
-class Layout:
+class Layout(_Prepared):
     """Where a batch's tokens lie, and the pages that they are gathered into."""
 
     keys: int  # Columns of the cache, padding included.
@@ -36,17 +45,12 @@ class Layout:
     last_page_lengths: Tensor  # [sequences] i32
     longest: int  # No sequence has more keys.
 
-    # With a static cache, generate() makes the mask itself. Models pass a 4-D one on as it is.
-    ndim: ClassVar[int] = 4
-
 
 @dataclass(frozen=True)
-class OtherMask:
+class OtherMask(_Prepared):
     """Attention refuses it. That cannot be done sooner, since some models make masks that no layer uses."""
 
     kind: str = "sliding windows, gaps in position_ids without a mask, or other masks"
-
-    ndim: ClassVar[int] = Layout.ndim
 
 
 def in_graph(tensor: Tensor) -> bool:

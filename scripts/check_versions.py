@@ -1,0 +1,72 @@
+"""Tests the ends of the version ranges in pyproject.toml: check_versions.py [PACKAGE_FOLDER]
+
+scripts/test has the oldest torch and transformers. This runs, each in an environment of its own, the oldest
+of the other dependencies, and then the newest of all, which is what pip installs. PACKAGE_FOLDER holds the
+built package, by default that of build/default.
+"""
+
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import tomllib
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TESTS = ROOT / "tests/python"
+# What uses the tokenizer, templates, the hub's client, JSON and the terminal. They run without PyTorch.
+CORE = [
+    "test_bad_files.py",
+    "test_command_line.py",
+    "test_generation.py",
+    "test_prompt_files.py",
+    "test_receipts.py",
+]
+# What stands on the interfaces of torch and transformers. The arithmetic does not depend on them.
+OVER_TORCH = [
+    "test_ranks.py",
+    "test_torch_gradients.py",
+    "test_torch_ops.py::test_values",
+    "test_torch_usage.py",
+    "test_transformers*.py",
+]
+
+
+def oldest(allowed: str) -> str:
+    """Each range starts with its oldest version."""
+    return allowed.partition(",")[0].replace(">=", "==")
+
+
+def expanded(patterns: list[str]) -> list[str]:
+    return [str(test) for name in patterns for test in sorted(TESTS.glob(name)) or [TESTS / name]]
+
+
+def check(end: str, packages: list[str], tests: list[str], package_folder: Path) -> int:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        venv.create(folder, symlinks=True)
+        python = f"{folder}/bin/python"
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        subprocess.run([*pip, "install", "--quiet", "--no-compile", *packages], check=True)
+        site = sysconfig.get_path("purelib", "venv", {"base": folder})
+        Path(site, "samebits.pth").write_text(f"{package_folder}\n")
+        installed = subprocess.run(
+            [*pip, "freeze"], check=True, capture_output=True, text=True
+        ).stdout.split()
+        print(f"The {end} versions, installed in {time.monotonic() - start:.0f} s:", *installed, flush=True)
+        return subprocess.call([python, "-m", "pytest", "--quiet", *expanded(tests)], cwd=ROOT)
+
+
+def main(package_folder: Path) -> int:
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    core, tools = settings["project"]["dependencies"], settings["dependency-groups"]["test"]
+    extra = settings["project"]["optional-dependencies"]["transformers"]
+    return check("oldest", [*map(oldest, core), *tools], CORE, package_folder) or check(
+        "newest", [*core, *extra, *tools], CORE + OVER_TORCH, package_folder
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else ROOT / "build/default/python").resolve()))
