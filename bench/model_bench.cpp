@@ -119,7 +119,7 @@ class Trial {
   [[nodiscard]] EngineStats stats() const { return engine_.stats(); }
 
  private:
-  [[nodiscard]] const DecoderConfig& config() const { return case_.model.config; }
+  [[nodiscard]] const ModelShape& config() const { return case_.model.config; }
   [[nodiscard]] bool decodes() const { return case_.phase == ModelCase::Phase::decode; }
 
   // The first request decodes while the others are prefilled, and outlasts the profiled steps.
@@ -172,7 +172,7 @@ class Trial {
 
 }  // namespace
 
-double route_spread(const DecoderConfig& config, const std::vector<std::span<const std::int32_t>>& tokens) {
+double route_spread(const ModelShape& config, const std::vector<std::span<const std::int32_t>>& tokens) {
   const auto experts = static_cast<double>(config.mixture.experts);
   const std::int64_t routes = config.mixture.experts_per_token;
   const std::int64_t layers = config.sparse_layers();

@@ -17,7 +17,7 @@ inline constexpr std::string_view kModelVariant = "engine";
 
 // How many experts some tokens use between them, over how many they would with uniform routes. Each token has
 // its ids of all sparse layers.
-double route_spread(const DecoderConfig& config, const std::vector<std::span<const std::int32_t>>& tokens);
+double route_spread(const ModelShape& config, const std::vector<std::span<const std::int32_t>>& tokens);
 
 // Keeps the model of the last case for the next.
 class ModelBench {

@@ -9,7 +9,7 @@
 namespace samebits::bench {
 namespace {
 
-DecoderConfig qwen3_8b() {
+ModelShape qwen3_8b() {
   return {.architecture = "qwen3",
           .layers = 36,
           .vocabulary = 151936,
@@ -18,76 +18,61 @@ DecoderConfig qwen3_8b() {
           .heads = 32,
           .kv_heads = 8,
           .head_size = 128,
-          .norm_epsilon = 1e-6F,
-          .rope = {.positions = 40960, .rotary_size = 128, .theta = 1e6},
-          .qk_norm = true};
+          .rope = {.positions = 40960, .rotary_size = 128, .theta = 1e6}};
 }
 
-DecoderConfig qwen3_30b_a3b() {
-  DecoderConfig config = qwen3_8b();
+ModelShape qwen3_30b_a3b() {
+  ModelShape config = qwen3_8b();
   config.architecture = "qwen3_moe";
   config.layers = 48;
   config.hidden = 2048;
   config.kv_heads = 4;
-  config.mixture = {.experts = 128, .experts_per_token = 8, .intermediate = 768, .renormalize = true};
+  config.mixture = {.experts = 128, .experts_per_token = 8, .intermediate = 768};
   return config;
 }
 
 // Every fourth layer has attention.
-DecoderConfig hybrid(std::int64_t layers) {
-  DecoderConfig config{.layers = layers,
-                       .vocabulary = 248320,
-                       .kv_heads = 2,
-                       .head_size = 256,
-                       .norm_epsilon = 1e-6F,
-                       .rope = {.positions = 262144, .rotary_size = 64, .theta = 1e7},
-                       .delta_net = {.key_heads = 16},
-                       .qk_norm = true,
-                       .attention_gate = true,
-                       .norms_add_one = true};
+ModelShape hybrid(std::int64_t layers) {
+  ModelShape config{.layers = layers,
+                    .vocabulary = 248320,
+                    .kv_heads = 2,
+                    .head_size = 256,
+                    .rope = {.positions = 262144, .rotary_size = 64, .theta = 1e7},
+                    .delta_net = {.key_heads = 16}};
   for (std::int64_t layer = 0; layer < layers; ++layer) {
     if (layer % 4 != 3) config.delta_net.layers.insert(layer);
   }
   return config;
 }
 
-DecoderConfig qwen3_5_35b_a3b() {
-  DecoderConfig config = hybrid(40);
+ModelShape qwen3_5_35b_a3b() {
+  ModelShape config = hybrid(40);
   config.architecture = "qwen3_5_moe";
   config.hidden = 2048;
   config.heads = 16;
   config.delta_net.value_heads = 32;
-  config.mixture = {.experts = 256,
-                    .experts_per_token = 8,
-                    .intermediate = 512,
-                    .shared_intermediate = 512,
-                    .renormalize = true};
+  config.mixture = {.experts = 256, .experts_per_token = 8, .intermediate = 512, .shared_intermediate = 512};
   return config;
 }
 
 const char* family_of(const ModelCase& which) {
-  const DecoderConfig& config = which.model.config;
-  if (!config.is_recurrent()) return config.mixture.experts > 0 ? "model_moe" : "model_dense";
+  const ModelShape& config = which.model.config;
+  if (!config.is_hybrid()) return config.mixture.experts > 0 ? "model_moe" : "model_dense";
   return which.phase == ModelCase::Phase::decode ? "model_hybrid" : "model_hybrid_prefill";
 }
 
 }  // namespace
 
-DecoderConfig flash_next(std::int64_t layers) {
-  DecoderConfig config = hybrid(layers);
+ModelShape flash_next(std::int64_t layers) {
+  ModelShape config = hybrid(layers);
   config.architecture = "qwen4_exp";
   config.hidden = 2560;
   config.heads = 24;
   config.delta_net.value_heads = 48;
-  config.delta_net.sigmoid_gate = true;
-  config.mixture = {.experts = 512,
-                    .experts_per_token = 10,
-                    .intermediate = 640,
-                    .shared_intermediate = 640,
-                    .renormalize = true};
-  config.indexer = {.heads = 4, .blocks = 512};
-  config.hyper = {.streams = 4, .rank = 320};
-  config.ngrams = {.layers = {1}, .heads_per_ngram = 8, .width = 2560};
+  config.mixture = {.experts = 512, .experts_per_token = 10, .intermediate = 640, .shared_intermediate = 640};
+  config.indexer_blocks = 512;
+  config.hyper_rank = 320;
+  config.ngrams = {.layers = {1}, .width = 2560};
   return config;
 }
 
@@ -107,7 +92,7 @@ std::vector<Case> model_cases() {
   using enum WeightFormat;
   std::vector<Case> cases;
   const auto add = [&](RandomModel model, const std::array<double, 3>& limits_us) {
-    model.config.quantization.exl3 = model.format == exl3;
+    if (model.format == exl3) model.config.announce_exl3();
     cases.push_back(case_of({model, decode, 1, 1024, limits_us[0]}));
     cases.push_back(case_of({model, decode, 32, 1024, limits_us[1]}));
     cases.push_back(case_of({model, prefill, 1, 4096, limits_us[2]}));
@@ -122,7 +107,7 @@ std::vector<Case> model_cases() {
   cases.push_back(case_of({small, decode, 1, 8192, 1195.47}));
   cases.push_back(case_of({small, prefill, 1, 4096, 14210.79}));
   RandomModel large{"qwen3_8_flash_next_exl3_b3_experts", flash_next(), exl3_experts, 8192};
-  large.config.quantization.exl3 = true;
+  large.config.announce_exl3();
   cases.push_back(case_of({large, decode, 1, 8192, 3282.71}));
   cases.push_back(case_of({large, prefill, 1, 32768, 517897.41}));
   cases.push_back(case_of({large, decode, 1, 262144, 3344.82}));

@@ -12,13 +12,13 @@ namespace samebits::bench {
 
 struct RandomModel {
   std::string name;
-  DecoderConfig config;
+  ModelShape config;
   WeightFormat format;
   std::int64_t chunk = 4096;
 };
 
 // Qwen3.8-Flash-Next, or its first layers.
-DecoderConfig flash_next(std::int64_t layers = 48);
+ModelShape flash_next(std::int64_t layers = 48);
 
 struct ModelCase {
   enum class Phase : std::uint8_t { decode, prefill };

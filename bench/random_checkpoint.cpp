@@ -10,13 +10,15 @@
 #include <string>
 #include <utility>
 
-#include "checkpoint/expert_layout.hpp"
-#include "checkpoint/fp8_layout.hpp"
 #include "core/parallel.hpp"
+#include "engine/loaded_model.hpp"
+#include "formats/fp8.hpp"
 #include "harness/tensors.hpp"
-#include "models/decoder.hpp"
+#include "models/architecture.hpp"
 #include "ops/gemm/exl3/order.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
+#include "samebits/hyper_connections.hpp"
+#include "samebits/indexer.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "core/cuda_check.hpp"
@@ -51,14 +53,14 @@ struct Wanted {
 // Lists a model's tensors by the values that they hold.
 class Inventory {
  public:
-  Inventory(const DecoderConfig& config, WeightFormat format) : config_(config), format_(format) {
+  Inventory(const ModelShape& config, WeightFormat format) : config_(config), format_(format) {
     plain("model.embed_tokens", config.vocabulary, config.hidden);
     for (std::int64_t index = 0; index < config.layers; ++index) layer(index);
     has_streams() ? hyper_connection("model.hyper_connection_mixer.", false)
                   : norm("model.norm", config.hidden);
     if (format == WeightFormat::exl3) {
       exl3("lm_head", config.vocabulary, config.hidden, 1, kExl3HeadBits);
-    } else if (!config.tied_head) {
+    } else if (!config.options.value("tie_word_embeddings", false)) {
       plain("lm_head", config.vocabulary, config.hidden);
     }
   }
@@ -87,89 +89,85 @@ class Inventory {
     const std::int64_t q_size = config_.heads * config_.head_size;
     norm(prefix + "q_norm", config_.head_size);
     norm(prefix + "k_norm", config_.head_size);
-    matrix(prefix + "q_proj", config_.attention_gate ? 2 * q_size : q_size, config_.hidden, 1);
+    matrix(prefix + "q_proj", config_.is_hybrid() ? 2 * q_size : q_size, config_.hidden, 1);
     matrix(prefix + "k_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
     matrix(prefix + "v_proj", config_.kv_heads * config_.head_size, config_.hidden, 1);
     matrix(prefix + "o_proj", config_.hidden, q_size, kResidualGain);
-    if (config_.indexer.heads == 0) return;
-    plain(prefix + "indexer.index_qk_proj", (config_.indexer.heads + 1) * IndexerConfig::kHeadSize,
-          config_.hidden);
-    norm(prefix + "indexer.q_layernorm", IndexerConfig::kHeadSize);
-    norm(prefix + "indexer.k_layernorm", IndexerConfig::kHeadSize);
+    if (config_.indexer_blocks == 0) return;
+    plain(prefix + "indexer.index_qk_proj", (std::int64_t{kIndexHeads} + 1) * kIndexHeadSize, config_.hidden);
+    norm(prefix + "indexer.q_layernorm", kIndexHeadSize);
+    norm(prefix + "indexer.k_layernorm", kIndexHeadSize);
   }
 
   void delta_net(const std::string& prefix) {
-    const DeltaNetConfig& net = config_.delta_net;
-    const std::int64_t value_size = net.value_heads * DeltaNetConfig::kHeadSize;
-    matrix(prefix + "in_proj_qkv", net.channels(), config_.hidden, 1);
+    const ModelShape::DeltaNet& net = config_.delta_net;
+    const std::int64_t value_size = net.value_heads * kDeltaHeadSize;
+    const std::int64_t channels = 2 * net.key_heads * kDeltaHeadSize + value_size;
+    matrix(prefix + "in_proj_qkv", channels, config_.hidden, 1);
     matrix(prefix + "in_proj_z", value_size, config_.hidden, 1);
     plain(prefix + "in_proj_a", net.value_heads, config_.hidden);
     plain(prefix + "in_proj_b", net.value_heads, config_.hidden);
     // Neighbouring tokens read much the same from the state, which would draw their routes together.
     matrix(prefix + "out_proj", config_.hidden, value_size, kResidualGain / 4);
-    add(prefix + "conv1d.weight", {net.channels(), 1, DeltaNetConfig::kTaps}, 0.5F);
+    add(prefix + "conv1d.weight", {channels, 1, kConvTaps}, 0.5F);
     // States then last for tens of tokens to thousands.
     add(prefix + "A_log", {net.value_heads}, 1, -2);
     add(prefix + "dt_bias", {net.value_heads}, 1, -3);
-    add(prefix + "norm.weight", {DeltaNetConfig::kHeadSize}, kNormDeviation, 1);
+    add(prefix + "norm.weight", {kDeltaHeadSize}, kNormDeviation, 1);
   }
 
   void hyper_connection(const std::string& prefix, bool injects) {
     norm(prefix + "hc_norm", streams_width());
-    plain(prefix + "input_mix_weight_down", config_.hyper.rank, streams_width());
-    plain(prefix + "input_mix_weight_up", streams_width(), config_.hyper.rank);
-    if (injects) plain(prefix + "block_inject_weight", config_.hyper.streams, streams_width());
+    plain(prefix + "input_mix_weight_down", config_.hyper_rank, streams_width());
+    plain(prefix + "input_mix_weight_up", streams_width(), config_.hyper_rank);
+    if (injects) plain(prefix + "block_inject_weight", kHyperStreams, streams_width());
   }
 
   void ngram_embedding(const std::string& prefix) {
-    const NgramConfig& ngrams = config_.ngrams;
+    const ModelShape::Ngrams& ngrams = config_.ngrams;
     matrix(prefix + "key_proj", streams_width(), ngrams.width, 1);
     matrix(prefix + "value_proj", config_.hidden, ngrams.width, kResidualGain / kPlainDeviation);
     for (const char* name : {"norm_key", "norm_query", "norm_conv"}) norm(prefix + name, streams_width());
-    add(prefix + "conv1d.weight", {streams_width(), 1, NgramConfig::kTaps}, kResidualGain);
+    add(prefix + "conv1d.weight", {streams_width(), 1, kConvTaps}, kResidualGain);
 
     const std::string embedding = prefix + "ple_embedding.";
     integers[embedding + "layer_multipliers"] = {0x1E3779B97F4B, 0x0F58476D1CE5, 0x14D049BB1331};
     std::int64_t rows = 0;
-    for (std::int64_t head = 0; head < ngrams.heads(); ++head) {
-      const std::int64_t size = 4 * config_.vocabulary / ngrams.heads() + 2 * head + 1;
+    for (std::int64_t head = 0; head < ModelShape::Ngrams::kHeads; ++head) {
+      const std::int64_t size = 4 * config_.vocabulary / ModelShape::Ngrams::kHeads + 2 * head + 1;
       integers[embedding + "ngram_heads_offsets"].push_back(std::exchange(rows, rows + size));
       integers[embedding + "ngram_heads_vocab_sizes"].push_back(size);
     }
     // Several shards would overlap, and so fit the processor's cache.
-    plain(embedding + std::string(kNgramTable), rows, ngrams.width / ngrams.heads());
+    plain(embedding + std::string(kNgramTable), rows, ngrams.width / ModelShape::Ngrams::kHeads);
   }
 
   void mixture(const std::string& prefix) {
-    const MixtureConfig& mixture = config_.mixture;
+    const ModelShape::Mixture& mixture = config_.mixture;
     plain(prefix + "gate", mixture.experts, config_.hidden);
     for (std::int64_t expert = 0; expert < mixture.experts; ++expert) {
-      mlp(expert_modules(prefix + "experts", expert), mixture.intermediate, true);
+      mlp(fmt::format("{}experts.{}.", prefix, expert), mixture.intermediate, true);
     }
     if (mixture.shared_intermediate == 0) return;
     mlp(prefix + "shared_expert.", mixture.shared_intermediate);
     plain(prefix + "shared_expert_gate", 1, config_.hidden);
   }
 
-  void mlp(const std::string& prefix, std::int64_t width) {
-    mlp({prefix + "gate_proj", prefix + "up_proj", prefix + "down_proj"}, width, false);
+  void mlp(const std::string& prefix, std::int64_t width, bool is_routed = false) {
+    matrix(prefix + "gate_proj", width, config_.hidden, 1, is_routed);
+    matrix(prefix + "up_proj", width, config_.hidden, 1, is_routed);
+    matrix(prefix + "down_proj", config_.hidden, width, kResidualGain, is_routed);
   }
 
-  void mlp(const std::array<std::string, 3>& modules, std::int64_t width, bool is_routed) {
-    matrix(modules[0], width, config_.hidden, 1, is_routed);
-    matrix(modules[1], width, config_.hidden, 1, is_routed);
-    matrix(modules[2], config_.hidden, width, kResidualGain, is_routed);
-  }
-
-  [[nodiscard]] bool has_streams() const { return config_.hyper.streams > 1; }
-  [[nodiscard]] std::int64_t streams_width() const { return config_.hyper.streams * config_.hidden; }
+  [[nodiscard]] bool has_streams() const { return config_.hyper_rank > 0; }
+  [[nodiscard]] std::int64_t streams_width() const { return kHyperStreams * config_.hidden; }
 
   void add(const std::string& name, const Dims& shape, float deviation, float mean = 0) {
     wanted[{DType::bf16, deviation, mean}].push_back({name, shape});
   }
 
   void norm(const std::string& module, std::int64_t size) {
-    add(module + ".weight", {size}, kNormDeviation, config_.norms_add_one ? 0 : 1);
+    add(module + ".weight", {size}, kNormDeviation, config_.is_hybrid() ? 0 : 1);
   }
 
   void plain(const std::string& module, std::int64_t n, std::int64_t k) {
@@ -199,7 +197,7 @@ class Inventory {
     markers.push_back(module + ".mul1");
   }
 
-  const DecoderConfig& config_;
+  const ModelShape& config_;
   WeightFormat format_;
 };
 
@@ -231,7 +229,7 @@ void fill_repeating(const TensorView& pool, const Values& values, std::int64_t p
 
 }  // namespace
 
-RandomCheckpoint::RandomCheckpoint(const DecoderConfig& config, WeightFormat format, std::uint64_t seed,
+RandomCheckpoint::RandomCheckpoint(const ModelShape& config, WeightFormat format, std::uint64_t seed,
                                    Device destination) {
   const Inventory inventory(config, format);
   std::mt19937_64 random(seed);
@@ -266,8 +264,9 @@ std::size_t RandomCheckpoint::device_bytes() const {
   return bytes;
 }
 
-Model model_of(const DecoderConfig& config, NamedTensors tensors, const LoadOptions& options) {
-  return Model(std::make_shared<Decoder>(config, Checkpoint(std::move(tensors)), options));
+Model model_of(const ModelShape& config, const Model::Weights& tensors, const LoadOptions& options) {
+  return Model(
+      std::make_shared<LoadedModel>(read_model_config(config.config()), stored_in(tensors), options));
 }
 
 }  // namespace samebits::bench

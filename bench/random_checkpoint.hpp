@@ -9,8 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
-#include "models/decoder_config.hpp"
+#include "bench/model_shape.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits::bench {
@@ -32,20 +31,20 @@ inline constexpr int kExl3HeadBits = 6;
 class RandomCheckpoint {
  public:
   // For a GPU as `destination` the pools are pinned, which makes loading several times faster.
-  RandomCheckpoint(const DecoderConfig& config, WeightFormat format, std::uint64_t seed,
+  RandomCheckpoint(const ModelShape& config, WeightFormat format, std::uint64_t seed,
                    Device destination = {});
 
-  [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
+  [[nodiscard]] const Model::Weights& tensors() const { return tensors_; }
   // Of all but the n-gram tables, which stay on the host.
   [[nodiscard]] std::size_t device_bytes() const;
 
  private:
   std::vector<std::shared_ptr<void>> pools_;
   std::map<std::string, std::vector<std::int64_t>> integers_;
-  NamedTensors tensors_;
+  Model::Weights tensors_;
 };
 
-// The tensors must outlive the model, unless it copies them and has no n-gram table.
-Model model_of(const DecoderConfig& config, NamedTensors tensors, const LoadOptions& options);
+// The tensors must outlive the model, if it has an n-gram table or its hash is asked for.
+Model model_of(const ModelShape& config, const Model::Weights& tensors, const LoadOptions& options);
 
 }  // namespace samebits::bench

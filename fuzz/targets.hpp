@@ -13,8 +13,9 @@
 #include <string_view>
 
 #include "checkpoint/checkpoint.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "core/tuning_table.hpp"
-#include "models/decoder_config.hpp"
+#include "models/architecture.hpp"
 #include "samebits/error.hpp"
 
 namespace samebits::fuzz {
@@ -59,12 +60,11 @@ inline void parse_safetensors(std::string_view input) {
   static const Folder folder("safetensors");
   const std::string content = safetensors_file(input);
   folder.write("model.safetensors", content);
-  const SafetensorsFile file(folder.path() / "model.safetensors");
   std::size_t total = 0;
-  for (const auto& [name, view] : file.tensors()) {
-    const std::string_view bytes(view.as<char>(), view.span_bytes());
+  for (const auto& [name, stored] : open_safetensors(folder.path() / "model.safetensors")) {
+    const Tensor tensor = stored.read();
+    const std::string_view bytes(tensor.as<char>(), stored.bytes());
     require(content.find(bytes) != std::string::npos, "a tensor's bytes are the file's");
-    require(bytes.empty() || is_aligned(view), "a tensor is aligned");
     total += bytes.size();
   }
   require(total <= content.size(), "the tensors fit in the file");
@@ -75,20 +75,26 @@ inline void parse_shard_index(std::string_view input) {
   folder.write("a", safetensors_file(R"({"x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}})"));
   folder.write("b", safetensors_file(R"({"y":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}})"));
   folder.write("model.safetensors.index.json", input);
-  const Checkpoint checkpoint(folder.path());
-  require(checkpoint.holds("x") || checkpoint.holds("y"), "a shard was read");
+  const StoredTensors checkpoint = open_checkpoint(folder.path());
+  require(checkpoint.contains("x") || checkpoint.contains("y"), "a shard was read");
 }
 
 inline void parse_config(std::string_view input) {
   static const Folder folder("config");
   folder.write("config.json", input);
-  const DecoderConfig config = read_decoder_config(folder.path());
-  require(config.heads % config.kv_heads == 0, "the heads form groups");
-  require(config.attention_layers() >= 0, "the delta nets are among the layers");
-  require(config.intermediate > 0 || config.sparse_layers() == config.layers, "a dense layer has a width");
-  require(config.mixture.experts_per_token <= config.mixture.experts, "a token's experts exist");
-  require(config.rope.rotary_size > 0 && config.rope.rotary_size <= config.head_size, "RoPE fits a head");
-  require(std::isfinite(config.norm_epsilon) && config.norm_epsilon > 0, "epsilon is positive in f32");
+  const Json meaning = read_model_config_in(folder.path()).meaning;
+  const auto size = [&](const char* key) { return meaning.value(key, std::int64_t{0}); };
+  const auto count = [&](const char* key) { return std::ssize(meaning.value(key, Json::array())); };
+  const std::int64_t layers = size("num_hidden_layers");
+  require(size("num_attention_heads") % size("num_key_value_heads") == 0, "the heads form groups");
+  require(count("linear_attention_layers") <= layers, "the delta nets are among the layers");
+  const bool is_all_sparse =
+      meaning.contains("sparse_layers") ? count("sparse_layers") == layers : size("num_experts") > 0;
+  require(size("intermediate_size") > 0 || is_all_sparse, "a dense layer has a width");
+  require(size("num_experts_per_tok") <= size("num_experts"), "a token's experts exist");
+  const std::int64_t rotary_size = meaning.value("rotary_dim", size("head_dim"));
+  require(rotary_size > 0 && rotary_size <= size("head_dim"), "RoPE fits a head");
+  require(std::isnormal(meaning["rms_norm_eps"].get<float>()), "epsilon is positive in f32");
 }
 
 inline void parse_tuning_table(std::string_view input) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "samebits/model.hpp"
+#include "samebits/op.hpp"
 
 namespace samebits {
 
@@ -74,7 +75,7 @@ struct Completion {
   double decode_seconds = 0;  // From then until the last.
 };
 
-// None of these changes a bit.
+// Only `numerics` changes a bit.
 struct EngineOptions {
   std::int64_t max_streams = 64;  // The most requests in a step, up to 512.
   // The most tokens in a step, which bounds the memory for activations. Zero means 2,048 on a GPU and 512 on
@@ -96,6 +97,7 @@ struct EngineOptions {
   bool trace_layers = false;
   // Called before each op, so that a long step can be abandoned.
   std::function<void()> poll;
+  int numerics = kNumericsVersion;
 };
 
 struct EngineStats {

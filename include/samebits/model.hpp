@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -33,9 +34,10 @@ enum class PlantedFault : std::uint8_t {
 struct LoadOptions {
   Device device;
   Quant quant = Quant::as_stored;
-  // On the CPU, copy the weights as for a GPU, rather than read them from the mapped files for as long as the
-  // model lives.
-  bool copy_weights = false;
+  // Whether the CPU keeps the layers' weights in memory. Otherwise it reads each layer from its files for
+  // each pass, which suits a prefill but not decoding. By default it keeps as many as fit in three quarters
+  // of the free memory.
+  std::optional<bool> copy_weights;
   PlantedFault fault = PlantedFault::none;
   std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
 };
@@ -54,10 +56,11 @@ struct ModelInfo {
   std::int64_t indexed_layers = 0;    // Those with sparse attention.
   std::int64_t blocks_per_token = 0;  // The most that each of them chooses.
   bool recurrent = false;             // A sequence has state beside its pages, so prefixes are not reused.
+  std::int64_t layers_in_files = 0;   // Those that are read for each pass: see LoadOptions::copy_weights.
+  std::string config;                 // What config.json means, as JSON: see docs/models.md.
 };
 
-class Decoder;
-class WeightsHash;
+class LoadedModel;
 
 // Engines on several threads may use one model. Copies share its weights.
 class Model {
@@ -67,7 +70,7 @@ class Model {
   // Throws InvalidArgument, naming whatever is damaged or not supported.
   explicit Model(const std::filesystem::path& folder, const LoadOptions& options = {});
   // For the project's own programs.
-  explicit Model(std::shared_ptr<Decoder> decoder);
+  explicit Model(std::shared_ptr<LoadedModel> loaded);
 
   // Refuses an unsupported config.json, before any weights are at hand.
   static void check_config(const std::filesystem::path& folder);
@@ -78,24 +81,29 @@ class Model {
   // all of them. Throws InvalidArgument if the hash is unknown: after any update but one from a folder with
   // the loaded checkpoint's names, dtypes and shapes, or if the files were overwritten before that call.
   [[nodiscard]] std::string weights_sha256() const;
+  // Rises with each update that writes anything.
+  [[nodiscard]] std::uint64_t weights_version() const;
 
   // Overwrites weights in place, to the bits of a model loaded from a checkpoint that holds them. Tensors are
   // on the CPU or the model's GPU. F32, bf16 and f16 are rounded to the dtype that the model has, and then
   // quantized if the weight is FP8; e4m3 comes with its scales. It first waits for all work on the GPU, and
-  // is complete on return. If it throws InvalidArgument, nothing was written. Meanwhile no other thread may
+  // is complete on return. If it refuses a tensor, nothing was written. Meanwhile no other thread may
   // use the model, or step an engine on its GPU.
   void update_weights(const Weights& tensors);
   void update_weights(std::string_view name, const TensorView& tensor);
-  // With all the tensors in a folder's safetensors files, which may be any of the model's.
+  // With all the tensors in a folder's safetensors files, which may be any of the model's. Refuses another
+  // model's config.json.
   void update_weights(const std::filesystem::path& folder);
+  // Each part is written before `next` is asked for another, until it gives none. If an update stops after it
+  // has begun to write, engines refuse the model until a later one has written those weights again.
+  void update_weights_in_parts(const std::function<std::optional<Weights>()>& next);
   // Throws if update_weights() would, and writes nothing.
   void check_weights(const Weights& tensors) const;
 
  private:
   friend class Engine;
 
-  std::shared_ptr<Decoder> decoder_;
-  std::shared_ptr<WeightsHash> hash_;
+  std::shared_ptr<LoadedModel> loaded_;
 };
 
 }  // namespace samebits

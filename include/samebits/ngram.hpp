@@ -7,7 +7,9 @@
 //   streams += silu(the dilated causal convolution of normed);
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -48,14 +50,23 @@ struct NgramHash {
   NgramScheme scheme;
 };
 
-// A table in host memory, usually a mapped file. It is never copied, and must outlive this.
+// A table on the host, which is never copied.
 class NgramTable {
  public:
+  // Rows that are fetched one by one, as from a file.
+  struct Rows {
+    DType dtype = DType::bf16;
+    std::int64_t count = 0;
+    std::int64_t width = 0;
+    std::function<void(std::int64_t row, std::byte* out)> read;  // Several threads call it at once.
+  };
+
   // `shards` are [any, width] on the CPU at any address, stacked in order: all f32, bf16, f16 or e4m3. An
   // e4m3 table needs `scale`, [1] f32, bf16 or f16 (a checkpoint's `weight_scale`). Refuses a scheme that
-  // could leave the table, and tells the system not to read ahead in the shards.
+  // could leave the table, and tells the system not to read ahead in the shards, which must outlive this.
   NgramTable(NgramScheme scheme, std::vector<TensorView> shards,
              const std::optional<TensorView>& scale = std::nullopt);
+  NgramTable(NgramScheme scheme, Rows rows, const std::optional<TensorView>& scale = std::nullopt);
 
   // The length of an embedding: heads * width.
   [[nodiscard]] std::int64_t columns() const;
@@ -66,11 +77,8 @@ class NgramTable {
   void look_up(const TensorView& contexts, const TensorView& out) const;
 
  private:
-  [[nodiscard]] const std::byte* address_of(std::int64_t row) const;
-
   NgramScheme scheme_;
-  std::vector<TensorView> shards_;
-  std::vector<std::int64_t> ends_;  // Of each shard, in rows of the table.
+  Rows rows_;
   float scale_ = 1;
 };
 

@@ -16,10 +16,11 @@
 
 namespace samebits {
 
-// Names the orders of roundings. Results keep their bits for as long as this number stays.
+// A numerics version names the orders of roundings, and a result keeps its bits within one. This is the
+// newest.
 inline constexpr int kNumericsVersion = 1;
 
-// How to run an op. Nothing here changes a bit of the result.
+// How to run an op. Only `numerics` changes a bit of the result.
 struct Launch {
   Stream stream = nullptr;
   // Scratch memory on the op's device: at least Plan::workspace_bytes, 256-byte aligned, with any content.
@@ -28,6 +29,7 @@ struct Launch {
   std::string_view variant;
   // Schedule as if the GPU had only this many SMs. Zero means all of them.
   int max_sms = 0;
+  int numerics = kNumericsVersion;  // From 1 to the newest.
 };
 
 struct Plan {

@@ -8,6 +8,7 @@
 #include <bit>
 #include <functional>
 
+#include "core/float_environment.hpp"
 #include "core/refuse.hpp"
 #include "torch.hpp"
 
@@ -83,7 +84,7 @@ void Arguments::read(TensorView& field) {
 void Arguments::read(bool& field) { field = take_number<bool>("True or False"); }
 void Arguments::read(int& field) { field = take_number<int>("a 32-bit integer"); }
 void Arguments::read(std::int64_t& field) { field = take_number<std::int64_t>("a 64-bit integer"); }
-void Arguments::read(float& field) { field = static_cast<float>(take_number<double>("a number")); }
+void Arguments::read(float& field) { field = nearest_float(take_number<double>("a number")); }
 void Arguments::read(double& field) { field = take_number<double>("a number"); }
 
 void Arguments::read(std::string_view& field) {

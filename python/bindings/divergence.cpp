@@ -9,15 +9,14 @@
 #include <optional>
 
 #include "bindings.hpp"
-#include "checkpoint/convert.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "core/check.hpp"
 
 namespace samebits {
 namespace {
 
-std::vector<std::int64_t> ids_in(const TensorView& stored, const std::filesystem::path& path) {
-  const Tensor ids = Tensor::copy_of(stored, Device::cpu());
+std::vector<std::int64_t> ids_in(const Tensor& ids, const std::filesystem::path& path) {
+  const TensorView& stored = ids;
   const std::int64_t count = stored.elements();
   if (stored.dtype == DType::i32) return {ids.as<std::int32_t>(), ids.as<std::int32_t>() + count};
   if (stored.dtype == DType::i64) return {ids.as<std::int64_t>(), ids.as<std::int64_t>() + count};
@@ -27,33 +26,30 @@ std::vector<std::int64_t> ids_in(const TensorView& stored, const std::filesystem
 // A safetensors file with `logits`, of which only the rows being read take up memory.
 class SavedLogits {
  public:
-  explicit SavedLogits(const std::filesystem::path& path)
-      : file_(path, SafetensorsFile::Misaligned::leave), logits_(file_.at("logits")) {
-    const Dims shape = logits_.shape;
+  explicit SavedLogits(const std::filesystem::path& path) {
+    const StoredTensors tensors = open_safetensors(path);
+    logits_ = tensor_in(tensors, "logits", path);
+    const Dims shape = logits_.shape();
     const bool is_one_sequence = shape.rank() == 2 || (shape.rank() == 3 && shape[0] == 1);
-    if (!is_one_sequence || shape.product() == 0 || std::ranges::count(kFloatTypes, logits_.dtype) == 0) {
+    if (!is_one_sequence || shape.product() == 0 || std::ranges::count(kFloatTypes, logits_.dtype()) == 0) {
       refuse("{}: logits must be f32, f16 or bf16 of shape [T, vocabulary] or [1, T, vocabulary], not {} {}",
-             path.string(), to_string(logits_.dtype), to_string(shape));
+             path.string(), to_string(logits_.dtype()), to_string(shape));
     }
     logits_ = logits_.reshape({shape[-2], shape[-1]});
-    if (file_.contains("input_ids")) input_ids_ = ids_in(file_.at("input_ids"), path);
+    if (tensors.contains("input_ids")) input_ids_ = ids_in(tensors.at("input_ids").read(), path);
   }
 
-  [[nodiscard]] std::int64_t rows() const { return logits_.shape[0]; }
-  [[nodiscard]] std::int64_t vocabulary() const { return logits_.shape[1]; }
+  [[nodiscard]] std::int64_t rows() const { return logits_.shape()[0]; }
+  [[nodiscard]] std::int64_t vocabulary() const { return logits_.shape()[1]; }
   [[nodiscard]] const auto& input_ids() const { return input_ids_; }
 
   [[nodiscard]] nb::bytes read(std::int64_t first, std::int64_t count) const {
-    const TensorView stored = logits_.slice(0, first, count);
-    const Tensor aligned = Tensor::copy_of(stored, Device::cpu());
-    file_.evict(logits_.slice(0, 0, first + count));  // The kernel maps pages around those that were read.
-    const Tensor wide = rounded_copy(aligned, DType::f32);
+    const Tensor wide = logits_.slice(0, first, count).read_as(DType::f32);
     return nb::bytes(wide.view().data, wide.view().span_bytes());
   }
 
  private:
-  SafetensorsFile file_;
-  TensorView logits_;
+  StoredTensor logits_;
   std::optional<std::vector<std::int64_t>> input_ids_;
 };
 

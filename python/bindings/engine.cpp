@@ -9,6 +9,7 @@
 #include <chrono>
 
 #include "bindings.hpp"
+#include "core/float_environment.hpp"
 
 namespace samebits {
 namespace {
@@ -36,8 +37,9 @@ std::function<void(const TensorView&)> as_bytes(std::optional<OnBytes> on_bytes)
   };
 }
 
-void make_sampling(Sampling* self, float temperature, std::int32_t top_k, float top_p, std::uint64_t seed) {
-  new (self) Sampling{.temperature = temperature, .top_k = top_k, .top_p = top_p, .seed = seed};
+void make_sampling(Sampling* self, double temperature, std::int32_t top_k, double top_p, std::uint64_t seed) {
+  new (self) Sampling{
+      .temperature = nearest_float(temperature), .top_k = top_k, .top_p = nearest_float(top_p), .seed = seed};
 }
 
 void make_request(Request* self, Tokens prompt, Tokens forced, std::int64_t max_tokens, Tokens stop_tokens,
@@ -57,7 +59,7 @@ void make_request(Request* self, Tokens prompt, Tokens forced, std::int64_t max_
 void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t chunk,
                   std::int64_t cache_tokens, std::int64_t page_size, bool reuse_prefixes,
                   std::optional<bool> graphs, std::int64_t draft_tokens, std::optional<Model> draft_model,
-                  std::optional<std::uint64_t> shuffle_pages, bool trace_layers) {
+                  std::optional<std::uint64_t> shuffle_pages, bool trace_layers, int numerics) {
   new (self) EngineOptions{.max_streams = max_streams,
                            .chunk = chunk,
                            .cache_tokens = cache_tokens,
@@ -67,7 +69,8 @@ void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t ch
                            .draft_tokens = draft_tokens,
                            .draft_model = std::move(draft_model),
                            .shuffle_pages = shuffle_pages,
-                           .trace_layers = trace_layers};
+                           .trace_layers = trace_layers,
+                           .numerics = numerics};
 }
 
 void make_engine(Engine* self, const Model& model, EngineOptions options) {
@@ -108,7 +111,7 @@ void bind_inputs(const nb::module_& module) {
            arg("page_size") = options.page_size, arg("reuse_prefixes") = options.reuse_prefixes,
            arg("graphs") = nb::none(), arg("draft_tokens") = options.draft_tokens,
            arg("draft_model") = nb::none(), arg("shuffle_pages") = nb::none(),
-           arg("trace_layers") = options.trace_layers);
+           arg("trace_layers") = options.trace_layers, arg("numerics") = options.numerics);
 }
 
 void bind_results(const nb::module_& module) {

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -17,8 +18,8 @@ namespace {
 
 using Array = nb::ndarray<nb::ro>;
 
-Model load(const std::filesystem::path& folder, int gpu, bool fp8, bool copy_weights, nb::handle on_progress,
-           PlantedFault fault) {
+Model load(const std::filesystem::path& folder, int gpu, bool fp8, std::optional<bool> copy_weights,
+           nb::handle on_progress, PlantedFault fault) {
   const auto report = [&](std::size_t done, std::size_t total) {
     const nb::gil_scoped_acquire gil;
     raise_pending_signal();
@@ -41,18 +42,26 @@ TensorView view_of(std::string_view name, const Array& array) {
           .strides = Dims(std::span(array.stride_ptr(), array.ndim()))};
 }
 
-// The update first waits for all work on the GPU, so the producer's streams have finished.
-void update_tensors(Model& model, const nb::dict& tensors) {
+// Each part is a dict of tensors. An update waits for all work on the GPU, so the producer's streams have
+// finished.
+void update_tensors(Model& model, const nb::iterator& parts) {
   std::vector<Array> borrowed;
-  Model::Weights views;
-  for (const auto [key, tensor] : tensors) {
-    const auto name = nb::cast<std::string>(key);
-    Array& array = borrowed.emplace_back();
-    if (!nb::try_cast(tensor, array)) refuse("tensor {} cannot be shared through DLPack", name);
-    views.emplace(name, view_of(name, array));
-  }
+  const auto next = [&]() -> std::optional<Model::Weights> {
+    const nb::gil_scoped_acquire gil;
+    borrowed.clear();
+    const nb::object part = nb::module_::import_("builtins").attr("next")(parts, nb::none());
+    if (part.is_none()) return std::nullopt;
+    Model::Weights views;
+    for (const auto [key, tensor] : nb::cast<nb::dict>(part)) {
+      const auto name = nb::cast<std::string>(key);
+      Array& array = borrowed.emplace_back();
+      if (!nb::try_cast(tensor, array)) refuse("tensor {} cannot be shared through DLPack", name);
+      views.emplace(name, view_of(name, array));
+    }
+    return views;
+  };
   const nb::gil_scoped_release unlocked;
-  model.update_weights(views);
+  model.update_weights_in_parts(next);
 }
 
 }  // namespace
@@ -74,7 +83,9 @@ void bind_model(nb::module_& module) {
       .def_ro("experts_per_token", &ModelInfo::experts_per_token)
       .def_ro("indexed_layers", &ModelInfo::indexed_layers)
       .def_ro("blocks_per_token", &ModelInfo::blocks_per_token)
-      .def_ro("recurrent", &ModelInfo::recurrent);
+      .def_ro("recurrent", &ModelInfo::recurrent)
+      .def_ro("layers_in_files", &ModelInfo::layers_in_files)
+      .def_ro("config", &ModelInfo::config);
   nb::enum_<PlantedFault>(module, "PlantedFault")
       .value("none", PlantedFault::none)
       .value("batch_rounding", PlantedFault::batch_rounding)
@@ -83,13 +94,14 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("info", &Model::info)
       .def(
           "weights_sha256", [](const Model& model) { return model.weights_sha256(); }, without_gil)
-      .def("update_tensors", update_tensors, arg("tensors"))
+      .def_prop_ro("weights_version", &Model::weights_version)
+      .def("update_tensors", update_tensors, arg("parts"))
       .def(
           "update_from_folder",
           [](Model& model, const std::filesystem::path& folder) { model.update_weights(folder); },
           arg("folder"), without_gil);
   module.def("check_config", Model::check_config);
-  module.def("load", load, arg("folder"), arg("gpu"), arg("fp8"), arg("copy_weights"),
+  module.def("load", load, arg("folder"), arg("gpu"), arg("fp8"), arg("copy_weights").none(),
              arg("on_progress").none(), arg("fault") = PlantedFault::none);
 }
 

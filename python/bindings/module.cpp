@@ -1,10 +1,6 @@
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "checkpoint/safetensors.hpp"
 #include "samebits/error.hpp"
 #include "samebits/op.hpp"
 
@@ -28,13 +24,6 @@ void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-nb::tuple read_tensor(const std::filesystem::path& path, std::string_view name) {
-  const SafetensorsFile file(path);
-  const TensorView& tensor = file.at(name);
-  return nb::make_tuple(to_string(tensor.dtype), std::vector(tensor.shape.begin(), tensor.shape.end()),
-                        nb::bytes(tensor.data, tensor.span_bytes()));
-}
-
 void bind(nb::module_& module) {
   // Other libraries keep modules alive at exit, which would be reported as leaks of ours.
   nb::set_leak_warnings(false);
@@ -43,7 +32,7 @@ void bind(nb::module_& module) {
   module.attr("NUMERICS_VERSION") = kNumericsVersion;
   module.def("why_gpu_unusable", [](int gpu) { return why_unusable(Device::cuda(gpu)); });
   module.def("gpu_name", [](int gpu) { return gpu_info(gpu).name; });
-  module.def("read_tensor", read_tensor);
+  bind_checkpoint(module);
   bind_model(module);
   bind_engine(module);
   bind_divergence(module);

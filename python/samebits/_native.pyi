@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -28,6 +28,8 @@ class ModelInfo:
     indexed_layers: int
     blocks_per_token: int
     recurrent: bool
+    layers_in_files: int
+    config: str
 
 class PlantedFault(enum.Enum):
     none = 0
@@ -38,16 +40,59 @@ class Model:
     @property
     def info(self) -> ModelInfo: ...
     def weights_sha256(self) -> str: ...
-    def update_tensors(self, tensors: dict[str, object]) -> None:
-        """Each is a DLPack capsule, or has `__dlpack__`."""
+    @property
+    def weights_version(self) -> int: ...
+    def update_tensors(self, parts: Iterator[dict[str, object]]) -> None:
+        """Each tensor is a DLPack capsule, or has `__dlpack__`."""
 
     def update_from_folder(self, folder: Path) -> None: ...
 
+class StoredTensor:
+    dtype: str
+    shape: list[int]
+    def read_into(self, content: object, /) -> None:
+        """Into a contiguous array of as many bytes, on the CPU."""
+
+class StoredMatrix:
+    """It must not outlive its reader."""
+
+    format: str
+    block: int
+    inputs: int
+    outputs: int
+    codebook: str
+    parts: dict[str, StoredTensor]
+    def shard(self, first: int, count: int, /) -> StoredMatrix: ...
+
+class Checkpoint:
+    def __init__(self, folder: Path, /) -> None: ...
+    def __contains__(self, name: str, /) -> bool: ...
+    def peek(self, name: str, /) -> StoredTensor: ...
+    def take(self, name: str, shape: Sequence[int], is_float: bool, /) -> StoredTensor: ...
+    def skip(self, name: str, /) -> None: ...
+    def untaken(self, prefix: str, /) -> list[str]: ...
+    def files(self) -> list[Path]: ...
+    def finish(self) -> None: ...
+
+class MatrixReader:
+    dtype: str
+    def __init__(self, checkpoint: Checkpoint, options: str, embeddings: str, quantizes: bool, /) -> None: ...
+    def vector_dtype(self, tensor: StoredTensor, /) -> str: ...
+    def holds(self, module: str, /) -> bool: ...
+    def same_values(self, one: StoredTensor, other: StoredTensor, /) -> bool: ...
+    def matrix(self, module: str, outputs: int, inputs: int, has_bias: bool, /) -> StoredMatrix: ...
+    def experts(
+        self, module: str, experts: int, hidden: int, intermediate: int, first: int, count: int, /
+    ) -> list[list[StoredMatrix]]:
+        """Gate, up and down of each piece of `count` experts."""
+
+def check_scheme(options: str, /) -> None: ...
+def shard_names(index: Path) -> list[str]: ...
 def load(
     folder: Path,
     gpu: int,
     fp8: bool,
-    copy_weights: bool,
+    copy_weights: bool | None,
     on_progress: Callable[[int, int], object] | None,
     fault: PlantedFault = ...,
 ) -> Model:
@@ -118,6 +163,7 @@ class EngineOptions:
         draft_model: Model | None = None,
         shuffle_pages: int | None = None,
         trace_layers: bool = False,
+        numerics: int = ...,
     ) -> None: ...
 
 class EngineStats:

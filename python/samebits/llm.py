@@ -1,16 +1,17 @@
 """Calls that run a model: generation, scoring, teacher-forced logits and new weights."""
 
+import dataclasses
+import datetime
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 from samebits import _native
 from samebits.answers import Answers
 from samebits.batcher import Batcher
-from samebits.errors import DeviceError, InvalidArgument
-from samebits.hub import model_folder
+from samebits.errors import DeviceError, InvalidArgument, naming
+from samebits.hub import ModelName, locate
 from samebits.loaded_model import LoadedModel, Recording
 from samebits.request import (
     Job,
@@ -18,16 +19,15 @@ from samebits.request import (
     Settings,
     as_list,
     as_requests,
+    fresh_seed,
     is_one_sequence,
     token_ids,
     whole_number,
 )
 from samebits.results import Generation, Interrupted, RunReport, Score, generation_of, scores_of
 from samebits.tensors import NamedTensors, updates_of
-from samebits.text_stream import TextStream
 
 Prompt = str | Sequence[int] | Request
-ModelName = str | os.PathLike[str]
 
 DEFAULT_STREAMS = 64
 DEFAULT_DRAFT_TOKENS = 4
@@ -57,25 +57,17 @@ def _count_or_zero(name: str, value: int | None) -> int:
     return 0 if value is None else whole_number(name, value, 1)
 
 
-@contextmanager
-def naming(name: str | None) -> Iterator[None]:
-    """Puts a name before the cause of a refusal."""
-    try:
-        yield
-    except InvalidArgument as error:
-        if name is None:
-            raise
-        raise InvalidArgument(f"{name}: {error}") from error
-
-
 class LLM(LoadedModel):
     """A model from a folder or a Hugging Face id. Threads may share one, and are batched together.
 
-    Of the options, only `quant` and `fault` change any bit.
+    Of the options, only `quant`, `numerics` and `fault` change any bit of given weights' logits.
 
     Args:
+        revision: A branch, tag or commit of a model on the hub.
+        tokenizer: Another model, whose tokenizer and chat template to use.
         device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
+        numerics: The version of the orders of arithmetic. By default, the newest.
         streams: The most requests in a step, up to 512.
         chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.
         cache_tokens: Room in the cache. By default it grows as needed.
@@ -86,7 +78,8 @@ class LLM(LoadedModel):
             LLM on the same device) predicts them.
         draft_tokens: How many to guess in a step, up to 16. By default, 4.
         fault: Wrong arithmetic on purpose, to show that a check can fail: "batch_rounding" or "route_order".
-        copy_weights: On the CPU, copy the weights rather than read them from their mapped files.
+        copy_weights: Whether the CPU keeps the layers in memory, rather than read each from its files for
+            each step. By default it keeps as many as fit.
         on_progress: Called with the bytes loaded so far, and their total.
     """
 
@@ -94,8 +87,11 @@ class LLM(LoadedModel):
         self,
         model: ModelName,
         *,
+        revision: str | None = None,
+        tokenizer: ModelName | None = None,
         device: str = "auto",
         quant: str | None = None,
+        numerics: int | None = None,
         streams: int = DEFAULT_STREAMS,
         chunk: int | None = None,
         cache_tokens: int | None = None,
@@ -104,7 +100,7 @@ class LLM(LoadedModel):
         draft: "ModelName | LLM | None" = None,
         draft_tokens: int | None = None,
         fault: str | None = None,
-        copy_weights: bool = False,
+        copy_weights: bool | None = None,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> None:
         if quant not in (None, "fp8"):
@@ -117,24 +113,33 @@ class LLM(LoadedModel):
             "max_streams": whole_number("streams", streams, 1),
             "chunk": _count_or_zero("chunk", chunk),
             "cache_tokens": _count_or_zero("cache_tokens", cache_tokens),
+            "numerics": whole_number(
+                "numerics",
+                _native.NUMERICS_VERSION if numerics is None else numerics,
+                1,
+                _native.NUMERICS_VERSION,
+            ),
         }
         if draft is not None:
             counts["draft_tokens"] = _count_or_zero("draft_tokens", draft_tokens) or DEFAULT_DRAFT_TOKENS
         gpu = choose_gpu(device)
 
-        self.name: str = os.fspath(model)
         self.quant: str | None = quant
-        folder = model_folder(model)
+        self.numerics: int = counts["numerics"]
+        copies = None if copy_weights is None else bool(copy_weights)
+        source = locate(model, revision)
+        with naming("the tokenizer"):
+            tokenizer_source = source if tokenizer is None else locate(tokenizer, weights=False)
         draft_model = draft._model if isinstance(draft, LLM) else None
         if draft is not None and not isinstance(draft, LLM) and draft != NGRAM:
             with naming("the draft model"):
-                draft_model = _native.load(model_folder(draft), gpu, False, copy_weights, on_progress)
-        loaded = _native.load(
-            folder, gpu, quant == "fp8", copy_weights, on_progress, _FAULTS[fault or "none"]
+                draft_model = _native.load(locate(draft).folder, gpu, False, copies, on_progress)
+        planted = _FAULTS[fault or "none"]
+        super().__init__(
+            source,
+            tokenizer_source,
+            lambda: _native.load(source.folder, gpu, quant == "fp8", copies, on_progress, planted),
         )
-        super().__init__(folder, loaded)
-        self.weights_version = 0
-        """It rises with each update of the weights."""
         options = _native.EngineOptions(
             **counts,
             reuse_prefixes=bool(reuse_prefixes),
@@ -142,6 +147,11 @@ class LLM(LoadedModel):
             draft_model=draft_model,
         )
         self._batcher = Batcher(self._model, options)
+
+    @property
+    def weights_version(self) -> int:
+        """It rises with each update of the weights."""
+        return self._model.weights_version
 
     def generate(
         self,
@@ -151,9 +161,10 @@ class LLM(LoadedModel):
         temperature: float = 0,
         top_k: int = 0,
         top_p: float = 1,
-        seed: int | Iterable[int] = 0,
+        seed: int | Iterable[int] | None = None,
         stop_tokens: Sequence[int] | None = None,
         raw: bool = False,
+        date: datetime.date | None = None,
         experts: bool = False,
         blocks: bool = False,
         hash_logits: bool = True,
@@ -166,10 +177,11 @@ class LLM(LoadedModel):
             prompts: Text, token ids or a Request, or several of these.
             temperature: Zero is greedy.
             top_k: Zero keeps all.
-            seed: One for all prompts, or one for each. A prompt's place in the batch never enters a draw, so
-                equal prompts with equal seeds get equal answers: for n samples, give n seeds.
+            seed: One for all prompts, or one for each: equal prompts with equal seeds get equal answers. By
+                default each sampled prompt draws its own, which its generation's settings record.
             stop_tokens: By default, the model's end-of-sequence tokens.
             raw: Continue each text as it stands, without the chat template.
+            date: The day that the template takes for today. By default, 26 July 2024.
             experts: Record the experts that each position chose.
             blocks: Record the blocks that each position's sparse attention chose.
             hash_logits: Receipts need the hashes, which cost a copy of every row of logits to the host.
@@ -178,7 +190,8 @@ class LLM(LoadedModel):
 
         Raises:
             Interrupted: On Ctrl-C, with the generations that had finished.
-            InvalidLogits: After the other prompts have finished, with their generations.
+            InvalidLogits: After the other prompts have finished, with their generations. Any other exception
+                that ends a running batch has such `results` too.
         """
         defaults = Settings(
             max_tokens=max_tokens,
@@ -188,8 +201,8 @@ class LLM(LoadedModel):
             stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
         )
         recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
-        jobs = [self._job(each, defaults, raw, recording) for each in as_requests(prompts, seed)]
-        streams = [TextStream(self._tokenizer.decode, job.prompt) for job in jobs if on_text]
+        jobs = [self._job(each, defaults, raw, date, recording) for each in as_requests(prompts, seed)]
+        streams = [self._stream(job.prompt) for job in jobs if on_text]
         version = self.weights_version
 
         def on_start() -> None:
@@ -207,6 +220,9 @@ class LLM(LoadedModel):
             interrupted = Interrupted()
             interrupted.results = answers.so_far()
             raise interrupted.with_traceback(cause.__traceback__) from None
+        except BaseException as error:
+            vars(error)["results"] = answers.so_far()
+            raise
         return answers.all()
 
     @overload
@@ -272,25 +288,36 @@ class LLM(LoadedModel):
 
         def run(engine: _native.Engine) -> RunReport:
             if chunk is not None:
-                options = _native.EngineOptions(max_streams=1, chunk=whole_number("chunk", chunk, 1))
-                engine = _native.Engine(self._model, options)
+                engine = self._engine(max_streams=1, chunk=whole_number("chunk", chunk, 1))
             [completion] = engine.complete([request])
             return RunReport(completion.logits_sha256, engine.stats().variants)
 
         return self._batcher.use_alone(run)  # So that no other thread's step calls on_rows.
 
-    def update_weights(self, weights: NamedTensors | ModelName) -> None:
+    def update_weights(self, weights: NamedTensors | ModelName, *, revision: str | None = None) -> None:
         """Overwrites weights in place, after finishing the requests in flight. CUDA graphs stay valid.
 
         Args:
             weights: A checkpoint, or tensors by their names in one, on the CPU or the model's GPU. A mapping
-                or a list of pairs is written wholly or not at all; an iterator of pairs, one by one. On the
-                CPU, the LLM needs `copy_weights`.
+                or a list of pairs is written wholly or not at all. An iterator of pairs is written one by
+                one: if it stops half-way, the LLM refuses to run until those tensors are written again.
+            revision: Of a checkpoint on the hub.
         """
-        if isinstance(weights, str | os.PathLike):
-            self._update(self._model.update_from_folder, [model_folder(weights)])
-        else:
-            self._update(self._model.update_tensors, updates_of(weights))
+        if not isinstance(weights, str | os.PathLike):
+            if revision is not None:
+                raise InvalidArgument("revision needs a hub id, not tensors")
+            self._batcher.use_alone(lambda _: self._model.update_tensors(updates_of(weights)))
+            return
+        source = locate(weights, revision, tokenizer=False)
+
+        def write(_engine: _native.Engine) -> None:
+            before = self.weights_version
+            try:
+                self._model.update_from_folder(source.folder)
+            finally:  # Ctrl-C may come as the write returns.
+                self.source = self.source if self.weights_version == before else source
+
+        self._batcher.use_alone(write)
 
     def weights_sha256(self) -> str:
         """The hash of the checkpoint that the weights are. An update from tensors makes it unknown."""
@@ -300,27 +327,28 @@ class LLM(LoadedModel):
         """Counts since the LLM was made."""
         return self._batcher.use(_native.Engine.stats)
 
-    def _update(self, write: Callable[[Any], None], sources: Iterable[object]) -> None:
-        def write_all(_engine: _native.Engine) -> None:
-            for source in sources:
-                self.weights_version += 1  # First, since Ctrl-C may come as the write returns.
-                try:
-                    write(source)
-                except InvalidArgument:
-                    self.weights_version -= 1
-                    raise
-
-        self._batcher.use_alone(write_all)
+    def _engine(self, **options: Any) -> _native.Engine:
+        """Another one on the same weights, with the same bits."""
+        return _native.Engine(self._model, _native.EngineOptions(numerics=self.numerics, **options))
 
     def _checked(self, request: _native.Request) -> _native.Request:
         self._batcher.use(lambda engine: engine.check(request))
         return request
 
-    def _job(self, request: Request, defaults: Settings, raw: bool, recording: Recording) -> Job:
+    def _job(
+        self,
+        request: Request,
+        defaults: Settings,
+        raw: bool,
+        date: datetime.date | None,
+        recording: Recording,
+    ) -> Job:
         with naming(request.name):
             settings, given = request.settings(defaults), request.prompt
+            if request.seed is None and settings.temperature > 0:
+                settings = dataclasses.replace(settings, seed=fresh_seed())
             if isinstance(given, str):
-                given = self.encode(given, raw if request.raw is None else request.raw)
+                given = self._encode_prompt(given, raw if request.raw is None else request.raw, date=date)
             prompt = self._input(given, self.info.context_limit, "the prompt")
             native = _native.Request(
                 prompt,

@@ -1,12 +1,14 @@
 """What is known of a loaded model without running it."""
 
 import datetime
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from samebits import _native
 from samebits.errors import InvalidArgument
+from samebits.hub import Source
 from samebits.model_files import ModelFiles
 from samebits.request import as_list, token_ids
 from samebits.text_stream import TextStream, text_of
@@ -24,13 +26,22 @@ class Recording(TypedDict):
 class LoadedModel:
     """Its config, its tokenizer, and the inputs that it can take, all as they were when it was loaded."""
 
-    def __init__(self, folder: Path, model: _native.Model) -> None:
-        self._files = ModelFiles(folder)
-        self.folder: Path = self._files.folder
-        self._model: _native.Model = model
-        self.info: _native.ModelInfo = model.info
+    def __init__(self, source: Source, tokenizer_source: Source, load: Callable[[], _native.Model]) -> None:
+        # The small files come first, since loading the weights may take minutes.
+        self._files = ModelFiles(source.folder)
+        is_apart = tokenizer_source != source
+        self._tokenizer_files = ModelFiles(tokenizer_source.folder) if is_apart else self._files
+        self.has_tokenizer: bool = self._tokenizer_files.has("tokenizer.json")
+        if is_apart and not self.has_tokenizer:
+            raise InvalidArgument(f"{tokenizer_source.name} has no tokenizer.json")
+        self._model: _native.Model = load()
+        self.name: str = source.name
+        self.folder: Path = source.folder
+        self.source: Source = source
+        """Of the weights: after an update from a checkpoint, that one."""
+        self.tokenizer_source: Source = tokenizer_source
+        self.info: _native.ModelInfo = self._model.info
         self.config: dict[str, Any] = self._files.settings("config.json")
-        self.has_tokenizer: bool = (self.folder / "tokenizer.json").is_file()
 
     def encode(self, text: str, raw: bool = False, *, date: datetime.date | None = None) -> list[int]:
         """The tokens that `generate` makes of a prompt. It also takes a text that is longer than the context.
@@ -72,7 +83,7 @@ class LoadedModel:
     def _tokenizer(self) -> "Tokenizer":
         from samebits.tokenizer import Tokenizer  # It needs pydantic, which is slow to import.
 
-        return Tokenizer(self._files)
+        return Tokenizer(self._tokenizer_files)
 
     def _recording(self, *, hash_logits: bool, experts: bool = False, blocks: bool = False) -> Recording:
         model = f"this {self.info.architecture} model"

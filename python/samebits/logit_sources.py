@@ -15,10 +15,7 @@ DEFAULT_CHUNK = 128
 
 
 def single_stream_engine(llm: LLM, window: int, chunk: int) -> _native.Engine:
-    options = _native.EngineOptions(
-        max_streams=1, chunk=chunk, cache_tokens=window, reuse_prefixes=False, graphs=False
-    )
-    return _native.Engine(llm._model, options)
+    return llm._engine(max_streams=1, chunk=chunk, cache_tokens=window, reuse_prefixes=False, graphs=False)
 
 
 def teacher_forced(tokens: Sequence[int], on_rows: Callable[[bytes], object]) -> _native.Request:

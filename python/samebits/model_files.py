@@ -7,14 +7,11 @@ from samebits.errors import InvalidArgument
 from samebits.json_files import parse_settings
 from samebits.reading import read_model_file
 
-SMALL_FILES = (
+BESIDE_TOKENIZER = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "config.json",
-    "generation_config.json",
     "special_tokens_map.json",
-    "tokenizer.json",
     "tokenizer_config.json",
 )
 
@@ -26,11 +23,15 @@ class ModelFiles:
         self.folder = folder.absolute()
         self._contents: dict[str, bytes | None] = {}
         self._refusals: dict[str, str] = {}
-        for name in SMALL_FILES:
+        for name in ("config.json", "generation_config.json", "tokenizer.json", *BESIDE_TOKENIZER):
             try:
                 self._contents[name] = read_model_file(self.folder / name)
             except InvalidArgument as refusal:
                 self._refusals[name] = str(refusal)
+
+    def has(self, name: str) -> bool:
+        """Whether there was such a file, damaged or not."""
+        return name in self._refusals or self._contents[name] is not None
 
     def text(self, name: str) -> str | None:
         """UTF-8, with or without a byte-order mark. None if there was no such file."""

@@ -4,27 +4,23 @@ import dataclasses
 import hashlib
 import json
 import os
-import re
-import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from samebits import _native
 from samebits.errors import InvalidArgument
-from samebits.llm import LLM, naming
-from samebits.reading import read_rest
+from samebits.llm import LLM
 from samebits.replacing import replacing
-from samebits.request import SETTING_NAMES, Settings, as_list, token_ids, whole_number
+from samebits.request import Settings
 from samebits.results import Generation
 
 FORMAT = "samebits-receipt"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Running hashes only locate a difference. The full hash of all rows is what proves equality.
 RUNNING_HASH_DIGITS = 16
-_MAX_BYTES = 1_000_000_000
-_FINISHES = ("stop_token", "max_tokens", "context_limit")
+_SINCE_FORMAT_2 = {"commit", "tokenizer", "tokenizer_commit", "tokenizer_sha256"}
+_SINCE_FORMAT_2 |= {"prompt_text", "text", "logprobs", "sampled_logprobs"}
 # These say who saved a config, and change when it is merely saved again.
 _BOOKKEEPING = ("_name_or_path", "transformers_version")
 _INNER_CONFIGS = ("text_config", "vision_config")
@@ -34,50 +30,20 @@ def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _BOOKKEEPING}
 
 
-def config_sha256(config: dict[str, Any]) -> str:
-    kept = _without_bookkeeping(config)
-    kept |= {
-        key: _without_bookkeeping(kept[key]) for key in _INNER_CONFIGS if isinstance(kept.get(key), dict)
-    }
-    return hashlib.sha256(json.dumps(kept, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def _with_keys(name: str, value: object, keys: Sequence[str]) -> dict[str, Any]:
-    """An unknown key would be a claim that nothing checks."""
-    if not isinstance(value, dict):
-        raise InvalidArgument(f"{name} must be an object, not {reprlib.repr(value)}")
-    if missing := [key for key in keys if key not in value]:
-        raise InvalidArgument(f"{name} has no {missing[0]}")
-    if unknown := [key for key in value if key not in keys]:
-        raise InvalidArgument(f"{name} has the unknown key {reprlib.repr(unknown[0])}")
-    return value
-
-
-def _hash(name: str, value: object, digits: int = 64) -> str:
-    if not isinstance(value, str) or not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
-        raise InvalidArgument(f"{name} must be {digits} hexadecimal digits, not {reprlib.repr(value)}")
-    return value
-
-
-def _one_of(name: str, value: Any, allowed: Sequence[str | None]) -> Any:
-    if value not in allowed:
-        raise InvalidArgument(f"{name} must be one of {json.dumps(allowed)}, not {reprlib.repr(value)}")
-    return value
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise InvalidArgument(f"{name} must be a name, not {reprlib.repr(value)}")
-    return value
-
-
-def _field_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+def config_sha256(llm: LLM, format_version: int = FORMAT_VERSION) -> str:
+    """Of what the config means. Format 1 hashed how it was spelled."""
+    if format_version == 1:
+        config = _without_bookkeeping(llm.config)
+        inner = (key for key in _INNER_CONFIGS if isinstance(config.get(key), dict))
+        config |= {key: _without_bookkeeping(config[key]) for key in inner}
+    else:
+        config = json.loads(llm.info.config)
+    return hashlib.sha256(json.dumps(config, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Record:
-    """What a receipt says of one generation."""
+    """What a receipt says of one generation. In format 1, the last four are None."""
 
     settings: Settings
     prompt_tokens: list[int]
@@ -85,9 +51,14 @@ class Record:
     finish: str
     logits_sha256: str
     running_hashes: list[str]
+    logprobs: list[float] | None = None
+    sampled_logprobs: list[float] | None = None
+    prompt_text: str | None = None
+    """All that the model was given, with the chat template's part. None without a tokenizer."""
+    text: str | None = None
 
     @classmethod
-    def of(cls, generation: Generation) -> Self:
+    def of(cls, llm: LLM, generation: Generation) -> Self:
         if generation.logits_sha256 is None:
             raise InvalidArgument("a receipt needs a generation that was made with hash_logits")
         return cls(
@@ -97,25 +68,11 @@ class Record:
             generation.finish,
             generation.logits_sha256,
             [digest[:RUNNING_HASH_DIGITS] for digest in generation.running_hashes],
+            generation.logprobs,
+            generation.sampled_logprobs,
+            llm._prompt_text(generation.prompt_tokens),
+            generation.text,
         )
-
-    @classmethod
-    def parse(cls, value: object) -> Self:
-        fields = _with_keys("it", value, _field_names(cls))
-        hashes = as_list("running_hashes", fields["running_hashes"])
-        record = cls(
-            Settings(**_with_keys("settings", fields["settings"], SETTING_NAMES)),
-            token_ids("prompt_tokens", fields["prompt_tokens"]),
-            token_ids("tokens", fields["tokens"]),
-            _one_of("finish", fields["finish"], _FINISHES),
-            _hash("logits_sha256", fields["logits_sha256"]),
-            [_hash("a running hash", digest, RUNNING_HASH_DIGITS) for digest in hashes],
-        )
-        if not record.prompt_tokens or not record.tokens:
-            raise InvalidArgument("prompt_tokens and tokens must not be empty")
-        if len(hashes) != len(record.tokens):
-            raise InvalidArgument(f"it has {len(record.tokens)} tokens, but {len(hashes)} running_hashes")
-        return record
 
 
 @dataclass(frozen=True)
@@ -128,6 +85,13 @@ class Receipt:
     config_sha256: str
     quant: str | None
     generations: list[Record]
+    format_version: int = FORMAT_VERSION
+    commit: str | None = None
+    """On the hub. None if `model` is a folder."""
+    tokenizer: str | None = None
+    """Where the tokenizer came from, if not from `model`."""
+    tokenizer_commit: str | None = None
+    tokenizer_sha256: str | None = None
 
     @classmethod
     def of(cls, llm: LLM, generations: Generation | Iterable[Generation]) -> Self:
@@ -135,94 +99,66 @@ class Receipt:
         listed = [generations] if isinstance(generations, Generation) else list(generations)
         if not listed:
             raise InvalidArgument("a receipt needs at least one generation")
-        records, weights = [Record.of(generation) for generation in listed], llm.weights_sha256()
+        receipt = cls.of_records(llm, [Record.of(llm, generation) for generation in listed])
         if any(generation.weights_version != llm.weights_version for generation in listed):
             raise InvalidArgument("the weights have been updated since: make a receipt before update_weights")
-        config = config_sha256(llm.config)
-        return cls(_native.NUMERICS_VERSION, llm.info.profile, llm.name, weights, config, llm.quant, records)
+        return receipt
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        content, damaged = _read_object(path), f"{path} is damaged"
-        try:
-            fields = json.loads(content, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise InvalidArgument(f"{damaged}: it is not valid JSON: {error}") from error
-        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
-            raise InvalidArgument(f'{path} is not a receipt: it lacks "format": "{FORMAT}"')
-        with naming(damaged):
-            version = whole_number("format_version", fields.pop("format_version", None), 1)
-        if version > FORMAT_VERSION:
-            raise InvalidArgument(
-                f"{path} has format version {version}, but samebits {_native.VERSION} reads up to "
-                f"{FORMAT_VERSION}: upgrade samebits"
-            )
-        with naming(damaged):
-            return cls._parse(fields)
-
-    @classmethod
-    def _parse(cls, fields: dict[str, Any]) -> Self:
-        if "generations" not in fields:
-            record = {key: fields.pop(key) for key in _field_names(Record) if key in fields}
-            fields["generations"] = [record]
-        _with_keys("it", fields, _field_names(cls))
-        listed, records = as_list("generations", fields["generations"]), []
-        if not listed:
-            raise InvalidArgument("it has no generations")
-        for index, value in enumerate(listed):
-            with naming(f"generation {index}" if len(listed) > 1 else None):
-                records.append(Record.parse(value))
+    def of_records(cls, llm: LLM, records: list[Record]) -> Self:
+        model, tokenizer = llm.source, llm.tokenizer_source
+        is_apart = llm.has_tokenizer and tokenizer != model
         return cls(
-            whole_number("numerics_version", fields["numerics_version"], 1),
-            _text("profile", fields["profile"]),
-            _text("model", fields["model"]),
-            _hash("weights_sha256", fields["weights_sha256"]),
-            _hash("config_sha256", fields["config_sha256"]),
-            _one_of("quant", fields["quant"], (None, "fp8")),
-            records,
+            numerics_version=llm.numerics,
+            profile=llm.info.profile,
+            model=model.findable_name(),
+            commit=model.commit,
+            weights_sha256=llm.weights_sha256(),
+            config_sha256=config_sha256(llm),
+            quant=llm.quant,
+            tokenizer=tokenizer.findable_name() if is_apart else None,
+            tokenizer_commit=tokenizer.commit if is_apart else None,
+            tokenizer_sha256=llm.tokenizer_sha256,
+            generations=records,
         )
 
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Receipt":
+        """From a file that `save` wrote, or the lines of `samebits run --out`."""
+        from samebits.receipt_file import read_receipt  # It needs pydantic, which is slow to import.
+
+        return read_receipt(path)
+
+    def fields(self) -> dict[str, Any]:
+        """As a file has them. A lone generation's are at the top."""
+        records = [
+            self._in_format(vars(record) | {"settings": dataclasses.asdict(record.settings)})
+            for record in self.generations
+        ]
+        own = {"format": FORMAT, "format_version": self.format_version} | self._in_format(vars(self))
+        del own["generations"]
+        return own | (records[0] if len(records) == 1 else {"generations": records})
+
     def to_json(self) -> str:
-        """With a line for each key. A lone generation's keys are at the top."""
-        fields: dict[str, Any] = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            **dataclasses.asdict(self),
-        }
-        records = fields.pop("generations")
-        lines = _members(fields | records[0] if len(records) == 1 else fields, "  ")
-        if len(records) != 1:
+        """With a line for each key."""
+        fields = self.fields()
+        records = fields.pop("generations", None)
+        lines = _members(fields, "  ")
+        if records is not None:
             objects = ",\n".join("    {\n" + _members(record, "      ") + "\n    }" for record in records)
             lines += f',\n  "generations": [\n{objects}\n  ]'
         return f"{{\n{lines}\n}}\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(Path(path)) as file:
-            file.write(self.to_json().encode())
+            file.write(self.to_json().encode(errors="backslashreplace"))  # JSON's own escape, too.
 
-
-def _read_object(path: str | os.PathLike[str]) -> bytes:
-    """Its two ends tell a file of another kind, or one that was cut short, without the cost of parsing it."""
-    try:
-        with open(path, "rb") as file:
-            start = file.peek()
-            if start.decode(json.detect_encoding(start), "ignore").lstrip()[:1] not in ("{", ""):
-                raise InvalidArgument(f"{path} is not a receipt: it holds no JSON object")
-            content = read_rest(file, path, _MAX_BYTES)
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
-    if not content.rstrip(b"\0 \t\r\n").endswith(b"}"):  # UTF-16 has zero bytes.
-        raise InvalidArgument(f"{path} is damaged: it is not valid JSON: it does not end with a brace")
-    return content
+    def _in_format(self, fields: dict[str, Any]) -> dict[str, Any]:
+        absent = _SINCE_FORMAT_2 if self.format_version == 1 else ()
+        return {key: value for key, value in fields.items() if key not in absent}
 
 
 def _members(fields: dict[str, Any], indent: str) -> str:
-    return ",\n".join(f'{indent}"{key}": {json.dumps(value)}' for key, value in fields.items())
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A reader might see one value of a repeated key, while the other is checked."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError("a key is repeated")
-    return fields
+    return ",\n".join(
+        f'{indent}"{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in fields.items()
+    )

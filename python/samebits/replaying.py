@@ -1,11 +1,17 @@
 """Checks a receipt by one teacher-forced pass."""
 
+import itertools
+import math
+import operator
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from samebits import _native
-from samebits.errors import InvalidArgument
-from samebits.llm import LLM, ModelName, choose_gpu, naming
+from samebits.errors import InvalidArgument, naming
+from samebits.hub import ModelName, Source, locate
+from samebits.llm import LLM, choose_gpu
 from samebits.receipt import Receipt, Record, config_sha256
 
 
@@ -16,7 +22,7 @@ class Difference:
     position: int
     """The index in `tokens` of the first one that is not confirmed."""
     kind: str
-    """What differs there: "logits", "token" or "finish"."""
+    """What differs there: "logits", "token", "logprob", "finish" or "text"."""
     message: str
 
 
@@ -26,6 +32,14 @@ class Replay:
     """The first of each generation that has one."""
     texts: list[str | None]
     """Each generation's text, or None if it differs or the model has no tokenizer."""
+    prompts: list[str | None]
+    """Likewise its prompt, with the chat template's part."""
+    text_verified: bool
+    """Whether the receipt binds those. Otherwise they are only as this model's tokenizer reads the tokens."""
+    model: str
+    """The hub id or the folder that the weights were really loaded from."""
+    commit: str | None
+    weights_sha256: str
 
     @property
     def confirmed(self) -> bool:
@@ -35,15 +49,15 @@ class Replay:
         return self.confirmed
 
 
-def check_arithmetic(receipt: Receipt) -> None:
-    if receipt.numerics_version != _native.NUMERICS_VERSION:
+def _check_numerics(receipt: Receipt) -> None:
+    if receipt.numerics_version > _native.NUMERICS_VERSION:
         raise InvalidArgument(
             f"the receipt has numerics version {receipt.numerics_version}, but samebits {_native.VERSION} "
-            f"computes version {_native.NUMERICS_VERSION}: replay it with a release of its version"
+            f"computes up to version {_native.NUMERICS_VERSION}: upgrade samebits"
         )
 
 
-def device_for(receipt: Receipt, device: str) -> str:
+def _device_for(receipt: Receipt, device: str) -> str:
     """Refuses a device with other arithmetic than the receipt's. "auto" finds one that has it."""
     names = ["cuda", "cpu"] if choose_gpu(device) >= 0 and device == "auto" else [device]
     for name in names:
@@ -58,18 +72,73 @@ def _other_profile(receipt: Receipt, device: str, profile: str) -> InvalidArgume
     )
 
 
+def _named_by(receipt: Receipt, name: str, commit: str | None, *, weights: bool = True) -> Source:
+    """Since format 2, a name with a commit is a hub id, and any other is a folder."""
+    is_folder = receipt.format_version > 1 and commit is None
+    revision = None if os.path.isdir(name) else commit
+    return locate(Path(name) if is_folder else name, revision, weights=weights)
+
+
+def load_for(
+    receipt: Receipt,
+    model: ModelName | None = None,
+    *,
+    revision: str | None = None,
+    tokenizer: ModelName | None = None,
+    device: str = "auto",
+    quant: str | None = None,
+    numerics: int | None = None,
+    load: Callable[..., LLM] = LLM,
+) -> LLM:
+    """The model to replay a receipt on. What is not given comes from the receipt."""
+    _check_numerics(receipt)
+    device = _device_for(receipt, device)
+    if model is not None:
+        source = locate(
+            model,
+            revision or (receipt.commit if model == receipt.model and not os.path.isdir(model) else None),
+        )
+    else:
+        with naming("the receipt's model (--model names another)"):
+            source = _named_by(receipt, receipt.model, revision or receipt.commit)
+    lacks_tokenizer = not (source.folder / "tokenizer.json").is_file()
+    if tokenizer is None and receipt.tokenizer is not None and (model is None or lacks_tokenizer):
+        with naming("the receipt's tokenizer (--tokenizer names another)"):
+            tokenizer = _named_by(receipt, receipt.tokenizer, receipt.tokenizer_commit, weights=False)
+    return load(
+        source,
+        tokenizer=tokenizer,
+        device=device,
+        quant=quant or receipt.quant,
+        numerics=numerics or receipt.numerics_version,
+        copy_weights=False,  # A prefill computes for far longer than it reads, so a CPU needs only one layer.
+    )
+
+
 def _check_model(receipt: Receipt, llm: LLM) -> None:
+    if llm.numerics != receipt.numerics_version:
+        raise InvalidArgument(
+            f"the receipt has numerics version {receipt.numerics_version}, but the model has {llm.numerics}"
+        )
     if llm.info.profile != receipt.profile:
         raise _other_profile(receipt, llm.info.device, llm.info.profile)
     if llm.quant != receipt.quant:
         raise InvalidArgument(f"the receipt has quant {receipt.quant}, but the model has quant {llm.quant}")
     if (weights := llm.weights_sha256()) != receipt.weights_sha256:
         raise InvalidArgument(
-            f"{llm.name} has other weights than the receipt: their hash is {weights[:16]}, "
+            f"{llm.source.name} has other weights than the receipt: their hash is {weights[:16]}, "
             f"not {receipt.weights_sha256[:16]}"
         )
-    if config_sha256(llm.config) != receipt.config_sha256:
-        raise InvalidArgument(f"{llm.name} has the receipt's weights, but another config.json")
+    if config_sha256(llm, receipt.format_version) != receipt.config_sha256:
+        raise InvalidArgument(f"{llm.source.name} has the receipt's weights, but another config.json")
+    if receipt.tokenizer_sha256 is not None and llm.tokenizer_sha256 != receipt.tokenizer_sha256:
+        has = "another tokenizer than the receipt" if llm.has_tokenizer else "no tokenizer"
+        raise InvalidArgument(f"{llm.tokenizer_source.name} has {has}, so the text cannot be confirmed")
+
+
+def _is_same_float(claimed: list[float] | None, true: list[float], position: int) -> bool:
+    """They are f32s. The tolerance is far below their spacing, and only allows for how JSON was parsed."""
+    return claimed is None or math.isclose(claimed[position], true[position], rel_tol=1e-12)
 
 
 def _first_difference(
@@ -77,6 +146,10 @@ def _first_difference(
 ) -> tuple[int, str, str] | None:
     """Its position, kind and cause."""
     hashes, choices, settings = completion.running_hashes, completion.choices, record.settings
+    logprobs = [
+        (record.logprobs, completion.logprobs),
+        (record.sampled_logprobs, completion.sampled_logprobs),
+    ]
     finish = None
     for position, (token, digest) in enumerate(zip(record.tokens, record.running_hashes, strict=True)):
         if finish:
@@ -87,6 +160,8 @@ def _first_difference(
         if choices[position] != token:
             cause = f"the receipt has token {token}, but the model chooses {choices[position]}"
             return position, "token", f"{cause}: the token or the sampling settings were edited"
+        if not all(_is_same_float(claimed, true, position) for claimed, true in logprobs):
+            return position, "logprob", "a log-probability differs: it or the sampling settings were edited"
         if token in settings.stop_tokens:
             finish = "stop_token"
         elif position + 1 == settings.max_tokens:
@@ -102,24 +177,34 @@ def _first_difference(
     return None
 
 
+def _text_difference(record: Record, prompt: str | None, text: str | None) -> tuple[int, str, str] | None:
+    for key, claimed, true in (("prompt_text", record.prompt_text, prompt), ("text", record.text, text)):
+        if claimed is not None and claimed != true:
+            same = len(list(itertools.takewhile(bool, map(operator.eq, claimed, true or ""))))
+            return 0, "text", f"{key} is not what the tokens say, from character {same} on: it was edited"
+    return None
+
+
 def replay(
-    receipt: Receipt | str | os.PathLike[str], model: LLM | ModelName | None = None, *, device: str = "auto"
+    receipt: Receipt | str | os.PathLike[str],
+    model: LLM | ModelName | None = None,
+    *,
+    device: str = "auto",
+    revision: str | None = None,
 ) -> Replay:
     """Recomputes a receipt's generations. The result is true if it confirms them all.
 
     Args:
-        model: By default, the one that the receipt names.
-        device: Where to load it, unless it is an LLM.
+        model: By default, the one that the receipt names, at its commit.
+        device, revision: For loading it, unless it is an LLM.
 
     Raises:
         InvalidArgument: If the receipt cannot be judged: it is damaged, or of other weights, another config
-            or another version or arithmetic profile.
+            or tokenizer, or another version or arithmetic profile.
     """
     receipt = receipt if isinstance(receipt, Receipt) else Receipt.load(receipt)
-    check_arithmetic(receipt)
     if not isinstance(model, LLM):
-        device = device_for(receipt, device)
-        model = LLM(receipt.model if model is None else model, device=device, quant=receipt.quant)
+        model = load_for(receipt, model, revision=revision, device=device)
     _check_model(receipt, model)
 
     records, info = receipt.generations, model.info
@@ -135,14 +220,28 @@ def replay(
                 model._forcing(prompt, forced, record.settings, model._recording(hash_logits=True))
             )
 
-    differences, texts = [], []
+    differences, prompts, texts = [], [], []
     for index, completion in enumerate(model._batcher.complete(requests)):
         record, name = records[index], names[index]
-        if found := _first_difference(record, completion, info.context_limit):
+        found, prompt_text, text = _first_difference(record, completion, info.context_limit), None, None
+        if not found:
+            prompt_text = model._prompt_text(record.prompt_tokens)
+            text = model._text(record.prompt_tokens, record.tokens, record.finish)
+            found = _text_difference(record, prompt_text, text)
+        if found:
             position, kind, cause = found
             place = f"position {position} of tokens ({len(record.prompt_tokens) + position} with the prompt)"
-            differences.append(
-                Difference(index, position, kind, f"{name + ', ' if name else ''}{place}: {cause}")
-            )
-        texts.append(None if found else model._text(record.prompt_tokens, record.tokens, record.finish))
-    return Replay(differences, texts)
+            where = ", ".join(filter(None, [name, kind != "text" and place]))
+            differences.append(Difference(index, position, kind, f"{where}: {cause}" if where else cause))
+        prompts.append(None if found else prompt_text)
+        texts.append(None if found else text)
+    source = model.source
+    return Replay(
+        differences,
+        texts,
+        prompts,
+        text_verified=receipt.tokenizer_sha256 is not None,
+        model=source.name if source.commit else os.fspath(source.folder),
+        commit=source.commit,
+        weights_sha256=model.weights_sha256(),
+    )

@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 import operator
 import reprlib
+import secrets
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -135,6 +136,11 @@ class Job:
     prompt: list[int]
     settings: Settings
     request: _native.Request
+
+
+def fresh_seed() -> int:
+    """Neither a seeded `random` nor a fork repeats it, and any reader of JSON holds it exactly."""
+    return secrets.randbits(52)
 
 
 def as_requests(prompts: object, seed: Any) -> list[Request]:

@@ -132,7 +132,7 @@ def _require_finite(completions: list[_native.Completion]) -> None:
 
 
 def _answer_to(llm: LLM, prompt: Prompt) -> list[int]:
-    engine = _native.Engine(llm._model, _native.EngineOptions(max_streams=1, chunk=len(prompt.tokens)))
+    engine = llm._engine(max_streams=1, chunk=len(prompt.tokens))
     completions = engine.complete([_request(prompt, [])])
     _require_finite(completions)
     return completions[0].tokens
@@ -196,7 +196,7 @@ class _Comparison:
         return _answers(self._run(self._solo, trace=True))
 
     def _run(self, mode: Mode, trace: bool) -> Run:
-        engine = _native.Engine(mode.llm._model, _native.EngineOptions(**mode.options, trace_layers=trace))
+        engine = mode.llm._engine(**mode.options, trace_layers=trace)
         prompts = self._prompts[: mode.prompts]
         ids = [
             engine.submit(

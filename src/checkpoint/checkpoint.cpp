@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "checkpoint/json.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "core/refuse.hpp"
 
 namespace samebits {
@@ -27,34 +28,8 @@ bool stays_inside_folder(const std::string& name) {
          path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-}  // namespace
-
-Checkpoint::Checkpoint(const fs::path& folder) {
-  const fs::path single = folder / "model.safetensors";
-  const fs::path index = folder / "model.safetensors.index.json";
-  if (is_listed(single)) {
-    add(single);
-  } else if (is_listed(index)) {
-    open_shards(index);
-  } else {
-    refuse(
-        "{} has neither model.safetensors nor model.safetensors.index.json; other formats are not supported",
-        folder.string());
-  }
-  // exllamav3 keeps an n-gram table in a file of its own, which the index need not list.
-  const fs::path table = folder / "ngram_embedding.safetensors";
-  const auto is_table = [&](const SafetensorsFile& file) {
-    return file.path().lexically_normal() == table.lexically_normal();
-  };
-  if (is_listed(table) && std::ranges::none_of(files_, is_table)) add(table);
-  tensors_ = untaken_;
-}
-
-Checkpoint::Checkpoint(NamedTensors tensors) : tensors_(std::move(tensors)), untaken_(tensors_) {
-  for (const auto& [name, view] : tensors_) total_bytes_ += view.span_bytes();
-}
-
-void Checkpoint::open_shards(const fs::path& index) {
+// The names of the tensors in each.
+std::map<std::string, std::vector<std::string>> read_shards(const fs::path& index) {
   const Json weight_map = std::move(read_json_object(index)["weight_map"]);
   if (!weight_map.is_object() || weight_map.empty()) refuse("{} has no weight_map", index.string());
   std::map<std::string, std::vector<std::string>> names_by_shard;
@@ -64,87 +39,96 @@ void Checkpoint::open_shards(const fs::path& index) {
     }
     names_by_shard[shard.get<std::string>()].push_back(name);
   }
-  for (const auto& [shard, names] : names_by_shard) {
-    add(index.parent_path() / shard);
-    for (const std::string& name : names) {
-      if (files_.back().contains(name)) continue;
-      refuse("{} puts tensor {} in {}, which lacks it", index.string(), brief(name), shard);
-    }
+  return names_by_shard;
+}
+
+}  // namespace
+
+std::vector<std::string> shard_names(const fs::path& index) {
+  std::vector<std::string> names;
+  for (const auto& [shard, tensors] : read_shards(index)) names.push_back(shard);
+  return names;
+}
+
+StoredTensors open_checkpoint(const fs::path& folder) {
+  const fs::path index = folder / "model.safetensors.index.json";
+  std::map<std::string, std::vector<std::string>> shards;
+  if (const char* single = "model.safetensors"; is_listed(folder / single)) {
+    shards[single];
+  } else if (is_listed(index)) {
+    shards = read_shards(index);
+  } else {
+    refuse(
+        "{} has neither model.safetensors nor model.safetensors.index.json; other formats are not supported",
+        folder.string());
   }
-}
+  // exllamav3 keeps an n-gram table in a file of its own, which the index need not list.
+  if (const char* table = "ngram_embedding.safetensors"; is_listed(folder / table)) shards[table];
 
-void Checkpoint::add(const fs::path& file) {
-  for (const auto& [name, view] : files_.emplace_back(file, SafetensorsFile::Misaligned::leave).tensors()) {
-    if (!untaken_.emplace(name, view).second) {
-      refuse("tensor {} is in {} and in another shard", brief(name), file.string());
-    }
-    total_bytes_ += view.span_bytes();
+  StoredTensors all;
+  for (const auto& [shard, names] : shards) {
+    StoredTensors tensors = open_safetensors(folder / shard);
+    const auto lacking =
+        std::ranges::find_if(names, [&](const std::string& name) { return !tensors.contains(name); });
+    if (lacking != names.end())
+      refuse("{} puts tensor {} in {}, which lacks it", index.string(), brief(*lacking), shard);
+    all.merge(tensors);
+    if (!tensors.empty())
+      refuse("tensor {} is in {} and in another shard", brief(tensors.begin()->first),
+             (folder / shard).string());
   }
+  return all;
 }
 
-NamedTensors::const_iterator Checkpoint::find(std::string_view name) const {
-  const auto found = untaken_.find(name);
-  if (found == untaken_.end()) refuse("the checkpoint has no tensor {}", name);
-  return found;
+std::set<const File*> files_of(const StoredTensors& tensors) {
+  std::set<const File*> files;
+  for (const auto& [name, tensor] : tensors) files.insert(tensor.file());
+  files.erase(nullptr);
+  return files;
 }
 
-TensorView Checkpoint::remove(std::string_view name) {
-  const auto found = find(name);
-  const TensorView view = found->second;
-  untaken_.erase(found);
-  taken_bytes_ += view.span_bytes();
-  return view;
+const StoredTensor& CheckpointReader::peek(std::string_view name) const {
+  if (!holds(name)) refuse("the checkpoint has no tensor {}", name);
+  return tensors_.find(name)->second;
 }
 
-TensorView Checkpoint::aligned(const TensorView& view) {
-  if (is_aligned(view)) return view;
-  realigned_.push_back(Tensor::copy_of(view, Device::cpu()));
-  evict(view);
-  return realigned_.back();
-}
-
-std::optional<TensorView> Checkpoint::take_if_present(std::string_view name) {
-  if (!holds(name)) return std::nullopt;
-  return remove(name);
-}
-
-TensorView Checkpoint::take(std::string_view name, const Dims& shape, std::span<const DType> dtypes) {
-  return aligned(take_unaligned(name, shape, dtypes));
-}
-
-TensorView Checkpoint::take_unaligned(std::string_view name, const Dims& shape,
-                                      std::span<const DType> dtypes) {
-  const TensorView view = remove(name);
-  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
+const StoredTensor& CheckpointReader::take(std::string_view name, const Dims& shape,
+                                           std::span<const DType> dtypes) {
+  const StoredTensor& tensor = peek(name);
+  if (std::ranges::find(dtypes, tensor.dtype()) == dtypes.end()) {
     std::string supported;
     for (const DType dtype : dtypes)
       supported.append(supported.empty() ? "" : " or ").append(to_string(dtype));
-    refuse("tensor {} is {}, but must be {}", name, to_string(view.dtype), supported);
+    refuse("tensor {} is {}, but must be {}", name, to_string(tensor.dtype()), supported);
   }
-  if (view.shape != shape) {
-    refuse("tensor {} has shape {}, but config.json implies {}", name, to_string(view.shape),
+  if (tensor.shape() != shape) {
+    refuse("tensor {} has shape {}, but config.json implies {}", name, to_string(tensor.shape()),
            to_string(shape));
   }
-  return view;
+  skip(name);
+  return tensor;
 }
 
-void Checkpoint::refuse_untaken() const {
-  if (untaken_.empty()) return;
-  refuse("the checkpoint has tensors that its architecture does not use: {}{}",
-         brief(untaken_.begin()->first),
-         untaken_.size() > 1 ? fmt::format(" and {} more", untaken_.size() - 1) : "");
+void CheckpointReader::skip(std::string_view name) {
+  const auto found = tensors_.find(name);
+  if (found != tensors_.end() && taken_.insert(found->first).second) taken_bytes_ += found->second.bytes();
 }
 
-void Checkpoint::evict(const TensorView& tensor) const {
-  for (const SafetensorsFile& file : files_) file.evict(tensor);
+std::vector<std::string> CheckpointReader::untaken(std::string_view prefix) const {
+  std::vector<std::string> names;
+  for (auto next = tensors_.lower_bound(prefix); next != tensors_.end() && next->first.starts_with(prefix);
+       ++next) {
+    if (!taken_.contains(next->first)) names.push_back(next->first);
+  }
+  return names;
 }
 
-void Checkpoint::evict_all() const {
-  for (const SafetensorsFile& file : files_) file.evict_all();
-}
-
-void Checkpoint::refuse_changed_files() const {
-  for (const SafetensorsFile& file : files_) file.refuse_changed();
+void CheckpointReader::finish() const {
+  for (const File* file : files_of(tensors_)) file->refuse_changed();
+  const std::vector<std::string> names = untaken();
+  if (names.empty()) return;
+  refuse("the checkpoint has tensors that its architecture does not use: {}{}", brief(names.front()),
+         names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "");
 }
 
 }  // namespace samebits

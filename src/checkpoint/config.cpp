@@ -9,7 +9,13 @@
 
 namespace samebits {
 
-Config::Config(Json options, std::string prefix) : options_(std::move(options)), prefix_(std::move(prefix)) {}
+Config::Config(Json options, std::string prefix, std::shared_ptr<Json> meaning)
+    : options_(std::move(options)), prefix_(std::move(prefix)), meaning_(std::move(meaning)) {}
+
+void Config::means(const std::string& key, Json value, std::initializer_list<const char*> in_place_of) {
+  (*meaning_)[key] = std::move(value);
+  for (const char* other : in_place_of) meaning_->erase(other);
+}
 
 std::vector<std::string> Config::keys() const {
   std::vector<std::string> names;
@@ -35,11 +41,13 @@ std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fa
   if (!value.is_number_integer() || value.get<double>() < 1 || value.get<double>() > kMaxSize) {
     refuse_option(key, fmt::format("must be a whole number from 1 to {}, not {}", kMaxSize, brief(value)));
   }
+  means(key, value.get<std::int64_t>());
   return value.get<std::int64_t>();
 }
 
-std::int64_t Config::size_at_most(const std::string& key, std::int64_t limit) {
-  const std::int64_t value = size(key);
+std::int64_t Config::size_at_most(const std::string& key, std::int64_t limit,
+                                  std::optional<std::int64_t> fallback) {
+  const std::int64_t value = size(key, fallback);
   if (value > limit) refuse_option(key, fmt::format("must be at most {}, not {}", limit, value));
   return value;
 }
@@ -49,6 +57,7 @@ double Config::positive(const std::string& key, std::optional<double> fallback) 
   if (!value.is_number() || value.get<double>() <= 0) {
     refuse_option(key, "must be a positive number, not " + brief(value));
   }
+  means(key, value.get<double>());
   return value.get<double>();
 }
 
@@ -63,6 +72,7 @@ double Config::positive_within(const std::string& key, double least, double most
 bool Config::flag(const std::string& key, bool fallback) {
   const Json value = take_or(key, fallback);
   if (!value.is_boolean()) refuse_option(key, "must be true or false, not " + brief(value));
+  means(key, value.get<bool>());
   return value.get<bool>();
 }
 
@@ -77,7 +87,7 @@ Json Config::one_of(const std::string& key, const std::vector<Json>& supported, 
 Config Config::section(const std::string& key) {
   Json value = take_or(key, Json::object());
   if (!value.is_object()) refuse_option(key, "must be an object, not " + brief(value));
-  return {std::move(value), prefix_ + key + "."};
+  return {std::move(value), prefix_ + key + ".", meaning_};
 }
 
 void Config::adopt(const std::string& key, Config& old_owner, const std::string& old_key) {

@@ -1,6 +1,7 @@
 #include "checkpoint/json.hpp"
 
-#include "checkpoint/mapped_file.hpp"
+#include "checkpoint/file.hpp"
+#include "core/float_environment.hpp"
 #include "core/refuse.hpp"
 
 namespace samebits {
@@ -55,11 +56,13 @@ void refuse_json(const Json::exception& error, const std::string& source) {
 Json read_json_object(const std::filesystem::path& path) {
   constexpr std::size_t kMaxBytes = 100'000'000;
   const std::string source = path.string();
-  const MappedFile file(path);
-  if (file.bytes().size() > kMaxBytes) refuse("{} is larger than {} bytes", source, kMaxBytes);
+  const File file(path);
+  if (file.size() > kMaxBytes) refuse("{} is larger than {} bytes", source, kMaxBytes);
+  const std::vector<std::byte> content = file.read(0, file.size());
+  const IeeeDefaults ieee;  // Parsing a number rounds it.
   Json value;
   try {
-    value = Json::parse(check_outline(file.bytes(), kMaxValues, source));
+    value = Json::parse(check_outline(content, kMaxValues, source));
   } catch (const Json::exception& error) {
     refuse_json(error, source);
   }

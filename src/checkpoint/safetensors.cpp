@@ -28,19 +28,20 @@ constexpr std::array<StoredType, 10> kStoredTypes{{{"F32", DType::f32},
                                                    {"I32", DType::i32},
                                                    {"I64", DType::i64}}};
 
-std::span<const std::byte> header_of(std::span<const std::byte> file, const std::string& path) {
+std::vector<std::byte> header_of(const File& file) {
   constexpr std::string_view kLfsPointer = "version https://git-lfs";
-  if (std::string_view(reinterpret_cast<const char*>(file.data()), file.size()).starts_with(kLfsPointer)) {
+  constexpr std::size_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+  const std::string path = file.path().string();
+  const std::vector<std::byte> start = file.read(0, std::min(file.size(), kLfsPointer.size()));
+  if (std::ranges::equal(start, std::as_bytes(std::span(kLfsPointer))))
     refuse("{} is a Git LFS pointer, not the weights: run `git lfs pull`", path);
-  }
   HeaderLength length = 0;
   if (file.size() < sizeof length) refuse("{} is not a safetensors file: it has {} bytes", path, file.size());
-  std::memcpy(&length, file.data(), sizeof length);
-  if (length > SafetensorsFile::kMaxHeaderBytes) {
+  std::memcpy(&length, start.data(), sizeof length);
+  if (length > kMaxHeaderBytes)
     refuse("{} is not a safetensors file: it claims a header of {} bytes", path, length);
-  }
   if (length > file.size() - sizeof length) refuse("{} is truncated inside its header", path);
-  return file.subspan(sizeof length, length);
+  return file.read(sizeof length, length);
 }
 
 const std::vector<std::int64_t>& sizes_in(const HeaderEntry::Sizes& field, const char* key) {
@@ -55,33 +56,32 @@ DType dtype_in(const HeaderEntry& entry) {
   return known->second;
 }
 
-TensorView view_of(const HeaderEntry& entry, std::span<const std::byte> data) {
+// The bytes of one tensor, counted from the end of the header.
+struct Extent {
+  std::int64_t first;
+  std::int64_t end;
+  const std::string* name = nullptr;
+};
+
+Extent extent_of(const HeaderEntry& entry, std::size_t data_bytes) {
   const std::vector<std::int64_t>& offsets = sizes_in(entry.data_offsets, "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("data_offsets must be a start and an end");
-  if (static_cast<std::size_t>(offsets[1]) > data.size()) {
-    refuse("it ends at byte {} of {}, so the file is truncated", offsets[1], data.size());
+  if (static_cast<std::size_t>(offsets[1]) > data_bytes) {
+    refuse("it ends at byte {} of {}, so the file is truncated", offsets[1], data_bytes);
   }
-  const auto view =
-      TensorView::packed(data.data() + offsets[0], dtype_in(entry), Dims(sizes_in(entry.shape, "shape")));
+  const auto view = TensorView::packed(nullptr, dtype_in(entry), Dims(sizes_in(entry.shape, "shape")));
   if (const std::size_t stored = offsets[1] - offsets[0]; view.span_bytes() != stored) {
     refuse("{} {} needs {} bytes, but has {}", to_string(view.dtype), to_string(view.shape),
            view.span_bytes(), stored);
   }
-  return view;
+  return {offsets[0], offsets[1]};
 }
 
-void refuse_overlaps(const NamedTensors& tensors, const std::string& path) {
-  std::vector<const NamedTensors::value_type*> by_address;
-  for (const auto& entry : tensors) {
-    if (entry.second.elements() > 0) by_address.push_back(&entry);
-  }
-  std::ranges::stable_sort(by_address, {}, [](const auto* entry) { return entry->second.data; });
-  for (std::size_t i = 1; i < by_address.size(); ++i) {
-    const auto& [earlier_name, earlier] = *by_address[i - 1];
-    const auto& [name, tensor] = *by_address[i];
-    if (earlier.as<std::byte>() + earlier.span_bytes() > tensor.as<std::byte>()) {
-      refuse("{}: tensors {} and {} overlap", path, brief(earlier_name), brief(name));
-    }
+void refuse_overlaps(std::vector<Extent>& extents, const std::string& path) {
+  std::ranges::stable_sort(extents, {}, &Extent::first);
+  for (std::size_t i = 1; i < extents.size(); ++i) {
+    if (extents[i - 1].end > extents[i].first)
+      refuse("{}: tensors {} and {} overlap", path, brief(*extents[i - 1].name), brief(*extents[i].name));
   }
 }
 
@@ -91,38 +91,33 @@ std::string_view safetensors_name(DType dtype) {
   return std::ranges::find(kStoredTypes, dtype, &StoredType::second)->first;
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, Misaligned misaligned)
-    : path_(path), file_(path) {
-  const auto header = header_of(file_.bytes(), path.string());
-  const auto data = file_.bytes().subspan(sizeof(HeaderLength) + header.size());
+StoredTensors open_safetensors(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const File>(path);
+  const std::vector<std::byte> header = header_of(*file);
+  const auto data_start = static_cast<std::int64_t>(sizeof(HeaderLength) + header.size());
+  StoredTensors tensors;
+  std::vector<Extent> extents;
   for_each_header_entry(header, "the header of " + path.string(), [&](const HeaderEntry& entry) {
     try {
-      tensors_.insert_or_assign(entry.name, view_of(entry, data));
+      Extent extent = extent_of(entry, file->size() - data_start);
+      const auto [place, is_new] = tensors.try_emplace(entry.name, file, data_start + extent.first,
+                                                       dtype_in(entry), Dims(sizes_in(entry.shape, "shape")));
+      if (!is_new) refuse("it is listed twice");
+      extent.name = &place->first;
+      if (extent.end > extent.first) extents.push_back(extent);
     } catch (const InvalidArgument& problem) {
       refuse("{}: tensor {}: {}", path.string(), brief(entry.name), problem.what());
     }
   });
-  refuse_overlaps(tensors_, path.string());
-  for (auto& [name, view] : tensors_) {
-    if (misaligned == Misaligned::leave || is_aligned(view)) continue;
-    const TensorView aligned = realigned_.emplace_back(Tensor::copy_of(view, Device::cpu()));
-    evict(view);
-    view = aligned;
-  }
+  refuse_overlaps(extents, path.string());
+  return tensors;
 }
 
-const TensorView& SafetensorsFile::at(std::string_view name) const {
-  const auto found = tensors_.find(name);
-  if (found == tensors_.end()) refuse("{} has no tensor {}", path_.string(), brief(name));
+const StoredTensor& tensor_in(const StoredTensors& tensors, std::string_view name,
+                              const std::filesystem::path& path) {
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) refuse("{} has no tensor {}", path.string(), brief(name));
   return found->second;
-}
-
-void SafetensorsFile::refuse_changed() const {
-  if (file_.has_changed()) refuse("{} was overwritten after the model read it", path_.string());
-}
-
-void SafetensorsFile::evict(const TensorView& tensor) const {
-  file_.evict({tensor.as<std::byte>(), tensor.span_bytes()});
 }
 
 }  // namespace samebits

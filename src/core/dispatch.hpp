@@ -18,7 +18,9 @@
 #include <string_view>
 #include <vector>
 
+#include "core/float_environment.hpp"
 #include "core/gpu.hpp"
+#include "core/numerics_version.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
 #include "core/tuning_table.hpp"
@@ -109,12 +111,15 @@ std::optional<TuningKey> tuning_key([[maybe_unused]] const Op& op) {
 
 template <class Op>
 Plan plan(const Op& op, const Launch& launch) {
+  check_numerics_version(launch.numerics);
   const Device device = OpTraits<Op>::check(op);
   return detail::describe(op, device, detail::select(op, device, launch.variant));
 }
 
 template <class Op>
 Plan run(const Op& op, const Launch& launch) {
+  check_numerics_version(launch.numerics);
+  const IeeeDefaults ieee;  // The host works out scales for kernels too.
   const Device device = OpTraits<Op>::check(op);
   const Variant<Op>* kernel = detail::select(op, device, launch.variant);
   const Plan chosen = detail::describe(op, device, kernel);

@@ -6,7 +6,7 @@
 
 namespace samebits {
 
-// What a GPU has free now, or all that the host has: its free memory is mostly lent to the page cache.
+// What the process can still allocate there. On the host, limits on the process and on its cgroup count too.
 std::size_t obtainable_bytes(Device device);
 
 }  // namespace samebits

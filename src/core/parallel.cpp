@@ -1,30 +1,22 @@
 #include "core/parallel.hpp"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
-#include <cfenv>
 #include <exception>
 #include <mutex>
 
+#include "core/float_environment.hpp"
 #include "core/portable.hpp"
 
 namespace samebits {
 namespace {
 
-class IeeeDefaults {
- public:
-  IeeeDefaults() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  IeeeDefaults(const IeeeDefaults&) = delete;
-  IeeeDefaults& operator=(const IeeeDefaults&) = delete;
-  ~IeeeDefaults() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_{};
-};
+// GCC's OpenMP would leave a forked child waiting for threads that it does not have. So the forking thread
+// gives up its own first, and each process starts new ones when it needs them.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 // Enough pieces to even out threads that run at different speeds.
 constexpr std::int64_t kPiecesPerThread = 4;

@@ -22,13 +22,13 @@ CacheSize::CacheSize(const EngineOptions& options, Device device, const Costs& c
       costs_(costs),
       page_size_(options.page_size),
       max_streams_(options.max_streams),
-      fixed_pages_(ceil_div(options.cache_tokens, page_size_)) {}
+      fixed_pages_(ceil_div(options.cache_tokens, page_size_)),
+      host_budget_(device.is_cuda() ? 0 : static_cast<std::int64_t>(obtainable_bytes(device) / 2)) {}
 
 std::int64_t CacheSize::budget(const CacheRoom& now) const {
+  if (!device_.is_cuda()) return host_budget_;
   const auto obtainable = static_cast<std::int64_t>(obtainable_bytes(device_));
-  return device_.is_cuda()
-             ? (obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes) / 5 * 4
-             : obtainable / 2;
+  return (obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes) / 5 * 4;
 }
 
 std::int64_t CacheSize::most_pages(const CacheRoom& now, std::int64_t states) const {

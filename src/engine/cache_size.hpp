@@ -32,6 +32,7 @@ class CacheSize {
   std::int64_t page_size_;
   std::int64_t max_streams_;
   std::int64_t fixed_pages_;  // Or zero.
+  std::int64_t host_budget_;  // It takes too long to find out for each request.
 };
 
 }  // namespace samebits

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <string_view>
 
+#include "core/numerics_version.hpp"
 #include "core/refuse.hpp"
 
 namespace samebits {
@@ -23,6 +24,7 @@ void check_sampling(const Sampling& sampling) {
 }  // namespace
 
 EngineOptions checked_options(EngineOptions options, Device device) {
+  check_numerics_version(options.numerics);
   check_range("max_streams", options.max_streams, 1, 512);
   check_range("chunk", options.chunk, 0, 1 << 24);
   check_range("cache_tokens", options.cache_tokens, 0, 1 << 30);
@@ -38,7 +40,7 @@ EngineOptions checked_options(EngineOptions options, Device device) {
   return options;
 }
 
-void check_request(const Request& request, const DecoderConfig& config) {
+void check_request(const Request& request, const ModelSizes& sizes) {
   if (request.prompt.empty()) refuse("the input has no tokens");
   if (request.max_tokens < 1) refuse("max_tokens must be at least 1, not {}", request.max_tokens);
   const std::int64_t forced = std::ssize(request.forced);
@@ -46,13 +48,13 @@ void check_request(const Request& request, const DecoderConfig& config) {
     refuse("max_tokens is {}, but {} tokens are forced", request.max_tokens, forced);
   // The last token needs no place in the context, unless another is to follow it.
   const std::int64_t given = std::ssize(request.prompt) + forced;
-  if (given - (request.max_tokens == forced ? 1 : 0) > config.rope.positions)
-    refuse("the input has {} tokens, but the model's context limit is {}", given, config.rope.positions);
+  if (given - (request.max_tokens == forced ? 1 : 0) > sizes.context_limit)
+    refuse("the input has {} tokens, but the model's context limit is {}", given, sizes.context_limit);
   std::int64_t position = 0;
   for (const std::vector<Token>* tokens : {&request.prompt, &request.forced}) {
     for (const Token token : *tokens) {
-      if (token < 0 || token >= config.vocabulary)
-        refuse("token {} at position {} is outside the vocabulary of {}", token, position, config.vocabulary);
+      if (token < 0 || token >= sizes.vocabulary)
+        refuse("token {} at position {} is outside the vocabulary of {}", token, position, sizes.vocabulary);
       ++position;
     }
   }

@@ -1,7 +1,7 @@
 // What an engine refuses.
 #pragma once
 
-#include "models/decoder_config.hpp"
+#include "runtime/forward.hpp"
 #include "samebits/engine.hpp"
 
 namespace samebits {
@@ -10,6 +10,6 @@ namespace samebits {
 EngineOptions checked_options(EngineOptions options, Device device);
 
 // All but whether the cache can hold it.
-void check_request(const Request& request, const DecoderConfig& config);
+void check_request(const Request& request, const ModelSizes& sizes);
 
 }  // namespace samebits

@@ -9,15 +9,15 @@ constexpr std::int64_t kShortestMatch = 2;
 constexpr std::int64_t kLongestMatch = 8;
 
 // Of the turn's known tokens and drafts, those that the draft model has yet to see.
-Piece unseen_piece(const Turn& turn, const DecoderConfig& config) {
+Piece unseen_piece(const Turn& turn, const ModelSizes& sizes) {
   const Residence& residence = turn.sequence->residence;
   Piece piece = turn.sequence->unseen(residence.drafter, residence.model.cached + turn.count, turn.drafts);
   // Relatives pad their vocabularies differently.
-  const auto is_unknown = [&](Token token) { return token >= config.vocabulary; };
+  const auto is_unknown = [&](Token token) { return token >= sizes.vocabulary; };
   std::ranges::replace_if(piece.tokens, is_unknown, 0);
   std::ranges::replace_if(piece.before, is_unknown, 0);
-  if (piece.end() > config.rope.positions) {
-    piece.tokens.resize(config.rope.positions - piece.position);
+  if (piece.end() > sizes.context_limit) {
+    piece.tokens.resize(sizes.context_limit - piece.position);
     piece.settled_after = std::min(piece.settled_after, piece.end());
   } else if (turn.count == 1) {
     piece.outputs = {-1};
@@ -47,15 +47,15 @@ std::vector<Token> look_up_drafts(std::span<const Token> tokens, std::int64_t co
 }
 
 void draft_with_model(PassRunner& runner, std::span<Turn> turns, std::int64_t vocabulary) {
-  const DecoderConfig& config = runner.decoder().config();
+  const ModelSizes& sizes = runner.decoder().sizes();
   std::vector<Turn*> active;
   for (Turn& turn : turns) active.push_back(&turn);
   while (true) {
     Pass pass;
     std::vector<Turn*> drawing;
     for (Turn* turn : active) {
-      if (turn->sequence->residence.drafter.cached >= config.rope.positions) continue;
-      Piece piece = unseen_piece(*turn, config);
+      if (turn->sequence->residence.drafter.cached >= sizes.context_limit) continue;
+      Piece piece = unseen_piece(*turn, sizes);
       turn->sequence->residence.drafter = {piece.end(), piece.settled_after};
       if (!piece.outputs.empty()) drawing.push_back(turn);
       pass.pieces.push_back(std::move(piece));

@@ -19,8 +19,8 @@ namespace {
 // Logits are far wider than activations, so a step has room for fewer rows of them.
 constexpr std::int64_t kMaxOutputs = 512;
 
-PassShape capacity_of(const EngineOptions& options, const DecoderConfig& config) {
-  const std::int64_t rows = std::min(options.chunk, options.max_streams * config.rope.positions);
+PassShape capacity_of(const EngineOptions& options, const ModelSizes& sizes) {
+  const std::int64_t rows = std::min(options.chunk, options.max_streams * sizes.context_limit);
   return {.rows = rows, .pieces = options.max_streams, .outputs = std::min(rows, kMaxOutputs)};
 }
 
@@ -28,14 +28,16 @@ PassShape capacity_of(const EngineOptions& options, const DecoderConfig& config)
 
 class Engine::State {
  public:
-  State(std::shared_ptr<const Decoder> decoder, std::shared_ptr<const Decoder> drafter, EngineOptions options)
-      : decoder_(std::move(decoder)),
+  State(std::shared_ptr<const LoadedModel> model, std::shared_ptr<const LoadedModel> drafter,
+        EngineOptions options)
+      : model_(std::move(model)),
+        decoder_(model_->decoder()),
         drafter_(std::move(drafter)),
-        options_(checked_options(std::move(options), decoder_->device())),
-        capacity_(capacity_of(options_, decoder_->config())),
-        cache_size_(options_, decoder_->device(), cache_costs()),
+        options_(checked_options(std::move(options), decoder_.device())),
+        capacity_(capacity_of(options_, decoder_.sizes())),
+        cache_size_(options_, decoder_.device(), cache_costs()),
         scheduler_(scheduling(), capacity_),
-        runner_(*decoder_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
+        runner_(*model_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
     // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
     const PassShape drafting{
         .rows = capacity_.rows + capacity_.pieces, .pieces = capacity_.pieces, .outputs = capacity_.pieces};
@@ -44,13 +46,14 @@ class Engine::State {
   }
 
   void check(const Request& request) const {
-    check_request(request, decoder_->config());
-    cache_size_.check_fits(Sequence::longest(request, decoder_->config().rope.positions), scheduler_.room());
+    model_->require_whole();
+    check_request(request, decoder_.sizes());
+    cache_size_.check_fits(Sequence::longest(request, decoder_.sizes().context_limit), scheduler_.room());
   }
 
   RequestId submit(Request request) {
     check(request);
-    scheduler_.add({next_id_, std::move(request), decoder_->config().rope.positions});
+    scheduler_.add({next_id_, std::move(request), decoder_.sizes().context_limit});
     demand_has_changed_ = true;
     return next_id_++;
   }
@@ -77,7 +80,8 @@ class Engine::State {
   std::vector<Progress> step() {
     if (progress_.empty() && !scheduler_.empty()) {
       if (options_.poll) options_.poll();
-      if (weights_version_ != decoder_->weights_version()) restart();
+      model_->require_whole();
+      if (weights_version_ != model_->weights_version()) restart();
       if (turns_.empty()) launch();
       finish();
     }
@@ -104,22 +108,26 @@ class Engine::State {
 
   PassRunner::Settings runner_settings(const PassShape& capacity, std::int64_t longest_decoding_piece,
                                        bool trace) {
-    return {capacity, options_.page_size, options_.graphs == true ? longest_decoding_piece : 0, trace,
+    return {capacity,
+            options_.page_size,
+            options_.graphs == true ? longest_decoding_piece : 0,
+            options_.numerics,
+            trace,
             [this] {
               if (options_.poll && !is_ahead_) options_.poll();
             }};
   }
 
   [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
-    return {room.pages, options_.page_size, room.states, options_.draft_tokens};
+    return {room.pages, options_.page_size, room.states, static_cast<int>(options_.draft_tokens)};
   }
 
   // Of both models.
   [[nodiscard]] CacheSize::Costs cache_costs() const {
     const auto bytes_for = [this](const CacheRoom& room) {
       std::size_t bytes = 0;
-      for (const auto& decoder : {decoder_, drafter_}) {
-        if (decoder) bytes += ModelCache::bytes_for(decoder->config(), decoder->dtype(), cache_shape(room));
+      for (const auto& model : {model_, drafter_}) {
+        if (model) bytes += ModelCache::bytes_for(model->decoder().layout(), cache_shape(room));
       }
       return static_cast<std::int64_t>(bytes);
     };
@@ -142,7 +150,7 @@ class Engine::State {
   void restart() {
     turns_.clear();
     scheduler_.restart(scheduler_.room());
-    weights_version_ = decoder_->weights_version();
+    weights_version_ = model_->weights_version();
     runner_.wait();
     if (draft_runner_) draft_runner_->wait();
   }
@@ -163,7 +171,7 @@ class Engine::State {
   void launch() try {
     if (demand_has_changed_) resize_cache();
     turns_ = scheduler_.next_step();
-    if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_->config().vocabulary);
+    if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_.sizes().vocabulary);
     pass_ = {};
     for (Turn& turn : turns_) {
       const Sequence& sequence = *turn.sequence;
@@ -181,7 +189,7 @@ class Engine::State {
 
   // The GPU then works while the host hashes, and while the caller does whatever it does.
   void launch_ahead() {
-    if (!decoder_->device().is_cuda() || scheduler_.empty()) return;
+    if (!decoder_.device().is_cuda() || scheduler_.empty()) return;
     is_ahead_ = true;
     try {
       launch();
@@ -203,7 +211,7 @@ class Engine::State {
       const PassResults own =
           results.part(row, std::ssize(piece->tokens), output, std::ssize(piece->outputs));
       if (turn.sequence != nullptr) {
-        const std::vector<Token> tokens = turn.sequence->accept(*piece, own, decoder_->config().layers);
+        const std::vector<Token> tokens = turn.sequence->accept(*piece, own, decoder_.sizes().layers);
         if (!piece->outputs.empty())
           advances.push_back({turn.sequence, tokens, own.logits.slice(0, 0, std::ssize(tokens))});
         if (turn.sequence->has_ended()) remove(*turn.sequence, ended);
@@ -234,8 +242,9 @@ class Engine::State {
     if (failure) std::rethrow_exception(failure);
   }
 
-  std::shared_ptr<const Decoder> decoder_;
-  std::shared_ptr<const Decoder> drafter_;
+  std::shared_ptr<const LoadedModel> model_;
+  const Decoder& decoder_;
+  std::shared_ptr<const LoadedModel> drafter_;
   EngineOptions options_;
   PassShape capacity_;
   CacheSize cache_size_;
@@ -246,7 +255,7 @@ class Engine::State {
   std::vector<Turn> turns_;  // Of the step in flight. A cancelled one has no sequence.
   Pass pass_;
   std::vector<Progress> progress_;  // Not yet reported.
-  std::uint64_t weights_version_ = decoder_->weights_version();
+  std::uint64_t weights_version_ = model_->weights_version();
   bool demand_has_changed_ = false;
   bool is_ahead_ = false;
   RequestId next_id_ = 0;
@@ -255,8 +264,8 @@ class Engine::State {
 };
 
 Engine::Engine(const Model& model, EngineOptions options) {
-  std::shared_ptr<const Decoder> drafter = options.draft_model ? options.draft_model->decoder_ : nullptr;
-  state_ = std::make_unique<State>(model.decoder_, std::move(drafter), std::move(options));
+  std::shared_ptr<const LoadedModel> drafter = options.draft_model ? options.draft_model->loaded_ : nullptr;
+  state_ = std::make_unique<State>(model.loaded_, std::move(drafter), std::move(options));
 }
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

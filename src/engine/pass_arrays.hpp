@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "engine/pass.hpp"
-#include "models/decoder.hpp"
+#include "runtime/batch.hpp"
 #include "samebits/sampling.hpp"
 
 namespace samebits {

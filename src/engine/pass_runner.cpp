@@ -5,6 +5,7 @@
 
 #include "core/portable.hpp"
 #include "core/stream.hpp"
+#include "engine/hooks.hpp"
 #include "samebits/embedding.hpp"
 #include "samebits/error.hpp"
 
@@ -15,28 +16,33 @@ constexpr std::int64_t kDrawWords = 3;
 
 }  // namespace
 
-PassRunner::PassRunner(const Decoder& decoder, const Settings& settings)
-    : decoder_(decoder),
+PassRunner::PassRunner(const LoadedModel& model, const Settings& settings)
+    : decoder_(model.decoder()),
       settings_(settings),
-      stream_(make_stream(decoder.device())),
-      execute_(decoder.device(), stream_.get(), settings.poll),
-      graphs_(decoder.device(), stream_.get()),
-      storage_(decoder.device()),
-      activations_(decoder.make_activations(storage_, settings.capacity.rows)),
-      gathered_(storage_.aligned_rows(decoder.dtype(), settings.capacity.outputs, decoder.config().hidden)),
-      logits_(storage_.aligned_rows(DType::f32, settings.capacity.outputs, decoder.config().vocabulary)),
+      stream_(make_stream(decoder_.device())),
+      execute_(decoder_.device(), stream_.get(), settings.numerics),
+      graphs_(decoder_.device(), stream_.get()),
+      storage_(decoder_.device()),
+      activations_(decoder_.layout(), decoder_.sizes(), decoder_.dtype(), decoder_.device(),
+                   settings.capacity.rows),
+      gathered_(
+          storage_.aligned_rows(decoder_.dtype(), {settings.capacity.outputs, decoder_.sizes().hidden})),
+      logits_(storage_.aligned_rows(DType::f32, {settings.capacity.outputs, decoder_.sizes().vocabulary})),
       draws_(storage_.packed(DType::i32, {kDrawWords * settings.capacity.outputs})),
-      host_arrays_(decoder.device()),
-      host_draws_(decoder.device()),
-      host_experts_(decoder.device()),
-      host_blocks_(decoder.device()),
-      host_ngrams_(decoder.device()),
-      host_trace_(decoder.device()),
-      host_logits_{HostBuffer(decoder.device()), HostBuffer(decoder.device())} {
-  const DecoderConfig& config = decoder.config();
-  if (settings.trace)
-    activations_.trace =
-        storage_.packed(DType::f32, {settings.capacity.rows, config.layers * activations_.residual.shape[1]});
+      host_arrays_(decoder_.device()),
+      host_draws_(decoder_.device()),
+      host_experts_(decoder_.device()),
+      host_blocks_(decoder_.device()),
+      host_looked_up_(decoder_.device()),
+      host_trace_(decoder_.device()),
+      host_logits_{HostBuffer(decoder_.device()), HostBuffer(decoder_.device())} {
+  const ModelSizes& sizes = decoder_.sizes();
+  const std::int64_t rows = settings.capacity.rows;
+  trace_ =
+      storage_.packed(DType::f32, {rows, settings.trace ? sizes.layers * sizes.streams * sizes.hidden : 0});
+  execute_.add(polling(settings.poll));
+  if (settings.trace) execute_.add(tracing(trace_));
+  if (model.fault() != PlantedFault::none) execute_.add(planting(model.fault(), decoder_, storage_, rows));
 }
 
 PassRunner::~PassRunner() {
@@ -54,10 +60,10 @@ void PassRunner::replace_cache(const CacheShape& shape) {
   // Requests that share a prefix each list its pages.
   const std::int64_t listed =
       settings_.capacity.pieces *
-      std::min(shape.pages, ceil_div(decoder_.config().rope.positions, settings_.page_size));
+      std::min(shape.pages, ceil_div(decoder_.sizes().context_limit, settings_.page_size));
   arrays_ =
       Tensor(DType::i32, {PassArrays::words_before_pages(settings_.capacity) + listed}, decoder_.device());
-  cache_.emplace(decoder_.config(), decoder_.dtype(), decoder_.device(), shape);
+  cache_.emplace(decoder_.layout(), decoder_.device(), shape);
 }
 
 bool PassRunner::takes_graph(const Pass& pass) const {
@@ -73,7 +79,7 @@ void PassRunner::launch(const Pass& pass) {
   const TensorView staged = host_arrays_.view(DType::i32, arrays_.view().shape);
   const std::int64_t words = PassArrays(staged, shape).write(pass, settings_.page_size);
   queue_copy(staged.slice(0, 0, words), arrays_.view().slice(0, 0, words), stream_.get());
-  if (activations_.ngrams.elements() > 0) upload_ngrams(pass, shape.rows);
+  if (activations_.buffer(kLookedUp).elements() > 0) upload_looked_up(pass, shape.rows);
 
   if (std::exchange(graphed_workspace_bytes_, execute_.workspace_bytes()) != execute_.workspace_bytes())
     graphs_.clear();
@@ -85,16 +91,16 @@ void PassRunner::launch(const Pass& pass) {
   download(pass, used, shape);
 }
 
-void PassRunner::upload_ngrams(const Pass& pass, std::int64_t rows) {
+void PassRunner::upload_looked_up(const Pass& pass, std::int64_t rows) {
   std::vector<std::array<Token, 3>> contexts;
   for (const Piece& piece : pass.pieces) {
     std::array<Token, 3> context{piece.before[0], piece.before[1]};
     for (const Token token : piece.tokens) contexts.push_back(context = {token, context[0], context[1]});
   }
   contexts.resize(rows, {-1, -1, -1});
-  const TensorView target = activations_.ngrams.slice(0, 0, rows);
-  const TensorView staged = host_ngrams_.view(target.dtype, target.shape);
-  decoder_.look_up_ngrams(TensorView::packed(contexts.data(), DType::i32, {rows, 3}), staged);
+  const TensorView target = activations_.buffer(kLookedUp).slice(0, 0, rows);
+  const TensorView staged = host_looked_up_.view(target.dtype, target.shape);
+  decoder_.look_up(TensorView::packed(contexts.data(), DType::i32, {rows, 3}), staged);
   queue_copy(staged, target, stream_.get());
 }
 
@@ -106,7 +112,8 @@ Sample PassRunner::with_draws(Sample sample, const TensorView& block, std::int64
 
 void PassRunner::compute(const PassShape& shape) {
   const PassArrays arrays(arrays_, shape);
-  TensorView hidden = decoder_.forward(execute_, arrays.batch, cache_.value(), activations_);
+  Forward pass(execute_, arrays.batch, cache_.value(), activations_);
+  TensorView hidden = decoder_.forward(pass);
   if (shape.outputs == 0) return;
   if (shape.gathers) {
     const TensorView all = std::exchange(hidden, gathered_.slice(0, 0, shape.outputs));
@@ -114,7 +121,7 @@ void PassRunner::compute(const PassShape& shape) {
   }
   Sample sample = with_draws(arrays.sample, draws_, shape.outputs);
   sample.logits = logits_.slice(0, 0, shape.outputs);
-  decoder_.logits(execute_, hidden, sample.logits, activations_);
+  decoder_.logits(pass, hidden, sample.logits);
   execute_(sample);
 }
 
@@ -130,13 +137,14 @@ void PassRunner::download(const Pass& pass, const PassShape& used, const PassSha
   const Sample drawn =
       with_draws({}, fetch(draws_.slice(0, 0, kDrawWords * padded.outputs), host_draws_), padded.outputs);
   std::swap(host_logits_[0], host_logits_[1]);
-  results_ = {
-      .ids = drawn.ids,
-      .logprobs = drawn.logprobs,
-      .logits = fetch(if_wanted(pass.wants_logits, logits_, used.outputs), host_logits_[0]),
-      .experts = fetch(if_wanted(pass.wants_experts, activations_.expert_ids, used.rows), host_experts_),
-      .blocks = fetch(if_wanted(pass.wants_blocks, activations_.chosen_blocks, used.rows), host_blocks_),
-      .trace = fetch(activations_.trace.slice(0, 0, used.rows), host_trace_)};
+  results_ = {.ids = drawn.ids,
+              .logprobs = drawn.logprobs,
+              .logits = fetch(if_wanted(pass.wants_logits, logits_, used.outputs), host_logits_[0]),
+              .experts = fetch(if_wanted(pass.wants_experts, activations_.buffer(kChosenExperts), used.rows),
+                               host_experts_),
+              .blocks = fetch(if_wanted(pass.wants_blocks, activations_.buffer(kChosenBlocks), used.rows),
+                              host_blocks_),
+              .trace = fetch(trace_.slice(0, 0, used.rows), host_trace_)};
 }
 
 PassResults PassRunner::wait() {
@@ -148,8 +156,8 @@ void PassRunner::add_to(EngineStats& stats) const {
   stats.graph_captures += graphs_.captures();
   stats.graph_replays += graphs_.replays();
   stats.cache_bytes += cache_ ? cache_->bytes() : 0;
-  stats.working_bytes +=
-      storage_.bytes() + execute_.workspace_bytes() + (cache_ ? arrays_.view().span_bytes() : 0);
+  stats.working_bytes += storage_.bytes() + activations_.bytes() + execute_.workspace_bytes() +
+                         (cache_ ? arrays_.view().span_bytes() : 0);
   for (const auto& [op, variant] : execute_.variants()) {
     std::vector<std::string>& listed = stats.variants[std::string(op)];
     if (std::ranges::find(listed, variant) == listed.end()) listed.emplace_back(variant);

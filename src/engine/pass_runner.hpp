@@ -8,8 +8,8 @@
 
 #include "core/host_link.hpp"
 #include "engine/graph_cache.hpp"
+#include "engine/loaded_model.hpp"
 #include "engine/pass_arrays.hpp"
-#include "models/decoder.hpp"
 
 namespace samebits {
 
@@ -20,11 +20,12 @@ class PassRunner {
     PassShape capacity;  // Without a context.
     std::int64_t page_size;
     std::int64_t longest_graphed_piece;  // Zero: no graphs.
+    int numerics;
     bool trace;
     std::function<void()> poll;
   };
 
-  PassRunner(const Decoder& decoder, const Settings& settings);
+  PassRunner(const LoadedModel& model, const Settings& settings);
   PassRunner(const PassRunner&) = delete;
   PassRunner& operator=(const PassRunner&) = delete;
   ~PassRunner();
@@ -44,7 +45,7 @@ class PassRunner {
   [[nodiscard]] bool takes_graph(const Pass& pass) const;
   // With its outputs in a block laid out as draws_.
   [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block, std::int64_t outputs);
-  void upload_ngrams(const Pass& pass, std::int64_t rows);
+  void upload_looked_up(const Pass& pass, std::int64_t rows);
   void compute(const PassShape& shape);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
 
@@ -59,6 +60,7 @@ class PassRunner {
 
   Storage storage_;
   Activations activations_;
+  TensorView trace_;  // Without columns, unless the settings ask for it.
   TensorView gathered_;
   TensorView logits_;
   TensorView draws_;  // The log-probabilities and then the ids, so that one copy fetches both.
@@ -67,7 +69,7 @@ class PassRunner {
   HostBuffer host_draws_;
   HostBuffer host_experts_;
   HostBuffer host_blocks_;
-  HostBuffer host_ngrams_;
+  HostBuffer host_looked_up_;
   HostBuffer host_trace_;
   std::array<HostBuffer, 2> host_logits_;
   PassResults results_;

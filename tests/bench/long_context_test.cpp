@@ -11,7 +11,7 @@ namespace {
 
 TEST(LongContextGpu, TheLongestPromptHasOneHashInAnyChunks) {
   SKIP_WITHOUT_GPU();
-  DecoderConfig config = bench::flash_next(4);
+  bench::ModelShape config = bench::flash_next(4);
   config.vocabulary = 4096;
   config.mixture.experts = 32;
   // In this format each layer adds much to the streams, so a wrong bit is not rounded away.

@@ -19,7 +19,7 @@ using bench::case_of, bench::ModelCase, bench::WeightFormat;
 
 std::vector<bench::Case> tiny_cases(WeightFormat format) {
   bench::RandomModel model{format == WeightFormat::exl3 ? "tiny_exl3" : "tiny_fp8", tiny_config(), format};
-  model.config.quantization.exl3 = format == WeightFormat::exl3;
+  if (format == WeightFormat::exl3) model.config.announce_exl3();
   model.config.vocabulary = 1024;
   return {case_of({model, ModelCase::Phase::decode, 1, 64, 1}),
           case_of({model, ModelCase::Phase::decode, 8, 8, 1}),
@@ -53,7 +53,7 @@ TEST_P(ModelBench, ChecksTimesAndRecordsEachCase) {
 }
 
 // A delta net and then attention, at the least sizes that the ops take.
-DecoderConfig shrunk(DecoderConfig config) {
+ModelShape shrunk(ModelShape config) {
   config.layers = 2;
   config.vocabulary = 1024;
   config.hidden = 128;
@@ -62,10 +62,10 @@ DecoderConfig shrunk(DecoderConfig config) {
   config.rope.positions = 96;
   config.delta_net = {.layers = {0}, .key_heads = 1, .value_heads = 2};
   config.mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .shared_intermediate = 128};
-  if (config.hyper.streams == 1) return config;
-  config.hyper.rank = 32;
-  config.indexer.blocks = 8;
-  config.ngrams = {.layers = {0}, .heads_per_ngram = 8, .width = 128};
+  if (config.hyper_rank == 0) return config;
+  config.hyper_rank = 32;
+  config.indexer_blocks = 8;
+  config.ngrams = {.layers = {0}, .width = 128};
   return config;
 }
 

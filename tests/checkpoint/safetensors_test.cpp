@@ -1,13 +1,13 @@
-#include "checkpoint/safetensors.hpp"
-
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "samebits/error.hpp"
+#include "support/tensor_file.hpp"
 #include "support/tensors.hpp"
 
 namespace samebits::testing {
@@ -29,10 +29,12 @@ class Safetensors : public ::testing::Test {
         "12345678");
   }
 
-  SafetensorsFile open(const std::string& content) {
+  TensorFile open(const std::string& content) {
     std::ofstream(path_, std::ios::binary) << content;
-    return SafetensorsFile(path_);
+    return TensorFile(path_);
   }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
  private:
   std::filesystem::path path_ = fmt::format("{}samebits-{}.safetensors", ::testing::TempDir(), getpid());
@@ -45,9 +47,8 @@ constexpr const char* kHeader = R"({"__metadata__":{"note":"\"[[["},)"
 
 TEST_F(Safetensors, GivesAlignedViewsWhateverTheHeadersLength) {
   for (int padding = 0; padding < 4; ++padding) {
-    const SafetensorsFile file = open(with_header(kHeader + std::string(padding, ' '), "123456789"));
+    const TensorFile file = open(with_header(kHeader + std::string(padding, ' '), "123456789"));
     const TensorView& a = file.at("a");
-    file.evict(a);
     EXPECT_EQ(file.tensors().size(), 3);
     EXPECT_EQ(a.shape, (Dims{1, 2}));
     ASSERT_EQ(reinterpret_cast<std::uintptr_t>(a.data) % 4, 0);
@@ -55,12 +56,39 @@ TEST_F(Safetensors, GivesAlignedViewsWhateverTheHeadersLength) {
     EXPECT_EQ(file.at("empty").elements(), 0);
     EXPECT_EQ(file.at("scalar").dtype, DType::e8m0);
     EXPECT_EQ(*file.at("scalar").as<char>(), '9');
-    EXPECT_TRUE(refuses([&] { static_cast<void>(file.at("b")); }, R"(no tensor "b")"));
   }
 }
 
+TEST_F(Safetensors, ReadsAnyPartOfATensor) {
+  open(one_tensor(R"("U8")", "[2,4]", "[0,8]"));
+  const Tensor part = open_safetensors(path()).at("x").slice(1, 1, 2).read();
+  EXPECT_EQ(std::string(part.as<char>(), 4), "2367");
+}
+
+TEST_F(Safetensors, RefusesToReadAFileThatWasWrittenToButNotOneThatWasDeleted) {
+  namespace fs = std::filesystem;
+  const std::string content = one_tensor(R"("U8")", "[8]", "[0,8]");
+  const auto opened = [&] {
+    open(content);
+    // A write within the same tick of the file system's clock would leave no trace.
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    return open_safetensors(path()).at("x");
+  };
+  StoredTensor tensor = opened();
+  const fs::file_time_type written = fs::last_write_time(path());
+  open(content);
+  fs::last_write_time(path(), written);
+  EXPECT_TRUE(refuses([&] { return tensor.read(); }, "was overwritten"));
+  tensor = opened();
+  fs::resize_file(path(), 0);
+  EXPECT_TRUE(refuses([&] { return tensor.read(); }, "was overwritten"));
+  tensor = opened();
+  fs::remove(path());
+  EXPECT_EQ(std::string(tensor.read().as<char>(), 8), "12345678");
+}
+
 TEST_F(Safetensors, PassesOverFieldsThatItDoesNotKnow) {
-  const SafetensorsFile file = open(with_header(
+  const TensorFile file = open(with_header(
       R"({"x":{"shape":[2],"more":{"shape":[9],"dtype":"F32"},"dtype":"U8","list":[7],"data_offsets":[0,2]},)"
       R"("__metadata__":null})",
       "12"));
@@ -101,7 +129,7 @@ TEST_F(Safetensors, RefusesFilesThatLie) {
                    "123"),
        "overlap"}};
   for (const auto& each : cases) EXPECT_TRUE(refuses([&] { open(each.first); }, each.second));
-  EXPECT_TRUE(refuses([] { return SafetensorsFile(::testing::TempDir()); }, "not a regular file"));
+  EXPECT_TRUE(refuses([] { return TensorFile(::testing::TempDir()); }, "not a regular file"));
 }
 
 TEST_F(Safetensors, ADamagedFileIsRefusedOrReadWithinItsBounds) {
@@ -112,7 +140,7 @@ TEST_F(Safetensors, ADamagedFileIsRefusedOrReadWithinItsBounds) {
     std::string content = with_header(kHeader, data);
     content[engine() % content.size()] = static_cast<char>(trial % 2 == 0 ? '0' + engine() % 10 : engine());
     try {
-      const SafetensorsFile file = open(content);
+      const TensorFile file = open(content);
       std::size_t bytes = 0;
       for (const auto& [name, view] : file.tensors()) bytes += view.span_bytes();
       EXPECT_LE(bytes, data.size()) << "trial " << trial;

@@ -3,15 +3,15 @@
 
 #include <gtest/gtest.h>
 
-#include "checkpoint/safetensors.hpp"
 #include "samebits/engine.hpp"
+#include "support/tensor_file.hpp"
 #include "support/tensors.hpp"
 
 namespace samebits::testing {
 namespace {
 
 std::vector<Token> input_ids(const std::filesystem::path& folder) {
-  const SafetensorsFile file(folder / "expected.safetensors");
+  const TensorFile file(folder / "expected.safetensors");
   const TensorView& ids = file.at("input_ids");
   return {ids.as<Token>(), ids.as<Token>() + ids.elements()};
 }
@@ -33,7 +33,7 @@ Tensor all_logits(const Model& model, const std::vector<Token>& tokens, std::int
 
 TEST(Model, LogitsAreCloseToTransformers) {
   for (const auto& folder : {data_path("models/llama"), data_path("models/qwen3")}) {
-    const SafetensorsFile expected(folder / "expected.safetensors");
+    const TensorFile expected(folder / "expected.safetensors");
     const Tensor logits = all_logits(Model(folder), input_ids(folder), 50);
     EXPECT_LT(relative_error(values_of(logits), values_of(expected.at("logits"))), 0.03) << folder;
   }

@@ -5,22 +5,25 @@
 #include <numeric>
 
 #include "bench/random_checkpoint.hpp"
-#include "checkpoint/expert_layout.hpp"
+#include "checkpoint/checkpoint.hpp"
 #include "checkpoint/json.hpp"
-#include "engine/weights_hash.hpp"
-#include "models/weight_writer.hpp"
+#include "engine/checkpoint_hash.hpp"
+#include "formats/formats.hpp"
 #include "samebits/engine.hpp"
 #include "samebits/fp8.hpp"
 #include "support/models.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
 #include "support/scratch_folder.hpp"
+#include "support/tensor_file.hpp"
 
 namespace samebits::testing {
 namespace {
 
 namespace fs = std::filesystem;
 using bench::model_of, bench::RandomCheckpoint, bench::WeightFormat;
+
+using NamedTensors = Model::Weights;
 
 constexpr const char* kExperts = "model.layers.1.mlp.experts";
 constexpr const char* kQuery = "model.layers.0.self_attn.q_proj.weight";
@@ -38,20 +41,20 @@ std::string bits_of(const Model& model) {
 
 // A checkpoint's tensors, and changed forms of them.
 struct Weights {
-  Weights(const DecoderConfig& config, WeightFormat format, std::uint64_t seed)
+  Weights(const ModelShape& config, WeightFormat format, std::uint64_t seed)
       : source(config, format, seed), tensors(source.tensors()) {}
 
   TensorView keep(Tensor tensor) { return owned.emplace_back(std::move(tensor)); }
 
   void fuse_experts(const std::string& suffix, const std::string& fused_suffix) {
     const auto fuse = [&](const std::string& name, const std::vector<std::size_t>& projections) {
-      const TensorView first = tensors.at(expert_modules(kExperts, 0)[projections[0]] + suffix);
+      const TensorView first = tensors.at(expert_spec(kExperts, {}, 0)[projections[0]].module + suffix);
       const std::int64_t rows = first.shape[0];
       const TensorView fused = keep({first.dtype, {4, std::ssize(projections) * rows, first.shape[1]}});
       const TensorView flat = fused.reshape({fused.shape[0] * fused.shape[1], fused.shape[2]});
       for (std::int64_t expert = 0, row = 0; expert < 4; ++expert) {
         for (const std::size_t projection : projections) {
-          const auto part = tensors.extract(expert_modules(kExperts, expert)[projection] + suffix);
+          const auto part = tensors.extract(expert_spec(kExperts, {}, expert)[projection].module + suffix);
           copy(part.mapped(), flat.slice(0, std::exchange(row, row + rows), rows));
         }
       }
@@ -62,7 +65,7 @@ struct Weights {
   }
 
   void add_biases(std::uint64_t seed) {
-    for (const auto& [name, size] : {std::pair{"q", 256}, {"k", 128}, {"v", 128}}) {
+    for (const auto& [name, size] : {std::pair{"q", 256}, {"k", 128}, {"v", 128}, {"o", 128}}) {
       for (const int layer : {0, 1}) {
         tensors[fmt::format("model.layers.{}.self_attn.{}_proj.bias", layer, name)] =
             keep(random_tensor(DType::bf16, {size}, ++seed));
@@ -107,8 +110,8 @@ void save(const NamedTensors& tensors, const fs::path& file) {
 
 class UpdateWeights : public OnDevice {
  protected:
-  static Model load(const DecoderConfig& config, const NamedTensors& tensors, Quant quant = {}) {
-    return model_of(config, tensors, {.device = device(), .quant = quant, .copy_weights = true});
+  static Model load(const ModelShape& config, const NamedTensors& tensors, Quant quant = {}) {
+    return model_of(config, tensors, {.device = device(), .quant = quant});
   }
 };
 
@@ -116,8 +119,8 @@ INSTANTIATE_TEST_SUITE_P(Cpu, UpdateWeights, ::testing::Values(false));
 INSTANTIATE_TEST_SUITE_P(Gpu, UpdateWeights, ::testing::Values(true));
 
 TEST_P(UpdateWeights, EachTensorGivesTheBitsOfAFreshLoad) {
-  DecoderConfig config = tiny_config();
-  config.qkv_bias = true;
+  ModelShape config = tiny_config();
+  config.options["attention_bias"] = true;
   config.mixture.experts_per_token = config.mixture.experts;  // So that every tensor counts.
   Weights current(config, WeightFormat::bf16, 1);
   Weights next(config, WeightFormat::bf16, 2);
@@ -135,8 +138,9 @@ TEST_P(UpdateWeights, EachTensorGivesTheBitsOfAFreshLoad) {
 }
 
 TEST_P(UpdateWeights, RoundsAndQuantizesAsLoadingDoes) {
-  DecoderConfig config = tiny_config();
-  config.quantization.fp8.ue8m0 = true;
+  ModelShape config = tiny_config();
+  config.options["quantization_config"] = {
+      {"quant_method", "fp8"}, {"weight_block_size", {128, 128}}, {"scale_fmt", "ue8m0"}};
   for (const auto& [format, quant] : {std::pair{WeightFormat::bf16, Quant::as_stored},
                                       {WeightFormat::bf16, Quant::fp8},
                                       {WeightFormat::fp8, Quant::as_stored}}) {
@@ -187,8 +191,8 @@ TEST_P(UpdateWeights, AnEngineDropsItsCacheAndKeepsItsGraphs) {
 }
 
 TEST_P(UpdateWeights, ATiedHeadIsTheEmbeddings) {
-  DecoderConfig config = tiny_config();
-  config.tied_head = true;
+  ModelShape config = tiny_config();
+  config.options["tie_word_embeddings"] = true;
   Weights weights(config, WeightFormat::bf16, 1);
   Model model = load(config, weights.tensors);
   const Tensor table = random_tensor(DType::bf16, {256, 128}, 2);
@@ -226,12 +230,12 @@ TEST_P(UpdateWeights, OneBadTensorLeavesTheModelAlone) {
   expect_refused("lm_head.weight", next.tensors.at(kQuery), "is e4m3, but must be");
   model.check_weights(next.tensors);
   EXPECT_EQ(bits_of(model), bits);
-  EXPECT_EQ(model.weights_sha256(), checkpoint_sha256(Checkpoint(old.tensors)));
+  EXPECT_EQ(model.weights_sha256(), checkpoint_sha256(stored_in(old.tensors)));
 }
 
 TEST_P(UpdateWeights, OnlyThePlainTensorsOfAnExl3ModelCanChange) {
-  DecoderConfig config = tiny_config();
-  config.quantization.exl3 = true;
+  ModelShape config = tiny_config();
+  config.announce_exl3();
   Weights weights(config, WeightFormat::exl3, 1);
   Model model = load(config, weights.tensors);
   const Tensor router = random_tensor(DType::f16, {4, 128}, 2);
@@ -244,25 +248,55 @@ TEST_P(UpdateWeights, OnlyThePlainTensorsOfAnExl3ModelCanChange) {
 }
 
 TEST_P(UpdateWeights, CuttingIntoBandsChangesNoBit) {
-  const Tensor source = random_tensor(DType::f32, {20'000, 8}, 1);
+  constexpr std::int64_t kRows = 20'000;  // More than one band's.
+  const Tensor source = random_tensor(DType::f32, {kRows, 8}, 1);
   const Tensor rounded = converted(source, DType::bf16);
   const Tensor q(DType::e4m3, source.view().shape);
-  const Tensor scale(DType::f32, {fp8_blocks(20'000), 1});
+  const Tensor scale(DType::f32, {fp8_blocks(kRows), 1});
   run(Fp8QuantizeWeight{.weight = rounded, .q = q, .scale = scale});
-  const Tensor got = poisoned(DType::e4m3, q.view().shape, device());
-  const Tensor got_scale = poisoned(DType::f32, scale.view().shape, device());
-  int bands = 0;
-  WeightWriter(device(), false, [&](const TensorView&) {
-    ++bands;
-  }).write({.weight = source}, {got, got_scale.view()}, DType::bf16);
-  EXPECT_GT(bands, 1);
-  EXPECT_TRUE(same_bits(got, q));
-  EXPECT_TRUE(same_bits(got_scale, scale));
+
+  // The operands that the format hands to its GEMM.
+  struct Operands final : OpRunner {
+    Fp8Gemm gemm;
+    void execute(const AnyOp& any) override { gemm = *static_cast<const Fp8Gemm*>(any.op); }
+  } operands;
+  const Formats formats({}, DType::bf16, true);
+  const StoredMatrix stored = formats.dense().matrix_of(StoredTensor(source.view()));
+  Storage storage(device());
+  Writer writer(device());
+  Slots slots;
+  formats.placed(stored).place({storage, writer, slots}, {&stored, 1}).at(0).multiply(operands, {}, {});
+  EXPECT_TRUE(same_bits(operands.gemm.b, q));
+  EXPECT_TRUE(same_bits(operands.gemm.b_scale, scale));
 }
 
-TEST(MappedWeights, CannotBeUpdated) {
-  Model model(data_path("models/llama"));
-  EXPECT_TRUE(refuses([&] { model.update_weights(data_path("models/llama")); }, "copy_weights"));
+TEST_P(UpdateWeights, AModelThatIsHalfUpdatedDoesNotRunUntilItIsWhole) {
+  const Weights old(tiny_config(), WeightFormat::bf16, 1);
+  const Weights next(tiny_config(), WeightFormat::bf16, 2);
+  Model model = load(tiny_config(), old.tensors);
+  Engine engine(model);
+  engine.submit({.prompt = {1, 2, 3}});
+  std::vector<NamedTensors> parts{{{"nonsense", next.tensors.at(kQuery)}},
+                                  {{kQuery, next.tensors.at(kQuery)}}};
+  const auto next_part = [&] {
+    NamedTensors part = std::move(parts.back());
+    parts.pop_back();
+    return std::optional(part);
+  };
+  EXPECT_TRUE(refuses([&] { model.update_weights_in_parts(next_part); }, "nonsense"));
+  EXPECT_TRUE(refuses([&] { engine.step(); }, kQuery));
+  model.update_weights("lm_head.weight", next.tensors.at("lm_head.weight"));
+  EXPECT_TRUE(refuses([&] { bits_of(model); }, "stopped half-way"));
+  model.update_weights(next.tensors);
+  EXPECT_EQ(bits_of(model), bits_of(load(tiny_config(), next.tensors)));
+}
+
+TEST(WeightsInFiles, GiveTheSameBitsButCannotBeUpdated) {
+  const fs::path folder = data_path("models/llama");
+  Model model(folder, {.copy_weights = false});
+  EXPECT_EQ(model.info().layers_in_files, model.info().layers);
+  EXPECT_EQ(bits_of(model), bits_of(Model(folder)));
+  EXPECT_TRUE(refuses([&] { model.update_weights(folder); }, "copy_weights"));
 }
 
 // The expected value is from the definition in docs/models.md, with Python's hashlib.
@@ -278,14 +312,14 @@ TEST(WeightsHash, FollowsItsDefinitionWhateverTheShards) {
   std::ofstream(scratch / "model.safetensors.index.json") << R"({"weight_map": {"b": "1", "a": "2"}})";
   other.insert(*one.begin());
   const std::string expected = "65bd76ae33cb4af37e782faf8b3251f54c6faf791515e50ee87ca13e362603ad";
-  EXPECT_EQ(checkpoint_sha256(Checkpoint(other)), expected);
-  EXPECT_EQ(checkpoint_sha256(Checkpoint(scratch / "")), expected);
+  EXPECT_EQ(checkpoint_sha256(stored_in(other)), expected);
+  EXPECT_EQ(checkpoint_sha256(open_checkpoint(scratch / "")), expected);
 }
 
 TEST(WeightsHash, IsNeverStale) {
   const fs::path original = data_path("models/qwen3");
   const ScratchFolder scratch;
-  const Checkpoint stored(original);
+  const TensorFile stored(original / "model.safetensors");
   NamedTensors tensors = stored.tensors();
   const Tensor query = random_tensor(DType::bf16, tensors.at(kQuery).shape, 1, 0.1F);
   tensors[kQuery] = query;
@@ -294,7 +328,7 @@ TEST(WeightsHash, IsNeverStale) {
   fs::copy(original / "config.json", scratch / "whole");
   const Model fresh(scratch / "whole");
 
-  Model model(original, {.copy_weights = true});
+  Model model(original);
   const Model sharing = model;
   EXPECT_NE(model.weights_sha256(), fresh.weights_sha256());
   model.update_weights(scratch / "part");

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
+#include "support/tensor_file.hpp"
 #include "support/tensors.hpp"
 #include "support/vectors.hpp"
 
@@ -50,7 +50,7 @@ TYPED_TEST_SUITE(TensorCore, Formats);
 TYPED_TEST(TensorCore, EveryFormMatchesTheH100) {
   using T = TypeParam;
   for (const auto& path : vector_files("tensor-core", TestFixture::kName)) {
-    const SafetensorsFile file(path);
+    const TensorFile file(path);
     const Dims shape = file.at("d").shape;
     const std::int64_t k = file.at("a").shape[2];
     ASSERT_GT(shape[0], 0);

@@ -13,13 +13,13 @@ import samebits
 from checkpoints import REAL_MODEL
 from reference import relative_error
 from running import logits_of
-from samebits.hub import model_folder
+from samebits.hub import locate
 
 PROMPTS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "What is 17 times 23?"]
 
 
 def main(model):
-    folder = model_folder(model)
+    folder = locate(model).folder
     answers = samebits.LLM(folder).generate(PROMPTS, max_tokens=64)
     sequences = [answer.prompt_tokens + answer.tokens for answer in answers]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from checkpoints import REAL_MODEL, Checkpoint
-from samebits.hub import model_folder
+from samebits.hub import locate
 
 LAYERS = 3
 VOCABULARY = 4096
@@ -26,7 +26,7 @@ def _cut_tokenizer(source):
 
 
 def cut_model(folder):
-    source = model_folder(REAL_MODEL).absolute()
+    source = locate(REAL_MODEL).folder
     checkpoint = Checkpoint(source)
     checkpoint.config |= {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY}
     checkpoint.tensors = {

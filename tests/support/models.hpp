@@ -1,11 +1,13 @@
 #pragma once
 
-#include "models/decoder_config.hpp"
+#include "bench/model_shape.hpp"
 
 namespace samebits::testing {
 
+using bench::ModelShape;
+
 // A Qwen3 whose first layer has an MLP, and whose second has experts.
-inline DecoderConfig tiny_config() {
+inline ModelShape tiny_config() {
   return {.architecture = "qwen3_moe",
           .layers = 2,
           .vocabulary = 256,
@@ -14,10 +16,8 @@ inline DecoderConfig tiny_config() {
           .heads = 2,
           .kv_heads = 1,
           .head_size = 128,
-          .norm_epsilon = 1e-6F,
           .rope = {.positions = 512, .rotary_size = 128},
-          .mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .dense_layers = {0}},
-          .qk_norm = true};
+          .mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .dense_layers = {0}}};
 }
 
 }  // namespace samebits::testing

@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from samebits import _native
 from samebits.cli import info, kld, logits, native, replay, run, verify
+from samebits.cli.model import note
+from samebits.cli.signals import Signals
 from samebits.errors import Error, InvalidArgument
 
 _COMMANDS = {
@@ -45,30 +47,38 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refuse(cause: str) -> int:
+def _say(cause: str) -> None:
     line = "".join(letter if letter.isprintable() else " " for letter in cause)
-    print(f"samebits: {line}", file=sys.stderr)
-    return _REFUSED
+    note(f"samebits: {line}")
+
+
+def _give_up_stdout() -> None:
+    """Or the flush at exit would fail again, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    signals = Signals()
     try:
         words = sys.argv[1:] if argv is None else argv
         if words and words[0] in native.SUMMARIES:
             native.become(words[0], words[1:])
-        arguments = _parser().parse_args(words)
-        status: int = arguments.main(arguments)
-        sys.stdout.flush()
+        arguments = _parser().parse_args(words, argparse.Namespace(signals=signals))
+        with signals:
+            status: int = arguments.main(arguments)
+            sys.stdout.flush()
     except KeyboardInterrupt:
-        print("samebits: interrupted", file=sys.stderr)
-        return _BY_SIGNAL + signal.SIGINT
+        _say("interrupted" if signals.first == signal.SIGINT else f"stopped by {signals.first.name}")
+        status = _BY_SIGNAL + signals.first
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.
-        return _BY_SIGNAL + signal.SIGPIPE
-    except (Error, OSError) as error:
-        return _refuse(str(error))
-    except MemoryError:
-        return _refuse("out of memory")
+        status = _BY_SIGNAL + signal.SIGPIPE
+    except (Error, OSError, MemoryError) as error:
+        _say("out of memory" if isinstance(error, MemoryError) else str(error))
+        status = _REFUSED
+    _give_up_stdout()
     return status

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REFERENCE",
         help="a folder, a Hugging Face id, or a safetensors file with logits",
     )
+    parser.add_argument("--reference-revision", metavar="REV", help="as --revision, for REFERENCE")
     text = parser.add_mutually_exclusive_group(required=True)
     text.add_argument("--text", type=Path, metavar="FILE", help="a text file, or - for stdin")
     text.add_argument("--tokens", type=Path, metavar="FILE", help="a safetensors or JSON file with input_ids")
@@ -72,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     text = read_text(arguments.text) if arguments.text else read_input_ids(arguments.tokens)
-    reference = _open_reference(arguments.reference, arguments.device)
+    reference = _open_reference(arguments.reference, arguments.reference_revision, arguments.device)
     model = load_model(arguments, fault=arguments.plant)
     with progress_bar("Positions", in_bytes=False) as on_progress:
         result = kld(
@@ -104,12 +105,12 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if passed is False else 0
 
 
-def _open_reference(name: str, device: str) -> LLM | Path:
+def _open_reference(name: str, revision: str | None, device: str) -> LLM | Path:
     path = Path(os.path.expanduser(name))
     if path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         FileSource(path)  # Refuses a bad file before MODEL is loaded.
         return path
-    return open_model(name, device=device)
+    return open_model(name, revision, device=device)
 
 
 def _print_figures(result: Divergence) -> None:

@@ -3,15 +3,16 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from samebits import _native
-from samebits.hub import model_folder
-from samebits.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu, naming
+from samebits.errors import naming
+from samebits.hub import ModelName, locate
+from samebits.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu
 
 
 def positive(text: str) -> int:
@@ -27,6 +28,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of MODEL on the hub")
+    parser.add_argument(
+        "--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from another model"
+    )
+    parser.add_argument(
+        "--numerics",
+        type=positive,
+        metavar="N",
+        help="the numerics version (default: the newest, or a receipt's)",
+    )
     parser.add_argument(
         "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a supported GPU if there is one"
     )
@@ -34,7 +45,8 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with suppress(OSError):  # The terminal may be gone, which is no reason to lose results.
+        print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -50,21 +62,22 @@ def progress_bar(title: str, in_bytes: bool) -> Iterator[Callable[[int, int], No
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
-def open_model(model: str, **options: Any) -> LLM:
+def open_model(model: ModelName, revision: str | None = None, **options: Any) -> LLM:
     """An LLM with these options, loaded behind a progress bar."""
     choose_gpu(options.get("device", "auto"))  # Refuses a missing GPU before any download.
-    folder = model_folder(model)  # The hub client draws its own bars.
+    source = locate(model, revision)  # The hub client draws its own bars.
     if options.get("draft") not in (None, NGRAM):
         with naming("the draft model"):
-            options["draft"] = model_folder(options["draft"])
+            options["draft"] = locate(options["draft"])
     with progress_bar("Loading", in_bytes=True) as on_progress:
-        llm = LLM(folder, on_progress=on_progress, **options)
-    llm.name = model
-    return llm
+        return LLM(source, on_progress=on_progress, **options)
 
 
 def load_model(arguments: argparse.Namespace, **options: Any) -> LLM:
-    return open_model(arguments.model, **({"device": arguments.device, "quant": arguments.quant} | options))
+    given = {
+        name: getattr(arguments, name) for name in ("revision", "tokenizer", "device", "quant", "numerics")
+    }
+    return open_model(arguments.model, **given | options)
 
 
 def model_facts(llm: LLM) -> dict[str, object]:
@@ -74,7 +87,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
         "weights": "exl3" if info.exl3 else "fp8" if info.fp8 else info.dtype,
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
-        "numerics_version": _native.NUMERICS_VERSION,
+        "numerics_version": llm.numerics,
         "profile": info.profile,
     }
 
@@ -85,6 +98,10 @@ def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]
     note(
         "{architecture}, {weights} weights, on {device}".format(**facts) + (f" ({detail})" if detail else "")
     )
+    if llm.info.layers_in_files:
+        note(
+            f"{llm.info.layers_in_files} of {llm.info.layers} layers were read from their files for each step"
+        )
     if facts["profile"] != CPU_PROFILE:
         note(f"arithmetic profile {facts['profile']}: a CPU or an H100 gives other bits")
     if facts["gpu"]:

@@ -10,8 +10,7 @@ from typing import Any
 from samebits.cli.files import name_of, read_text
 from samebits.cli.model import note
 from samebits.cli.prompt_keys import KEYS, PROMPT_KEYS, refuse_misspelling, refuse_unsupported
-from samebits.errors import InvalidArgument
-from samebits.llm import naming
+from samebits.errors import InvalidArgument, naming
 from samebits.one_line import one_line
 from samebits.request import SETTING_NAMES, Request, Settings, is_one_sequence, token_ids
 

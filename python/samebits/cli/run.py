@@ -1,19 +1,26 @@
 import argparse
+import contextlib
 import dataclasses
+import datetime
+import itertools
+import os
+import sys
+import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
+from samebits.cli.answer import Answer
+from samebits.cli.batch import Batch
 from samebits.cli.files import STDIN
-from samebits.cli.model import add_model_arguments, load_model, positive
+from samebits.cli.journal import Journal, open_journal
+from samebits.cli.model import add_model_arguments, load_model, note, positive
 from samebits.cli.prompts import Entry, read_prompts
-from samebits.cli.run_output import BatchOutput, Output, SingleOutput
-from samebits.errors import InvalidArgument
+from samebits.cli.run_output import BatchOutput, SingleOutput
+from samebits.errors import Error, InvalidArgument
 from samebits.llm import DEFAULT_DRAFT_TOKENS, DEFAULT_STREAMS, LLM, NGRAM
 from samebits.receipt import Receipt
 from samebits.replacing import check_writable
 from samebits.request import Request, Settings
-from samebits.results import Generation, Interrupted, InvalidLogits
 
 SUMMARY = "Generate answers to one prompt or many."
 
@@ -27,6 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue text without the chat template")
     parser.add_argument("--logprobs", action="store_true", help="report each token's log-probabilities")
     parser.add_argument("--receipt", type=Path, metavar="FILE", help="write a receipt, for samebits replay")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="add each answer and its receipt as it finishes, and resume from those",
+    )
+    parser.add_argument(
+        "--date",
+        type=datetime.date.fromisoformat,
+        metavar="YYYY-MM-DD",
+        help="today, to the chat template (default: 2024-07-26)",
+    )
     add_model_arguments(parser)
 
     add = parser.add_argument_group("settings, which a line of JSON may override").add_argument
@@ -34,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps all")
     add("--top-p", type=float, default=1, metavar="P", help="default: 1, which keeps all")
-    add("--seed", type=int, default=0, metavar="N", help="the same for every prompt (default: 0)")
+    add("--seed", type=int, metavar="N", help="the same for every prompt (default: each draws its own)")
     add("--ignore-eos", action="store_true", help="do not stop at the model's end-of-sequence tokens")
 
     add = parser.add_argument_group("the engine's options, which change no bit").add_argument
@@ -57,42 +76,90 @@ def main(arguments: argparse.Namespace) -> int:
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
-        seed=arguments.seed,
+        seed=arguments.seed or 0,
     )
-    prompts, receipt = arguments.prompts, arguments.receipt
-    entries = read_prompts(prompts) if prompts else [Entry(Request(arguments.prompt), {})]
-    if receipt and prompts not in (None, STDIN) and receipt.exists() and receipt.samefile(prompts):
-        raise InvalidArgument(f"--receipt would overwrite the prompts in {prompts}")
-    if receipt:
-        check_writable(receipt)
-    options = ("streams", "chunk", "cache_tokens", "draft", "draft_tokens")
-    llm = load_model(arguments, **{name: getattr(arguments, name) for name in options})
-    if receipt:
-        llm.weights_sha256()  # It is kept, so the receipt is written at once after Ctrl-C.
-
-    output = (BatchOutput if prompts else SingleOutput)(llm, arguments, entries)
-    outcomes: Sequence[object]
-    stopped_by, start = None, time.perf_counter()
-    try:
-        outcomes = _generate(llm, arguments, entries, settings, output)
-    except (Interrupted, InvalidLogits) as error:
-        stopped_by, outcomes = error, error.results
-    seconds = time.perf_counter() - start
-    results = {index: each for index, each in enumerate(outcomes) if isinstance(each, Generation)}
-    try:
-        if receipt and results:
-            Receipt.of(llm, results.values()).save(receipt)
-    finally:
-        output.finish(results, seconds)
-    if stopped_by:
-        raise stopped_by
+    entries = read_prompts(arguments.prompts) if arguments.prompts else [Entry(Request(arguments.prompt), {})]
+    _refuse_overwriting(arguments)
+    if arguments.receipt:
+        check_writable(arguments.receipt)
+    with open_journal(arguments.out) if arguments.out else contextlib.nullcontext() as journal:
+        options = ("streams", "chunk", "cache_tokens", "draft", "draft_tokens")
+        llm = load_model(arguments, **{name: getattr(arguments, name) for name in options})
+        if arguments.receipt or journal:
+            llm.weights_sha256()  # It is kept, whatever then happens to the files.
+        settings = dataclasses.replace(settings, stop_tokens=[] if arguments.ignore_eos else llm.stop_tokens)
+        _run(llm, arguments, Batch(llm, entries, settings, arguments, journal), journal)
     return 0
 
 
-def _generate(
-    llm: LLM, arguments: argparse.Namespace, entries: list[Entry], settings: Settings, output: Output
-) -> list[Generation]:
-    options = dataclasses.asdict(settings)
-    options["stop_tokens"] = [] if arguments.ignore_eos else None
-    with output.showing() as callbacks:
-        return llm.generate([entry.request for entry in entries], raw=arguments.raw, **options, **callbacks)
+def _refuse_overwriting(arguments: argparse.Namespace) -> None:
+    paths = {
+        name: path
+        for name in ("prompts", "out", "receipt")
+        if (path := getattr(arguments, name)) not in (None, STDIN)
+    }
+    for (first, one), (second, other) in itertools.combinations(paths.items(), 2):
+        exist = one.exists() and other.exists()
+        if one.samefile(other) if exist else os.path.realpath(one) == os.path.realpath(other):
+            raise InvalidArgument(f"--{second} would overwrite the file of --{first}, {one}")
+
+
+def _run(llm: LLM, arguments: argparse.Namespace, batch: Batch, journal: Journal | None) -> None:
+    """Whatever stops it, the finished answers reach their files first, and then stdout."""
+    output = (BatchOutput if arguments.prompts else SingleOutput)(llm, arguments, batch.entries)
+    failures: list[BaseException] = []
+    start = time.perf_counter()
+    try:
+        try:
+            with output.showing() as callbacks:
+                batch.run(**callbacks)
+        finally:
+            arguments.signals.hold()
+    except BaseException as error:
+        failures.append(error)
+    seconds = time.perf_counter() - start
+
+    is_saved = False
+    try:
+        batch.keep_the_rest(failures[0] if failures else None)
+        if arguments.receipt and batch.answers:
+            _receipt_of(llm, batch.answers).save(arguments.receipt)
+        is_saved = bool(arguments.receipt or journal)
+    except (Error, OSError) as error:
+        failures.append(error)
+        is_saved = _rescue(llm, batch.answers)
+    if arguments.signals.allow():
+        failures.append(KeyboardInterrupt())
+
+    try:
+        output.finish(dict(sorted(batch.answers.items())), seconds)
+        sys.stdout.flush()
+    except OSError as error:
+        failures.append(error)
+    # A reader of text that goes away, as `head` does, has had all that it wanted.
+    harmless = () if arguments.json else BrokenPipeError
+    if not is_saved and any(
+        isinstance(each, OSError) and not isinstance(each, harmless) for each in failures
+    ):
+        _rescue(llm, batch.answers)
+    if failures:
+        raise failures[0]
+
+
+def _receipt_of(llm: LLM, answers: dict[int, Answer]) -> Receipt:
+    return Receipt.of_records(llm, [answer.record for _, answer in sorted(answers.items())])
+
+
+def _rescue(llm: LLM, answers: dict[int, Answer]) -> bool:
+    """For answers that could not be written where they should."""
+    if not answers:
+        return False
+    try:
+        receipt = _receipt_of(llm, answers)
+        path = Path(tempfile.mkdtemp(prefix="samebits-"), "receipt.json")
+        receipt.save(path)
+    except (Error, OSError) as error:
+        note(f"the finished answers could not be kept in a temporary file either: {error}")
+        return False
+    note(f"the {len(answers)} finished answers are kept in {path}")
+    return True

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from samebits.cli.answer import Answer
 from samebits.cli.model import model_facts, note, note_what_ran, progress_bar
 from samebits.cli.prompts import Entry
+from samebits.cli.terminal import for_stdout
 from samebits.llm import LLM
-from samebits.results import Generation
 
-_KEYS = ("tokens", "text", "finish", "logits_sha256", "prompt_tokens", "prompt_seconds", "tokens_per_second")
+_KEYS = ("tokens", "text", "finish", "logits_sha256", "prompt_tokens")
 _COUNTS = ("reused_tokens", "drafted_tokens", "accepted_tokens")
 _ENDINGS = {
     "stop_token": "",
@@ -23,7 +24,7 @@ _ENDINGS = {
 }
 
 
-def _counts(results: Collection[Generation]) -> dict[str, Any]:
+def _counts(results: Collection[Answer]) -> dict[str, Any]:
     counts = {name: sum(getattr(result, name) for result in results) for name in _COUNTS}
     drafted = counts["drafted_tokens"]
     return counts | {"acceptance": counts["accepted_tokens"] / drafted if drafted else None}
@@ -37,28 +38,34 @@ class Output(abc.ABC):
 
     @abc.abstractmethod
     def showing(self) -> AbstractContextManager[dict[str, Any]]:
-        """Gives the callbacks for `generate`."""
+        """Gives the callbacks: `on_text` as for `generate`, and `on_result` with an Answer."""
 
     @abc.abstractmethod
-    def finish(self, results: dict[int, Generation], seconds: float) -> None:
+    def finish(self, results: dict[int, Answer], seconds: float) -> None:
         """Takes the generations that finished, by index and in order."""
 
-    def _fields(self, result: Generation) -> dict[str, Any]:
+    def _fields(self, result: Answer) -> dict[str, Any]:
         keys = (*_KEYS, "logprobs", "sampled_logprobs") if self._arguments.logprobs else _KEYS
-        settings = {"settings": dataclasses.asdict(result.settings)}
-        return {key: getattr(result, key) for key in keys} | settings | _counts([result])
+        fields = {key: getattr(result.record, key) for key in keys}
+        times = {"prompt_seconds": result.prompt_seconds, "tokens_per_second": result.tokens_per_second}
+        return fields | times | {"settings": dataclasses.asdict(result.record.settings)} | _counts([result])
 
     def _print_json(self, fields: dict[str, Any]) -> None:
         print(json.dumps(fields | {"variants": self._llm.stats().variants} | model_facts(self._llm)))
 
-    def _logprob_lines(self, result: Generation) -> list[str]:
+    def _logprob_lines(self, result: Answer) -> list[str]:
         if not self._arguments.logprobs:
             return []
-        rows = zip(result.tokens, result.logprobs, result.sampled_logprobs, strict=True)
+        rows = zip(
+            result.record.tokens,
+            result.record.logprobs or (),
+            result.record.sampled_logprobs or (),
+            strict=True,
+        )
         # Nine digits name an f32 exactly.
         return ["token\tlogprob\tsampled_logprob", *("{}\t{:.9g}\t{:.9g}".format(*row) for row in rows)]
 
-    def _note_summary(self, summary: str, results: Collection[Generation]) -> None:
+    def _note_summary(self, summary: str, results: Collection[Answer]) -> None:
         note_what_ran(self._llm, self._arguments.device, self._llm.stats().variants)
         note(summary)
         if self._arguments.draft is not None:
@@ -77,7 +84,7 @@ class SingleOutput(Output):
         def show(_prompt: int, text: str) -> None:
             nonlocal line_is_open
             line_is_open = not text.endswith("\n")
-            print(text, end="", flush=True)
+            print(for_stdout(text), end="", flush=True)
 
         try:
             yield {} if self._arguments.json else {"on_text": show}
@@ -85,21 +92,25 @@ class SingleOutput(Output):
             if line_is_open:
                 print(flush=True)
 
-    def finish(self, results: dict[int, Generation], seconds: float) -> None:
+    def finish(self, results: dict[int, Answer], seconds: float) -> None:
         if not (result := results.get(0)):
             return
         if self._arguments.json:
             self._print_json(self._fields(result))
             return
+        if result.prompt_seconds is None:  # An earlier run made it, so it has not been shown.
+            print(for_stdout(result.record.text or ""))
         for line in self._logprob_lines(result):
             print(line)
         speed = f" at {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
         self._note_summary(
-            f"{len(result.prompt_tokens)} prompt tokens in {result.prompt_seconds:.2f} s, "
-            f"{len(result.tokens)} generated{speed}{_ENDINGS[result.finish]}",
+            f"{len(result.record.prompt_tokens)} prompt tokens in {result.prompt_seconds or 0:.2f} s, "
+            f"{len(result.record.tokens)} generated{speed}{_ENDINGS[result.record.finish]}",
             [result],
         )
-        note(f"logits_sha256 {result.logits_sha256}")
+        if result.record.settings.temperature > 0:
+            note(f"seed {result.record.settings.seed}")
+        note(f"logits_sha256 {result.record.logits_sha256}")
 
 
 class BatchOutput(Output):
@@ -109,13 +120,13 @@ class BatchOutput(Output):
 
     @contextmanager
     def showing(self) -> Iterator[dict[str, Any]]:
-        finished: dict[int, Generation] = {}
+        finished: dict[int, Answer] = {}
         # On a terminal, the answers themselves show the progress.
         answers_show = sys.stdout.isatty() and not self._arguments.json
         bar = nullcontext(lambda *_: None) if answers_show else progress_bar("Prompts", in_bytes=False)
         with bar as on_progress:
 
-            def show(index: int, result: Generation) -> None:
+            def show(index: int, result: Answer) -> None:
                 finished[index] = result
                 on_progress(len(finished), len(self._entries))
                 while not self._arguments.json and self._printed in finished:
@@ -124,8 +135,9 @@ class BatchOutput(Output):
             on_progress(0, len(self._entries))
             yield {"on_result": show}
 
-    def finish(self, results: dict[int, Generation], seconds: float) -> None:
-        generated = sum(len(result.tokens) for result in results.values())
+    def finish(self, results: dict[int, Answer], seconds: float) -> None:
+        made = [result for result in results.values() if result.prompt_seconds is not None]
+        generated = sum(len(result.record.tokens) for result in made)
         if self._arguments.json:
             listed = [{"index": i} | self._entries[i].labels | self._fields(r) for i, r in results.items()]
             totals = {"unfinished": len(self._entries) - len(results), "generated_tokens": generated}
@@ -135,17 +147,23 @@ class BatchOutput(Output):
         for index, result in results.items():
             if index >= self._printed:
                 self._print_answer(index, result)
-        prompt_tokens = sum(len(result.prompt_tokens) for result in results.values())
+        prompt_tokens = sum(len(result.record.prompt_tokens) for result in made)
+        earlier = f" ({len(results) - len(made)} of them earlier)" if len(made) < len(results) else ""
         self._note_summary(
-            f"{len(results)} of {len(self._entries)} prompts in {seconds:.2f} s: "
+            f"{len(results)} of {len(self._entries)} prompts{earlier} in {seconds:.2f} s: "
             f"{prompt_tokens} prompt tokens ({_counts(results.values())['reused_tokens']} reused), "
             f"{generated} generated at {generated / seconds:.1f} tokens/s",
             results.values(),
         )
 
-    def _print_answer(self, index: int, result: Generation) -> None:
+    def _print_answer(self, index: int, result: Answer) -> None:
         labels = ", ".join(f"{key} {json.dumps(value)}" for key, value in self._entries[index].labels.items())
-        heading = f"== {labels}: {result.finish}, logits_sha256 {result.logits_sha256}"
-        text = json.dumps(result.tokens) if result.text is None else result.text.removesuffix("\n")
+        seed = f", seed {result.record.settings.seed}" if result.record.settings.temperature > 0 else ""
+        heading = f"== {labels}: {result.record.finish}{seed}, logits_sha256 {result.record.logits_sha256}"
+        text = (
+            json.dumps(result.record.tokens)
+            if result.record.text is None
+            else for_stdout(result.record.text.removesuffix("\n"))
+        )
         print("\n".join([heading, text, *self._logprob_lines(result)]), flush=True)
         self._printed = index + 1

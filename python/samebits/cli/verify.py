@@ -66,7 +66,9 @@ def main(arguments: argparse.Namespace) -> int:
     )
     cpu_model = None
     if llm.info.device != "cpu" and llm.info.profile == CPU_PROFILE and arguments.cpu_prompts:
-        cpu_model = open_model(str(llm.folder), device="cpu", quant=arguments.quant, fault=arguments.plant)
+        cpu_model = open_model(
+            llm.source, device="cpu", quant=llm.quant, numerics=llm.numerics, fault=arguments.plant
+        )
     with progress_bar("Tokens", in_bytes=False) as on_progress:
         result = verify(
             llm,

@@ -15,7 +15,7 @@ from samebits.errors import InvalidArgument
 from samebits.ops._gradients import bar_gradients
 from samebits.ops.activation import Activation
 
-_OCTET = 8  # moe_combine's widths are multiples of this.
+_VECTOR = 8  # moe_combine's widths are multiples of this.
 
 
 def _require_tokens(x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> None:
@@ -88,8 +88,8 @@ class ShardedExperts:
             )
         own_rows = fc2.flatten(0, 1)[slots[rank].to(x.device)]
 
-        octets = expert_shares(-(-hidden // _OCTET), self.ranks.size)
-        cuts = [range(share.start * _OCTET, share.stop * _OCTET) for share in octets]
+        vectors = expert_shares(-(-hidden // _VECTOR), self.ranks.size)
+        cuts = [range(share.start * _VECTOR, share.stop * _VECTOR) for share in vectors]
         cut = cuts[rank]
         routes = self.ranks.exchange(
             [_columns(own_rows, other) for other in cuts], [len(theirs) * len(cut) for theirs in slots]

@@ -22,13 +22,13 @@ def _typed(weight: Weight) -> _Typed:
     return DenseWeight(weight) if isinstance(weight, Tensor) else weight
 
 
-def covering(weight: _Typed, columns: range, block: int) -> tuple[_Typed, slice]:
-    """A view of the blocks that hold `columns`, and where those lie in its output. It is never empty."""
-    if columns.step != 1 or not 0 <= columns.start <= columns.stop <= weight.out_features:
-        raise InvalidArgument(f"columns {columns} are no range of the weight's {weight.out_features} outputs")
+def covering_blocks(columns: range, block: int, outputs: int) -> tuple[range, slice]:
+    """The columns of the blocks that hold `columns`, and where those lie among them. It is never empty."""
+    if columns.step != 1 or not 0 <= columns.start <= columns.stop <= outputs:
+        raise InvalidArgument(f"columns {columns} are no range of the weight's {outputs} outputs")
     first, end = (columns.start, columns.stop) if columns else (0, 1)
-    start, stop = first - first % block, min(end + -end % block, weight.out_features)
-    return weight.slice_outputs(start, stop), slice(first - start, first - start + len(columns))
+    start, stop = first - first % block, min(end + -end % block, outputs)
+    return range(start, stop), slice(first - start, first - start + len(columns))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class WeightShard:
 def shard_weight(weight: Weight, columns: range, device: torch.device | str | None = None) -> WeightShard:
     """Copies what gives these columns of the output, by default on the weight's device. It reads no more."""
     whole = _typed(weight)
-    view, inside = covering(whole, columns, 1 if isinstance(whole, DenseWeight) else BLOCK)
+    blocks, inside = covering_blocks(
+        columns, 1 if isinstance(whole, DenseWeight) else BLOCK, whole.out_features
+    )
+    view = whole.slice_outputs(blocks.start, blocks.stop)
     copies = {}
     for name, tensor in view.tensors().items():
         copy = tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)

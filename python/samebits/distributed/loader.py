@@ -6,36 +6,21 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from samebits import ops
-from samebits.distributed.linear import covering
+from samebits import _native
+from samebits.distributed.linear import covering_blocks
 from samebits.distributed.modules import DealtExperts, GatheredColumns, LocalColumns
 from samebits.distributed.ranks import Ranks
 from samebits.distributed.shares import BLOCK, column_shares, expert_shares, head_shares
-from samebits.transformers.checkpoint import Checkpoint
 from samebits.transformers.experts import Router, StackedExperts
 from samebits.transformers.linear import Linear
 from samebits.transformers.loading import Loader
-
-
-def _columns_of(layer: Linear, columns: range, block: int) -> LocalColumns:
-    """It shares the layer's tensors."""
-    view, inside = covering(layer.operand(), columns, block)
-    if isinstance(view, ops.Exl3Weight):
-        blocks = Linear.exl3(
-            view.trellis, view.suh, view.svh, view.codebook, view.bias, layer.in_features, view.out_features
-        )
-    elif isinstance(view, ops.Fp8Weight):
-        blocks = Linear.fp8(view.weight, view.scale, view.bias, view.ue8m0)
-    else:
-        blocks = Linear.plain(view.weight, view.bias)
-    return LocalColumns(blocks, inside)
 
 
 class ShareLoader(Loader):
     def __init__(
         self,
         model: PreTrainedModel,
-        checkpoint: Checkpoint,
+        checkpoint: _native.Checkpoint,
         device: torch.device,
         quant: str | None,
         ranks: Ranks,
@@ -53,20 +38,23 @@ class ShareLoader(Loader):
         head = self.model.lm_head
         if not isinstance(head, GatheredColumns):  # It is tied, and can use rows of the embeddings.
             whole = Linear.plain(head.weight)
-            local = _columns_of(whole, self._own_columns("lm_head", whole.out_features), 1)
+            rows, inside = covering_blocks(
+                self._own_columns("lm_head", whole.out_features), 1, whole.out_features
+            )
+            local = LocalColumns(Linear.plain(head.weight[rows.start : rows.stop]), inside)
             self.model.lm_head = self._gathering("lm_head", local, whole)
 
     def linear(self, path: str, empty: Linear) -> Linear:
         if isinstance(empty, Router):
             return super().linear(path, empty)
         name = path.rpartition(".")[2]
-        stored = self.reader.linear(
-            self.stored_name(path), empty.in_features, empty.out_features, empty.bias is not None
+        stored = self.stored(path, empty)
+        block = BLOCK if self.reader.formats.quantizes_module(path) else stored.block
+        blocks, inside = covering_blocks(self._own_columns(name, stored.outputs), block, stored.outputs)
+        local = LocalColumns(
+            self.reader.linear(stored.shard(blocks.start, len(blocks)), path, self.device), inside
         )
-        has_blocks = stored.format != "16-bit" or self.reader.formats.quantizes_module(path)
-        local = _columns_of(stored, self._own_columns(name, stored.out_features), BLOCK if has_blocks else 1)
-        self.reader.placed(local, path, self.device)
-        return self._gathering(name, local, stored) if name in ("o_proj", "down_proj", "lm_head") else local
+        return self._gathering(name, local, empty) if name in ("o_proj", "down_proj", "lm_head") else local
 
     def experts(self, path: str, empty: StackedExperts) -> nn.Module:
         count, hidden, intermediate = empty.down_proj.shape
@@ -74,10 +62,9 @@ class ShareLoader(Loader):
         read = self.reader.experts(
             name, count, hidden, intermediate, self.device, empty.activation, own or range(1)
         )
-        others = tuple(f"{name}.{expert}." for expert in range(count) if expert not in own)
-        for tensor in self.checkpoint.untaken():
-            if tensor.startswith(others):
-                self.checkpoint.drop(tensor)
+        for expert in set(range(count)) - set(own):
+            for tensor in self.checkpoint.untaken(f"{name}.{expert}."):
+                self.checkpoint.skip(tensor)
         return DealtExperts(read, bool(own), count, self.ranks)
 
     def _own_columns(self, name: str, outputs: int) -> range:

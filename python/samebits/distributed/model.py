@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from samebits import _native
 from samebits.distributed.loader import ShareLoader
 from samebits.distributed.lockstep import from_each_rank, keep_in_lockstep, require_same
 from samebits.distributed.ranks import Ranks
 from samebits.errors import Error, InvalidArgument
-from samebits.hub_snapshot import HubSnapshot
+from samebits.hub import locate
 from samebits.transformers import attention, loading, rope
-from samebits.transformers.checkpoint import Checkpoint, weight_files
 from samebits.transformers.patching import patch_own
 
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -62,13 +62,9 @@ def _shardable_model(folder: Path) -> PreTrainedModel:
 def _load_share(
     name: str | os.PathLike[str], ranks: Ranks, device: torch.device, quant: str | None, revision: str | None
 ) -> PreTrainedModel:
-    if isinstance(name, str) and not os.path.isdir(os.path.expanduser(name)):
-        _shardable_model(HubSnapshot(name, revision).folder)  # Before the weights are fetched.
-    folder = loading._folder(name, revision)
+    folder = locate(name, revision, check=_shardable_model, tokenizer=False).folder
     model = _shardable_model(folder)
-    files = [folder / file for file in weight_files(folder)]
-    with loading.unchanged(files):
-        ShareLoader(model, Checkpoint(files), device, quant, ranks).load()
+    ShareLoader(model, _native.Checkpoint(folder), device, quant, ranks).load()
     if not (report := patch_own(model, quant)).exact:
         left = next((f"{path}: {why}" for path, why in report.left.items()), "it has modules from elsewhere")
         raise InvalidArgument(f"the model cannot be sharded, since a part would run in PyTorch: {left}")

@@ -1,5 +1,6 @@
 """What a config says of quantization. Which modules are quantized is never taken from it."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedConfig
 
+from samebits import _native
 from samebits.errors import InvalidArgument
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -20,12 +22,6 @@ _NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "in_proj_a", "in_pro
 
 def blocks(size: int) -> int:
     return -(-size // BLOCK)
-
-
-def _object(value: object, path: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InvalidArgument(f"{path} must be an object, not {value!r:.40}")
-    return value
 
 
 def _scheme(config: PreTrainedConfig) -> dict[str, Any]:
@@ -67,33 +63,17 @@ class Formats:
             }
 
 
-def _require(section: Any, path: str, **options: list[object]) -> None:
-    for key, allowed in options.items():
-        value = section.get(key) if isinstance(section, dict) else None
-        if value not in allowed:
-            raise InvalidArgument(f"{path}.{key} is {value!r}, but must be {allowed[0]!r}")
+def scheme_options(config: PreTrainedConfig) -> str:
+    """As the engine's reader takes them."""
+    sections = {
+        "quantization_config": _scheme(config) or None,
+        "hybrid_tr3_tail": getattr(config, "hybrid_tr3_tail", None),
+    }
+    try:
+        return json.dumps(sections, allow_nan=False, default=str)
+    except ValueError as error:
+        raise InvalidArgument(f"config.json: quantization_config is not valid JSON: {error}") from error
 
 
 def require_loadable(config: PreTrainedConfig) -> None:
-    scheme, path = _scheme(config), "quantization_config"
-    method = scheme.get("quant_method")
-    if Formats.of(config, None).exl3:
-        # A codebook without a marker would pass for 3inst.
-        _require(scheme, path, codebook=["3inst", "mcg", "mul1", None])
-    elif method == "fp8":
-        _require(scheme, path, weight_block_size=[[BLOCK, BLOCK]], activation_scheme=["dynamic", None])
-        _require(scheme, path, fmt=["e4m3", None], scale_fmt=["float", "ue8m0", None])
-    elif method == "compressed-tensors":
-        _require(scheme, path, format=["float-quantized", None], kv_cache_scheme=[None])
-        _require(scheme, path, transform_config=[None, {}])
-        groups = _object(scheme.get("config_groups") or {"group_0": {}}, f"{path}.config_groups")
-        for name, group in groups.items():
-            where = f"{path}.config_groups.{name}"
-            _require(_object(group, where), where, output_activations=[None])
-            _require(group.get("weights"), f"{where}.weights", block_structure=[[BLOCK, BLOCK]])
-            inputs = group.get("input_activations")
-            _require(inputs, f"{where}.input_activations", group_size=[BLOCK], dynamic=[True], type=["float"])
-    elif scheme:
-        raise InvalidArgument(
-            f"{path}.quant_method is {method!r}, but must be fp8, compressed-tensors or exl3"
-        )
+    _native.check_scheme(scheme_options(config))

@@ -11,21 +11,20 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from samebits import _native
 from samebits.errors import DeviceError, InvalidArgument
-from samebits.hub_snapshot import HubSnapshot
+from samebits.hub import locate
 from samebits.json_files import read_settings
 from samebits.one_line import one_line
 from samebits.transformers import replacements
-from samebits.transformers.checkpoint import Checkpoint
 from samebits.transformers.config_sizes import refuse_large_sizes
 from samebits.transformers.experts import Router, StackedExperts
-from samebits.transformers.formats import FLOAT_TYPES, HALF_TYPES, Formats, require_loadable
+from samebits.transformers.formats import HALF_TYPES, require_loadable
 from samebits.transformers.layers import RmsNorm
 from samebits.transformers.linear import Linear, TransposedLinear
 from samebits.transformers.module import frozen
 from samebits.transformers.patching import children_first, patch_own, replace
 from samebits.transformers.weight_reader import WeightReader
-from samebits.weight_files import INDEX, weight_files
 
 
 def from_pretrained(
@@ -41,10 +40,10 @@ def from_pretrained(
     checkpoint runs. `quant="fp8"` quantizes 16-bit matrices as they are read.
     """
     place = usable_device(device)
-    folder = _folder(model, revision)
+    folder = locate(model, revision, check=_config, tokenizer=False).folder
     empty = empty_model(folder)
     empty.config.name_or_path = os.fspath(model)
-    return load(empty, [folder / name for name in weight_files(folder)], place, quant)
+    return load(empty, _native.Checkpoint(folder), place, quant)
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -61,19 +60,6 @@ def usable_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _folder(model: str | os.PathLike[str], revision: str | None) -> Path:
-    path = Path(os.path.expanduser(model))
-    if model and path.is_dir():
-        return path
-    if not isinstance(model, str):
-        raise InvalidArgument(f"there is no folder {os.fspath(model)!r}")
-    snapshot = HubSnapshot(model, revision)
-    snapshot.fetch_if_listed(["generation_config.json", INDEX])
-    _config(snapshot.folder)  # An unsupported model is refused before its weights are fetched.
-    snapshot.fetch(weight_files(snapshot.folder), show_progress=True)
-    return snapshot.folder
-
-
 @contextlib.contextmanager
 def _refusing(path: Path) -> Iterator[None]:
     try:
@@ -87,8 +73,6 @@ def _config(folder: Path) -> PreTrainedConfig:
     if not os.path.lexists(path):
         raise InvalidArgument(f"{folder} has no config.json")
     settings = read_settings(path)
-    if "auto_map" in settings:
-        raise InvalidArgument(f"{path} has an auto_map, but no code from a checkpoint is run")
     if str(kind := settings.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InvalidArgument(f"{path} has model_type {kind!r}, which is no causal model of transformers")
     refuse_large_sizes(settings, path)
@@ -122,62 +106,50 @@ def empty_model(folder: Path) -> PreTrainedModel:
 
 
 def load(
-    model: PreTrainedModel, files: list[Path], device: torch.device, quant: str | None
+    model: PreTrainedModel, checkpoint: _native.Checkpoint, device: torch.device, quant: str | None
 ) -> PreTrainedModel:
     """Fills a model on the meta device, and patches it."""
-    with unchanged(files):
-        Loader(model, Checkpoint(files), device, quant).load()
+    Loader(model, checkpoint, device, quant).load()
     patch_own(model, quant)
     return model
 
 
-@contextlib.contextmanager
-def unchanged(files: list[Path]) -> Iterator[None]:
-    """A model that was read while its files were written is a mixture of two."""
-
-    def identity(file: Path) -> object:
-        try:
-            status = file.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    before = [identity(file) for file in files]
-    yield
-    for file, known in zip(files, before, strict=True):
-        if identity(file) != known:
-            raise InvalidArgument(f"{file} changed while it was being loaded")
-
-
 class Loader:
     def __init__(
-        self, model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device, quant: str | None = None
+        self,
+        model: PreTrainedModel,
+        checkpoint: _native.Checkpoint,
+        device: torch.device,
+        quant: str | None = None,
     ) -> None:
         self.model: Any = model
         self.checkpoint = checkpoint
         self.device = device
         embedding = model.get_input_embeddings()
         path = next(path for path, module in model.named_modules() if module is embedding)
-        self._root = next((root for root in self._roots() if self._under(root, path) in checkpoint), None)
-        self._embedding = self.stored_name(f"{path}.weight")
-        dtype = checkpoint.peek(self._embedding).dtype
-        if dtype not in FLOAT_TYPES:
-            raise InvalidArgument(f"tensor {self._embedding} is {dtype}, but must be f32, bf16 or f16")
-        dtype = dtype if dtype in HALF_TYPES else torch.bfloat16
-        self.reader = WeightReader(checkpoint, Formats.of(model.config, quant), dtype)
+        self._root = next(
+            (root for root in self._roots() if checkpoint.untaken(self._under(root, path))), None
+        )
+        self._renamed: dict[str, str] = {}
+        # Of two tied tensors, a checkpoint may have kept either.
+        for head, source in model.all_tied_weights_keys.items():
+            if self._root is None and source == f"{path}.weight" and head in checkpoint:
+                self._renamed[source] = head
+        embeddings = self.stored_name(f"{path}.weight").removesuffix(".weight")
+        self.reader = WeightReader(checkpoint, model.config, quant, embeddings)
 
     def _roots(self) -> list[str]:
         base = self.model.base_model_prefix
         return [f"{base}.", f"{base}.language_model.", ""]
 
     def _under(self, root: str, path: str) -> str:
-        return f"{root}{path.removeprefix(f'{self.model.base_model_prefix}.')}.weight"
+        return f"{root}{path.removeprefix(f'{self.model.base_model_prefix}.')}."
 
     def stored_name(self, path: str) -> str:
         """Checkpoints differ in what they put before the decoder's names."""
         base = f"{self.model.base_model_prefix}."
         if self._root is None or not (path.startswith(base) or self.model.base_model is self.model):
-            return path
+            return self._renamed.get(path, path)
         return self._root + path.removeprefix(base)
 
     def load(self) -> None:
@@ -192,10 +164,10 @@ class Loader:
         self._load_tensors(model, "")
         for path, source in tied.items():
             self._tie(path, source)
-        for name in self.checkpoint.untaken():
+        for name in self.checkpoint.untaken(""):
             if name.endswith("rotary_emb.inv_freq") or name.startswith("mtp.") or ".visual." in name:
-                self.checkpoint.drop(name)
-        self.checkpoint.refuse_untaken()
+                self.checkpoint.skip(name)
+        self.checkpoint.finish()
         model.eval()
 
     def _dtype_for(self, empty: torch.Tensor) -> torch.dtype:
@@ -210,23 +182,22 @@ class Loader:
         self.model.initialize_weights()
 
     def _tied_modules(self) -> dict[str, str]:
-        """exllamav3's converter stores a head of its own even where the config ties it."""
-        tied = {
-            key.removesuffix(".weight"): source for key, source in self.model.all_tied_weights_keys.items()
-        }
-        stored = [f"{path}.{kind}" in self.checkpoint for path in tied for kind in ("trellis", "weight")]
-        if self.reader.formats.exl3 and any(stored):
+        """As in transformers and exllamav3, a stored head that differs counts though it is tied."""
+        keys = self.model.all_tied_weights_keys
+        if any(self._is_its_own(name, source) for name, source in keys.items()):
             self.model.config.tie_word_embeddings = False
             self.model.all_tied_weights_keys = {}
             return {}
-        return tied
+        return {name.removesuffix(".weight"): source for name, source in keys.items()}
+
+    def _is_its_own(self, name: str, source: str) -> bool:
+        matrices, peek = self.reader.matrices, self.checkpoint.peek
+        is_copy = name in self.checkpoint and matrices.same_values(peek(name), peek(self.stored_name(source)))
+        return matrices.holds(name.removesuffix(".weight")) and not is_copy
 
     def _tie(self, path: str, source: str) -> None:
         module, weight = self.model.get_submodule(path), self.model.get_parameter(source)
-        if (name := f"{path}.weight") in self.checkpoint:
-            repeat = self.checkpoint.take(name, weight.shape, [weight.dtype, torch.float32])
-            if not torch.equal(repeat.to(weight), weight):
-                raise InvalidArgument(f"config.json ties tensor {name} to the embeddings, but it differs")
+        self.checkpoint.skip(f"{path}.weight")
         module.weight = weight
         self._load_tensors(module, f"{path}.")
 
@@ -250,12 +221,16 @@ class Loader:
             self._load_tensors(getattr(owner, name), f"{path}.", as_stored=isinstance(empty, RmsNorm))
 
     def _is_fp8(self, path: str) -> bool:
-        return self.checkpoint.peek(self.stored_name(f"{path}.weight")).dtype == torch.float8_e4m3fn
+        return self.checkpoint.peek(self.stored_name(f"{path}.weight")).dtype == "e4m3"
+
+    def stored(self, path: str, empty: Linear) -> _native.StoredMatrix:
+        name = self.stored_name(path)
+        return self.reader.matrices.matrix(
+            name, empty.out_features, empty.in_features, empty.bias is not None
+        )
 
     def linear(self, path: str, empty: Linear) -> Linear:
-        name = self.stored_name(path)
-        layer = self.reader.linear(name, empty.in_features, empty.out_features, empty.bias is not None)
-        return self.reader.placed(layer, path, self.device)
+        return self.reader.linear(self.stored(path, empty), path, self.device)
 
     def experts(self, path: str, empty: StackedExperts) -> nn.Module:
         count, hidden, intermediate = empty.down_proj.shape
@@ -269,7 +244,7 @@ class Loader:
         while len(rest):
             shard = f"{prefix}shard_{index}.{name}"
             rows = min([len(rest), *self.checkpoint.peek(shard).shape[:1]])
-            rest[:rows] = self.checkpoint.take(shard, (rows, *empty.shape[1:]), FLOAT_TYPES)
+            rest[:rows] = self.reader.tensor(shard, rest[:rows])
             index, rest = index + 1, rest[rows:]
         return table
 
@@ -278,13 +253,9 @@ class Loader:
         for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if not empty.is_meta:
                 continue
-            dtypes = FLOAT_TYPES if empty.is_floating_point() else [empty.dtype]
-            stored_name = self.stored_name(prefix + name)
             if self.stored_name(f"{prefix}shard_0.{name}") in self.checkpoint:
                 tensor = self._joined(self.stored_name(prefix), name, empty)
             else:
-                stored = self.checkpoint.take(stored_name, empty.shape, dtypes)
-                tensor = stored.to(
-                    self.device, stored.dtype if as_stored else self._dtype_for(empty), copy=True
-                )
+                stored = self.reader.tensor(self.stored_name(prefix + name), empty)
+                tensor = stored.to(self.device, stored.dtype if as_stored else self._dtype_for(empty))
             setattr(module, name, frozen(tensor) if isinstance(empty, nn.Parameter) else tensor)

@@ -13,6 +13,7 @@ from transformers.quantizers.auto import (
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.transformers.formats import require_loadable
 from samebits.transformers.loading import load, usable_device
@@ -46,7 +47,12 @@ class Exl3Quantizer(HfQuantizer):
         require_loadable(model.config)
         if not options.get("checkpoint_files"):
             raise InvalidArgument("an EXL3 model is loaded from safetensors files, not from a state_dict")
-        self._files = [Path(file) for file in options["checkpoint_files"]]
+        files = [Path(file) for file in options["checkpoint_files"]]
+        self._checkpoint = _native.Checkpoint(files[0].parent)
+        if others := set(files) - set(self._checkpoint.files()):
+            raise InvalidArgument(
+                f"an EXL3 model is loaded from model.safetensors or its shards, not {min(others)}"
+            )
         empty: dict[str, Any] = {
             "_modules": {},
             "all_tied_weights_keys": {},
@@ -62,7 +68,7 @@ class Exl3Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> PreTrainedModel:
         vars(model).update(vars(self).pop("_hidden"))
-        return load(model, self._files, self._device, quant=None)
+        return load(model, vars(self).pop("_checkpoint"), self._device, quant=None)
 
     def is_serializable(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-// The n-gram table in host memory.
+// The n-gram table on the host.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -20,7 +20,7 @@ namespace samebits {
 namespace {
 
 constexpr std::string_view kSubject = "n-gram table";
-constexpr std::size_t kCacheLine = 64;
+constexpr std::array kTableTypes{DType::f32, DType::bf16, DType::f16, DType::e4m3};
 
 // For checks only. A file may hold a shard at any address, and it is too large to move.
 TensorView as_if_aligned(TensorView shard) {
@@ -37,16 +37,33 @@ void advise_random_access(const TensorView& shard) {
   madvise(shard.as<std::byte>() + lead, (shard.span_bytes() - lead) / page * page, MADV_RANDOM);
 }
 
-void prefetch(const std::byte* row, std::size_t bytes) {
-  for (std::size_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(row + offset);
-  __builtin_prefetch(row + bytes - 1);
+NgramTable::Rows rows_in(std::vector<TensorView> shards) {
+  Checker check(kSubject);
+  check.require(!shards.empty(), "there are no shards");
+  const TensorView first = as_if_aligned(shards.front());
+  check.tensor("shard 0", first).dtype(kTableTypes).rank(2);
+  check.require(!first.device.is_cuda(), "the shards must be on the CPU");
+  std::vector<std::int64_t> ends;
+  for (const TensorView& stored : shards) {
+    const TensorView shard = as_if_aligned(stored);
+    const std::string name = fmt::format("shard {}", ends.size());
+    check.tensor(name, shard).dtype(first.dtype).shape({shard.shape[0], first.shape[1]}).matrix();
+    ends.push_back((ends.empty() ? 0 : ends.back()) + shard.shape[0]);
+  }
+  std::ranges::for_each(shards, advise_random_access);
+  return {first.dtype, ends.back(), first.shape[1],
+          [all = std::move(shards), ends](std::int64_t row, std::byte* out) {
+            const auto index = std::ranges::upper_bound(ends, row) - ends.begin();
+            const TensorView own = all[index].slice(0, row - ends[index] + all[index].shape[0], 1);
+            std::memcpy(out, own.data, own.span_bytes());
+          }};
 }
 
 // Turns rows of the table into Out.
 template <class Out>
 class RowConverter {
  public:
-  RowConverter(const TensorView& shard, float scale) : dtype_(shard.dtype), width_(shard.shape[1]) {
+  RowConverter(const NgramTable::Rows& rows, float scale) : dtype_(rows.dtype), width_(rows.width) {
     for (std::size_t code = 0; code < of_code_.size() && dtype_ == DType::e4m3; ++code) {
       of_code_[code] = narrow<Out>(widen(E4m3{static_cast<std::uint8_t>(code)}) * scale);
     }
@@ -87,37 +104,25 @@ class RowConverter {
 
 NgramTable::NgramTable(NgramScheme scheme, std::vector<TensorView> shards,
                        const std::optional<TensorView>& scale)
-    : scheme_(std::move(scheme)), shards_(std::move(shards)) {
+    : NgramTable(std::move(scheme), rows_in(std::move(shards)), scale) {}
+
+NgramTable::NgramTable(NgramScheme scheme, Rows rows, const std::optional<TensorView>& scale)
+    : scheme_(std::move(scheme)), rows_(std::move(rows)) {
   Checker check(kSubject);
-  check.require(!shards_.empty(), "there are no shards");
-  const TensorView first = as_if_aligned(shards_.front());
-  check.tensor("shard 0", first).dtype(std::array{DType::f32, DType::bf16, DType::f16, DType::e4m3}).rank(2);
-  check.require(!first.device.is_cuda(), "the shards must be on the CPU");
-  check.require(first.shape[1] > 0, "the shards have no columns");
-  for (const TensorView& stored : shards_) {
-    const TensorView shard = as_if_aligned(stored);
-    const std::string name = fmt::format("shard {}", ends_.size());
-    check.tensor(name, shard).dtype(first.dtype).shape({shard.shape[0], first.shape[1]}).matrix();
-    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + shard.shape[0]);
-  }
-  check_scheme(check, scheme_, ends_.back());
-  check.require(scale.has_value() == (first.dtype == DType::e4m3), "shards of {} {}", to_string(first.dtype),
+  check.require(std::ranges::count(kTableTypes, rows_.dtype) > 0, "the rows cannot be {}",
+                to_string(rows_.dtype));
+  check.require(rows_.width > 0, "the shards have no columns");
+  check_scheme(check, scheme_, rows_.count);
+  check.require(scale.has_value() == (rows_.dtype == DType::e4m3), "shards of {} {}", to_string(rows_.dtype),
                 scale ? "take no scale" : "need a scale");
   if (scale) {
     check.tensor("scale", *scale).dtype(kFloatTypes).shape({1});
+    check.require(!scale->device.is_cuda(), "the scale must be on the CPU");
     scale_ = load_float(scale->data, scale->dtype, 0);
   }
-  std::ranges::for_each(shards_, advise_random_access);
 }
 
-std::int64_t NgramTable::columns() const { return std::ssize(scheme_.sizes) * shards_.front().shape[1]; }
-
-const std::byte* NgramTable::address_of(std::int64_t row) const {
-  const auto index = std::ranges::upper_bound(ends_, row) - ends_.begin();
-  const TensorView& shard = shards_[index];
-  return shard.as<std::byte>() +
-         (row - ends_[index] + shard.shape[0]) * shard.strides[0] * size_of(shard.dtype);
-}
+std::int64_t NgramTable::columns() const { return std::ssize(scheme_.sizes) * rows_.width; }
 
 void NgramTable::look_up(const TensorView& contexts, const TensorView& out) const {
   Checker check(kSubject);
@@ -133,25 +138,16 @@ void NgramTable::look_up(const TensorView& contexts, const TensorView& out) cons
   const Matrix tokens = as_matrix(contexts);
   const Matrix target = as_matrix(out);
   const int heads = static_cast<int>(scheme_.sizes.size());
-  const std::int64_t width = shards_.front().shape[1];
-  const std::size_t row_bytes = width * size_of(shards_.front().dtype);
-  // Every row misses the cache, so a token's are all asked for while the token before it is converted.
-  const auto start_loading = [&](std::int64_t token) {
-    std::array<const std::byte*, NgramScheme::kMaxHeads> rows{};
-    for (int head = 0; head < heads; ++head) {
-      const std::int32_t row = hasher.row_of(tokens.row<std::int32_t>(token), head);
-      if (row >= 0) prefetch(rows[head] = address_of(row), row_bytes);
-    }
-    return rows;
-  };
   parallel_for(target.rows, rows_per_piece(target.columns), [&](std::int64_t first, std::int64_t end) {
+    std::vector<std::byte> stored(rows_.width * size_of(rows_.dtype));
     with_float_type(target.dtype, [&]<class Out>(Out) {
-      auto next = start_loading(first);
-      const RowConverter<Out> convert(shards_.front(), scale_);
+      const RowConverter<Out> convert(rows_, scale_);
       for (std::int64_t token = first; token < end; ++token) {
-        const auto rows = next;
-        if (token + 1 < end) next = start_loading(token + 1);
-        for (int head = 0; head < heads; ++head) convert(rows[head], target.row<Out>(token) + head * width);
+        for (int head = 0; head < heads; ++head) {
+          const std::int32_t row = hasher.row_of(tokens.row<std::int32_t>(token), head);
+          if (row >= 0) rows_.read(row, stored.data());
+          convert(row >= 0 ? stored.data() : nullptr, target.row<Out>(token) + head * rows_.width);
+        }
       }
     });
   });

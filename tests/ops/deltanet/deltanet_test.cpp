@@ -4,10 +4,10 @@
 #include <numeric>
 #include <random>
 
-#include "checkpoint/safetensors.hpp"
 #include "samebits/fp8.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
+#include "support/tensor_file.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -144,7 +144,7 @@ INSTANTIATE_TEST_SUITE_P(On, DeltaNets, ::testing::Bool(),
                          [](const auto& gpu) { return gpu.param ? "Gpu" : "Cpu"; });
 
 TEST_P(DeltaNets, AgreeWithTransformers) {
-  const SafetensorsFile file(data_path("deltanet/qwen3_5.safetensors"));
+  const TensorFile file(data_path("deltanet/qwen3_5.safetensors"));
   std::map<std::string, Tensor> t;
   for (const auto& [name, view] : file.tensors()) t.emplace(name, there(view));
   const int tokens = static_cast<int>(file.at("z").shape[0]);

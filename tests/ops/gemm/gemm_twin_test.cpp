@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
-#include "checkpoint/safetensors.hpp"
 #include "numerics/tensor_core.hpp"
 #include "reference/dense.hpp"
 #include "reference/fp8.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/fp8.hpp"
+#include "support/tensor_file.hpp"
 #include "support/tensors.hpp"
 #include "support/vectors.hpp"
 
@@ -76,7 +76,7 @@ Tensor narrowed(const std::vector<double>& values, DType dtype, const Dims& shap
 TEST(Fp8GemmTwin, EqualsCublasLtAndDeepGemm) {
   for (const auto& path : vector_files("fp8", "gemm_")) {
     SCOPED_TRACE(path.string());
-    const SafetensorsFile file(path);
+    const TensorFile file(path);
     const Call call{file.at("a"), file.at("a_scale"), file.at("b"), file.at("b_scale")};
     for (const char* name : {"cublaslt_f32", "cublaslt_bf16", "deepgemm_1d1d_f32", "deepgemm_bf16"}) {
       EXPECT_TRUE(same_bits(call.result(file.at(name).dtype), file.at(name))) << name;

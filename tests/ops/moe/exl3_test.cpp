@@ -87,7 +87,7 @@ INSTANTIATE_TEST_SUITE_P(Exl3MoeGpu, Exl3MoeOn, ::testing::Values(true));
 
 TEST_P(Exl3MoeOn, IsCloseToExllamav3) {
   SKIP_WITHOUT_FURTHER_VECTORS();
-  const SafetensorsFile file(further_vectors() / "exl3/moe.safetensors");
+  const TensorFile file(further_vectors() / "exl3/moe.safetensors");
   Layers layers;
   for (int expert = 0; expert < 8; ++expert) {
     for (const char* projection : {"gate", "up", "down"})

@@ -2,11 +2,11 @@
 
 #include <fmt/core.h>
 
-#include "checkpoint/safetensors.hpp"
 #include "numerics/gates.hpp"
 #include "samebits/router.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
+#include "support/tensor_file.hpp"
 #include "support/vectors.hpp"
 
 namespace samebits::testing {
@@ -218,7 +218,7 @@ TEST_P(Router, MatchesTransformers) {
       {"topk_sigmoid_e16_k1", {.scoring = sigmoid, .renormalize = false}}};
   for (auto [name, op] : kinds) {
     SCOPED_TRACE(name);
-    const SafetensorsFile file(further_vectors() / "router" / (name + ".safetensors"));
+    const TensorFile file(further_vectors() / "router" / (name + ".safetensors"));
     op.logits = file.at("logits");
     if (file.contains("bias")) op.bias = file.at("bias");
     if (file.contains("tid2eid")) op.hash = {file.at("tid2eid"), file.at("token_ids")};

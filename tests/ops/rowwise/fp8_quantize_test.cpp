@@ -2,11 +2,11 @@
 
 #include <fmt/core.h>
 
-#include "checkpoint/safetensors.hpp"
 #include "ops/rowwise/quantize/op.hpp"
 #include "ops/rowwise/quantize/order.hpp"
 #include "samebits/fp8.hpp"
 #include "support/row_ops.hpp"
+#include "support/tensor_file.hpp"
 
 namespace samebits::testing {
 namespace {
@@ -56,7 +56,7 @@ void expect_near_reference(const TensorView& x, const Quantized& got, std::size_
 }
 
 TEST(Fp8Quantize, EqualsRecordedVectors) {
-  const SafetensorsFile file(data_path("fp8/quant_m32_k1024.safetensors"));
+  const TensorFile file(data_path("fp8/quant_m32_k1024.safetensors"));
   for (const std::string suffix : {"", "_ue8m0"}) {
     const Quantized got = quantize(file.at("x"), !suffix.empty());
     EXPECT_TRUE(same_bits(got.q, file.at("q" + suffix)));
@@ -165,7 +165,7 @@ TEST(CorrectedQuotient, RoundsLikeDivisionAtTheEndsOfTheRange) {
 TEST(Fp8QuantizeGpu, VariantsMatchTwinOnRecordedInputs) {
   SKIP_WITHOUT_GPU();
   std::set<std::string_view> ran;
-  const SafetensorsFile file(data_path("fp8/quant_m32_k1024.safetensors"));
+  const TensorFile file(data_path("fp8/quant_m32_k1024.safetensors"));
   for (const bool ue8m0 : {false, true}) {
     expect_kernels_match_twin(
         {file.at("x"), poisoned(DType::e4m3, {32, 1024}), poisoned(DType::f32, {32, 8})},

@@ -1,12 +1,12 @@
 #include "reference/top_k.hpp"
 
-#include "checkpoint/safetensors.hpp"
 #include "core/portable.hpp"
 #include "core/stream.hpp"
 #include "families/select/top_k_scores.hpp"
 #include "samebits/top_k.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
+#include "support/tensor_file.hpp"
 #include "support/vectors.hpp"
 
 namespace samebits::testing {
@@ -79,7 +79,7 @@ TEST_P(TopKs, MatchesTheReferenceOnHardRowsOfEachType) {
 
 TEST_P(TopKs, SelectsTheBlocksOfAQsaLayer) {
   SKIP_WITHOUT_FURTHER_VECTORS();
-  const SafetensorsFile file(further_vectors() / "qsa" / "qsa.safetensors");
+  const TensorFile file(further_vectors() / "qsa" / "qsa.safetensors");
   std::vector<std::int32_t> visible_blocks;
   for (const double position : values_of(file.at("pos")))
     visible_blocks.push_back((static_cast<std::int32_t>(position) + 1) / 4);

@@ -1,12 +1,12 @@
 #include <sys/mman.h>
 
-#include "checkpoint/safetensors.hpp"
 #include "core/dry_run.hpp"
 #include "numerics/tensor_core.hpp"
 #include "ops/attention/indexer/layer.hpp"
 #include "samebits/norm.hpp"
 #include "samebits/rope.hpp"
 #include "samebits/top_k.hpp"
+#include "support/tensor_file.hpp"
 #include "support/vectors.hpp"
 
 namespace samebits::testing {
@@ -41,7 +41,7 @@ void expect_within_bf16_rounding(const TensorView& got_view, const TensorView& s
 
 TEST_P(Indexer, EachStageMatchesTransformers) {
   SKIP_WITHOUT_FURTHER_VECTORS();
-  const SafetensorsFile file(further_vectors() / "qsa/qsa.safetensors");
+  const TensorFile file(further_vectors() / "qsa/qsa.safetensors");
   IndexLayer layer(device(), {});
   layer.q_weight = layer.hold(file.at("q_layernorm.weight"));
   layer.k_weight = layer.hold(file.at("k_layernorm.weight"));

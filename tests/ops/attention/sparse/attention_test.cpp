@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "checkpoint/safetensors.hpp"
 #include "ops/attention/batch.hpp"
 #include "samebits/sparse_attention.hpp"
 #include "samebits/token_lists.hpp"
 #include "support/on_device.hpp"
+#include "support/tensor_file.hpp"
 #include "support/vectors.hpp"
 
 namespace samebits::testing {
@@ -126,12 +126,12 @@ class SparseVectors : public Sparse {
   void SetUp() override {
     Sparse::SetUp();
     SKIP_WITHOUT_FURTHER_VECTORS();
-    file_ = std::make_unique<SafetensorsFile>(further_vectors() / "qsa/qsa.safetensors");
+    file_ = std::make_unique<TensorFile>(further_vectors() / "qsa/qsa.safetensors");
   }
   [[nodiscard]] Tensor stored(const std::string& name) const { return there(file_->at(name)); }
 
  private:
-  std::unique_ptr<SafetensorsFile> file_;
+  std::unique_ptr<TensorFile> file_;
 };
 INSTANTIATE_TEST_SUITE_P(SparseTwin, SparseVectors, ::testing::Values(false));
 INSTANTIATE_TEST_SUITE_P(SparseGpu, SparseVectors, ::testing::Values(true));

@@ -21,16 +21,16 @@ Tensor repeated(const TensorView& view, std::int64_t times) {
 }
 
 void for_each_recording(const Check& check) {
-  const auto check_one = [&](const SafetensorsFile& file, const std::string& width, const auto& codebook) {
+  const auto check_one = [&](const TensorFile& file, const std::string& width, const auto& codebook) {
     const std::string name = fmt::format("b{}.{}.q", width, codebook.first);
     SCOPED_TRACE(name);
     check(repeated(file.at("b" + width + ".trellis"), 8), codebook.second, repeated(file.at(name), 8));
   };
-  const SafetensorsFile whole(data_path("exl3/reconstruct.safetensors"));
+  const TensorFile whole(data_path("exl3/reconstruct.safetensors"));
   for (int bits = 1; bits <= 8; ++bits) {
     for (const auto& codebook : kExl3Codebooks) check_one(whole, std::to_string(bits), codebook);
   }
-  const SafetensorsFile half(data_path("exl3/halfbit.safetensors"));
+  const TensorFile half(data_path("exl3/halfbit.safetensors"));
   for (const char* width : {"1_5", "2_5", "3_5"}) check_one(half, width, kExl3Codebooks.back());
 }
 
@@ -77,7 +77,7 @@ void expect_views_decode(Device device) {
 }
 
 TEST(Exl3Reference, HasTheRecordedCodebooks) {
-  const SafetensorsFile file(data_path("exl3/codebooks.safetensors"));
+  const TensorFile file(data_path("exl3/codebooks.safetensors"));
   for (const auto& [name, codebook] : kExl3Codebooks) {
     std::vector<double> values(1 << 16);
     for (std::uint32_t state = 0; state < values.size(); ++state) {

@@ -21,7 +21,7 @@ Exl3Layer Exl3Layer::random(std::int64_t k, std::int64_t n, double bits, Exl3Cod
   return layer;
 }
 
-Exl3Layer Exl3Layer::stored(const SafetensorsFile& file, const std::string& prefix) {
+Exl3Layer Exl3Layer::stored(const TensorFile& file, const std::string& prefix) {
   const auto read = [&](const std::string& name) {
     return Tensor::copy_of(file.at(prefix + name), Device::cpu());
   };

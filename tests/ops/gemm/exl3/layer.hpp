@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
 #include "samebits/exl3.hpp"
+#include "support/tensor_file.hpp"
 #include "support/tensors.hpp"
 
 namespace samebits::testing {
@@ -28,7 +28,7 @@ struct Exl3Layer {
   // Any bit pattern is a valid trellis.
   static Exl3Layer random(std::int64_t k, std::int64_t n, double bits, Exl3Codebook codebook,
                           float suh_deviation = 0.02F, std::uint64_t seed = 0);
-  static Exl3Layer stored(const SafetensorsFile& file, const std::string& prefix);
+  static Exl3Layer stored(const TensorFile& file, const std::string& prefix);
 
   [[nodiscard]] Exl3Layer on(Device device) const;
   [[nodiscard]] Exl3Linear op(const TensorView& x, const TensorView& out) const;

@@ -27,7 +27,7 @@ INSTANTIATE_TEST_SUITE_P(Exl3Twin, Exl3Layers, ::testing::Values(false));
 INSTANTIATE_TEST_SUITE_P(Exl3Gpu, Exl3Layers, ::testing::Values(true));
 
 TEST_P(Exl3Layers, AreCloseToFloat64AndToExllamav3) {
-  const SafetensorsFile file(data_path("exl3/linear.safetensors"));
+  const TensorFile file(data_path("exl3/linear.safetensors"));
   for (int index = 0; index < 8; ++index) {
     const std::string name = fmt::format("c{}", index);
     const Exl3Layer layer = Exl3Layer::stored(file, name);

@@ -1,0 +1,50 @@
+#include "bench/model_shape.hpp"
+
+#include "samebits/indexer.hpp"
+
+namespace samebits::bench {
+
+Json ModelShape::config() const {
+  Json config{
+      {"model_type", architecture},
+      {"num_hidden_layers", layers},
+      {"vocab_size", vocabulary},
+      {"hidden_size", hidden},
+      {"intermediate_size", intermediate},
+      {"num_attention_heads", heads},
+      {"num_key_value_heads", kv_heads},
+      {"head_dim", head_size},
+      {"max_position_embeddings", rope.positions},
+      {"rope_theta", rope.theta},
+      {"partial_rotary_factor", static_cast<double>(rope.rotary_size) / static_cast<double>(head_size)}};
+  if (mixture.experts > 0) {
+    config.update({{"num_experts", mixture.experts},
+                   {"num_experts_per_tok", mixture.experts_per_token},
+                   {"moe_intermediate_size", mixture.intermediate},
+                   {"shared_expert_intermediate_size", mixture.shared_intermediate},
+                   {"mlp_only_layers",
+                    std::set<std::uint64_t>(mixture.dense_layers.begin(), mixture.dense_layers.end())},
+                   {"norm_topk_prob", true}});
+  }
+  for (std::int64_t layer = 0; layer < layers; ++layer)
+    config["layer_types"].push_back(delta_net.layers.contains(layer) ? "linear_attention" : "full_attention");
+  if (is_hybrid())
+    config.update(
+        {{"linear_num_key_heads", delta_net.key_heads}, {"linear_num_value_heads", delta_net.value_heads}});
+  if (hyper_rank > 0) {
+    config.update({{"indexer_n_heads", kIndexHeads},
+                   {"indexer_kv_heads", 1},
+                   {"indexer_head_dim", kIndexHeadSize},
+                   {"indexer_compress_ratio", kIndexBlockTokens},
+                   {"indexer_budget", indexer_blocks * kIndexBlockTokens},
+                   {"hc_lowrank", hyper_rank},
+                   {"output_gate_type", "sigmoid"},
+                   {"ple_embed_dim", ngrams.width},
+                   {"eos_token_id", 0}});
+  }
+  for (const std::int64_t layer : ngrams.layers) config["ple_layer_ids"].push_back(layer + 1);
+  config.update(options);
+  return config;
+}
+
+}  // namespace samebits::bench

@@ -1,0 +1,65 @@
+#include "formats/input.hpp"
+
+#include "samebits/fp8.hpp"
+#include "samebits/fused.hpp"
+
+namespace samebits {
+
+void complete(OpRunner& execute, const Input& input) {
+  if (!input.forms.quantized) return;
+  execute(
+      Fp8Quantize{.x = input.plain, .q = input.values, .scale = input.scales, .ue8m0 = input.forms.ue8m0});
+}
+
+void produce(OpRunner& execute, RmsNorm op, const Input& input) {
+  op.out = input.plain;
+  if (!input.forms.quantized) return execute(op);
+  execute(RmsNormQuantize{.x = op.x,
+                          .weight = op.weight,
+                          .q = input.values,
+                          .scale = input.scales,
+                          .delta = op.delta,
+                          .out = input.forms.plain ? std::optional(op.out) : std::nullopt,
+                          .normed_dtype = op.out.dtype,
+                          .epsilon = op.epsilon,
+                          .ue8m0 = input.forms.ue8m0});
+}
+
+void produce(OpRunner& execute, SwiGlu op, const Input& input) {
+  if (input.forms.plain) {
+    op.out = input.plain;
+    execute(op);
+    return complete(execute, input);
+  }
+  execute(SwiGluQuantize{.gate = op.gate,
+                         .up = op.up,
+                         .q = input.values,
+                         .scale = input.scales,
+                         .activation = op.activation,
+                         .ue8m0 = input.forms.ue8m0});
+}
+
+void produce(OpRunner& execute, OutputGate op, const Input& input) {
+  if (input.forms.plain) {
+    op.out = input.plain.reshape(op.attended.shape);
+    execute(op);
+    return complete(execute, input);
+  }
+  execute(OutputGateQuantize{.attended = op.attended,
+                             .gate = op.gate,
+                             .q = input.values,
+                             .scale = input.scales,
+                             .ue8m0 = input.forms.ue8m0});
+}
+
+void produce(OpRunner& execute, GatedDeltaNet op, const Input& input) {
+  op.output = {.normed_dtype = input.plain.dtype, .ue8m0 = input.forms.ue8m0};
+  if (input.forms.plain) op.output.out = input.plain;
+  if (input.forms.quantized) {
+    op.output.q = input.values;
+    op.output.scale = input.scales;
+  }
+  execute(op);
+}
+
+}  // namespace samebits

@@ -1,0 +1,138 @@
+#include "layers/attention.hpp"
+
+#include <fmt/core.h>
+
+#include <vector>
+
+#include "layers/rope.hpp"
+#include "samebits/attention.hpp"
+#include "samebits/fused.hpp"
+#include "samebits/sparse_attention.hpp"
+
+namespace samebits {
+namespace {
+
+class Attention final : public Sublayer {
+ public:
+  Attention(const Scope& module, const AttentionConfig& config) : config_(config) {
+    const WeightLoader& weights = module.weights;
+    Layout::Scratch scratch(module.layout());
+    std::vector<WeightLoader::Module> inputs{{module.name("q_proj"), k_column(), config.qkv_bias},
+                                             {module.name("k_proj"), kv_size(), config.qkv_bias},
+                                             {module.name("v_proj"), kv_size(), config.qkv_bias}};
+    if (config.indexer) {
+      inputs.push_back(Indexer::projection(module / "indexer"));
+      indexer_.emplace(module / "indexer", *config.indexer, scratch);
+    }
+    in_ = weights.linear(inputs, module.sizes.hidden);
+    if (config.qk_norm) {
+      q_norm_ = weights.vector(module.name("q_norm.weight"), {config.head_size}, config.qk_norm->adds_one);
+      k_norm_ = weights.vector(module.name("k_norm.weight"), {config.head_size}, config.qk_norm->adds_one);
+    }
+    out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden, config.out_bias}},
+                          config.heads * config.head_size);
+    // Old checkpoints store these, though they follow from the config.
+    weights.ignore(module.name("rotary_emb.inv_freq"));
+
+    const auto pages = [config](const CacheShape& cache) {
+      return Dims{cache.pages, cache.page_size, config.kv_heads, config.head_size};
+    };
+    keys_ = module.layout().cache(module.name("keys"), weights.dtype(), pages);
+    values_ = module.layout().cache(module.name("values"), weights.dtype(), pages);
+    rope_table_ = declare_rope_table(module.layout(), config.rope);
+    projected_ = scratch.take(weights.dtype(), in_.outputs());
+    attended_ = scratch.take(weights.dtype(), config.heads * config.head_size);
+  }
+
+  [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+
+  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+    const Batch& batch = pass.batch;
+    const TensorView projected = pass[projected_];
+    const TensorView attended = pass[attended_];
+    const std::int64_t size = config_.head_size;
+    const TensorView q_and_gate = heads_of(projected, 0, config_.heads, k_column() / config_.heads);
+    const TensorView q = q_and_gate.slice(2, 0, size);
+    const TensorView heads = heads_of(attended, 0, config_.heads, size);
+    const auto gate = config_.gated ? std::optional(q_and_gate.slice(2, size, size)) : std::nullopt;
+
+    in_.multiply(pass.execute, x, projected);
+    pass.execute(RopeCacheWrite{.q = q,
+                                .k = heads_of(projected, k_column(), config_.kv_heads, size),
+                                .v = heads_of(projected, k_column() + kv_size(), config_.kv_heads, size),
+                                .positions = batch.positions,
+                                .table = pass[rope_table_],
+                                .slots = batch.slots,
+                                .k_cache = pass[keys_],
+                                .v_cache = pass[values_],
+                                .q_norm = q_norm_,
+                                .k_norm = k_norm_,
+                                .epsilon = config_.qk_norm.value_or(NormConfig{}).epsilon});
+    if (indexer_) {
+      const std::int64_t own_columns = k_column() + 2 * kv_size();
+      const Indexer::Lists lists =
+          indexer_->choose(pass, projected.slice(1, own_columns, projected.shape[1] - own_columns),
+                           pass[rope_table_], pass[keys_]);
+      pass.execute(SparseAttention{.queries = {.q = q,
+                                               .k_cache = pass[keys_],
+                                               .v_cache = pass[values_],
+                                               .slots = lists.slots,
+                                               .counts = lists.counts},
+                                   .out = heads,
+                                   .gate = gate});
+      return out_.apply(pass, attended, out);
+    }
+    pass.execute(PagedAttention{.q = q,
+                                .k_cache = pass[keys_],
+                                .v_cache = pass[values_],
+                                .qo_indptr = batch.qo_indptr,
+                                .kv_indptr = batch.kv_indptr,
+                                .kv_indices = batch.kv_indices,
+                                .kv_last_page_len = batch.kv_last_page_len,
+                                .out = heads,
+                                .max_kv_length = batch.max_kv_length});
+    if (!gate) return out_.apply(pass, attended, out);
+    out_.apply_after(pass, OutputGate{.attended = heads, .gate = *gate}, attended, out);
+  }
+
+ private:
+  [[nodiscard]] std::int64_t k_column() const {
+    return config_.heads * config_.head_size * (config_.gated ? 2 : 1);
+  }
+  [[nodiscard]] std::int64_t kv_size() const { return config_.kv_heads * config_.head_size; }
+
+  AttentionConfig config_;
+  Linear in_;  // Queries with their gates, keys, values, and the indexer's.
+  std::optional<TensorView> q_norm_;
+  std::optional<TensorView> k_norm_;
+  std::optional<Indexer> indexer_;
+  Linear out_;
+  CacheHandle keys_;
+  CacheHandle values_;
+  CacheHandle rope_table_;
+  ScratchHandle projected_;
+  ScratchHandle attended_;
+};
+
+}  // namespace
+
+AttentionConfig AttentionConfig::take(Config& config, const ModelSizes& sizes, const Defaults& defaults) {
+  const std::int64_t heads = config.size("num_attention_heads");
+  // transformers reads null as "no groups", whatever the class's default.
+  const char* key = "num_key_value_heads";
+  const std::int64_t kv_heads =
+      config.size(key, config.is_null(key) ? heads : defaults.kv_heads.value_or(heads));
+  if (heads % kv_heads != 0)
+    config.refuse_option(key, fmt::format("= {} does not divide the {} heads", kv_heads, heads));
+  const std::int64_t implied = defaults.head_size.value_or(sizes.hidden / heads);
+  const auto head_size = config.one_of("head_dim", {64, 128, 256}, implied).get<std::int64_t>();
+  config.means("head_dim", head_size);
+  return {heads, kv_heads, head_size,
+          take_rope(config, sizes.context_limit, head_size, defaults.partial_rotary_factor)};
+}
+
+std::unique_ptr<Sublayer> attention(const Scope& module, const AttentionConfig& config) {
+  return std::make_unique<Attention>(module, config);
+}
+
+}  // namespace samebits

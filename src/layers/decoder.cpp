@@ -1,0 +1,157 @@
+#include "layers/decoder.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "samebits/embedding.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr const char* kHead = "lm_head";
+
+// transformers loads a model from the weights of its base class, and a text model from those of its wrapper.
+std::vector<std::string> possible_roots(const ModelConfig& config) {
+  if (config.multimodal) return {"model.", "model.language_model.", "language_model.", ""};
+  return {"model.", ""};
+}
+
+std::string find_root(const ModelConfig& config, const StoredTensors& checkpoint) {
+  const CheckpointReader reader(checkpoint);
+  for (const std::string& root : possible_roots(config)) {
+    if (!reader.untaken(root + "layers.0.").empty()) return root;
+  }
+  return possible_roots(config).front();
+}
+
+// Of two tied tensors, a checkpoint may have kept either.
+std::string find_embeddings(const ModelConfig& config, const StoredTensors& checkpoint,
+                            const std::string& root) {
+  const CheckpointReader reader(checkpoint);
+  const bool only_head =
+      reader.untaken(root + "embed_tokens.").empty() && reader.holds(fmt::format("{}.weight", kHead));
+  return config.tied_head && only_head ? kHead : root + "embed_tokens";
+}
+
+}  // namespace
+
+void embed_into_residual(const Forward& pass, const TensorView& table) {
+  pass.execute(Embedding{.ids = pass.batch.ids, .table = table, .out = pass.residual});
+}
+
+Decoder::Decoder(ModelConfig config, StoredTensors checkpoint, const Options& options)
+    : config_(std::move(config)),
+      checkpoint_(std::move(checkpoint)),
+      root_(find_root(config_, checkpoint_)),
+      embeddings_(find_embeddings(config_, checkpoint_, root_)),
+      formats_(config_.scheme, Formats::dtype_of_embeddings(CheckpointReader(checkpoint_), embeddings_),
+               options.quantizes),
+      storage_(options.device) {
+  load(options);
+}
+
+void Decoder::load(const Options& options) {
+  CheckpointReader reader(checkpoint_);
+  std::size_t total_bytes = 0;
+  for (const auto& [name, tensor] : checkpoint_) total_bytes += tensor.bytes();
+  const auto report = [&] {
+    if (options.on_progress) options.on_progress(reader.taken_bytes(), total_bytes);
+  };
+  Writer writer(device());
+  const WeightLoader weights{reader, formats_, {storage_, writer, slots_, report}, layout_, formats_used_};
+
+  // A trainer may have loaded another class than the one that saved the checkpoint.
+  for (const std::string& other : possible_roots(config_)) slots_.add_prefix_alias(other, root_);
+  weights.ignore(root_ + "rotary_emb.inv_freq");
+  for (const char* unused : {"model.visual.", "model.language_model.visual.", "visual.", "mtp."}) {
+    if (config_.multimodal)
+      std::ranges::for_each(reader.untaken(unused), [&](const auto& name) { weights.ignore(name); });
+  }
+
+  load_embeddings_and_head(weights);
+  std::size_t kept_bytes = storage_.bytes();
+  for (std::int64_t index = 0; index < sizes().layers; ++index) {
+    LoadedLayer loaded = load_layer(weights, index);
+    for (const auto& step : loaded.layer.steps) {
+      if (LookUp own = step->look_up()) look_ups_.push_back(std::move(own));
+    }
+    // There must still be room to read the next one.
+    const std::size_t bytes = loaded.weights.bytes();
+    const bool is_kept = kept_bytes + 2 * bytes <= options.budget;
+    kept_bytes += is_kept ? bytes : 0;
+    layers_.push_back(is_kept ? std::optional(std::move(loaded)) : std::nullopt);
+  }
+  before_head_ = config_.blueprint.before_head({weights, sizes(), root_});
+  reader.finish();
+  synchronize(device());
+  report();
+}
+
+// As in transformers and exllamav3, a stored head that is not the embeddings counts even if the config ties
+// them.
+void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
+  const std::string table_name = embeddings_name();
+  const std::string head_name = fmt::format("{}.weight", kHead);
+  head_ = weights.table(embeddings_, sizes().vocabulary, sizes().hidden);
+  table_ = *head_.plain_matrix();
+  const bool is_copy = config_.tied_head && weights.checkpoint.holds(head_name) &&
+                       same_values(checkpoint_.at(table_name), checkpoint_.at(head_name), dtype());
+  if (is_copy) weights.checkpoint.skip(head_name);
+  if (!config_.tied_head || formats_.holds(weights.checkpoint, {kHead})) {
+    head_ =
+        weights.linear({{.name = kHead, .outputs = sizes().vocabulary, .as_stored = true}}, sizes().hidden);
+    return;
+  }
+  for (const std::string& name : {head_name, root_ + "embed_tokens.weight"})
+    slots_.add_alias(name, table_name);
+}
+
+Decoder::LoadedLayer Decoder::load_layer(const WeightLoader& shared, std::int64_t index) const {
+  Storage storage(device());
+  const Placer& placer = shared.placer;
+  const WeightLoader weights{shared.checkpoint,
+                             formats_,
+                             {storage, placer.writer, placer.slots, placer.after_write},
+                             shared.layout,
+                             shared.formats_used};
+  Layer layer = config_.blueprint.layer({weights, sizes(), fmt::format("{}layers.{}.", root_, index)}, index);
+  return {std::move(storage), std::move(layer)};
+}
+
+// It shares nothing that it writes, since several threads may be at it.
+Decoder::LoadedLayer Decoder::load_layer_again(std::int64_t index) const {
+  CheckpointReader reader(checkpoint_);
+  Storage unused(device());
+  Writer writer(device());
+  Slots slots;
+  Layout layout = layout_;
+  std::set<std::string_view> formats_used;
+  return load_layer({reader, formats_, {unused, writer, slots}, layout, formats_used}, index);
+}
+
+std::int64_t Decoder::layers_left_in_files() const {
+  return std::ranges::count_if(layers_, [](const auto& layer) { return !layer; });
+}
+
+void Decoder::look_up(const TensorView& contexts, const TensorView& looked_up) const {
+  for (const LookUp& one : look_ups_) one(contexts, looked_up);
+}
+
+TensorView Decoder::forward(Forward& pass) const {
+  config_.blueprint.embed(pass, table_);
+  for (std::int64_t index = 0; index < sizes().layers; ++index) {
+    const auto run_steps = [&](const LoadedLayer& loaded) {
+      for (const auto& step : loaded.layer.steps) step->run(pass);
+    };
+    const std::optional<LoadedLayer>& kept = layers_[index];
+    kept ? run_steps(*kept) : run_steps(load_layer_again(index));
+    pass.end_layer(index);
+  }
+  before_head_->run(pass, pass.input(pass.normed, {.plain = true}));
+  pass.joined();
+  return pass.normed;
+}
+
+}  // namespace samebits

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layers/blueprint.hpp"
+
+namespace samebits {
+
+// A blueprint with its weights: embeddings, layers and a head, written once in ops for every device.
+class Decoder {
+ public:
+  struct Options {
+    Device device;
+    bool quantizes = false;
+    // The most bytes of weights to keep. A layer beyond that is read again for each pass, on the CPU only.
+    std::size_t budget = SIZE_MAX;
+    std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
+  };
+
+  Decoder(ModelConfig config, StoredTensors checkpoint, const Options& options);
+  // Its layers refer to its formats.
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] const ModelSizes& sizes() const { return config_.blueprint.sizes; }
+  [[nodiscard]] Device device() const { return storage_.device(); }
+  // Of the activations between ops, and of the cache.
+  [[nodiscard]] DType dtype() const { return formats_.dense().dtype(); }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] bool uses(std::string_view format) const { return formats_used_.contains(format); }
+  [[nodiscard]] std::string embeddings_name() const { return embeddings_ + ".weight"; }
+  // The one that was loaded, whatever has been updated since.
+  [[nodiscard]] const StoredTensors& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] std::int64_t layers_left_in_files() const;
+  // They lead nowhere for such layers.
+  [[nodiscard]] const Slots& slots() const { return slots_; }
+
+  // The host's part of a pass: see LookUp.
+  void look_up(const TensorView& contexts, const TensorView& looked_up) const;
+  // Adds the batch to the cache, and returns its rows as the head takes them.
+  TensorView forward(Forward& pass) const;
+  // `hidden` is any run of such rows.
+  void logits(const Forward& pass, const TensorView& hidden, const TensorView& out) const {
+    head_.apply(pass, hidden, out);
+  }
+
+ private:
+  struct LoadedLayer {
+    Storage weights;
+    Layer layer;
+  };
+
+  void load(const Options& options);
+  void load_embeddings_and_head(const WeightLoader& weights);
+  [[nodiscard]] LoadedLayer load_layer(const WeightLoader& shared, std::int64_t index) const;
+  [[nodiscard]] LoadedLayer load_layer_again(std::int64_t index) const;
+
+  ModelConfig config_;
+  StoredTensors checkpoint_;
+  std::string root_;        // What the names of the embeddings and the layers start with.
+  std::string embeddings_;  // The module that holds the table.
+  Formats formats_;
+  std::set<std::string_view> formats_used_;
+  Layout layout_;
+  Slots slots_;
+
+  Storage storage_;
+  TensorView table_;
+  std::vector<LookUp> look_ups_;
+  std::vector<std::optional<LoadedLayer>> layers_;
+  std::unique_ptr<Connection> before_head_;
+  Linear head_;
+};
+
+}  // namespace samebits

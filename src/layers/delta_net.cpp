@@ -1,0 +1,104 @@
+#include "layers/delta_net.hpp"
+
+#include <fmt/core.h>
+
+namespace samebits {
+namespace {
+
+class DeltaNet final : public Sublayer {
+ public:
+  DeltaNet(const Scope& module, const DeltaNetConfig& config) : config_(config) {
+    const WeightLoader& weights = module.weights;
+    const std::int64_t heads = config.value_heads;
+    in_ = weights.linear({{module.name("in_proj_qkv"), channels()},
+                          {module.name("in_proj_z"), value_size()},
+                          {.name = module.name("in_proj_b"), .outputs = heads, .as_stored = true},
+                          {.name = module.name("in_proj_a"), .outputs = heads, .as_stored = true}},
+                         module.sizes.hidden);
+    conv_ = weights.vector(module.name("conv1d.weight"), {channels(), 1, kConvTaps})
+                .reshape({channels(), kConvTaps});
+    a_log_ = weights.vector(module.name("A_log"), {heads});
+    dt_bias_ = weights.vector(module.name("dt_bias"), {heads});
+    norm_ = weights.vector(module.name("norm.weight"), {kDeltaHeadSize});
+    out_ = weights.linear({{module.name("out_proj"), module.sizes.hidden}}, value_size());
+
+    matrices_ = module.layout().cache(module.name("matrices"), DType::f32, [heads](const CacheShape& cache) {
+      return delta_matrices_shape(cache.states, heads);
+    });
+    history_ =
+        module.layout().cache(module.name("history"), weights.dtype(), [config](const CacheShape& cache) {
+          return delta_history_shape(cache.states, config.key_heads, config.value_heads, cache.max_drafts);
+        });
+    Layout::Scratch scratch(module.layout());
+    projected_ = scratch.take(weights.dtype(), in_.outputs());
+    mixed_ = scratch.take(weights.dtype(), value_size());
+  }
+
+  [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+
+  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+    const Batch& batch = pass.batch;
+    const TensorView projected = pass[projected_];
+    const std::int64_t heads = config_.value_heads;
+    const std::int64_t b_column = channels() + value_size();
+    in_.multiply(pass.execute, x, projected);
+    const GatedDeltaNet mix{.qkv = projected.slice(1, 0, channels()),
+                            .z = projected.slice(1, channels(), value_size()),
+                            .a = projected.slice(1, b_column + heads, heads),
+                            .b = projected.slice(1, b_column, heads),
+                            .conv_weight = conv_,
+                            .a_log = a_log_,
+                            .dt_bias = dt_bias_,
+                            .norm_weight = norm_,
+                            .qo_indptr = batch.qo_indptr,
+                            .positions = batch.positions,
+                            .states = batch.states,
+                            .settled_before = batch.settled_before,
+                            .settled_after = batch.settled_after,
+                            .matrices = pass[matrices_],
+                            .history = pass[history_],
+                            .gate = config_.gate,
+                            .epsilon = config_.epsilon};
+    out_.apply_after(pass, mix, pass[mixed_], out);
+  }
+
+ private:
+  // Queries, keys and values, which pass through the convolution.
+  [[nodiscard]] std::int64_t channels() const {
+    return 2 * config_.key_heads * kDeltaHeadSize + value_size();
+  }
+  [[nodiscard]] std::int64_t value_size() const { return config_.value_heads * kDeltaHeadSize; }
+
+  DeltaNetConfig config_;
+  Linear in_;
+  TensorView conv_;
+  TensorView a_log_;
+  TensorView dt_bias_;
+  TensorView norm_;
+  Linear out_;
+  CacheHandle matrices_;
+  CacheHandle history_;
+  ScratchHandle projected_;
+  ScratchHandle mixed_;
+};
+
+}  // namespace
+
+DeltaNetConfig DeltaNetConfig::take(Config& config, float epsilon) {
+  const DeltaNetConfig net{config.size("linear_num_key_heads", 16), config.size("linear_num_value_heads", 32),
+                           epsilon};
+  if (net.value_heads % net.key_heads != 0) {
+    config.refuse_option("linear_num_key_heads", fmt::format("= {} does not divide the {} value heads",
+                                                             net.key_heads, net.value_heads));
+  }
+  config.allow_only("linear_key_head_dim", kDeltaHeadSize);
+  config.allow_only("linear_value_head_dim", kDeltaHeadSize);
+  config.allow_only("linear_conv_kernel_dim", kConvTaps);
+  return net;
+}
+
+std::unique_ptr<Sublayer> delta_net(const Scope& module, const DeltaNetConfig& config) {
+  return std::make_unique<DeltaNet>(module, config);
+}
+
+}  // namespace samebits

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "checkpoint/config.hpp"
+#include "layers/layer.hpp"
+
+namespace samebits {
+
+// down(silu(gate(x)) * up(x)).
+struct MlpConfig {
+  std::int64_t intermediate = 0;
+  bool has_bias = false;
+
+  static MlpConfig take(Config& config) { return {config.size("intermediate_size")}; }
+};
+
+std::unique_ptr<Sublayer> mlp(const Scope& module, const MlpConfig& config);
+// As a part of another sublayer, whose scratch it continues.
+std::unique_ptr<Sublayer> mlp(const Scope& module, const MlpConfig& config, Layout::Scratch& scratch);
+
+}  // namespace samebits

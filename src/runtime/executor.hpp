@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/op_runner.hpp"
+#include "samebits/moe.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+class Executor;
+
+// Watches a pass, or meddles with it. What it hands to the executor is captured in graphs with the rest.
+class Hook {
+ public:
+  virtual ~Hook() = default;
+
+  // It may throw, to abandon the work.
+  virtual void before_op() {}
+  // These two may point the views elsewhere.
+  virtual void before_experts(Executor& /*execute*/, MoeTokens& /*tokens*/) {}
+  virtual void on_layer_output(Executor& /*execute*/, std::int64_t /*layer*/, TensorView& /*output*/) {}
+  // Once that output has joined the residual.
+  virtual void after_layer(Executor& /*execute*/, std::int64_t /*layer*/, const TensorView& /*residual*/) {}
+};
+
+// Runs a model's ops in order on one stream, in one numerics version. It lends them a workspace, and notes
+// the variants that ran.
+class Executor final : public OpRunner {
+ public:
+  using Variants = std::set<std::pair<std::string_view, std::string_view>>;  // Op and variant.
+
+  Executor(Device device, Stream stream, int numerics)
+      : device_(device), stream_(stream), numerics_(numerics) {}
+
+  void add(std::unique_ptr<Hook> hook) { hooks_.push_back(std::move(hook)); }
+  // Calls one of Hook's members on each, such as &Hook::after_layer.
+  template <class Event, class... Arguments>
+  void notify(Event event, Arguments&... arguments) {
+    for (const auto& hook : hooks_) ((*hook).*event)(*this, arguments...);
+  }
+
+  // Within the device.
+  void copy(const TensorView& source, const TensorView& target) const {
+    samebits::copy(source, target, stream_);
+  }
+
+  [[nodiscard]] const Variants& variants() const { return variants_; }
+  // The workspace moves whenever this changes.
+  [[nodiscard]] std::size_t workspace_bytes() const { return reserved_; }
+
+ private:
+  void execute(const AnyOp& any) override;
+  void reserve(std::size_t bytes);
+
+  Device device_;
+  Stream stream_;
+  int numerics_;
+  std::vector<std::unique_ptr<Hook>> hooks_;
+  Tensor workspace_;
+  std::size_t reserved_ = 0;
+  Variants variants_;
+};
+
+}  // namespace samebits
