@@ -16,7 +16,7 @@ import torch
 import samebits
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-from torch_cases import case_names, make_case, without_rows
+from support.torch_cases import case_names, make_case, without_rows
 
 CALLS = 100  # Few enough that the queue of launches never fills.
 ROUNDS = 31

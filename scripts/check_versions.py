@@ -18,29 +18,28 @@ ROOT = Path(__file__).resolve().parents[1]
 TESTS = ROOT / "tests/python"
 # What uses the tokenizer, templates, the hub's client, JSON and the terminal. They run without PyTorch.
 CORE = [
-    "test_bad_files.py",
-    "test_command_line.py",
-    "test_generation.py",
-    "test_prompt_files.py",
-    "test_receipts.py",
+    "audit/test_receipts.py",
+    "cli/test_command_line.py",
+    "cli/test_prompt_files.py",
+    "files",
+    "text/test_generation.py",
 ]
 # What stands on the interfaces of torch and transformers. The arithmetic does not depend on them.
 OVER_TORCH = [
-    "test_ranks.py",
-    "test_torch_gradients.py",
-    "test_torch_ops.py::test_values",
-    "test_torch_usage.py",
-    "test_transformers*.py",
+    "distributed",
+    "models/test_saved_by_transformers.py",
+    "ops/test_torch_gradients.py",
+    "ops/test_torch_ops.py::test_values",
+    "ops/test_torch_usage.py",
+    "text/test_text.py",
+    "text/test_tokenizer_hash.py",
+    "transformers",
 ]
 
 
 def oldest(allowed: str) -> str:
     """Each range starts with its oldest version."""
     return allowed.partition(",")[0].replace(">=", "==")
-
-
-def expanded(patterns: list[str]) -> list[str]:
-    return [str(test) for name in patterns for test in sorted(TESTS.glob(name)) or [TESTS / name]]
 
 
 def check(end: str, packages: list[str], tests: list[str], package_folder: Path) -> int:
@@ -56,7 +55,9 @@ def check(end: str, packages: list[str], tests: list[str], package_folder: Path)
             [*pip, "freeze"], check=True, capture_output=True, text=True
         ).stdout.split()
         print(f"The {end} versions, installed in {time.monotonic() - start:.0f} s:", *installed, flush=True)
-        return subprocess.call([python, "-m", "pytest", "--quiet", *expanded(tests)], cwd=ROOT)
+        return subprocess.call(
+            [python, "-m", "pytest", "--quiet", *(f"{TESTS}/{test}" for test in tests)], cwd=ROOT
+        )
 
 
 def main(package_folder: Path) -> int:

@@ -6,14 +6,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from samebits._native import NUMERICS_VERSION, VERSION, EngineStats, ModelInfo
-from samebits.divergence import Divergence, kld
+from samebits.audit.divergence import Divergence, kld
+from samebits.audit.receipt import Receipt
+from samebits.audit.replaying import Difference, Replay, replay
+from samebits.audit.verification import Verification, verify
+from samebits.engine.llm import LLM
+from samebits.engine.request import Request, Settings
+from samebits.engine.results import Generation, Interrupted, InvalidLogits, RunReport, Score
 from samebits.errors import DeviceError, Error, InvalidArgument
-from samebits.llm import LLM
-from samebits.receipt import Receipt
-from samebits.replaying import Difference, Replay, replay
-from samebits.request import Request, Settings
-from samebits.results import Generation, Interrupted, InvalidLogits, RunReport, Score
-from samebits.verification import Verification, verify
 
 __version__ = VERSION
 __all__ = [

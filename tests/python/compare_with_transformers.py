@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import samebits
-from checkpoints import REAL_MODEL
-from reference import relative_error
-from running import logits_of
-from samebits.hub import locate
+from samebits.files.hub import locate
+from support.checkpoints import REAL_MODEL
+from support.reference import relative_error
+from support.running import logits_of
 
 PROMPTS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "What is 17 times 23?"]
 

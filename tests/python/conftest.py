@@ -2,7 +2,8 @@ import functools
 
 import pytest
 
-from running import skip_without_gpu
+from support.fake_hub import Hub
+from support.running import skip_without_gpu
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", id="gpu")])
@@ -16,3 +17,10 @@ def device(request):
 def saved(tmp_path_factory):
     """Gives the folder of the checkpoint that a function makes. Tests share it, and must not change it."""
     return functools.cache(lambda make: make().save(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """It stands in for the Hugging Face hub, with an empty cache."""
+    with Hub(monkeypatch, tmp_path_factory.mktemp("cache")) as server:
+        yield server

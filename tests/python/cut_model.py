@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tokenizers
 
-from checkpoints import REAL_MODEL, Checkpoint
-from samebits.hub import locate
+from samebits.files.hub import locate
+from support.checkpoints import REAL_MODEL, Checkpoint
 
 LAYERS = 3
 VOCABULARY = 4096

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 import samebits
-from checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors, vector_model
 from cut_model import VOCABULARY, cut_model
-from exl3_checkpoints import seeded_llama
-from hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
-from moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, ragged_moe
-from running import command_json
+from support.checkpoints import DATA, MODELS, Checkpoint, expected, read_tensors, vector_model
+from support.exl3_checkpoints import seeded_llama
+from support.hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
+from support.moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, ragged_moe
+from support.running import command_json
 
 RECORDED = DATA / "h100_hashes.json"
 CUT = "smollm2-cut"

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 import samebits
-from checkpoints import DATA, Checkpoint
-from hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
-from moe_checkpoints import exl3_qwen2_moe, qwen3_moe
-from running import command_json
+from support.checkpoints import DATA, Checkpoint
+from support.hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
+from support.moe_checkpoints import exl3_qwen2_moe, qwen3_moe
+from support.running import command_json
 
 RECEIPTS = DATA / "receipts"
 MODELS = {

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import transformers
 
-from checkpoints import Stored, read_tensors, write_tensors
-from hybrid_checkpoints import BOUND, EOS, HYBRIDS, KEPT_COLUMNS, expected_path, wrapped
-from reference import relative_error
+from support.checkpoints import Stored, read_tensors, write_tensors
+from support.hybrid_checkpoints import BOUND, EOS, HYBRIDS, KEPT_COLUMNS, expected_path, wrapped
+from support.reference import relative_error
 
 LENGTH = 80
 EOS_POSITIONS = (20, 49)  # N-grams start afresh after them.

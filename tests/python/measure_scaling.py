@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from running import COMMAND
-from small_checkpoints import small_dense, small_hybrid
+from support.running import COMMAND
+from support.small_checkpoints import small_dense, small_hybrid
 
 REPEATS = 3
 # A child's peak starts at its parent's size, so a small one stands in between.

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from samebits.llm import LLM
-from samebits.receipt import Record
-from samebits.results import Generation
+from samebits.audit.receipt import Record
+from samebits.engine.llm import LLM
+from samebits.engine.results import Generation
 
 
 @dataclass(frozen=True)

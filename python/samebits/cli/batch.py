@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 from collections.abc import Callable
 
+from samebits.audit.receipt import Receipt
 from samebits.cli.answer import Answer
 from samebits.cli.journal import Journal
 from samebits.cli.prompts import Entry
+from samebits.engine.llm import LLM
+from samebits.engine.request import Request, Settings, fresh_seed
+from samebits.engine.results import Generation
 from samebits.errors import InvalidArgument, naming
-from samebits.llm import LLM
-from samebits.receipt import Receipt
-from samebits.request import Request, Settings, fresh_seed
-from samebits.results import Generation
 
 
 class Batch:
@@ -100,7 +100,7 @@ class Batch:
         )
 
     def _resume(self, index: int, receipt: Receipt) -> None:
-        from samebits.receipt_file import is_same_model
+        from samebits.audit.receipt_file import is_same_model
 
         request, [record] = self._request(index), receipt.generations
         prompt = request.prompt

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from samebits import _native
 from samebits.errors import InvalidArgument
-from samebits.json_files import parse_json
-from samebits.reading import read_rest
+from samebits.files.json_files import parse_json
+from samebits.files.reading import read_rest
 
 STDIN = Path("-")
 

@@ -3,7 +3,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from samebits import _native
-from samebits.llm import CPU_PROFILE, choose_gpu
+from samebits.engine.llm import CPU_PROFILE, choose_gpu
 
 SUMMARY = "Print the versions, the devices, and what is promised on each."
 

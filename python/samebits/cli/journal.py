@@ -7,9 +7,9 @@ from collections.abc import Iterator, KeysView
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from samebits.audit.receipt import Receipt
 from samebits.errors import InvalidArgument
-from samebits.receipt import Receipt
-from samebits.replacing import open_locked, replacing
+from samebits.files.replacing import open_locked, replacing
 
 _START = b'{"index": '
 
@@ -18,7 +18,7 @@ class Journal:
     """Each line is a receipt of one generation, after the labels of its prompt."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        from samebits.receipt_file import (  # They need pydantic, which is slow to import.
+        from samebits.audit.receipt_file import (  # They need pydantic, which is slow to import.
             json_values,
             parse_receipt,
         )

@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+from samebits.audit.divergence import DEFAULT_POSITIONS, Divergence, kld
+from samebits.audit.logit_sources import DEFAULT_CHUNK, FileSource
 from samebits.cli.files import read_input_ids, read_text
 from samebits.cli.model import (
     add_model_arguments,
@@ -16,9 +18,7 @@ from samebits.cli.model import (
     positive,
     progress_bar,
 )
-from samebits.divergence import DEFAULT_POSITIONS, Divergence, kld
-from samebits.llm import LLM
-from samebits.logit_sources import DEFAULT_CHUNK, FileSource
+from samebits.engine.llm import LLM
 
 SUMMARY = "Measure a model's KL divergence from a reference model or from saved logits."
 

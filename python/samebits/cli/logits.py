@@ -12,7 +12,7 @@ from samebits.cli.model import (
     progress_bar,
 )
 from samebits.errors import InvalidArgument
-from samebits.replacing import replacing
+from samebits.files.replacing import replacing
 
 SUMMARY = "Write the logits that follow each token of a sequence."
 

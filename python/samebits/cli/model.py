@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from samebits import _native
+from samebits.engine.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu
 from samebits.errors import naming
-from samebits.hub import ModelName, locate
-from samebits.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu
+from samebits.files.hub import ModelName, locate
 
 
 def positive(text: str) -> int:

@@ -3,8 +3,8 @@
 import difflib
 import json
 
+from samebits.engine.request import SETTING_NAMES
 from samebits.errors import InvalidArgument
-from samebits.request import SETTING_NAMES
 
 PROMPT_KEYS = ("prompt", "prompt_tokens", "input_ids")
 KEYS = (*PROMPT_KEYS, *SETTING_NAMES, "raw", "id")

@@ -10,9 +10,9 @@ from typing import Any
 from samebits.cli.files import name_of, read_text
 from samebits.cli.model import note
 from samebits.cli.prompt_keys import KEYS, PROMPT_KEYS, refuse_misspelling, refuse_unsupported
+from samebits.engine.request import SETTING_NAMES, Request, Settings, is_one_sequence, token_ids
 from samebits.errors import InvalidArgument, naming
 from samebits.one_line import one_line
-from samebits.request import SETTING_NAMES, Request, Settings, is_one_sequence, token_ids
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"')

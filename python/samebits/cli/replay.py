@@ -3,10 +3,10 @@ import dataclasses
 import json
 from pathlib import Path
 
+from samebits.audit.receipt import Receipt
+from samebits.audit.replaying import Replay, load_for, replay
 from samebits.cli.model import add_common_arguments, model_facts, note_what_ran, open_model
 from samebits.cli.terminal import quoted
-from samebits.receipt import Receipt
-from samebits.replaying import Replay, load_for, replay
 
 SUMMARY = "Confirm a receipt on any device, or name the first position that differs."
 
@@ -54,9 +54,7 @@ def _print_what_was_confirmed(receipt: Receipt, result: Replay) -> None:
     if receipt.commit and (receipt.model, receipt.commit) != (result.model, result.commit):
         print(f"unverified: that these are the weights of {quoted(receipt.model)} at commit {receipt.commit}")
     if not result.text_verified and any(result.prompts):
-        print(
-            "unverified: the text, since the receipt binds no tokenizer. This model's gives what follows"
-        )
+        print("unverified: the text, since the receipt binds no tokenizer. This model's gives what follows")
     for index, (prompt, text) in enumerate(zip(result.prompts, result.texts, strict=True)):
         number = f" {index}" if len(result.texts) > 1 else ""
         if prompt is not None and text is not None:

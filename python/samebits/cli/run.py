@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from samebits.audit.receipt import Receipt
 from samebits.cli.answer import Answer
 from samebits.cli.batch import Batch
 from samebits.cli.files import STDIN
@@ -16,11 +17,10 @@ from samebits.cli.journal import Journal, open_journal
 from samebits.cli.model import add_model_arguments, load_model, note, positive
 from samebits.cli.prompts import Entry, read_prompts
 from samebits.cli.run_output import BatchOutput, SingleOutput
+from samebits.engine.llm import DEFAULT_DRAFT_TOKENS, DEFAULT_STREAMS, LLM, NGRAM
+from samebits.engine.request import Request, Settings
 from samebits.errors import Error, InvalidArgument
-from samebits.llm import DEFAULT_DRAFT_TOKENS, DEFAULT_STREAMS, LLM, NGRAM
-from samebits.receipt import Receipt
-from samebits.replacing import check_writable
-from samebits.request import Request, Settings
+from samebits.files.replacing import check_writable
 
 SUMMARY = "Generate answers to one prompt or many."
 

@@ -13,7 +13,7 @@ from samebits.cli.answer import Answer
 from samebits.cli.model import model_facts, note, note_what_ran, progress_bar
 from samebits.cli.prompts import Entry
 from samebits.cli.terminal import for_stdout
-from samebits.llm import LLM
+from samebits.engine.llm import LLM
 
 _KEYS = ("tokens", "text", "finish", "logits_sha256", "prompt_tokens")
 _COUNTS = ("reused_tokens", "drafted_tokens", "accepted_tokens")

@@ -2,6 +2,14 @@ import argparse
 import dataclasses
 import json
 
+from samebits.audit.verification import (
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_PROMPT_TOKENS,
+    ModeResult,
+    Verification,
+    verify,
+)
+from samebits.audit.verify_prompts import COUNT
 from samebits.cli.model import (
     add_model_arguments,
     load_model,
@@ -11,9 +19,7 @@ from samebits.cli.model import (
     positive,
     progress_bar,
 )
-from samebits.llm import CPU_PROFILE
-from samebits.verification import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT_TOKENS, ModeResult, Verification, verify
-from samebits.verify_prompts import COUNT
+from samebits.engine.llm import CPU_PROFILE
 
 SUMMARY = "Check that a model gives the same bits however it is run."
 

@@ -13,7 +13,7 @@ from samebits.distributed.loader import ShareLoader
 from samebits.distributed.lockstep import from_each_rank, keep_in_lockstep, require_same
 from samebits.distributed.ranks import Ranks
 from samebits.errors import Error, InvalidArgument
-from samebits.hub import locate
+from samebits.files.hub import locate
 from samebits.transformers import attention, loading, rope
 from samebits.transformers.patching import patch_own
 

@@ -13,8 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from samebits import _native
 from samebits.errors import DeviceError, InvalidArgument
-from samebits.hub import locate
-from samebits.json_files import read_settings
+from samebits.files.hub import locate
+from samebits.files.json_files import read_settings
 from samebits.one_line import one_line
 from samebits.transformers import replacements
 from samebits.transformers.config_sizes import refuse_large_sizes

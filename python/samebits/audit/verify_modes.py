@@ -1,0 +1,175 @@
+"""The ways in which `verify` runs its prompts, and the evidence that each one took effect."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from samebits import _native
+from samebits.audit.verify_prompts import COUNT, SMALL_PAGE, Prompt
+from samebits.engine.llm import LLM
+
+_CHUNK = 5
+_DRAFT_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class Run:
+    prompts: list[Prompt]
+    completions: list[_native.Completion]
+    stats: _native.EngineStats
+
+    def total(self, counter: str) -> int:
+        return sum(getattr(completion, counter) for completion in self.completions)
+
+
+Evidence = tuple[bool, str]
+"""Whether a mode was exercised, and the counts that say so."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    llm: LLM
+    options: dict[str, Any]
+    """Of the engine."""
+    evidence: Callable[[Run], Evidence]
+    teacher_forced: bool = False
+    record_blocks: bool = False
+    prompts: int = COUNT
+
+
+def _streams(wanted: int) -> Callable[[Run], Evidence]:
+    return lambda run: (
+        run.stats.most_streams == wanted,
+        f"{run.stats.most_streams} at once, {run.stats.steps} steps",
+    )
+
+
+def _chunks(run: Run) -> Evidence:
+    cut = sum(len(prompt.tokens) > _CHUNK for prompt in run.prompts)
+    rows = sum(prompt.length - 1 for prompt in run.prompts)
+    return cut > 0 and run.stats.steps * _CHUNK >= rows, f"{rows} rows in {run.stats.steps} steps"
+
+
+def _reuse(recurrent: bool) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        reused = run.total("reused_tokens")
+        return (
+            reused > 0,
+            "off for recurrent models" if recurrent and not reused else f"{reused} tokens reused",
+        )
+
+    return evidence
+
+
+def _replays(run: Run) -> Evidence:
+    stats = run.stats
+    return stats.graph_replays > 0, f"{stats.graph_captures} captured, {stats.graph_replays} replays"
+
+
+def _padding(run: Run) -> Evidence:
+    # The engine counts no padding. From the third step on, the batch is of no round size.
+    return run.stats.steps > 2, "a CPU pads as for graphs, but replays none"
+
+
+def _pages(run: Run) -> Evidence:
+    spanning = sum(prompt.length - 1 > SMALL_PAGE for prompt in run.prompts)
+    return spanning > 0, f"{spanning} requests span pages"
+
+
+def _preemptions(run: Run) -> Evidence:
+    return run.stats.preemptions > 0, f"{run.stats.preemptions} recomputed"
+
+
+def _drafts(counter: str) -> Callable[[Run], Evidence]:
+    return lambda run: (
+        run.total(counter) > 0,
+        f"{run.total('accepted_tokens')} of {run.total('drafted_tokens')} accepted",
+    )
+
+
+def _rejections(run: Run) -> Evidence:
+    mixed = sum(0 < each.accepted_tokens < each.drafted_tokens for each in run.completions)
+    return mixed > 0, f"{_drafts('drafted_tokens')(run)[1]}; {mixed} requests had right and wrong ones"
+
+
+def qsa_budget(llm: LLM) -> int:
+    """The most tokens in the blocks that sparse attention chooses. Zero without it."""
+    return int(llm._text_config["indexer_budget"]) if llm.info.indexed_layers else 0
+
+
+def _sparsity(llm: LLM) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        # A list is ascending, so it has left out a block if it ends beyond its own length.
+        width, budget = llm.info.blocks_per_token, qsa_budget(llm)
+        sparse = sum(last >= width for each in run.completions for last in each.blocks[width - 1 :: width])
+        if sparse:
+            return True, f"{sparse} choices of blocks past the budget of {budget} tokens"
+        return False, f"no context went past the budget of {budget} tokens; longer prompts would"
+
+    return evidence
+
+
+def _forcing(run: Run) -> Evidence:
+    forced = sum(len(completion.choices) for completion in run.completions)
+    return forced > 0, f"{forced} tokens forced"
+
+
+def _mixture(recurrent: bool) -> Callable[[Run], Evidence]:
+    def evidence(run: Run) -> Evidence:
+        reused, drafted = run.total("reused_tokens"), run.total("drafted_tokens")
+        if recurrent:
+            return drafted > 0, f"{run.stats.preemptions} recomputed, {drafted} drafted"
+        return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
+
+    return evidence
+
+
+def _plain_options(prompts: list[Prompt]) -> dict[str, Any]:
+    """No prompt is cut when it runs alone, and nothing is reused or padded."""
+    lengths = [prompt.length for prompt in prompts]
+    chunk = max(512, min(sum(lengths), 2048), *lengths)
+    return {"max_streams": COUNT, "chunk": chunk, "reuse_prefixes": False, "graphs": False}
+
+
+def _tight_cache(prompts: list[Prompt]) -> int:
+    """Holds the first four prompts, but not their answers."""
+    pages = sum(-(-len(prompt.tokens) // SMALL_PAGE) for prompt in prompts[:4])
+    return max(pages * SMALL_PAGE, *(prompt.length for prompt in prompts))
+
+
+def solo_mode(llm: LLM, prompts: list[Prompt]) -> Mode:
+    return Mode("solo", llm, _plain_options(prompts) | {"max_streams": 1}, _streams(1))
+
+
+def cpu_mode(llm: LLM, prompts: list[Prompt], count: int) -> Mode:
+    def evidence(run: Run) -> Evidence:
+        ops = len(run.stats.variants)
+        return ops > 0, f"the twins of {ops} ops"
+
+    return Mode("cpu", llm, _plain_options(prompts), evidence, prompts=count)
+
+
+def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
+    plain = _plain_options(prompts)
+    paged = plain | {"page_size": SMALL_PAGE}
+    tight = {"cache_tokens": _tight_cache(prompts)}
+    ngrams = {"draft_tokens": _DRAFT_TOKENS}
+    everything = {"max_streams": 7, "chunk": 19, "reuse_prefixes": True, "graphs": True, "shuffle_pages": 2}
+    graphs = ("padded steps", _padding) if llm.info.device == "cpu" else ("graphs", _replays)
+    recurrent = llm.info.recurrent
+    sparse = [Mode("QSA blocks", llm, plain, _sparsity(llm), record_blocks=True)]
+    return [
+        Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
+        Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),
+        Mode(f"chunks of {_CHUNK}", llm, plain | {"chunk": _CHUNK}, _chunks),
+        Mode("prefix reuse", llm, paged | {"reuse_prefixes": True}, _reuse(recurrent)),
+        Mode("shuffled pages", llm, paged | {"shuffle_pages": 1}, _pages),
+        Mode("small cache", llm, paged | tight, _preemptions),
+        Mode(graphs[0], llm, plain | {"graphs": True}, graphs[1]),
+        Mode("n-gram drafts", llm, plain | ngrams, _rejections if recurrent else _drafts("drafted_tokens")),
+        Mode("model drafts", llm, plain | ngrams | {"draft_model": draft._model}, _drafts("accepted_tokens")),
+        Mode("teacher-forced", llm, plain, _forcing, teacher_forced=True),
+        Mode("combined", llm, paged | tight | ngrams | everything, _mixture(recurrent)),
+        *(sparse if llm.info.indexed_layers else []),
+    ]

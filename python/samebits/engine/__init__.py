@@ -1,0 +1,1 @@
+"""The LLM: generation, scoring and new weights."""

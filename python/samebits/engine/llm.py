@@ -1,0 +1,384 @@
+"""Calls that run a model: generation, scoring, teacher-forced logits and new weights."""
+
+import dataclasses
+import datetime
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+from samebits import _native
+from samebits.engine.answers import Answers
+from samebits.engine.batcher import Batcher
+from samebits.engine.loaded_model import LoadedModel, Recording
+from samebits.engine.request import (
+    Job,
+    Request,
+    Settings,
+    as_list,
+    as_requests,
+    fresh_seed,
+    is_one_sequence,
+    token_ids,
+    whole_number,
+)
+from samebits.engine.results import Generation, Interrupted, RunReport, Score, generation_of, scores_of
+from samebits.engine.tensors import NamedTensors, updates_of
+from samebits.errors import DeviceError, InvalidArgument, naming
+from samebits.files.hub import ModelName, locate
+
+Prompt = str | Sequence[int] | Request
+
+DEFAULT_STREAMS = 64
+DEFAULT_DRAFT_TOKENS = 4
+NGRAM = "ngram"
+CPU_PROFILE = "hopper"
+_CPU = -1
+_FAULTS = {fault.name: fault for fault in _native.PlantedFault}
+
+
+def choose_gpu(device: str) -> int:
+    """The index of the GPU that `device` names, or -1 for the CPU."""
+    if device == "auto":
+        return _CPU if _native.why_gpu_unusable(0) else 0
+    if device == "cpu":
+        return _CPU
+    match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
+    if not match:
+        raise InvalidArgument(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    gpu = int(match[1] or 0)
+    if reason := _native.why_gpu_unusable(gpu):
+        raise DeviceError(reason)
+    return gpu
+
+
+def _count_or_zero(name: str, value: int | None) -> int:
+    """The engine takes zero for its own choice."""
+    return 0 if value is None else whole_number(name, value, 1)
+
+
+class LLM(LoadedModel):
+    """A model from a folder or a Hugging Face id. Threads may share one, and are batched together.
+
+    Of the options, only `quant`, `numerics` and `fault` change any bit of given weights' logits.
+
+    Args:
+        revision: A branch, tag or commit of a model on the hub.
+        tokenizer: Another model, whose tokenizer and chat template to use.
+        device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
+        quant: "fp8" quantizes the 16-bit matrices of the layers on load.
+        numerics: The version of the orders of arithmetic. By default, the newest.
+        streams: The most requests in a step, up to 512.
+        chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.
+        cache_tokens: Room in the cache. By default it grows as needed.
+        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike. A model with
+            recurrent layers never does.
+        graphs: Replay CUDA graphs for decoding steps. By default, on a GPU.
+        draft: Guess tokens ahead: "ngram" looks them up in the request itself, and a model (its name, or an
+            LLM on the same device) predicts them.
+        draft_tokens: How many to guess in a step, up to 16. By default, 4.
+        fault: Wrong arithmetic on purpose, to show that a check can fail: "batch_rounding" or "route_order".
+        copy_weights: Whether the CPU keeps the layers in memory, rather than read each from its files for
+            each step. By default it keeps as many as fit.
+        on_progress: Called with the bytes loaded so far, and their total.
+    """
+
+    def __init__(
+        self,
+        model: ModelName,
+        *,
+        revision: str | None = None,
+        tokenizer: ModelName | None = None,
+        device: str = "auto",
+        quant: str | None = None,
+        numerics: int | None = None,
+        streams: int = DEFAULT_STREAMS,
+        chunk: int | None = None,
+        cache_tokens: int | None = None,
+        reuse_prefixes: bool = True,
+        graphs: bool | None = None,
+        draft: "ModelName | LLM | None" = None,
+        draft_tokens: int | None = None,
+        fault: str | None = None,
+        copy_weights: bool | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        if quant not in (None, "fp8"):
+            raise InvalidArgument(f"quant must be 'fp8' or None, not {quant!r}")
+        if fault is not None and fault not in _FAULTS:
+            raise InvalidArgument(f"fault must be one of {', '.join(_FAULTS)}, not {fault!r}")
+        if draft is None and draft_tokens is not None:
+            raise InvalidArgument(f"draft_tokens needs a draft: {NGRAM} or a model")
+        counts: dict[str, Any] = {
+            "max_streams": whole_number("streams", streams, 1),
+            "chunk": _count_or_zero("chunk", chunk),
+            "cache_tokens": _count_or_zero("cache_tokens", cache_tokens),
+            "numerics": whole_number(
+                "numerics",
+                _native.NUMERICS_VERSION if numerics is None else numerics,
+                1,
+                _native.NUMERICS_VERSION,
+            ),
+        }
+        if draft is not None:
+            counts["draft_tokens"] = _count_or_zero("draft_tokens", draft_tokens) or DEFAULT_DRAFT_TOKENS
+        gpu = choose_gpu(device)
+
+        self.quant: str | None = quant
+        self.numerics: int = counts["numerics"]
+        copies = None if copy_weights is None else bool(copy_weights)
+        source = locate(model, revision)
+        with naming("the tokenizer"):
+            tokenizer_source = source if tokenizer is None else locate(tokenizer, weights=False)
+        draft_model = draft._model if isinstance(draft, LLM) else None
+        if draft is not None and not isinstance(draft, LLM) and draft != NGRAM:
+            with naming("the draft model"):
+                draft_model = _native.load(locate(draft).folder, gpu, False, copies, on_progress)
+        planted = _FAULTS[fault or "none"]
+        super().__init__(
+            source,
+            tokenizer_source,
+            lambda: _native.load(source.folder, gpu, quant == "fp8", copies, on_progress, planted),
+        )
+        options = _native.EngineOptions(
+            **counts,
+            reuse_prefixes=bool(reuse_prefixes),
+            graphs=None if graphs is None else bool(graphs),
+            draft_model=draft_model,
+        )
+        self._batcher = Batcher(self._model, options)
+
+    @property
+    def weights_version(self) -> int:
+        """It rises with each update of the weights."""
+        return self._model.weights_version
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_tokens: int = 64,
+        *,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | Iterable[int] | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        raw: bool = False,
+        date: datetime.date | None = None,
+        experts: bool = False,
+        blocks: bool = False,
+        hash_logits: bool = True,
+        on_text: Callable[[int, str], object] | None = None,
+        on_result: Callable[[int, Generation], object] | None = None,
+    ) -> list[Generation]:
+        """One answer for each prompt, from one continuous batch. If any prompt is refused, none is run.
+
+        Args:
+            prompts: Text, token ids or a Request, or several of these.
+            temperature: Zero is greedy.
+            top_k: Zero keeps all.
+            seed: One for all prompts, or one for each: equal prompts with equal seeds get equal answers. By
+                default each sampled prompt draws its own, which its generation's settings record.
+            stop_tokens: By default, the model's end-of-sequence tokens.
+            raw: Continue each text as it stands, without the chat template.
+            date: The day that the template takes for today. By default, 26 July 2024.
+            experts: Record the experts that each position chose.
+            blocks: Record the blocks that each position's sparse attention chose.
+            hash_logits: Receipts need the hashes, which cost a copy of every row of logits to the host.
+            on_text: Called with a prompt's index and each new piece of its answer, in whole characters.
+            on_result: Called with a prompt's index and its generation, as soon as that has finished.
+
+        Raises:
+            Interrupted: On Ctrl-C, with the generations that had finished.
+            InvalidLogits: After the other prompts have finished, with their generations. Any other exception
+                that ends a running batch has such `results` too.
+        """
+        defaults = Settings(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
+        )
+        recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
+        jobs = [self._job(each, defaults, raw, date, recording) for each in as_requests(prompts, seed)]
+        streams = [self._stream(job.prompt) for job in jobs if on_text]
+        version = self.weights_version
+
+        def on_start() -> None:
+            nonlocal version
+            version = self.weights_version
+
+        def generation(job: Job, completion: _native.Completion) -> Generation:
+            text = self._text(job.prompt, completion.tokens, completion.finish.name)
+            return generation_of(job, completion, self.info, text, self.stats().variants, version)
+
+        answers = Answers(jobs, streams, generation, on_text, on_result)
+        try:
+            self._batcher.run([job.request for job in jobs], answers.completions, on_start, answers.report)
+        except KeyboardInterrupt as cause:
+            interrupted = Interrupted()
+            interrupted.results = answers.so_far()
+            raise interrupted.with_traceback(cause.__traceback__) from None
+        except BaseException as error:
+            vars(error)["results"] = answers.so_far()
+            raise
+        return answers.all()
+
+    @overload
+    def score(self, tokens: Sequence[int] | Generation, **options: Any) -> Score: ...
+    @overload
+    def score(self, tokens: Iterable[Sequence[int] | Generation], **options: Any) -> list[Score]: ...
+    def score(  # type: ignore[misc]
+        self,
+        tokens: object,
+        *,
+        start: int | Iterable[int] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        experts: bool = False,
+        blocks: bool = False,
+        hash_logits: bool = False,
+    ) -> Score | list[Score]:
+        """The log-probabilities of given tokens, from one prefill, with the bits that generation gives.
+
+        Args:
+            tokens: A sequence of ids or a Generation, which gives one Score; or several, which give a list.
+            start: The position of the first token to score, for all sequences or for each. By default 1, or
+                the end of a Generation's prompt.
+            temperature, top_k, top_p: For `sampled_logprobs`. By default `generate`'s, or a Generation's own.
+        """
+        recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
+        items = [tokens] if isinstance(tokens, Generation) else as_list("tokens", tokens)
+        single = isinstance(tokens, Generation) or is_one_sequence(items)
+        items = [items] if is_one_sequence(items) else items
+        starts = as_list("start", start) if isinstance(start, Iterable) else [start] * len(items)
+        if len(starts) != len(items):
+            raise InvalidArgument(f"there are {len(items)} sequences, but {len(starts)} starts")
+        sampling = Request((), temperature=temperature, top_k=top_k, top_p=top_p)
+        jobs = []
+        for index, (item, first) in enumerate(zip(items, starts, strict=True)):
+            name = None if single else f"sequence {index}"
+            with naming(name):
+                prompt, forced = self._split(item, first)
+                settings = sampling.settings(item.settings if isinstance(item, Generation) else Settings())
+                request = self._forcing(prompt, forced, settings, recording)
+            jobs.append(Job(name, prompt, settings, request))
+
+        scores = scores_of(jobs, self._batcher.complete([job.request for job in jobs]), self.info)
+        return scores[0] if single else scores
+
+    def logits(
+        self,
+        tokens: Sequence[int],
+        on_rows: Callable[[bytes], object] | None = None,
+        *,
+        chunk: int | None = None,
+    ) -> RunReport:
+        """Teacher-forced logits: row t follows tokens 0 to t.
+
+        Args:
+            on_rows: Gets the rows in order, a few at a time, as little-endian f32. It must not use this LLM.
+            chunk: The most tokens in one pass, if not the LLM's own. It changes no bit.
+        """
+        ids = self._input(tokens, self.info.context_limit)
+        # With a last token that is forced too, even a row of NaN is delivered.
+        request = _native.Request(ids[:1], forced=[*ids[1:], 0], max_tokens=len(ids), on_logits=on_rows)
+
+        def run(engine: _native.Engine) -> RunReport:
+            if chunk is not None:
+                engine = self._engine(max_streams=1, chunk=whole_number("chunk", chunk, 1))
+            [completion] = engine.complete([request])
+            return RunReport(completion.logits_sha256, engine.stats().variants)
+
+        return self._batcher.use_alone(run)  # So that no other thread's step calls on_rows.
+
+    def update_weights(self, weights: NamedTensors | ModelName, *, revision: str | None = None) -> None:
+        """Overwrites weights in place, after finishing the requests in flight. CUDA graphs stay valid.
+
+        Args:
+            weights: A checkpoint, or tensors by their names in one, on the CPU or the model's GPU. A mapping
+                or a list of pairs is written wholly or not at all. An iterator of pairs is written one by
+                one: if it stops half-way, the LLM refuses to run until those tensors are written again.
+            revision: Of a checkpoint on the hub.
+        """
+        if not isinstance(weights, str | os.PathLike):
+            if revision is not None:
+                raise InvalidArgument("revision needs a hub id, not tensors")
+            self._batcher.use_alone(lambda _: self._model.update_tensors(updates_of(weights)))
+            return
+        source = locate(weights, revision, tokenizer=False)
+
+        def write(_engine: _native.Engine) -> None:
+            before = self.weights_version
+            try:
+                self._model.update_from_folder(source.folder)
+            finally:  # Ctrl-C may come as the write returns.
+                self.source = self.source if self.weights_version == before else source
+
+        self._batcher.use_alone(write)
+
+    def weights_sha256(self) -> str:
+        """The hash of the checkpoint that the weights are. An update from tensors makes it unknown."""
+        return self._batcher.use(lambda _: self._model.weights_sha256())
+
+    def stats(self) -> _native.EngineStats:
+        """Counts since the LLM was made."""
+        return self._batcher.use(_native.Engine.stats)
+
+    def _engine(self, **options: Any) -> _native.Engine:
+        """Another one on the same weights, with the same bits."""
+        return _native.Engine(self._model, _native.EngineOptions(numerics=self.numerics, **options))
+
+    def _checked(self, request: _native.Request) -> _native.Request:
+        self._batcher.use(lambda engine: engine.check(request))
+        return request
+
+    def _job(
+        self,
+        request: Request,
+        defaults: Settings,
+        raw: bool,
+        date: datetime.date | None,
+        recording: Recording,
+    ) -> Job:
+        with naming(request.name):
+            settings, given = request.settings(defaults), request.prompt
+            if request.seed is None and settings.temperature > 0:
+                settings = dataclasses.replace(settings, seed=fresh_seed())
+            if isinstance(given, str):
+                given = self._encode_prompt(given, raw if request.raw is None else request.raw, date=date)
+            prompt = self._input(given, self.info.context_limit, "the prompt")
+            native = _native.Request(
+                prompt,
+                max_tokens=settings.max_tokens,
+                stop_tokens=token_ids("stop_tokens", settings.stop_tokens, self.info.vocabulary),
+                sampling=settings.sampling(),
+                **recording,
+            )
+            return Job(request.name, prompt, settings, self._checked(native))
+
+    def _split(self, sequence: object, start: int | None) -> tuple[list[int], list[int]]:
+        """The tokens before those to score, and those."""
+        default_start = 1
+        if isinstance(sequence, Generation):
+            default_start = len(sequence.prompt_tokens)
+            sequence = sequence.prompt_tokens + sequence.tokens
+        ids = self._input(sequence, self.info.context_limit + 1)  # The last token is never fed back.
+        first = default_start if start is None else whole_number("start", start, 1)
+        if first >= len(ids):
+            raise InvalidArgument(f"there is nothing to score from position {first} of {len(ids)} tokens")
+        return ids[:first], ids[first:]
+
+    def _forcing(
+        self, prompt: list[int], forced: list[int], settings: Settings, recording: Recording
+    ) -> _native.Request:
+        request = _native.Request(
+            prompt,
+            forced=forced,
+            max_tokens=len(forced),
+            sampling=settings.sampling(),
+            **recording,
+        )
+        return self._checked(request)

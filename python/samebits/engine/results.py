@@ -1,0 +1,165 @@
+"""What an LLM's calls give back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samebits import _native
+from samebits.engine.request import Job, Settings
+from samebits.errors import Error
+
+Selections = list[list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    """The generated ids, the stop token included."""
+    text: str | None
+    """None if the model has no tokenizer."""
+    finish: str
+    """Why it ended: "stop_token", "max_tokens" or "context_limit"."""
+    logits_sha256: str | None
+    """Of the f32 rows of logits that the tokens were chosen from. None without `hash_logits`."""
+    prompt_tokens: list[int]
+    prompt_seconds: float
+    """From submission until the first token."""
+    tokens_per_second: float | None
+    """From the first token to the last; None if they are the same."""
+    variants: dict[str, list[str]]
+    """For each op, the variants that the LLM has run so far."""
+    settings: Settings
+    logprobs: list[float]
+    """Of each token, before temperature, top-k and top-p."""
+    sampled_logprobs: list[float]
+    """After them."""
+    experts: Selections | None
+    """On request: [position][sparse layer][slot], for the prompt and all of the tokens but the last."""
+    blocks: Selections | None
+    """On request, likewise: [position][indexed layer], the blocks that sparse attention chose, ascending."""
+    running_hashes: list[str]
+    """For each token, the SHA-256 of the rows of logits up to its own."""
+    reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    weights_version: int
+    """The LLM's, when this was generated."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Its fields mean what Generation's do."""
+
+    tokens: list[int]
+    """Those that were scored."""
+    logprobs: list[float]
+    sampled_logprobs: list[float]
+    experts: Selections | None
+    blocks: Selections | None
+    logits_sha256: str | None
+
+
+@dataclass(frozen=True)
+class RunReport:
+    logits_sha256: str
+    variants: dict[str, list[str]]
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in `generate`."""
+
+    results: Sequence[Generation | None] = ()
+    """For each prompt, its generation if it had finished."""
+
+
+class InvalidLogits(Error):
+    """A row of logits held NaN or +infinity, or nothing but -infinity."""
+
+    results: Sequence[Generation | Score | None] = ()
+    """The rest of the batch, with None for each sequence that failed."""
+
+
+def _selections(flat: list[int], layers: int, slots: int) -> Selections | None:
+    """None if nothing was recorded."""
+    if not flat:
+        return None
+    lists = [[id_ for id_ in flat[first : first + slots] if id_ >= 0] for first in range(0, len(flat), slots)]
+    return [lists[first : first + layers] for first in range(0, len(lists), layers)]
+
+
+def _experts(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+    return _selections(completion.experts, info.sparse_layers, info.experts_per_token)
+
+
+def _blocks(completion: _native.Completion, info: _native.ModelInfo) -> Selections | None:
+    return _selections(completion.blocks, info.indexed_layers, info.blocks_per_token)
+
+
+def generation_of(
+    job: Job,
+    completion: _native.Completion,
+    info: _native.ModelInfo,
+    text: str | None,
+    variants: dict[str, list[str]],
+    weights_version: int,
+) -> Generation:
+    tokens, seconds = completion.tokens, completion.decode_seconds
+    return Generation(
+        tokens=tokens,
+        text=text,
+        finish=completion.finish.name,
+        logits_sha256=completion.logits_sha256 or None,
+        prompt_tokens=job.prompt,
+        prompt_seconds=completion.prompt_seconds,
+        tokens_per_second=(len(tokens) - 1) / seconds if len(tokens) > 1 and seconds else None,
+        variants=variants,
+        settings=job.settings,
+        logprobs=completion.logprobs,
+        sampled_logprobs=completion.sampled_logprobs,
+        experts=_experts(completion, info),
+        blocks=_blocks(completion, info),
+        running_hashes=completion.running_hashes,
+        reused_tokens=completion.reused_tokens,
+        drafted_tokens=completion.drafted_tokens,
+        accepted_tokens=completion.accepted_tokens,
+        weights_version=weights_version,
+    )
+
+
+def _valid_rows(completion: _native.Completion) -> int:
+    logprobs = completion.logprobs
+    return next((row for row, logprob in enumerate(logprobs) if math.isnan(logprob)), len(logprobs))
+
+
+def _score(completion: _native.Completion, info: _native.ModelInfo) -> Score | None:
+    if _valid_rows(completion) < len(completion.tokens):
+        return None
+    return Score(
+        tokens=completion.tokens,
+        logprobs=completion.logprobs,
+        sampled_logprobs=completion.sampled_logprobs,
+        experts=_experts(completion, info),
+        blocks=_blocks(completion, info),
+        logits_sha256=completion.logits_sha256 or None,
+    )
+
+
+def scores_of(
+    jobs: Sequence[Job], completions: Sequence[_native.Completion], info: _native.ModelInfo
+) -> list[Score]:
+    """Raises InvalidLogits for the first that has none."""
+    scores = [_score(completion, info) for completion in completions]
+    for job, completion, score in zip(jobs, completions, scores, strict=True):
+        if score is None:
+            raise invalid_logits(job, _valid_rows(completion), scores)
+    return [score for score in scores if score]
+
+
+def invalid_logits(job: Job, valid_rows: int, results: Sequence[Generation | Score | None]) -> InvalidLogits:
+    position = len(job.prompt) + valid_rows - 1
+    error = InvalidLogits(
+        (f"{job.name}: " if job.name else "")
+        + f"the logits at position {position} hold NaN or infinity: the weights are damaged, or overflow"
+    )
+    error.results = results
+    return error
