@@ -10,9 +10,6 @@ __constant__ KBlockOrder k_block_order;
 struct LoadThenUse {
   static constexpr bool kFewWarps = false;
 
-  template <class Format>
-  using Decoder = exl3::PlainDecoder<Format>;
-
   __device__ __forceinline__ LoadThenUse(const exl3::Weights& weights, const exl3::ColumnSegment& column,
                                          std::byte* /*ring*/)
       : runs(weights, column.first_k_block, column.tile), count(column.k_blocks) {}
@@ -23,16 +20,22 @@ struct LoadThenUse {
     return k_block == count - 1 ? k_block - 1 : k_block;
   }
 
-  template <class Format, class Meanwhile, class Use>
-  __device__ __forceinline__ void walk(const Meanwhile& meanwhile, const Use& use) const {
-    meanwhile();
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) use(Format::load(runs[source_of(i)]), i);
-  }
-
   exl3::RunColumn runs;
   int count;
 };
+
+// The kernel finds this beside its own two loops, by the column's type.
+template <class Format, int RowTiles>
+__device__ __forceinline__ void sum_column(const LoadThenUse& column, const exl3::Codebook& codebook,
+                                           const uint4* (&inputs)[RowTiles], bool is_first_column,
+                                           float (&sums)[RowTiles][4]) {
+  const exl3::PlainDecoder<Format> decoder(codebook);
+  if (is_first_column) exl3::wait_for_inputs();
+#pragma unroll 1
+  for (int i = 0; i < column.count; ++i)
+    exl3::decode_and_multiply<Format>(decoder, Format::load(column.runs[column.source_of(i)]), inputs, i,
+                                      sums);
+}
 
 }  // namespace
 

@@ -1,6 +1,11 @@
-// The portable product of a block of rows with 128 weight columns, for linear layers and experts alike. All
-// threads fill a ring of k-blocks with cp.async. Each warp decodes its own tile columns into mma.sync's
-// register operand, and a decoded fragment serves all rows.
+// The portable product of a block of rows with 128 weight columns, for linear layers and experts alike.
+//
+//   all threads   fill a ring of k-blocks with cp.async
+//   each warp     decodes 16 or 32 columns into mma.sync's register operand, which serves all rows
+//
+// Shared memory: [stages, each a k-block of rows and then of weights] [parked totals, at 128 rows].
+// At the end the totals, by row, take the place of both.
+// Barriers: a __syncthreads() for each k-block, after the wait for its copies, and two around the totals.
 #pragma once
 
 #include <algorithm>
@@ -8,10 +13,70 @@
 #include <cstdint>
 
 #include "ops/gemm/exl3/kernels/hadamard.cuh"
-#include "ops/gemm/exl3/kernels/pair_windows.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace samebits::exl3 {
+
+// A decoder for a width that is known only at run time, in two parts. The first cuts a lane's run into a word
+// for each pair of weights, and is short. The second is the same for every width, so a kernel needs only one
+// copy of it.
+//
+// Each word ends with a pair's second state. Its first state ends a few bits earlier.
+class PairWindows {
+ public:
+  // From the same run of neighbouring tiles. For the whole warp.
+  template <int Tiles>
+  static __device__ __forceinline__ void read(const std::byte* run, int half_bits,
+                                              PairWindows (&windows)[Tiles]) {
+    read_among<8, 6, 10, 12, 4, 7, 5, 16, 14, 3, 2>(run, half_bits, windows);
+  }
+
+  // As Trellis::fragment, and like it shared out between the two integer pipes.
+  template <bool Mul1>
+  [[nodiscard]] __device__ __forceinline__ ptx::Matrices fragment(int step, int half_bits,
+                                                                  const Codebook& codebook) const {
+    const int gap = (half_bits + 1) / 2;
+    const std::uint32_t raise = ptx::computed_once(0x10000U >> gap);  // Or it would become a shift.
+    const auto pair = [&](int index) {
+      const std::uint32_t word = words_[step * kInStep + index];
+      if constexpr (Mul1) return mul1_pair(word >> gap & 0xFFFF, word & 0xFFFF, false);
+      return sum_pair(__dp2a_lo(word * raise, 0x0100U, 0U), __dp2a_lo(word, 0x0001U, 0U), codebook);
+    };
+    return {{pair(0), pair(2), pair(1), pair(3)}};
+  }
+
+ private:
+  static constexpr int kInStep = 4;
+
+  template <int HalfBits, class Stream>
+  static __device__ __forceinline__ PairWindows of(const Stream& stream) {
+    PairWindows windows;
+#pragma unroll
+    for (int pair = 0; pair < 4 * kInStep; ++pair) {
+      const int end = 32 + (pair + 1) * HalfBits;
+      const int word = (end - 1) / 32;
+      const int after = (word + 1) * 32 - end;
+      windows.words_[pair] = after == 0 ? stream.words[word]
+                                        : __funnelshift_r(stream.words[word], stream.words[word - 1], after);
+    }
+    return windows;
+  }
+
+  template <int First, int... Rest, int Tiles>
+  static __device__ __forceinline__ void read_among(const std::byte* run, int half_bits,
+                                                    PairWindows (&windows)[Tiles]) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (half_bits != First) return read_among<Rest...>(run, half_bits, windows);
+    }
+    using Format = Trellis<First, Decoder::mul1>;
+#pragma unroll
+    for (int i = 0; i < Tiles; ++i)
+      windows[i] = of<First>(Format::open(Format::load(run + i * kTileSize * First)));
+  }
+
+  std::uint32_t words_[4 * kInStep];
+};
 
 struct MmaTask {
   const std::byte* weights;  // These two point at the task's own start.
@@ -88,6 +153,8 @@ class MmaTile {
   // The tallest tile has no registers for most of its totals, which wait after the ring.
   static constexpr int kParkedRowTiles = Rows > 64 ? 12 : 0;
   static constexpr int kParkedBytes = sizeof(float4) * kThreads * kWarpTiles * kParkedRowTiles;
+
+  static_assert(kHeightStep % 8 == 0 && Rows % kHeightStep == 0, "every height is whole operands of 8 rows");
 
   using Sums = float[kWarpTiles][kRowTiles][4];
   using Totals = float4[kWarpTiles * kRowTiles];

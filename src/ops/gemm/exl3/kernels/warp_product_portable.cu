@@ -4,7 +4,7 @@ namespace samebits::exl3 {
 
 void launch_portable_warp_product(Jobs jobs, const Launch& launch) {
   const WarpLaunch warps = share_out_warps<1, kMaxJobs>(jobs, launch);
-  launch_kernel<warp_product<RegisterLoader<true>, AllWidths, 1, kMaxJobs>>(warps.grid, launch.stream,
+  launch_kernel<warp_product<RegisterColumn<true>, AllWidths, 1, kMaxJobs>>(warps.grid, launch.stream,
                                                                             warps.all);
 }
 

@@ -1,5 +1,9 @@
-// The whole layer in one persistent cooperative grid. The math warps also do the row phases, while the other
-// roles run ahead: FC2's weights fill the ring during the activation.
+// The whole layer in one persistent cooperative grid, with the warps, shared memory and ring of
+// product_kernel.cuh. The math warps also do the row phases, while the others run ahead: FC2's weights fill
+// the ring during the activation. A bar is a wait for all blocks.
+//
+//   math warps    input | FC1 | activation   FC2 | sum
+//   rows' loader        | FC1              | FC2
 #include <cooperative_groups.h>
 #include <cuda/atomic>
 
@@ -95,6 +99,32 @@ __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ri
 }
 
 template <exl3::Decoder Kind>
+__device__ __forceinline__ void take_role(const Layer& layer, const Ring& ring,
+                                          const ProductMemory<kShortRows>& memory) {
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  if (warp < kMathWarps) return multiply_and_finish<Kind>(layer, ring, memory);
+  if (warp == kPlanningWarp) {
+    ptx::Stage batch;
+    memory.control().queue.write(layer, layer.fc1, batch);
+    return memory.control().queue.write(layer, layer.fc2, batch);
+  }
+  if (!ptx::elect_one()) return;
+  if (warp == kWeightsWarp) {
+    Loader<kShortRows> loader(memory, ring);
+    loader.load_weights();
+    loader.load_weights();
+  }
+  if (warp == kRowsWarp) {
+    Loader<kShortRows> loader(memory, ring);
+    ptx::order_with_copies();
+    loader.load_rows(layer.fc1);
+    PhaseEnd(layer, kActivationPhase).wait();
+    ptx::order_with_copies();
+    loader.load_rows(layer.fc2);
+  }
+}
+
+template <exl3::Decoder Kind>
 __global__ void __launch_bounds__(kProductThreads, 1)
     grid_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -106,26 +136,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   if (threadIdx.x < kMathThreads) prepare_fc1(layer, memory);
   cooperative_groups::this_grid().sync();
 
-  take_role<kShortRows>(
-      [&]() __attribute__((always_inline)) { multiply_and_finish<Kind>(layer, ring, memory); },
-      [&] {
-        ptx::Stage batch;
-        memory.control().queue.write(layer, layer.fc1, batch);
-        memory.control().queue.write(layer, layer.fc2, batch);
-      },
-      [&] {
-        Loader<kShortRows> loader(memory, ring);
-        loader.load_weights();
-        loader.load_weights();
-      },
-      [&] {
-        Loader<kShortRows> loader(memory, ring);
-        ptx::order_with_copies();
-        loader.load_rows(layer.fc1);
-        PhaseEnd(layer, kActivationPhase).wait();
-        ptx::order_with_copies();
-        loader.load_rows(layer.fc2);
-      });
+  take_role<Kind>(layer, ring, memory);
 }
 
 }  // namespace

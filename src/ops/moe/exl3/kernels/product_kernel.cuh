@@ -1,29 +1,441 @@
-// A product as a launch of its own, and the roles that it shares with the persistent grid.
+// FC1 or FC2 of EXL3 experts. Persistent blocks take turns at tasks: one expert's rows by 256 columns.
+//
+//   warp 16 finds tasks --> queue --+--> warp 17 copies weights --+--> ring --> warps 0-15 each decode 16
+//                                   +--> warp 18 copies rows -----+             columns, for all the rows
+//
+// Shared memory: [queue and barriers] [f32 totals, if tall] [stages of rows] [stages of weights].
+// Barriers: a stage is `full` after both loaders' arrivals and their bytes, and `empty` after every math
+// thread's. A batch of the queue is `full` after warp 16's lanes, and `empty` after math threads and loaders.
 #pragma once
 
+#include <algorithm>
+
+#include "core/gpu.hpp"
 #include "core/launch.cuh"
+#include "ops/gemm/exl3/kernels/trellis.cuh"
 #include "ops/moe/exl3/kernels/layer.hpp"
-#include "ops/moe/exl3/kernels/loader.cuh"
-#include "ops/moe/exl3/kernels/multiplier.cuh"
+#include "ops/moe/exl3/kernels/tasks.cuh"
+#include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/wgmma.cuh"
+#include "ptx/wgmma_from_registers.cuh"
 
 namespace samebits::exl3_moe {
 
-// Calls one of these in each warp that has a role; the loaders in one lane.
-template <int Rows, class Multiply, class Plan, class LoadWeights, class LoadRows>
-__device__ __forceinline__ void take_role(const Multiply& multiply, const Plan& plan,
-                                          const LoadWeights& load_weights, const LoadRows& load_rows) {
+inline constexpr int kMathWarps = kTaskColumns / exl3::kTileSize;
+inline constexpr int kMathThreads = kMathWarps * 32;
+inline constexpr int kPlanningWarp = kMathWarps;
+inline constexpr int kWeightsWarp = kMathWarps + 1;
+inline constexpr int kRowsWarp = kMathWarps + 2;
+inline constexpr int kProductThreads = kMathThreads + ptx::kWarpgroupThreads;
+inline constexpr int kMaxStages = 16;
+
+// A k-block of weights lies as four rows of 16 tiles. The padding puts their runs in different banks.
+__host__ __device__ constexpr int tile_row_pitch(int half_bits) { return kTaskColumns * half_bits + 32; }
+
+// The widest expert decides how many stages fit.
+struct Ring {
+  int stages;
+  unsigned first_weights;  // In bytes from the start of shared memory.
+  unsigned weight_bytes;   // For each stage.
+
+  [[nodiscard]] __host__ __device__ unsigned weights(int stage) const {
+    return first_weights + stage * weight_bytes;
+  }
+  [[nodiscard]] std::size_t shared_bytes() const { return weights(stages); }
+};
+
+struct alignas(1024) ProductControl {
+  TaskQueue queue;
+  ptx::StageBarriers stages[kMaxStages];
+
+  // For one thread.
+  __device__ __forceinline__ void init() {
+    constexpr int kLoaders = 2;
+    queue.init(kMathThreads + kLoaders);
+    for (ptx::StageBarriers& stage : stages) {
+      stage.full.init(kLoaders);
+      stage.empty.init(kMathThreads);
+    }
+    ptx::publish_barriers();
+  }
+};
+
+template <int Rows>
+struct ProductMemory {
+  static constexpr bool kHasTotals = Rows == kTallRows;
+  // Decoding is bound by its count of instructions, and a stage costs about 25. The totals leave a tall tile
+  // no room to spread those.
+  static constexpr int kStageKBlocks = kHasTotals ? 1 : 4;
+  static constexpr unsigned kTotals = sizeof(ProductControl);
+  static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
+  static constexpr unsigned kInputBytes = Rows * kKBlockRowBytes;
+  static_assert(kInputs % 1024 == 0 && kInputBytes % 1024 == 0, "rows must start on a period of the swizzle");
+
+  std::byte* start;
+
+  static Ring ring_for(const Experts& experts) {
+    const unsigned weight_bytes = kStageKBlocks * 4 * tile_row_pitch(experts.max_half_bits);
+    const int stages =
+        std::min<int>(kMaxStages / kStageKBlocks,
+                      (kMaxSharedBytes - kInputs) / (kStageKBlocks * kInputBytes + weight_bytes));
+    return {stages, kInputs + stages * kStageKBlocks * kInputBytes, weight_bytes};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
+    return *reinterpret_cast<ProductControl*>(start);
+  }
+  [[nodiscard]] __device__ __forceinline__ float4* totals() const {
+    return reinterpret_cast<float4*>(start + kTotals);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* input(int k_block) const {
+    return start + (kInputs + k_block * kInputBytes);
+  }
+};
+
+// Weights and rows have a thread each, so that weights can set out before the rows exist.
+template <int Rows>
+class Loader {
+ public:
+  __device__ __forceinline__ Loader(ProductMemory<Rows> memory, const Ring& ring)
+      : memory_(memory), ring_(ring) {}
+
+  __device__ __forceinline__ void load_weights() {
+    memory_.control().queue.template for_each<false>(batch_, [&](const Task& task, int k_blocks) {
+      fill_stages(task, k_blocks,
+                  WeightSource{task.weights, task.tile_row_bytes,
+                               static_cast<std::uint32_t>(task.columns * task.half_bits),
+                               tile_row_pitch(task.half_bits)});
+    });
+  }
+
+  __device__ __forceinline__ void load_rows(const Product& product) {
+    memory_.control().queue.template for_each<false>(batch_, [&](const Task& task, int k_blocks) {
+      fill_stages(task, k_blocks,
+                  RowSource{task.input, static_cast<std::uint32_t>(task.rows * kKBlockRowBytes), product});
+    });
+  }
+
+ private:
+  static constexpr int kNumKBlocks = ProductMemory<Rows>::kStageKBlocks;
+
+  struct WeightSource {
+    const std::byte* next;
+    std::uint32_t stride;
+    std::uint32_t row_bytes;
+    int pitch;
+
+    [[nodiscard]] __device__ __forceinline__ std::uint32_t k_block_bytes() const { return 4 * row_bytes; }
+  };
+
+  struct RowSource {
+    const std::byte* next;
+    std::uint32_t bytes;
+    const Product& product;
+
+    [[nodiscard]] __device__ __forceinline__ std::uint32_t k_block_bytes() const { return bytes; }
+  };
+
+  // No stage holds k-blocks of two segments.
+  template <class Source>
+  __device__ __forceinline__ void fill_stages(const Task& task, int k_blocks, Source source) {
+    const std::uint32_t bytes = source.k_block_bytes();
+    const int segment_k_blocks = task.segment_k_blocks;
+#pragma unroll 1
+    for (int in_segment = 0; k_blocks > 0; stage_.advance(ring_.stages)) {
+      if (in_segment == 0) in_segment = min(k_blocks, segment_k_blocks);
+      const int count = min(in_segment, kNumKBlocks);
+      ptx::StageBarriers& barriers = memory_.control().stages[stage_.index];
+      barriers.empty.wait(stage_.lap ^ 1);
+#pragma unroll 1
+      for (int place = 0; place < count; ++place) fetch_k_block(source, place, barriers.full);
+      barriers.full.arrive_expecting(count * bytes);
+      in_segment -= count;
+      k_blocks -= count;
+    }
+  }
+
+  __device__ __forceinline__ void fetch_k_block(WeightSource& weights, int place,
+                                                ptx::Barrier& landed) const {
+    // An expert that fills tall tiles tends to have several, which find its weights in L2.
+    constexpr ptx::Eviction kEviction = Rows == kTallRows ? ptx::Eviction::normal : ptx::Eviction::first;
+    std::byte* target = memory_.start + ring_.weights(stage_.index) + place * 4 * weights.pitch;
+#pragma unroll
+    for (int row = 0; row < 4; ++row, weights.next += weights.stride)
+      ptx::load_bytes(target + row * weights.pitch, weights.next, weights.row_bytes, landed, kEviction);
+  }
+
+  // The rest of a tile keeps whatever it held, which reaches only sums that are dropped.
+  __device__ __forceinline__ void fetch_k_block(RowSource& rows, int place, ptx::Barrier& landed) const {
+    ptx::load_bytes(memory_.input(stage_.index * kNumKBlocks + place), rows.next, rows.bytes, landed);
+    rows.next += rows.product.k_block_bytes;
+  }
+
+  ProductMemory<Rows> memory_;
+  const Ring& ring_;
+  ptx::Stage batch_;
+  ptx::Stage stage_;
+};
+
+// Adds a k-block to the sums with mma.sync. A row's sums never meet another row's, and mma.sync rounds as
+// wgmma does, so the height changes no bit.
+template <int Height, class WeightDecoder, class Stream>
+__device__ __forceinline__ void add_by_warp(ptx::Fragment<Height>& sums, const std::byte* rows,
+                                            const WeightDecoder& decoder, const Stream& stream) {
+  constexpr int kTiles = Height / 8;
+  auto& tiles = reinterpret_cast<float(&)[kTiles][4]>(sums.values);
+  const unsigned lane = threadIdx.x % 32;
+  const unsigned piece = lane % 8 * kKBlockRowBytes + (lane / 8 ^ lane % 8) * 16;
+  ptx::Matrices two_steps[kTiles];
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const ptx::Matrices weights = decoder.fragment(stream, step);
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      if (step % 2 == 0)
+        two_steps[i] = ptx::load_matrices(rows + (piece ^ step * 32) + i * 8 * kKBlockRowBytes);
+      ptx::mma_16x8x16<F16>(tiles[i], weights, two_steps[i].pairs[step % 2 * 2],
+                            two_steps[i].pairs[step % 2 * 2 + 1]);
+    }
+  }
+}
+
+// The same with wgmma. While it runs, the scheduler's other three warps decode.
+template <int Height, class WeightDecoder, class Stream>
+__device__ __forceinline__ void add_by_warpgroup(ptx::Fragment<Height>& sums, ptx::SwizzledRows rows,
+                                                 bool keep, const WeightDecoder& decoder,
+                                                 const Stream& stream) {
+  constexpr int kAtOnce = Height <= 80 ? 4 : Height <= 112 ? 2 : 1;  // As registers allow.
+#pragma unroll
+  for (int step = 0; step < 4; step += kAtOnce) {
+    ptx::Matrices weights[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) weights[i] = decoder.fragment(stream, step + i);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      ptx::wgmma_step(sums, weights[i], rows + (step + i) * ptx::kWgmmaStepBytes, keep || step + i > 0);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+  }
+}
+
+// Where this lane's run lies in a k-block, as exl3::Trellis places it.
+__device__ __forceinline__ unsigned own_run(unsigned half_bits) {
+  const unsigned thread = threadIdx.x;
+  return thread % 4 * tile_row_pitch(static_cast<int>(half_bits)) + thread / 32 * 16 * half_bits +
+         thread % 32 / 4 * half_bits / 2 * 4;
+}
+
+template <int Rows>
+class RingReader {
+ public:
+  __device__ __forceinline__ RingReader(ProductMemory<Rows> memory, const Ring& ring,
+                                        const exl3::Codebook& codebook)
+      : memory_(memory), ring_(ring), codebook_(codebook) {}
+
+  // The main loop, over one segment. There is at least one k-block.
+  template <int HalfBits, exl3::Decoder Kind, int Height>
+  __device__ __forceinline__ void sum(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
+    using Format = exl3::Trellis<HalfBits, Kind>;
+    constexpr bool kByWarp = Rows != kTallRows;
+    constexpr int kNumKBlocks = ProductMemory<Rows>::kStageKBlocks;
+
+    const exl3::DecoderOf<Format, kByWarp> decoder(codebook_);
+    if constexpr (kByWarp) sums = {};
+
+    ptx::StageBarriers* held = nullptr;
+    int left = k_blocks;
+    // A loop that could be skipped would need sums to start from, and the compiler would set them amid
+    // wgmmas.
+#pragma unroll 1
+    do {
+      const int stage = stage_.index;
+      ptx::StageBarriers* barriers = memory_.control().stages + stage;
+      barriers->full.wait(stage_.lap);
+      const auto load = [&](int place) {
+        return Format::load(memory_.start + (ring_.weights(stage) + run) +
+                            place * 4 * tile_row_pitch(HalfBits));
+      };
+      auto words = load(0);
+      // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
+      // together, so a stage is kept until the next one's turn.
+      if (kByWarp && left < k_blocks) held->empty.arrive();
+#pragma unroll
+      for (int i = 0; i < kNumKBlocks; ++i) {
+        if (i > 0 && i >= left) break;
+        const auto stream = Format::open(words);
+        if (i + 1 < kNumKBlocks) words = load(i + 1);
+        if constexpr (kByWarp) {
+          add_by_warp(sums, memory_.input(stage * kNumKBlocks + i), decoder, stream);
+        } else {
+          const auto rows =
+              ptx::SwizzledRows::at(memory_.input(0)).skip_rows((stage * kNumKBlocks + i) * Rows);
+          add_by_warpgroup(sums, rows, i > 0 || left < k_blocks, decoder, stream);
+        }
+      }
+      held = barriers;
+      if (!kByWarp) held->empty.arrive();
+      stage_.advance(ring_.stages);
+      left -= kNumKBlocks;
+    } while (left > 0);
+
+    if constexpr (!kByWarp) sums.pin();
+    if (kByWarp) held->empty.arrive();
+  }
+
+ private:
+  ProductMemory<Rows> memory_;
+  const Ring& ring_;
+  const exl3::Codebook& codebook_;
+  ptx::Stage stage_;
+};
+
+// For each task, a math warp picks a tile and a decoder, adds the segments and stores.
+template <int Rows, exl3::Decoder Kind>
+class Multiplier {
+ public:
+  __device__ __forceinline__ Multiplier(ProductMemory<Rows> memory, const Ring& ring,
+                                        const exl3::Codebook& codebook)
+      : memory_(memory), reader_(memory, ring, codebook) {}
+
+  __device__ __forceinline__ void multiply() {
+    memory_.control().queue.template for_each<true>(
+        batch_, [&](const Task& task, int k_blocks) __attribute__((always_inline)) {
+          const int half_bits = uniform(task.half_bits);
+          const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
+          in_tile_for<kHeightStep>(rows, {task, k_blocks, half_bits, own_run(half_bits)});
+        });
+  }
+
+ private:
+  // At widths 3 and 4, a block takes the lowest tile that holds it. The others have only the tallest.
+  static constexpr int kHeightStep = Rows <= kShortRows ? 8 : 16;
+
+  struct Job {
+    const Task& task;
+    int k_blocks;
+    int half_bits;
+    unsigned run;
+  };
+
+  template <int Height>
+  __device__ __forceinline__ void in_tile_for(int rows, const Job& job) {
+    if constexpr (Height < Rows) {
+      if (rows > Height) return in_tile_for<Height + kHeightStep>(rows, job);
+    }
+    const int segment_k_blocks = uniform(job.task.segment_k_blocks);
+    // Unless they are set, every height's registers count as in use from one task to the next.
+    ptx::Fragment<Height> sums{};
+    ptx::Fragment<Height> totals{};
+    sums.pin();
+#pragma unroll 1
+    for (int first = 0;;) {
+      const int count = min(segment_k_blocks, job.k_blocks - first);
+      if constexpr (Height < Rows) {
+        sum_segment<6, 8>(job, count, sums);
+      } else if constexpr (Kind == exl3::Decoder::mul1) {
+        sum_segment<6, 8, 4, 10, 12, 5, 7, 3, 2, 14, 16>(job, count, sums);
+      } else {
+        sum_segment<6, 8, 4, 10, 12, 2, 14, 16>(job, count, sums);
+      }
+      if (first > 0) add_totals(totals, sums);
+      first += count;
+      if (first == job.k_blocks) break;
+      keep_totals(sums, totals);
+    }
+    store(job.task, sums);
+  }
+
+  template <int HalfBits, int... Others, int Height>
+  __device__ __forceinline__ void sum_segment(const Job& job, int k_blocks, ptx::Fragment<Height>& sums) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (job.half_bits != HalfBits) return sum_segment<Others...>(job, k_blocks, sums);
+    }
+    reader_.template sum<HalfBits, Kind>(job.run, k_blocks, sums);
+  }
+
+  static constexpr int kMaxHeightInRegisters = 48;
+  static_assert(Rows <= kMaxHeightInRegisters || ProductMemory<Rows>::kHasTotals,
+                "a tall tile keeps its totals in shared memory");
+
+  [[nodiscard]] __device__ __forceinline__ float4& shared_totals(int first) const {
+    return memory_.totals()[first / 4 * kMathThreads + threadIdx.x];
+  }
+
+  template <int Height>
+  __device__ __forceinline__ void keep_totals(const ptx::Fragment<Height>& sums,
+                                              ptx::Fragment<Height>& totals) const {
+    if constexpr (Height > kMaxHeightInRegisters) {
+#pragma unroll
+      for (int i = 0; i < Height / 2; i += 4)
+        shared_totals(i) = {sums.values[i], sums.values[i + 1], sums.values[i + 2], sums.values[i + 3]};
+    } else {
+      totals = sums;
+    }
+  }
+
+  template <int Height>
+  __device__ __forceinline__ void add_totals(const ptx::Fragment<Height>& totals,
+                                             ptx::Fragment<Height>& sums) const {
+#pragma unroll
+    for (int i = 0; i < Height / 2; i += 4) {
+      float4 four;
+      if constexpr (Height > kMaxHeightInRegisters) {
+        four = shared_totals(i);
+      } else {
+        four = {totals.values[i], totals.values[i + 1], totals.values[i + 2], totals.values[i + 3]};
+      }
+      sums.values[i] += four.x;
+      sums.values[i + 1] += four.y;
+      sums.values[i + 2] += four.z;
+      sums.values[i + 3] += four.w;
+    }
+  }
+
+  template <int Height>
+  static __device__ __forceinline__ void store(const Task& task, const ptx::Fragment<Height>& sums) {
+    const unsigned thread = ptx::computed_once(threadIdx.x);
+    const auto column = static_cast<int>(thread / 32 * exl3::kTileSize + thread % 32 / 4);
+    const auto first_row = static_cast<int>(thread % 4 * 2);
+    const int rows = column < task.columns ? task.rows - first_row : 0;
+    const int stride = task.sums_stride;
+    float* target = task.sums + (first_row * stride + column);
+#pragma unroll
+    for (int i = 0; i < Height / 2; ++i) {
+      const int row = i / 4 * 8 + i % 2;
+      if (row < rows) __stcg(target + row * stride + i / 2 % 2 * 8, sums.values[i]);
+    }
+  }
+
+  ProductMemory<Rows> memory_;
+  RingReader<Rows> reader_;
+  ptx::Stage batch_;
+};
+
+template <int Rows, exl3::Decoder Kind>
+__device__ __forceinline__ void take_role(const Layer& layer, const Product& product, const Ring& ring,
+                                          const ProductMemory<Rows>& memory) {
   constexpr bool kMovesRegisters = Rows == kTallRows;
-  const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < kMathWarps) {
     if constexpr (kMovesRegisters) ptx::grow_registers<112>();
-    return multiply();
+    return Multiplier<Rows, Kind>(memory, ring, layer.experts.codebook).multiply();
   }
   if constexpr (kMovesRegisters) ptx::shrink_registers<32>();
-  if (warp == kMathWarps) return plan();
+  if (warp == kPlanningWarp) {
+    // Only FC1 can start before the packing is finished.
+    if (product.is_fc1) ptx::wait_for_prior_kernels();
+    ptx::Stage batch;
+    return memory.control().queue.write(layer, product, batch);
+  }
   if (!ptx::elect_one()) return;
-  if (warp == kMathWarps + 1) load_weights();
-  if (warp == kMathWarps + 2) load_rows();
+  if (warp == kWeightsWarp) Loader<Rows>(memory, ring).load_weights();
+  if (warp == kRowsWarp) {
+    ptx::wait_for_prior_kernels();
+    ptx::allow_next_kernel();
+    Loader<Rows>(memory, ring).load_rows(product);
+  }
 }
 
 // Short tiles leave registers for the row phases' blocks to wait beside them.
@@ -36,22 +448,7 @@ __global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
   if (threadIdx.x == 0) memory.control().init();
   __syncthreads();
 
-  take_role<Rows>(
-      [&]() __attribute__((always_inline)) {
-        Multiplier<Rows, Kind>(memory, ring, layer.experts.codebook).multiply();
-      },
-      [&] {
-        // Only FC1 can start before the packing is finished.
-        if (product.is_fc1) ptx::wait_for_prior_kernels();
-        ptx::Stage batch;
-        memory.control().queue.write(layer, product, batch);
-      },
-      [&] { Loader<Rows>(memory, ring).load_weights(); },
-      [&] {
-        ptx::wait_for_prior_kernels();
-        ptx::allow_next_kernel();
-        Loader<Rows>(memory, ring).load_rows(product);
-      });
+  take_role<Rows, Kind>(layer, product, ring, memory);
 }
 
 template <int Rows>

@@ -64,6 +64,9 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
           .columns = static_cast<std::int16_t>(min(kTaskColumns, outputs - first_column))};
 }
 
+// Tells the compiler that all lanes hold the same value.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
 // In shared memory. The writer and each reader keep a place of their own in it, from product to product.
 class TaskQueue {
  public:
@@ -89,10 +92,9 @@ class TaskQueue {
     }
   }
 
-  // Calls carry_out(task, k_blocks) for one product's tasks. k_blocks_of(task) reads task.k_blocks.
-  template <class KBlocksOf, class CarryOut>
-  __device__ __forceinline__ void read(ptx::Stage& place, const KBlocksOf& k_blocks_of,
-                                       const CarryOut& carry_out) {
+  // Calls carry_out(task, k_blocks) for one product's tasks.
+  template <bool WholeWarp, class CarryOut>
+  __device__ __forceinline__ void for_each(ptx::Stage& place, const CarryOut& carry_out) {
     int k_blocks = 0;
 #pragma unroll 1
     for (; k_blocks != Task::kEnd; place.advance(kBatches)) {
@@ -100,7 +102,7 @@ class TaskQueue {
 #pragma unroll 1
       for (int i = 0; i < kBatch; ++i) {
         const Task& task = tasks_[place.index][i];
-        k_blocks = k_blocks_of(task);
+        k_blocks = WholeWarp ? uniform(task.k_blocks) : task.k_blocks;
         if (k_blocks == Task::kEnd) break;
         if (k_blocks > 0) carry_out(task, k_blocks);
       }
