@@ -1,5 +1,5 @@
 #include "families/attention/sparse_lookup.hpp"
-#include "ops/attention/sparse/kernels/schedules.cuh"
+#include "ops/attention/sparse/kernels/list_kernel.cuh"
 #include "ops/attention/token_lists/op.hpp"
 
 namespace samebits::contract {

@@ -42,6 +42,9 @@ struct BlockShape {
   static constexpr int kSliceKeys = kTileKeys / kSlices;
   static constexpr int kSliceColumns = HeadSize / kSlices;
   static constexpr int kHeadChunks = HeadSize * 2 / kChunkBytes;
+  static_assert(kSliceKeys % kStep == 0 && kSliceColumns % kStep == 0, "a slice is whole tensor-core steps");
+  static_assert(kHeadChunks % 8 == 0 && kHeadChunks <= kWarpSize,
+                "a warp copies whole heads, of whole swizzle periods");
 
   [[nodiscard]] __device__ static bool only_loads() { return kHasLoaders && threadIdx.x >= kThreads; }
   // Barriers for the threads that multiply.

@@ -214,7 +214,8 @@ class TileMath {
       // The slices exchange weights in the place of the keys, which are dead since the barrier of
       // top_scores().
       using WarpRowWeights = uint4[kKeySteps][kWarpSize];
-      static_assert(Shape::kWarpRows * sizeof(WarpRowWeights) <= sizeof(stage.k));
+      static_assert(Shape::kWarpRows * sizeof(WarpRowWeights) <= sizeof(stage.k),
+                    "the weights must fit in the keys' place");
       WarpRowWeights& shared = reinterpret_cast<WarpRowWeights*>(&stage.k)[coord_.warp_row];
 #pragma unroll
       for (int keys = 0; keys < kSliceKeySteps; ++keys) {

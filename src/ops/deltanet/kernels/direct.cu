@@ -1,4 +1,11 @@
-// For few rows a request: each block convolves what its own columns need, so one launch does it all.
+// The delta rule for few rows a request. Block (x, y, z) keeps 32 or 64 columns of head y of request z in
+// registers, and convolves what they need itself. For each quad:
+//
+//   warps 0-3: a token's query and key    --+--> all warps: the rule, with eight lanes to a column
+//   warps 4-7: a token's values and gates --+
+//
+// Shared memory: the quad's queries and keys, targets and gates.
+// Barriers: a __syncthreads() once those are written, and another before the next quad replaces them.
 #include "core/carve_out.hpp"
 #include "core/launch.cuh"
 #include "ops/deltanet/kernels/rule.cuh"
@@ -37,8 +44,7 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
 // The sums of one vector with a lane's columns as the quad found them, and with the quad's keys.
 template <int Columns>
 struct Sums {
-  // The columns of a warp each take one token's key.
-  static_assert(kWarpColumns == kQuad);
+  static_assert(kWarpColumns == kQuad, "the columns of a warp each take one token's key");
 
   __device__ __forceinline__ Sums(const float4* vector, const Fragment (&fragments)[Columns],
                                   const Fragment& own_key) {

@@ -1,6 +1,13 @@
-// The delta rule for long requests. A block takes one slice of `Heads` value heads that share their keys.
-// Four math warps, one for each scheduler, do only what the next quad waits for, and the queries' products
-// in the shadow of the shuffles. Helper warps load the chunks and finish the queries' sums.
+// The delta rule for long requests. Block (x, y, z) takes 16 columns of `Heads` value heads that share their
+// keys, through all of request z. Four math warps, one for each scheduler, do only what the next quad waits
+// for, and the queries' products in the shadow of the shuffles.
+//
+//   math warps    chunk 0   | chunk 1           | chunk 2
+//   helpers       load 0, 1 | finish 0, load 2  | finish 1, load 3
+//
+// Shared memory: two chunks, each [queries and keys] [targets and gates] [the math's results] [`landed`].
+// Barriers: `landed` ends with a chunk's copies. All threads meet at kChunkComputed, drawn as a bar, and the
+// helpers at kChunkWritten before they refill a chunk.
 #pragma once
 
 #include "core/launch.cuh"
@@ -135,7 +142,7 @@ class MathLane {
         sums[h].of[token] += __shfl_xor_sync(kAllLanes, sums[h].of[token], distance * kWarpColumns);
       });
     };
-    static_assert(kColumnLanes == 8);
+    static_assert(kColumnLanes == 8, "three levels of shuffles sum a column");
     add_lanes(4);
     Four betas[Shape::kHeads];
     Four targets[Shape::kHeads];
@@ -294,7 +301,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) recur_staged(NetCall call,
 
 template <class Shape>
 void launch_shape(const NetCall& call, const Staging& staging, Stream stream) {
-  static_assert(Shape::kBulk || kBuffers * sizeof(Chunk<Shape>) <= kPortableSharedBytes);
+  static_assert(kBuffers * sizeof(Chunk<Shape>) <= (Shape::kBulk ? kMaxSharedBytes : kPortableSharedBytes),
+                "both chunks must fit in shared memory");
   const Grid grid{.blocks = dim3(kSlices, call.value_heads() / Shape::kHeads, call.requests.count),
                   .threads = dim3(Shape::kThreads),
                   .shared_bytes = kBuffers * sizeof(Chunk<Shape>)};

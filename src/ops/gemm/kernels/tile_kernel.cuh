@@ -1,5 +1,14 @@
-// The warp-specialised GEMM for FP8 and 16-bit operands. Persistent blocks walk over output tiles; loading
-// warps fill a ring of stages by TMA, and one or two warpgroups multiply them by wgmma.
+// The warp-specialised GEMM for FP8 and 16-bit operands. Persistent blocks walk over output tiles, and take
+// each through all of K. Neighbouring tiles may form a cluster, which fetches a shared operand once.
+//
+//   a thread: weights by TMA --+--> stages --+--> 1 or 2 warpgroups: wgmma on bands of 64 rows,
+//   a thread: rows by TMA -----+             |    then the bias and the store
+//   a warp: FP8 scales -----------> chunks --+
+//
+// Shared memory: [stages, each weights and then rows] [each math warp's staged output] [chunks] [barriers].
+// Barriers: a stage is `full` after both threads' arrivals and their bytes, and `empty` after one from each
+// math warp of the cluster. A chunk is `full` once 32 lanes' copies have landed, and `empty` after every math
+// thread. With kTakesTurns, numbered barriers 1 and 2 hand the tensor cores from one warpgroup to the other.
 #pragma once
 
 #include <type_traits>
@@ -45,6 +54,17 @@ struct Tile {
   static constexpr int kThreads = 32 * (kMathWarps + (kMovesRegisters ? 4 : kScaled ? 3 : 2));
   // Small tiles leave registers for a block of the next kernel.
   static constexpr int kBlocksPerSm = kWarpgroups == 1 && kSumRegisters <= 96 ? 2 : 1;
+
+  static_assert(MaxRows == 64 || MaxRows == 128 || MaxRows == 256,
+                "each warpgroup takes whole bands of 64 rows");
+  static_assert(Columns % 8 == 0 && Columns <= 256, "a band is as wide as one wgmma");
+  static_assert(!kScaled || kScaleChunk % KBlocks == 0, "a stage's scales must lie in one chunk");
+  static_assert(!kScaled || Columns / kScaleRun <= kMaxScaleRuns,
+                "a chunk must hold every run's weight scale");
+  static_assert(!kTakesTurns || kWarpgroups == 2, "taking turns needs two warpgroups");
+  static_assert(kSumRegisters < kMathRegisters, "the sums must fit in a math thread's registers");
+  static_assert((2 * kMathRegisters + kLoadingRegisters) * ptx::kWarpgroupThreads <= 64 * 1024,
+                "the math warps can only take the registers that the loading warps give up");
 };
 
 // Run by one thread of each warp. A warp initialises barriers one at a time, so all of them share the work.

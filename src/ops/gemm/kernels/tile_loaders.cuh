@@ -96,7 +96,6 @@ template <class Tile, class Walk>
 __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks, StageBarriers* barriers,
                                             const Walk& walk) {
   constexpr int kRuns = Tile::kColumns / Tile::kScaleRun;
-  static_assert(kRuns <= kMaxScaleRuns && kScaleChunk % Tile::kNumKBlocks == 0);
   const int lane = static_cast<int>(threadIdx.x % 32);
   const bool in_fours = p.a_scale.rows_aligned(16);
   Stage chunk;

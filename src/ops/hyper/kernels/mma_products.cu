@@ -1,5 +1,10 @@
-// The two projections on mma.sync, for any GPU and any number of rows. A block's four warps share its rows,
-// and each has weights of its own.
+// The two projections on mma.sync, for any GPU and any number of rows.
+//
+//   all threads: cp.async --> stages --> four warps share the block's rows, and each has weights of its own
+//
+// Shared memory: up to 8 stages, each a k-block of rows and then of weights. In the up projection, the normed
+// values and the logits then take their place.
+// Barriers: one __syncthreads() for each k-block, after the wait for its copies, and two around that change.
 #include <algorithm>
 
 #include "core/launch.cuh"
@@ -39,6 +44,9 @@ class Product {
   static constexpr std::size_t kRoom = kPortableSharedBytes / (Rows == kTall ? 1 : 2);
   static constexpr int kStages = std::min<int>(kRoom / sizeof(KBlock), 8);
   static constexpr int kCopies = (Rows + Weights) / kRowsInCopy;
+  static_assert(kStages >= 2, "one k-block must load while another is multiplied");
+  static_assert(Rows % kRowsInCopy == 0 && Weights % (kWarps * kShort) == 0,
+                "copies and warps take whole pieces");
 
  public:
   static constexpr int kBands = Rows / kTall;
@@ -203,7 +211,7 @@ __global__ void __launch_bounds__(kThreads) up_by_mma(Mix mix) {
     uint4 normed[Rows][kStreams][kUpColumns / kVecSize];
     float logits[Rows][kStreams][kUpColumns];
   };
-  static_assert(sizeof(Operands) <= Up<Rows>::kSharedBytes);
+  static_assert(sizeof(Operands) <= Up<Rows>::kSharedBytes, "they must fit in the ring's place");
   auto& operands = shared_as<Operands>();
   __syncthreads();
   constexpr int kChunks = kUpColumns / kVecSize;

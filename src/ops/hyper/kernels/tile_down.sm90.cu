@@ -1,5 +1,13 @@
-// The down and inject projections for many rows. A block runs one stream's chains, so that even tiles as wide
-// as the whole projection fill the GPU, and the normed streams are read once.
+// The down and inject projections for many rows. Block (x, y, z) runs stream z's chains for a tile of rows
+// and columns, so that even tiles as wide as the whole projection fill the GPU, and the normed streams are
+// read once.
+//
+//   warp 0: TMA, between its products --> stages --> each warpgroup: wgmma on 64 rows
+//
+// With two boxes, two blocks along x form a cluster, and each fetches half of the weights for both.
+//
+// Shared memory: [stages, each a k-block of rows, of `down` and of `inject`] [barriers].
+// Barriers: a stage is `full` after one arrival and its bytes, and `empty` after each warp of the cluster.
 #include "ops/hyper/kernels/k_blocks.cuh"
 #include "ptx/stage_ring.cuh"
 
@@ -68,6 +76,9 @@ template <class Half, class Tile>
 __global__ void __launch_bounds__(Tile::kWarpgroups* ptx::kWarpgroupThreads)
     down_by_tiles(const __grid_constant__ DownMaps maps, Mix mix) {
   static_assert(Tile::kBoxes <= 2, "there are sums for a first box and a last");
+  static_assert(Tile::kRows == Tile::kWarpgroups * ptx::kWgmmaRows, "each warpgroup takes one wgmma's rows");
+  static_assert(sizeof(DownMemory<Tile>) + kSwizzleBytes <= kMaxSharedBytes,
+                "the stages must fit in shared memory");
   constexpr bool kShares = Tile::kBoxes > 1;
   constexpr int kLastBox = Tile::kColumns - Tile::kBoxColumns;
   auto& memory = shared_k_blocks<DownMemory<Tile>>();

@@ -1,6 +1,12 @@
 // The up projection for many rows, with the gated mean in its epilogue. A block keeps the weights of 40
-// output columns, for all four streams, and its warpgroups each walk down the rows on their own, so that one
-// has the tensor cores while the others compute sigmoids.
+// output columns, for all four streams. Its three warpgroups each walk down the rows on their own, 64 at a
+// time, so that one has the tensor cores while the others compute sigmoids.
+//
+//   a warpgroup:  wait for `low` --> wgmma --> ask for the next `low` --> gates, mean and store
+//
+// Shared memory: [the weights] [each warpgroup's rows of `low`] [each warpgroup's `landed`].
+// Barriers: a __syncthreads() publishes the weights. Then `landed` counts the bytes of `low`, and numbered
+// barrier 1 + g says that warpgroup g has read them.
 #include <algorithm>
 
 #include "ops/hyper/kernels/k_blocks.cuh"
@@ -26,7 +32,8 @@ struct UpMemory {
   std::byte low[kWarpgroups][kMaxKBlocks][kRows][kKBlockBytes];
   ptx::Barrier landed[kWarpgroups];
 };
-static_assert(sizeof(UpMemory) + kSwizzleBytes <= kMaxSharedBytes);
+static_assert(sizeof(UpMemory) + kSwizzleBytes <= kMaxSharedBytes,
+              "all of the rank must fit in shared memory");
 
 // wgmma deals out its columns in pairs, so the weights' rows are permuted to make four pairs a vector.
 __device__ __forceinline__ int column_at(int place) {

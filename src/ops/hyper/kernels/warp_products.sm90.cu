@@ -1,5 +1,12 @@
 // The two projections for few rows. All of their weights fit in the GPU's shared memory at once, so both
 // kernels load them while earlier kernels still run, and are left with little but their chains.
+//
+//   down:  one warp, for 8 columns of one stream
+//   up:    all warps make `low` --> warps 0-3: a stream's logits each --> warps 4-7: the gated mean
+//
+// Shared memory: [padded rows of weights] [padded rows of the normed stream, or of `low`], and up's logits.
+// Barriers: `landed` counts the bulk copies' bytes, once. A __syncthreads() publishes rows that the block
+// made itself, and numbered barrier 1 the logits.
 #include <algorithm>
 
 #include "core/launch.cuh"
@@ -15,7 +22,7 @@ namespace {
 constexpr int kTall = 16;  // The rows of mma's first operand,
 constexpr int kShort = 8;  // and of its second.
 constexpr int kUpThreads = round_up(HyperMix::kMaxRank + kStreams, kWarpLanes);
-static_assert(kWarpRows == kTall && kInjectColumns == kShort);
+static_assert(kWarpRows == kTall && kInjectColumns == kShort, "a warp's tile is one mma");
 
 // Rows of 16-bit values in shared memory, padded so that eight of them cover all banks.
 struct PaddedRows {

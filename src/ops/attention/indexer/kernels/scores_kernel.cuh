@@ -1,18 +1,61 @@
-// The kernel of scoring. Block (x, y) takes group x of a request's rows, and every gridDim.y-th tile of its
+// The indexer's scores. Block (x, y) takes group x of a request's rows, and every gridDim.y-th tile of its
 // keys from tile y on, so a short context under a high max_kv_length still spreads over the blocks.
+//
+//   a tile of 64 keys:  | warp 0 | warp 1 | warp 2 | warp 3 |    each copies and scores 16, for all the rows
+//
+// Shared memory: [the rows' queries] [2 or 3 stages of keys].
+// Barriers: with wgmma, a __syncthreads() for each tile, after the wait for its copies. With mma.sync a warp
+// reads only the keys that it copied, so only the first tile has one, for the queries.
 #pragma once
 
 #include <algorithm>
 
 #include "core/launch.cuh"
 #include "ops/attention/indexer/kernels/find_rows.cuh"
-#include "ops/attention/indexer/kernels/score_tile.cuh"
 #include "ops/attention/indexer/kernels/variants.hpp"
+#include "ops/attention/indexer/order.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace samebits::indexer {
+
+inline constexpr int kTileBlocks = ptx::kWgmmaRows;
+inline constexpr int kWarpBlocks = 16;
+inline constexpr int kNumKBlocks = 2;
+inline constexpr int kKBlockChunks = 8;
+inline constexpr int kQuadRows = 4;
+
+static_assert(kNumKBlocks * kKBlockChunks * kVecSize == kIndexHeadSize,
+              "a head is two k-blocks of 128 bytes");
+
+// Heads as wgmma reads them: each half in a k-block of its own, under the 128-byte swizzle.
+template <int Count>
+struct alignas(1024) SwizzledHeads {
+  uint4 chunks[kNumKBlocks][Count][kKBlockChunks];
+
+  __device__ __forceinline__ uint4* at(int k_block, unsigned head, unsigned chunk) {
+    return &chunks[k_block][head][chunk ^ (head % kKBlockChunks)];
+  }
+};
+
+using KeyTile = SwizzledHeads<kTileBlocks>;
+template <int Rows>
+using QueryTile = SwizzledHeads<Rows * kIndexHeads>;
+template <int Rows>
+using Dots = ptx::Fragment<Rows * kIndexHeads>;
+
+// Keys are the 64-row operand, 16 to a warp. The other has a column for each head of each query row, in an
+// order that leaves all four heads of a row in one thread:
+//
+//   column within 16     0  1  2  3  4  5  6  7  8  9 10 11 12 13 14 15
+//   row within 4         0  0  1  1  2  2  3  3  0  0  1  1  2  2  3  3     = lane % 4
+//   head                 0  1  0  1  0  1  0  1  2  3  2  3  2  3  2  3
+SAMEBITS_HD unsigned row_of_column(unsigned column) { return column / 16 * kQuadRows + column % 8 / 2; }
+SAMEBITS_HD unsigned head_of_column(unsigned column) { return column % 16 / 8 * 2 + column % 2; }
 
 inline constexpr int kThreads = ptx::kWarpgroupThreads;
 inline constexpr int kChunkBytes = sizeof(uint4);
@@ -27,6 +70,8 @@ template <int Rows, bool Wgmma>
 struct Memory {
   // With a third, an SM would have no room for two blocks of its GPU's tallest tile.
   static constexpr int kStages = Rows == (Wgmma ? 64 : 16) ? 2 : 3;
+
+  static_assert(Rows % kQuadRows == 0, "four rows' heads make the 16 columns of a product");
 
   QueryTile<Rows> queries;
   KeyTile stages[kStages];
@@ -91,6 +136,64 @@ __device__ __forceinline__ void fetch_queries(const ScoreCall& call, const Run& 
       ptx::copy_16_async(tile.at(k_block, column, chunk), source + k_block * kKBlockBytes, kChunkBytes);
     }
   }
+}
+
+// For row 4 * quad + lane % 4, and key 16 * warp + 8 * lower + lane / 4.
+template <int Columns>
+__device__ __forceinline__ float score_of(const ptx::Fragment<Columns>& dots, int quad, int lower) {
+  const int first = 8 * quad + 2 * lower;
+  return block_score(dots.values[first], dots.values[first + 1], dots.values[first + 4],
+                     dots.values[first + 5]);
+}
+
+// A warp reads only its own keys, so it need not wait for the other warps' copies.
+template <class Half, int Columns>
+__device__ __forceinline__ void multiply_in_warp(ptx::Fragment<Columns>& dots, KeyTile& keys,
+                                                 SwizzledHeads<Columns>& queries) {
+  constexpr int kQuadColumns = kQuadRows * kIndexHeads;
+  constexpr int kKBlockSteps = kKBlockChunks / 2;
+  const unsigned lane = threadIdx.x % kWarpLanes;
+  const unsigned key = threadIdx.x / kWarpLanes * kWarpBlocks + lane % 16;
+  ptx::Matrices a[kNumKBlocks * kKBlockSteps];
+#pragma unroll
+  for (int quad = 0; quad < Columns / kQuadColumns; ++quad) {
+    const unsigned column = quad * kQuadColumns + lane / 16 * 8 + lane % 8;
+    // All loads come first, so that the chain of products never waits for one.
+    ptx::Matrices b[kNumKBlocks * kKBlockSteps];
+#pragma unroll
+    for (int step = 0; step < kNumKBlocks * kKBlockSteps; ++step) {
+      const int chunk = step % kKBlockSteps * 2;
+      if (quad == 0) a[step] = ptx::load_matrices(keys.at(step / kKBlockSteps, key, chunk + lane / 16));
+      b[step] = ptx::load_matrices(queries.at(step / kKBlockSteps, column, chunk + lane / 8 % 2));
+    }
+    float left[4] = {};
+    float right[4] = {};
+#pragma unroll
+    for (int step = 0; step < kNumKBlocks * kKBlockSteps; ++step) {
+      ptx::mma_16x8x16<Half>(left, a[step], b[step].pairs[0], b[step].pairs[1]);
+      ptx::mma_16x8x16<Half>(right, a[step], b[step].pairs[2], b[step].pairs[3]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      dots.values[8 * quad + i] = left[i];
+      dots.values[8 * quad + 4 + i] = right[i];
+    }
+  }
+}
+
+template <class Half, int Columns>
+__device__ __forceinline__ void multiply_in_warpgroup(ptx::Fragment<Columns>& dots, KeyTile& keys,
+                                                      SwizzledHeads<Columns>& queries) {
+  dots.pin();
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k_block = 0; k_block < kNumKBlocks; ++k_block) {
+    ptx::wgmma_k_block<Half>(dots, ptx::SwizzledRows::at(keys.chunks[k_block]),
+                             ptx::SwizzledRows::at(queries.chunks[k_block]), k_block > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  dots.pin();
 }
 
 template <int Rows>

@@ -1,21 +1,129 @@
-// The kernel of paged attention. A block takes one bundle of a request's queries, for one KV head, through a
+// Paged attention on mma.sync. A block takes one bundle of a request's queries, for one KV head, through a
 // run of whole segments. If it walks, the run is all of them and it merges them as it goes. If the keys are
 // split, it takes one piece of them and leaves each segment's sums for merge_partials.
+//
+//   narrow:  warps 4-7 copy tiles of 64 keys --> stages --> warps 0-3 share 16 queries
+//   wide:    all 8 warps copy                --> stages --> each of them, or each pair, takes 16 queries
+//
+// Shared memory: [the bundle] [queries] [barriers] [what slices exchange] [stages of keys and values].
+// Barriers: a stage's `keys` and `values` end once all their copies have landed. Numbered barrier 1 joins the
+// multiplying warps at each exchange and after each tile; in a narrow block they then arrive at `empty`.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.hpp"
 #include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/merge.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/kernels/tile_ring.cuh"
-#include "ops/attention/paged/kernels/paged_loader.cuh"
-#include "ops/attention/paged/kernels/partials.cuh"
 #include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::attention {
+
+// The sums of single segments, in the workspace.
+struct Partials {
+  Partials() = default;
+  Partials(const Call& call, std::byte* workspace)
+      : segments(segment_count(call.max_kv_length, call.cache.head_size)),
+        values(reinterpret_cast<float*>(workspace)),
+        levels_and_weights(reinterpret_cast<float2*>(values + count(call) * call.cache.head_size)),
+        lengths(reinterpret_cast<int*>(levels_and_weights + count(call))) {}
+
+  static std::size_t bytes(const Call& call) {
+    return count(call) * (call.cache.head_size * sizeof(float) + sizeof(float2)) + call.rows * sizeof(int);
+  }
+
+  // `query` is row * heads + head.
+  [[nodiscard]] __device__ std::int64_t index(std::int64_t query, int segment) const {
+    return query * segments + segment;
+  }
+
+  int segments = 0;
+  float* values = nullptr;               // [rows, heads, segments, head_size]
+  float2* levels_and_weights = nullptr;  // [rows, heads, segments]
+  int* lengths = nullptr;                // [rows]
+
+ private:
+  static std::size_t count(const Call& call) {
+    return static_cast<std::size_t>(call.rows) * call.heads *
+           segment_count(call.max_kv_length, call.cache.head_size);
+  }
+};
+
+// Copies tiles of one request's keys and values from their pages. Each warp copies a run of at most 16 keys,
+// which lies in one page.
+template <class Shape>
+class PagedLoader {
+ public:
+  static constexpr int kTiles = kWarpSize;  // Each lane finds the page of one.
+
+  // Positions from `end` on are never read.
+  __device__ PagedLoader(const Call& call, Divisor page_size, const Request& request, int kv_head, int end)
+      : cache_(call.cache),
+        page_size_(page_size),
+        pages_(call.kv_indices + request.first_page),
+        kv_head_(kv_head),
+        end_(end) {}
+
+  __device__ __forceinline__ void look_up(int tile_start) {
+    const int position = tile_start + coord_.lane * kTileKeys + coord_.warp * kWarpKeys;
+    page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
+  }
+
+  template <class Between>
+  __device__ __forceinline__ void fetch(int tile_start, unsigned which, Stage<Shape>& stage,
+                                        ptx::Eviction eviction, const Between& between) const {
+    const int position = tile_start + coord_.warp * kWarpKeys;
+    const int offset = page_size_.remainder(position);
+    const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
+    const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
+      if (!cache_.has_page(page)) {
+        // The warp's rows are adjacent, and swizzling moves no chunk out of its row.
+        uint4* run = tile.chunks[coord_.warp * kWarpKeys];
+        const int chunks = coord_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
+#pragma unroll 1
+        for (int i = 0; i < chunks; ++i) run[i] = {missing, missing, missing, missing};
+        return;
+      }
+      const std::byte* source = pages.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
+#pragma unroll
+      for (int copy = 0; copy < kCopies; ++copy, source += kKeysInCopy * pages.token_bytes)
+        ptx::copy_16_async(target(tile, copy), source, key(copy) < end_ - position ? kChunkBytes : 0,
+                           eviction);
+    };
+    // NaN keys break exactly the rows that attend to a page outside the cache.
+    copy_run(cache_.k, stage.k, ~0U);
+    between();
+    copy_run(cache_.v, stage.v, 0);
+  }
+
+ private:
+  static constexpr int kWarpKeys = kTileKeys / Shape::kWarps;
+  static constexpr int kKeysInCopy = kWarpSize / Shape::kHeadChunks;
+  static constexpr int kCopies = kWarpKeys / kKeysInCopy;
+  static_assert(kWarpKeys == 8 || kWarpKeys == 16, "a warp's keys must be whole swizzle periods of one page");
+
+  [[nodiscard]] __device__ int key(int copy) const {
+    return copy * kKeysInCopy + coord_.lane / Shape::kHeadChunks;
+  }
+  [[nodiscard]] __device__ int chunk() const { return coord_.lane % Shape::kHeadChunks; }
+  [[nodiscard]] __device__ uint4* target(SwizzledHeads<kTileKeys, Shape::kHeadChunks>& tile, int copy) const {
+    return tile.at(coord_.warp * kWarpKeys, key(copy), chunk());
+  }
+
+  const Cache& cache_;
+  Divisor page_size_;
+  const int* pages_;
+  int kv_head_;
+  int end_;
+  int page_ = 0;
+  ThreadCoord<Shape> coord_;
+};
 
 // The grid is [bundles x kv_heads, pieces]. The host does not know how rows fall to requests, so bundles are
 // numbered as if `slack` queries, the most that a request's last bundle can leave unused, followed each
@@ -274,6 +382,26 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
   PagedBlock<Shape> block(call, schedule, memory);
   ptx::wait_for_prior_kernels();
   block.run();
+}
+
+// Merges the segments in order. One block for each query.
+static __global__ void __launch_bounds__(kMaxMergeThreads, 4)
+    merge_partials(const Call call, const Partials partials, const Divisor heads) {
+  ptx::allow_next_kernel();
+  const int head_size = call.cache.head_size;
+  const auto query = static_cast<int>(blockIdx.x);
+  const std::int64_t first = partials.index(query, 0);
+  const auto* columns = ptx::computed_once_global(
+      reinterpret_cast<const float2*>(partials.values + first * head_size) + threadIdx.x);
+  ptx::wait_for_prior_kernels();
+  const int length = partials.lengths[heads.divide(query)];
+  const MergedSums total =
+      merge_segments({partials.levels_and_weights + first, 1, columns, head_size / kMergedColumns},
+                     segment_count(max(length, 0), head_size));
+  // The sums of a row without keys are zero, so the filler can stand as its factor.
+  const float factor = length > 0 ? normaliser(total.level, total.weight) : filler(length);
+  store_merged(call.out.at(heads.divide(query), heads.remainder(query)), call.out_dtype,
+               {normalise(total.values.x, factor), normalise(total.values.y, factor)});
 }
 
 }  // namespace samebits::attention

@@ -1,7 +1,4 @@
-// A thread block of the wgmma kernel: its warps, its shared memory, and its share of a call.
-//
-// A block takes queries of one request that read one KV head. Two warpgroups multiply, and the warps of a
-// third load, each into a stage of its own. Tile t passes through stage t % kStages.
+// The shape and the shared memory of a block of the wgmma kernel. Tile t passes through stage t % kStages.
 //
 // A warpgroup has registers for the sums of 64 queries by 128 columns. So at head size 128 each has its own
 // queries. At 256 both score and weigh the same queries, and each sums half of the columns.
@@ -36,11 +33,13 @@ constexpr int block_queries(int head_size) { return 2 * ptx::kWgmmaRows * kWarpg
 
 template <int HeadSize>
 struct WgmmaShape {
-  static_assert(HeadSize == kWarpgroupColumns || HeadSize == 2 * kWarpgroupColumns);
+  static_assert(HeadSize == kWarpgroupColumns || HeadSize == 2 * kWarpgroupColumns,
+                "one or two warpgroups must cover a head");
   static constexpr bool kSharesQueries = HeadSize > kWarpgroupColumns;
   static constexpr int kQueries = block_queries(HeadSize);
   static constexpr int kStages = kSharesQueries ? 3 : kLoadingWarps;  // A fourth would not fit.
   static constexpr int kTileBytes = kTileKeys * HeadSize * 2;
+  static_assert(kStages <= kLoadingWarps, "each stage needs a loading warp of its own");
 };
 
 struct Params {

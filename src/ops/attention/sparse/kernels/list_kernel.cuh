@@ -1,21 +1,132 @@
-// The kernel of sparse attention. A block takes up to 16 of one row's queries of one KV head, through a run
-// of whole segments. It either walks them all and writes the output, or leaves each segment's sums.
+// Sparse attention. A block takes up to 16 of one row's queries of one KV head, through a run of whole
+// segments of the row's list. It either walks them all and writes the output, or leaves each segment's sums.
+//
+//   warps 4-7 each look up and copy 16 keys of a tile --> stages --> warps 0-3 share the 16 queries
+//
+// Shared memory: [queries] [barriers] [what slices exchange] [stages, each keys, values and a mask of holes].
+// After a walk, the totals take the first stage's place.
+// Barriers: a stage's `keys` and `values` end once the copiers' shares have landed. Numbered barrier 1 joins
+// warps 0-3 at each exchange and after each tile, when they arrive at `empty`. `totals_stored` hands the
+// totals to all eight warps.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/launch.cuh"
+#include "core/workspace.hpp"
+#include "ops/attention/kernels/block.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/kernels/tile_ring.cuh"
-#include "ops/attention/sparse/kernels/list_loader.cuh"
+#include "ops/attention/sparse/op.hpp"
 #include "ops/rowwise/kernels/vec8.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
 
 namespace samebits::sparse {
+
+// A list that holds slots. Any list has this call and a constructor like it.
+class ResolvedList {
+ public:
+  struct Table {};
+
+  __device__ ResolvedList(const Queries& queries, const Table& /*table*/, int row)
+      : slots_(queries.slots.row<const int>(row)) {}
+
+  [[nodiscard]] __device__ __forceinline__ int slot_at(int place) const { return slots_[place]; }
+
+ private:
+  const int* slots_;
+};
+
+// The places of a list that one block takes: from `lead` to `end`, and then from `start` to `lead`.
+struct KeyRange {
+  int start;
+  int lead;
+  int end;
+
+  // The tile that comes when `tile` would in ascending order.
+  [[nodiscard]] __device__ __forceinline__ int in_turn_of(int tile) const {
+    const int place = tile + (lead - start);
+    return place < end ? place : place - round_up(end - start, attention::kTileKeys);
+  }
+};
+
+// Each warp copies 16 keys, and notes which of them are holes.
+template <class Shape, class List>
+class ListLoader {
+ public:
+  static constexpr int kTiles = 8;
+  static constexpr int kWarpKeys = Shape::kSliceKeys;
+  static_assert(kWarpKeys == 16 && Shape::kWarpRows == 1, "a warp's holes fill 16 bits of listed_keys");
+
+  // Places from the end on are holes, and are never read.
+  __device__ ListLoader(const Queries& queries, const List& list, int kv_head, const KeyRange& range)
+      : queries_(queries), list_(list), kv_head_(kv_head), range_(range) {}
+
+  __device__ __forceinline__ void look_up(int tile_start) {
+    const int first = range_.in_turn_of(tile_start + coord_.lane / kTileLanes * attention::kTileKeys) +
+                      coord_.warp * kWarpKeys + coord_.lane % kTileLanes * kLaneKeys;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) slots_[i] = first + i < range_.end ? list_.slot_at(first + i) : -1;
+  }
+
+  // Holes become zeros.
+  template <class Between>
+  __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned which, attention::Stage<Shape>& stage,
+                                        ptx::Eviction eviction, const Between& between) const {
+    const int slot = slot_of(which, coord_.lane % kWarpKeys);
+    const attention::Cache& cache = queries_.cache;
+    const bool present = cache.has_slot(slot);
+    const unsigned keys = __ballot_sync(attention::kAllLanes, present) & 0xFFFF;
+    // The first half of the warp finds the keys, and the second the values.
+    const int source = present ? slot : 0;
+    const std::byte* own = coord_.lane < kWarpKeys ? queries_.head_at(cache.k, source, kv_head_)
+                                                   : queries_.head_at(cache.v, source, kv_head_);
+    const int chunk = coord_.lane % Shape::kHeadChunks;
+    const auto copy_heads = [&](auto& tile, int first_lane) {
+#pragma unroll
+      for (int first = 0; first < kWarpKeys; first += attention::kWarpSize / Shape::kHeadChunks) {
+        const int key = first + coord_.lane / Shape::kHeadChunks;
+        const auto head =
+            __shfl_sync(attention::kAllLanes, reinterpret_cast<std::uintptr_t>(own), first_lane + key);
+        ptx::copy_16_async(tile.at(coord_.warp * kWarpKeys, key, chunk),
+                           std::bit_cast<const std::byte*>(head) + chunk * attention::kChunkBytes,
+                           (keys >> key & 1) != 0 ? attention::kChunkBytes : 0, eviction);
+      }
+    };
+    copy_heads(stage.k, 0);
+    if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = keys;
+    between();
+    copy_heads(stage.v, kWarpKeys);
+  }
+
+ private:
+  static constexpr int kTileLanes = attention::kWarpSize / kTiles;  // That hold the slots of one tile.
+  static constexpr int kLaneKeys = kWarpKeys / kTileLanes;
+
+  [[nodiscard]] __device__ __forceinline__ int slot_of(unsigned which, int key) const {
+    int slot = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int held = __shfl_sync(attention::kAllLanes, slots_[i],
+                                   static_cast<int>(which) * kTileLanes + key / kLaneKeys);
+      if (key % kLaneKeys == i) slot = held;
+    }
+    return slot;
+  }
+
+  const Queries& queries_;
+  List list_;
+  int kv_head_;
+  KeyRange range_;
+  int slots_[kLaneKeys] = {};
+  attention::ThreadCoord<Shape> coord_;
+};
 
 // The grid is [rows x kv_heads x bundles, pieces].
 struct Job {
@@ -76,7 +187,7 @@ class ListBlock {
   using Loader = ListLoader<Shape, List>;
   static constexpr int kHeadSize = Shape::kHeadSize;
   static constexpr int kTileKeys = attention::kTileKeys;
-  static_assert(Shape::kHasLoaders);
+  static_assert(Shape::kHasLoaders, "only narrow blocks walk lists");
 
   // The block's segments: from `lead` to `end`, and then from `first` to `lead`.
   struct Turns {
@@ -208,7 +319,7 @@ class ListBlock {
       float factors[Shape::kQueries];
       bool has_keys;
     };
-    static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]));
+    static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]), "a GPU may have room for only one stage");
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
     const Output& output = job_.output;
     constexpr int kHeadVecs = kHeadSize / kVecSize;
@@ -286,6 +397,35 @@ void launch_lists(Job job, const typename List::Table& table, const Launch& laun
   job.stages = ring.stages;
   launch_kernel<attend_to_lists<Shape, List>>(
       {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, job, table);
+}
+
+// The two schedules of SparseAttention, over any launcher of its kernel: launch_job(job).
+inline Job walking_job(const SparseAttention& op) {
+  Job job{Queries(op.queries), Output(op.out, op.gate), {}, true};
+  job.partials.segments = job.queries.segments();
+  return job;
+}
+
+inline SegmentSums sums_in(WorkspaceCursor& workspace, const SparseAttention& op) {
+  const auto take = [&](std::int64_t width) {
+    const Dims shape{op.out.shape[0], op.out.shape[1], Queries(op.queries).segments(), width};
+    return TensorView::packed(workspace.take<float>(shape.product()), DType::f32, shape, op.out.device);
+  };
+  return {take(2), take(op.out.shape[2])};
+}
+
+inline std::size_t split_workspace_bytes(const SparseAttention& op) {
+  WorkspaceCursor counter;
+  sums_in(counter, op);
+  return counter.bytes();
+}
+
+template <class LaunchJob>
+void launch_split(const SparseAttention& op, const Launch& launch, const LaunchJob& launch_job) {
+  WorkspaceCursor workspace(launch.workspace.data());
+  const SegmentSums sums = sums_in(workspace, op);
+  launch_job(Job{Queries(op.queries), Output(op.out, op.gate), Partials(sums), false});
+  launch_merge({sums, op.out, op.gate}, launch);
 }
 
 }  // namespace samebits::sparse

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "ops/attention/sparse/kernels/schedules.cuh"
+#include "ops/attention/sparse/kernels/list_kernel.cuh"
 
 namespace samebits::sparse {
 namespace {

@@ -1,5 +1,5 @@
-// The FP8 GEMM for few rows. The weights are wgmma's 64-row operand, and K is split over the blocks of a
-// cluster, so that even a narrow matrix keeps every SM loading.
+// The FP8 GEMM for few rows; docs/kernel-walk.md derives it. The weights are wgmma's 64-row operand, and K is
+// split over the blocks of a cluster, so that even a narrow matrix keeps many SMs loading.
 //
 // The split leaves the order alone. K blocks' partial sums do not depend on each other; only the fma chain
 // over them is ordered. So each block multiplies its range of K and sends every partial sum to the block that
@@ -7,6 +7,10 @@
 //
 //   block 0: K blocks 0..7  --+-->  block 0: the chains of weight rows 0..7
 //   block 1: K blocks 8..15 --+-->  block 1: the chains of weight rows 8..15
+//
+// Shared memory: [its weights] [its activations] [the partial sums that it owns] [all K's scales] [barriers].
+// Barriers, each used once: the cluster's, so that no block sends to one that is not ready; `weights_landed`
+// and `partials_landed`, which count bytes; and a __syncthreads() for the activations and scales.
 #include <cuda.h>
 
 #include "core/launch.cuh"
@@ -32,6 +36,11 @@ struct SplitParams {
 // One thread block: 64 weight rows, up to Tokens rows of a, and one range of K.
 template <int Tokens>
 class SplitBlock {
+  static_assert(Tokens % 8 == 0 && Tokens * 8 <= ptx::kWarpgroupThreads, "eight threads fetch each token");
+  static_assert(kSplitColumns == ptx::kWgmmaRows, "the weights are one wgmma's rows");
+  static_assert(kFp8Block % kSplitColumns == 0, "a block's weight rows must share their scales");
+  static_assert(kSplitGroup * sizeof(float) == sizeof(float4), "a group's sums travel in one store");
+
  public:
   __device__ __forceinline__ SplitBlock(const SplitParams& p, std::byte* shared)
       : p_(p),

@@ -1,7 +1,9 @@
-// Every kind of router, a warp to a row.
+// Every kind of router. A warp takes a row, as warp_row.cuh draws it: scores, groups, choice, then weights.
+//
+// Shared memory: each warp's ranks, only while it closes groups.
+// Barriers: none beyond the warp.
 #pragma once
 
-#include "ops/moe/router/kernels/select.cuh"
 #include "ops/moe/router/kernels/warp_row.cuh"
 #include "ops/moe/router/order.hpp"
 #include "ptx/dependent_launch.cuh"

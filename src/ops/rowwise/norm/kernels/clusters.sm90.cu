@@ -1,5 +1,5 @@
 // The norms by a cluster.
-#include "ops/rowwise/norm/kernels/long_row_kernels.cuh"
+#include "ops/rowwise/norm/kernels/long_row.cuh"
 
 namespace samebits::norm {
 

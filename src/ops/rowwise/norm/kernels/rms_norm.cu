@@ -1,7 +1,7 @@
 // The variants of RMSNorm, and the kernel for short rows.
 #include <bit>
 
-#include "ops/rowwise/norm/kernels/long_row_kernels.cuh"
+#include "ops/rowwise/norm/kernels/long_row.cuh"
 #include "ops/rowwise/norm/op.hpp"
 #include "ptx/dependent_launch.cuh"
 

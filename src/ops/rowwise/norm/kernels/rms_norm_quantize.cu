@@ -1,5 +1,5 @@
 // The variants of RMSNorm with the FP8 quantizer.
-#include "ops/rowwise/norm/kernels/long_row_kernels.cuh"
+#include "ops/rowwise/norm/kernels/long_row.cuh"
 #include "ops/rowwise/norm/op.hpp"
 
 namespace samebits {

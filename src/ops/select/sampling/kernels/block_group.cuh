@@ -95,7 +95,7 @@ class BlockGroup {
 
   template <class T>
   static __device__ __forceinline__ Slot packed(const T& value) {
-    static_assert(sizeof(T) <= sizeof(Slot));
+    static_assert(sizeof(T) <= sizeof(Slot), "a combined value must fit in a slot");
     Slot slot{};
     std::memcpy(&slot, &value, sizeof(T));
     return slot;

@@ -9,7 +9,7 @@
 
 namespace samebits::sampling {
 
-static_assert(kVecSize == kCoarseTokens);
+static_assert(kVecSize == kCoarseTokens, "one call of the generator must serve a vector");
 
 __device__ __forceinline__ float largest(const Vec8& logits) {
   float result = logits[0];
