@@ -119,6 +119,7 @@ inline void launch_one_group(const gemm::Problem& problem, const Schedule& sched
 // The GPU variants of an op that is built on the grouped product: one for each schedule.
 template <class Op, void (*Run)(const Op&, const Schedule&, const Launch&)>
 std::span<const Variant<Op>> variants_of(std::size_t (*workspace_bytes)(const Op&)) {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): only device passes lack thread-safe statics.
   static const auto all = [&] {
     const auto launch = [](const Op& op, const Launch& how) {
       Run(op, *std::ranges::find(kSchedules, how.variant, &Schedule::name), how);
