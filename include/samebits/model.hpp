@@ -35,7 +35,7 @@ struct LoadOptions {
   Device device;
   Quant quant = Quant::as_stored;
   // Whether the CPU keeps the layers' weights in memory. Otherwise it reads each layer from its files for
-  // each pass, which suits a prefill but not decoding. By default it keeps as many as fit in three quarters
+  // each pass, which suits a prefill but not decoding. By default it keeps them if they fit in three quarters
   // of the free memory.
   std::optional<bool> copy_weights;
   PlantedFault fault = PlantedFault::none;
@@ -56,7 +56,7 @@ struct ModelInfo {
   std::int64_t indexed_layers = 0;    // Those with sparse attention.
   std::int64_t blocks_per_token = 0;  // The most that each of them chooses.
   bool recurrent = false;             // A sequence has state beside its pages, so prefixes are not reused.
-  std::int64_t layers_in_files = 0;   // Those that are read for each pass: see LoadOptions::copy_weights.
+  bool layers_in_files = false;       // Each is read for each pass: see LoadOptions::copy_weights.
   std::string config;                 // What config.json means, as JSON: see docs/models.md.
 };
 

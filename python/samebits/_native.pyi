@@ -28,7 +28,7 @@ class ModelInfo:
     indexed_layers: int
     blocks_per_token: int
     recurrent: bool
-    layers_in_files: int
+    layers_in_files: bool
     config: str
 
 class PlantedFault(enum.Enum):

@@ -26,11 +26,7 @@ class Storage {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  TensorView packed(DType dtype, const Dims& shape) {
-    const auto tensor = std::make_shared<const Tensor>(dtype, shape, device_);
-    keep(tensor, tensor->view().span_bytes());
-    return *tensor;
-  }
+  TensorView packed(DType dtype, const Dims& shape);
   TensorView aligned_rows(DType dtype, const Dims& shape) {
     Dims padded = shape;
     padded[-1] = aligned_columns(dtype, shape[-1]);

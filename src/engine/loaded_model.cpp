@@ -72,13 +72,10 @@ std::string LoadedModel::weights_sha256() {
 }
 
 Update LoadedModel::plan(const StoredTensors& tensors) const {
-  if (const std::int64_t left = decoder_.layers_left_in_files(); left > 0) {
+  if (!decoder_.keeps_layers())
     refuse(
-        "{} of the model's layers are read from their files as they run: updates need copy_weights, and "
-        "memory for "
-        "all of them",
-        left);
-  }
+        "the model's layers are read from its files as they run: an update needs copy_weights, and memory "
+        "for them");
   wait_for_all_streams(decoder_.device());
   Update update(tensors, decoder_.device(), decoder_.dtype());
   decoder_.slots().plan(update);

@@ -48,7 +48,7 @@ ModelInfo Model::info() const {
           .indexed_layers = indexed_layers,
           .blocks_per_token = blocks_per_token,
           .recurrent = ModelCache::bytes_for(decoder.layout(), {.states = 1}) > 0,
-          .layers_in_files = decoder.layers_left_in_files(),
+          .layers_in_files = !decoder.keeps_layers(),
           .config = decoder.config().meaning.dump()};
 }
 

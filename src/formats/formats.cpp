@@ -75,13 +75,13 @@ StoredExperts Formats::read_experts(CheckpointReader& checkpoint, const std::str
   const MatrixSpec down{module + ".down_proj", sizes.hidden, sizes.intermediate, false, sizes.experts};
   if (checkpoint.holds(gate_up.module) || checkpoint.holds(down.module)) {
     const std::array fused{read(checkpoint, gate_up), read(checkpoint, down)};
-    require_shared_format(fused[1], fused[0]);
     for (std::int64_t expert = first; expert < first + count; ++expert) {
       const auto [gate, up] = halves_of(matrix_at(fused[0], expert), gate_up.module);
       StoredExpert& own = stored.pieces.emplace_back(StoredExpert{gate, up, matrix_at(fused[1], expert)});
       const ExpertSpec names = expert_spec(module, sizes, expert);
       for (std::size_t i = 0; i < own.size(); ++i) own[i].spec = names[i];
     }
+    require_shared_format(fused[1], fused[0]);
     return stored;
   }
 

@@ -71,17 +71,15 @@ void Decoder::load(const Options& options) {
   }
 
   load_embeddings_and_head(weights);
-  std::size_t kept_bytes = storage_.bytes();
+  std::size_t loaded_bytes = storage_.bytes();
   for (std::int64_t index = 0; index < sizes().layers; ++index) {
     LoadedLayer loaded = load_layer(weights, index);
     for (const auto& step : loaded.layer.steps) {
       if (LookUp own = step->look_up()) look_ups_.push_back(std::move(own));
     }
-    // There must still be room to read the next one.
-    const std::size_t bytes = loaded.weights.bytes();
-    const bool is_kept = kept_bytes + 2 * bytes <= options.budget;
-    kept_bytes += is_kept ? bytes : 0;
-    layers_.push_back(is_kept ? std::optional(std::move(loaded)) : std::nullopt);
+    loaded_bytes += loaded.weights.bytes();
+    layers_.push_back(std::move(loaded));
+    if (loaded_bytes > options.budget) layers_.clear();
   }
   before_head_ = config_.blueprint.before_head({weights, sizes(), root_});
   reader.finish();
@@ -131,10 +129,6 @@ Decoder::LoadedLayer Decoder::load_layer_again(std::int64_t index) const {
   return load_layer({reader, formats_, {unused, writer, slots}, layout, formats_used}, index);
 }
 
-std::int64_t Decoder::layers_left_in_files() const {
-  return std::ranges::count_if(layers_, [](const auto& layer) { return !layer; });
-}
-
 void Decoder::look_up(const TensorView& contexts, const TensorView& looked_up) const {
   for (const LookUp& one : look_ups_) one(contexts, looked_up);
 }
@@ -145,8 +139,7 @@ TensorView Decoder::forward(Forward& pass) const {
     const auto run_steps = [&](const LoadedLayer& loaded) {
       for (const auto& step : loaded.layer.steps) step->run(pass);
     };
-    const std::optional<LoadedLayer>& kept = layers_[index];
-    kept ? run_steps(*kept) : run_steps(load_layer_again(index));
+    keeps_layers() ? run_steps(layers_[index]) : run_steps(load_layer_again(index));
     pass.end_layer(index);
   }
   before_head_->run(pass, pass.input(pass.normed, {.plain = true}));

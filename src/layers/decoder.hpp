@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -20,7 +19,7 @@ class Decoder {
   struct Options {
     Device device;
     bool quantizes = false;
-    // The most bytes of weights to keep. A layer beyond that is read again for each pass, on the CPU only.
+    // If the weights take more bytes, each layer is read again for each pass. That is for the CPU only.
     std::size_t budget = SIZE_MAX;
     std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
   };
@@ -40,8 +39,8 @@ class Decoder {
   [[nodiscard]] std::string embeddings_name() const { return embeddings_ + ".weight"; }
   // The one that was loaded, whatever has been updated since.
   [[nodiscard]] const StoredTensors& checkpoint() const { return checkpoint_; }
-  [[nodiscard]] std::int64_t layers_left_in_files() const;
-  // They lead nowhere for such layers.
+  [[nodiscard]] bool keeps_layers() const { return !layers_.empty(); }
+  // They are valid only if it does.
   [[nodiscard]] const Slots& slots() const { return slots_; }
 
   // The host's part of a pass: see LookUp.
@@ -76,7 +75,7 @@ class Decoder {
   Storage storage_;
   TensorView table_;
   std::vector<LookUp> look_ups_;
-  std::vector<std::optional<LoadedLayer>> layers_;
+  std::vector<LoadedLayer> layers_;
   std::unique_ptr<Connection> before_head_;
   Linear head_;
 };

@@ -99,9 +99,7 @@ def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]
         "{architecture}, {weights} weights, on {device}".format(**facts) + (f" ({detail})" if detail else "")
     )
     if llm.info.layers_in_files:
-        note(
-            f"{llm.info.layers_in_files} of {llm.info.layers} layers were read from their files for each step"
-        )
+        note("each layer was read from its files for each step, to save memory")
     if facts["profile"] != CPU_PROFILE:
         note(f"arithmetic profile {facts['profile']}: a CPU or an H100 gives other bits")
     if facts["gpu"]:

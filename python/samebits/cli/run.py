@@ -118,6 +118,8 @@ def _run(llm: LLM, arguments: argparse.Namespace, batch: Batch, journal: Journal
     except BaseException as error:
         failures.append(error)
     seconds = time.perf_counter() - start
+    if failures and not batch.answers and not hasattr(failures[0], "results"):
+        raise failures[0]  # The batch never started.
 
     is_saved = False
     try:

@@ -79,7 +79,7 @@ class LLM(LoadedModel):
         draft_tokens: How many to guess in a step, up to 16. By default, 4.
         fault: Wrong arithmetic on purpose, to show that a check can fail: "batch_rounding" or "route_order".
         copy_weights: Whether the CPU keeps the layers in memory, rather than read each from its files for
-            each step. By default it keeps as many as fit.
+            each step. By default it keeps them if they fit.
         on_progress: Called with the bytes loaded so far, and their total.
     """
 

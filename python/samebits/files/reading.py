@@ -1,5 +1,6 @@
 """Reads files that may be too large, or not be files at all."""
 
+import io
 import os
 import stat
 from pathlib import Path
@@ -12,9 +13,13 @@ MAX_BYTES = 100_000_000
 
 def read_rest(file: BinaryIO, name: object, limit: int = MAX_BYTES) -> bytes:
     """Only a pipe, whose size is unknown, is read before it is found too large."""
-    if os.fstat(file.fileno()).st_size > limit or len(content := file.read(limit + 1)) > limit:
+    content, size = io.BytesIO(), os.fstat(file.fileno()).st_size
+    # In pieces, since one read takes memory for all that it asks for.
+    while size <= limit and content.write(file.read(1 << 20)):
+        size = content.tell()
+    if size > limit:
         raise InvalidArgument(f"{name} is larger than {limit} bytes")
-    return content
+    return content.getvalue()
 
 
 def require_regular_file(path: Path) -> None:

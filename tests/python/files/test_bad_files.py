@@ -9,13 +9,17 @@ from pathlib import Path
 import pytest
 
 import samebits
-from samebits.files.model_files import SMALL_FILES
+from samebits.files.model_files import BESIDE_TOKENIZER
 from support.checkpoints import Checkpoint
 from support.running import assert_refused
 
 FUZZ = Path(__file__).parents[3] / "fuzz"
 INDEX = "model.safetensors.index.json"
-READ_IN_PYTHON = [name for name in SMALL_FILES if name != "config.json"]
+READ_IN_PYTHON = [
+    name
+    for name in ("config.json", "generation_config.json", "tokenizer.json", *BESIDE_TOKENIZER)
+    if name != "config.json"
+]
 
 
 def make_sparse(path, start=b"{", size=2**31):

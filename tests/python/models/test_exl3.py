@@ -166,7 +166,7 @@ def test_a_wrong_tensor_is_refused_by_name(changes, cause, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "cause"),
     [
-        (None, "q_proj.trellis is EXL3, but config.json's quant_method is not exl3"),
+        (None, "lm_head.trellis is EXL3, but config.json's quant_method is not exl3"),
         ({"quant_method": "exl3", "codebook": "sqg_fp16"}, '"sqg_fp16" is not supported'),
         ({"quant_method": "exl3", "group_size": 32}, '"quantization_config.group_size" = 32'),
     ],

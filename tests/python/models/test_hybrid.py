@@ -124,10 +124,12 @@ def test_exl3_is_close_to_the_dequantized_model(make, device, tmp_path):
 
 def test_a_wrapped_model_takes_text_and_stops_at_its_text_models_token(tmp_path):
     checkpoint = wrapped(qwen3_5())
-    [free] = samebits.LLM(checkpoint.save(tmp_path / "free")).generate("Hi", 6, temperature=2, stop_tokens=[])
+    [free] = samebits.LLM(checkpoint.save(tmp_path / "free")).generate(
+        "Hi", 6, temperature=2, seed=0, stop_tokens=[]
+    )
     checkpoint.config["text_config"]["eos_token_id"] = free.tokens[3]
     llm = samebits.LLM(checkpoint.save(tmp_path / "stopping"))
-    [stopped] = llm.generate("Hi", 6, temperature=2)
+    [stopped] = llm.generate("Hi", 6, temperature=2, seed=0)
     assert (stopped.tokens, stopped.finish) == (free.tokens[:4], "stop_token")
     assert free.text.startswith(stopped.text.rstrip("\ufffd"))
 
@@ -153,8 +155,8 @@ def test_the_hub_is_asked_for_weights_only_if_the_text_config_is_supported(tmp_p
     with pytest.raises(samebits.InvalidArgument, match="hidden_act"):
         samebits.LLM("some/model")
     assert "model.safetensors" not in hub.fetched
-    wrapped(qwen3_5()).save(tmp_path / "hub")
-    assert samebits.LLM("some/model").info.architecture == "qwen3_5"
+    hub.branches["fixed"] = wrapped(qwen3_5()).save(tmp_path / "fixed")
+    assert samebits.LLM("some/model", revision="fixed").info.architecture == "qwen3_5"
 
 
 @pytest.mark.parametrize("make", [qwen3_5, qwen4_exp])

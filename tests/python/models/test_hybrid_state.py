@@ -75,9 +75,9 @@ def test_a_draft_model_that_is_often_wrong(make, device, saved, tmp_path):
 
 def test_recurrent_and_plain_models_draft_for_each_other(device, saved):
     for model, draft in ((saved(qwen3_5_moe), MODELS / "llama"), (MODELS / "llama", saved(qwen4_exp))):
-        _, wanted = answers(samebits.LLM(model, device="cpu"), PROMPTS[1:], 12, temperature=2)
+        _, wanted = answers(samebits.LLM(model, device="cpu"), PROMPTS[1:], 12, temperature=2, seed=0)
         llm = samebits.LLM(model, device=device, draft=draft, draft_tokens=2)
-        results, got = answers(llm, PROMPTS[1:], 12, temperature=2)
+        results, got = answers(llm, PROMPTS[1:], 12, temperature=2, seed=0)
         assert got == wanted
         assert 0 < sum(r.accepted_tokens for r in results) < sum(r.drafted_tokens for r in results)
 

@@ -112,7 +112,7 @@ PIECE = "experts.3.gate_proj.rank1"
         ),
         (
             exl3_qwen2_moe,
-            {f"{UP}.trellis": None, f"{UP}.weight": zeros("F16", 192, 128)},
+            {f"{UP}.trellis": None, f"{UP}.weight": zeros("F16", 128, 192)},
             f"{UP} is bf16, but the experts before it are exl3",
         ),
         (exl3_qwen2_moe, {f"{UP}.suh": zeros("F16", 192)}, f"{UP}.suh has shape [192]"),

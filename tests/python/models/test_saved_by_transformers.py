@@ -39,15 +39,15 @@ def mistral():
 
 # Receipts store these, so no release may change one.
 CONFIG_HASHES = {
-    llama: "",
-    mistral: "",
-    qwen2: "",
-    qwen3: "",
-    qwen2_moe: "",
-    qwen3_moe: "",
-    qwen3_5: "",
-    qwen3_5_moe: "",
-    qwen4_exp: "",
+    llama: "92563624725fd920",
+    mistral: "18b93257462cda7d",
+    qwen2: "c8d3617da6c09b23",
+    qwen3: "bcca2d90da90786d",
+    qwen2_moe: "c584400296593a0a",
+    qwen3_moe: "0e509435b21c30ba",
+    qwen3_5: "9bbd4fbaf80a3956",
+    qwen3_5_moe: "28f250676d0efcc5",
+    qwen4_exp: "5eb177ea3e7c9bdd",
 }
 
 
