@@ -38,9 +38,9 @@ Number Arguments::take_number(std::string_view expected) {
   return number;
 }
 
-std::size_t Arguments::take_choice(std::initializer_list<std::string_view> choices) {
+std::size_t Arguments::take_choice(std::span<const std::string_view> choices) {
   std::string_view text;
-  const auto* found = nb::try_cast(take(), text) ? std::ranges::find(choices, text) : choices.end();
+  const auto found = nb::try_cast(take(), text) ? std::ranges::find(choices, text) : choices.end();
   if (found == choices.end()) refuse_last(fmt::format("'{}'", fmt::join(choices, "' or '")));
   return found - choices.begin();
 }
@@ -98,21 +98,6 @@ void Arguments::read(DType& field) {
   if (name != "torch.bfloat16" && name != "torch.float16")
     refuse("{} must be torch.bfloat16 or torch.float16, not {:.40}", names_[next_ - 1], name);
   field = name == "torch.float16" ? DType::f16 : DType::bf16;
-}
-
-// The choices are in the order of the enumerators.
-void Arguments::read(Activation::Kind& field) {
-  field = static_cast<Activation::Kind>(take_choice({"swiglu", "clamped_swiglu", "gelu", "gelu_tanh"}));
-}
-
-void Arguments::read(Exl3Codebook& field) {
-  field = static_cast<Exl3Codebook>(take_choice({"3inst", "mcg", "mul1"}));
-}
-
-void Arguments::read(NormGate& field) { field = static_cast<NormGate>(take_choice({"silu", "sigmoid"})); }
-
-void Arguments::read(Scoring& field) {
-  field = static_cast<Scoring>(take_choice({"softmax", "sigmoid", "sqrt_softplus"}));
 }
 
 }  // namespace samebits

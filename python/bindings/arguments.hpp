@@ -15,15 +15,15 @@
 
 #include "bindings.hpp"
 #include "core/fields.hpp"
-#include "samebits/activation.hpp"
-#include "samebits/deltanet.hpp"
-#include "samebits/exl3.hpp"
-#include "samebits/router.hpp"
+#include "ops/all_ops.hpp"
 
 namespace samebits {
 
 template <class T>
 concept SpreadOut = std::is_aggregate_v<T> && !std::is_same_v<T, TensorView>;
+
+template <class T>
+concept Choice = !kEnumerators<T>.empty();
 
 // How many Python values a field takes.
 template <class Field>
@@ -59,10 +59,11 @@ class Arguments {
   void read(double& field);
   void read(std::string_view& field);
   void read(DType& field);
-  void read(Activation::Kind& field);
-  void read(Exl3Codebook& field);
-  void read(NormGate& field);
-  void read(Scoring& field);
+
+  template <Choice Enum>
+  void read(Enum& field) {
+    field = static_cast<Enum>(take_choice(kEnumerators<Enum>));
+  }
 
   template <SpreadOut Struct>
   void read(Struct& fields) {
@@ -93,7 +94,7 @@ class Arguments {
   [[noreturn]] void refuse_last(std::string_view expected) const;
   template <class Number>
   Number take_number(std::string_view expected);
-  std::size_t take_choice(std::initializer_list<std::string_view> choices);
+  std::size_t take_choice(std::span<const std::string_view> choices);
   void add_to_form(std::uint64_t value);
   bool skip_nones(std::size_t count);
   [[nodiscard]] std::size_t common_length(std::size_t count) const;

@@ -57,10 +57,11 @@ Plan plan(const Fp8Linear& op, const Launch& launch) {
 Plan run(const Fp8Linear& op, const Launch& launch) {
   const Steps steps = lay_out(op, launch.workspace.data());
   if (launch.workspace.size() < steps.bytes) refuse("{}: the workspace is too small", Fp8Linear::kName);
-  run(steps.quantize, {.stream = launch.stream});
+  run(steps.quantize, {.stream = launch.stream, .numerics = launch.numerics});
   Plan ran = run(steps.gemm, {.stream = launch.stream,
                               .workspace = launch.workspace.subspan(steps.bytes),
-                              .variant = launch.variant});
+                              .variant = launch.variant,
+                              .numerics = launch.numerics});
   ran.workspace_bytes += steps.bytes;
   return ran;
 }

@@ -1,4 +1,4 @@
-// Every op on PyTorch's tensors. samebits/ops/_op.py is the other half.
+// Every public op on PyTorch's tensors. samebits/ops/_op.py is the other half.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -14,6 +14,7 @@
 #include "core/refuse.hpp"
 #include "fp8_linear.hpp"
 #include "ops/all_ops.hpp"
+#include "parameters.hpp"
 #include "torch.hpp"
 
 namespace samebits {
@@ -33,17 +34,23 @@ struct FilledOp {
   Plan (*run)(const void* op, const Launch& launch);
 };
 
+// Calls use.operator()<Op>() for the op of that name, if Python may have it.
+template <class Use>
+void with_op_named(std::string_view name, const Use& use) {
+#define SAMEBITS_TRY(Op, ...) \
+  if (name == Op::kName) return use.template operator()<Op>();
+  SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_TRY)
+  SAMEBITS_TRY(Fp8Linear)
+#undef SAMEBITS_TRY
+  refuse("there is no public op {}", name);
+}
+
 class BoundOp {
  public:
   // `names` are those of the struct's values and of the variant; `written` lists places among them.
   BoundOp(std::string_view name, std::vector<std::string> names, std::vector<std::size_t> written)
       : names_(std::move(names)), written_(std::move(written)) {
-    const auto bind = [&]<class Op>() {
-      if (name == Op::kName) bind_to(Op::kName, kValueCount<Op>, &BoundOp::call_as<Op>);
-    };
-    AllOps::for_each(bind);
-    OpList<Fp8Linear>::for_each(bind);
-    if (call_ == nullptr) refuse("there is no op {}", name);
+    with_op_named(name, [&]<class Op>() { bind_to(Op::kName, kValueCount<Op>, &BoundOp::call_as<Op>); });
   }
 
   // Does nothing and returns false if the call needs PyTorch's dispatcher, unless it came from there.
@@ -144,6 +151,12 @@ class BoundOp {
   std::array<Planned, 64> planned_{};
 };
 
+nb::list op_parameters(std::string_view name) {
+  Parameters parameters;
+  with_op_named(name, [&]<class Op>() { parameters.add(Op{}, {}); });
+  return parameters.list();
+}
+
 nb::object describe_last_call() {
   if (!last_call) return nb::none();
   const Plan& ran = last_call->plan;
@@ -153,9 +166,13 @@ nb::object describe_last_call() {
 }  // namespace
 
 void bind_ops(nb::module_& module) {
-  std::vector<std::string_view> names;
-  AllOps::for_each([&]<class Op>() { names.push_back(Op::kName); });
-  module.attr("OP_NAMES") = names;
+#define SAMEBITS_NAME(Op, name, ...) #name,
+  using Names = std::vector<std::string_view>;
+  module.attr("PUBLIC_OP_NAMES") = Names{SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_NAME)};
+  module.attr("OP_NAMES") =
+      Names{SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_NAME) SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_NAME)};
+#undef SAMEBITS_NAME
+  module.def("op_parameters", op_parameters);
   nb::class_<BoundOp>(module, "BoundOp")
       .def(nb::init<std::string_view, std::vector<std::string>, std::vector<std::size_t>>())
       .def("call", &BoundOp::call);

@@ -74,9 +74,9 @@ void require_pointer(const Place& function, std::string_view name, const void* p
 }
 
 void check_numerics(const Place& place, std::uint32_t version) {
-  if (version == SAMEBITS_NUMERICS_VERSION) return;
+  if (version >= 1 && version <= SAMEBITS_NUMERICS_VERSION) return;
   place.fail(SAMEBITS_NUMERICS_MISMATCH,
-             fmt::format("asks for numerics version {}, but this library has only {}", version,
+             fmt::format("asks for numerics version {}, which this library lacks: its newest is {}", version,
                          SAMEBITS_NUMERICS_VERSION));
 }
 

@@ -27,7 +27,8 @@ void for_each_pair(CStruct& c_struct, Mirror& mirror, const Visit& visit) {
   constexpr auto& kNames = kFieldNames<std::remove_const_t<Mirror>>;
   constexpr auto& kCNames = kFieldNames<std::remove_const_t<CStruct>>;
   static_assert(std::equal(kNames.begin(), kNames.end(), kCNames.begin() + kFirst, kCNames.end()),
-                "samebits.h and the C++ header must have the same fields in the same order");
+                "samebits.h and the C++ header must have the same fields in the same order: "
+                "run scripts/generate_ops.py");
   const auto pair_up = [&](auto&... c_fields) {
     apply_fields(mirror, [&](auto&... fields) {
       const std::string_view* name = kNames.data();

@@ -8,28 +8,23 @@
 namespace samebits::capi {
 namespace {
 
-consteval std::size_t count_c_ops() {
-  std::size_t count = 0;
-  for_each_c_op([&]<class CStruct>() { ++count; });
-  return count;
-}
-static_assert(count_c_ops() == AllOps::kCount,
-              "each op needs a struct in samebits.h, and a line in structs.hpp");
-
 [[noreturn]] void refuse_kind(const Place& function, samebits_kind kind, std::string_view wanted) {
   function.fail(SAMEBITS_ABI_MISMATCH,
                 fmt::format("kind {} is no {} of samebits {}", kind, wanted, samebits_version()));
 }
 
-Launch launch_of(const Place& function, const samebits_launch* given) {
-  if (given == nullptr) return {};
+// `op` is checked already. Its header, and not the launch's, says which bits the caller wants.
+Launch launch_of(const Place& function, const samebits_header& op, const samebits_launch* given) {
+  const int numerics = static_cast<int>(op.numerics_version);
+  if (given == nullptr) return {.numerics = numerics};
   const Place place{"launch", &function};
   const samebits_launch launch = load(place, given);
   if (launch.workspace_bytes > 0) require_pointer(place, "workspace", launch.workspace);
   return {.stream = static_cast<Stream>(launch.stream),
           .workspace = {static_cast<std::byte*>(launch.workspace), launch.workspace_bytes},
           .variant = launch.variant == nullptr ? "" : launch.variant,
-          .max_sms = launch.max_sms};
+          .max_sms = launch.max_sms,
+          .numerics = numerics};
 }
 
 // A place for a plan, or none. It is checked before the op runs.
@@ -57,19 +52,18 @@ samebits_status run_op(const CStruct* given, const samebits_launch* launch, same
   return guarded([&] {
     const Place function{Facts<CStruct>::kName};
     const auto op = mirror_of(given);
-    PlanOutput(function, ran).fill(run(op, launch_of(function, launch)));
+    PlanOutput(function, ran).fill(run(op, launch_of(function, given->header, launch)));
   });
 }
 
-// Calls use(the C++ op).
+// Calls use(the C++ op). `op` has passed check_versions.
 template <class Use>
 void with_any_op(const Place& function, const samebits_header* op, const Use& use) {
-  check_versions({"op", &function}, op);
   switch (op->kind) {
 #define SAMEBITS_CASE(Op, name, KIND) \
   case SAMEBITS_KIND_##KIND:          \
     return use(mirror_of(reinterpret_cast<const samebits_##name##_args*>(op)));
-    SAMEBITS_FOR_EACH_C_OP(SAMEBITS_CASE)
+    SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_CASE)
 #undef SAMEBITS_CASE
     default:
       refuse_kind(function, op->kind, "op");
@@ -112,7 +106,8 @@ samebits_status samebits_plan_op(const samebits_header* op, const samebits_launc
     const Place function{"samebits_plan_op"};
     require_pointer(function, "plan", plan);
     PlanOutput output(function, plan);
-    const samebits::Launch how = launch_of(function, launch);
+    check_versions({"op", &function}, op);
+    const samebits::Launch how = launch_of(function, *op, launch);
     with_any_op(function, op, [&](const auto& mirror) { output.fill(samebits::plan(mirror, how)); });
   });
 }
@@ -123,6 +118,7 @@ samebits_status samebits_variants(const samebits_header* op, const char** names,
     const Place function{"samebits_variants"};
     require_pointer(function, "count", count);
     if (capacity > 0) require_pointer(function, "names", static_cast<const void*>(names));
+    check_versions({"op", &function}, op);
     std::vector<std::string_view> found;
     with_any_op(function, op, [&](const auto& mirror) { found = samebits::variants(mirror); });
     *count = found.size();
@@ -135,4 +131,4 @@ samebits_status samebits_variants(const samebits_header* op, const char** names,
                                   samebits_plan* ran) {                                            \
     return run_op(op, launch, ran);                                                                \
   }
-SAMEBITS_FOR_EACH_C_OP(SAMEBITS_DEFINE)
+SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_DEFINE)

@@ -25,19 +25,6 @@ static_assert(numbered<DType>({{DType::f32, SAMEBITS_F32},
                                {DType::i16, SAMEBITS_I16},
                                {DType::i32, SAMEBITS_I32},
                                {DType::i64, SAMEBITS_I64}}));
-static_assert(numbered<Exl3Codebook>({{Exl3Codebook::three_inst, SAMEBITS_CODEBOOK_3INST},
-                                      {Exl3Codebook::mcg, SAMEBITS_CODEBOOK_MCG},
-                                      {Exl3Codebook::mul1, SAMEBITS_CODEBOOK_MUL1}}));
-static_assert(numbered<Activation::Kind>({{Activation::Kind::swiglu, SAMEBITS_ACTIVATION_SWIGLU},
-                                          {Activation::Kind::clamped_swiglu,
-                                           SAMEBITS_ACTIVATION_CLAMPED_SWIGLU},
-                                          {Activation::Kind::gelu, SAMEBITS_ACTIVATION_GELU},
-                                          {Activation::Kind::gelu_tanh, SAMEBITS_ACTIVATION_GELU_TANH}}));
-static_assert(numbered<Scoring>({{Scoring::softmax, SAMEBITS_SCORING_SOFTMAX},
-                                 {Scoring::sigmoid, SAMEBITS_SCORING_SIGMOID},
-                                 {Scoring::sqrt_softplus, SAMEBITS_SCORING_SQRT_SOFTPLUS}}));
-static_assert(numbered<NormGate>({{NormGate::silu, SAMEBITS_GATE_SILU},
-                                  {NormGate::sigmoid, SAMEBITS_GATE_SIGMOID}}));
 static_assert(Dims::kMaxRank == SAMEBITS_MAX_RANK);
 
 bool is_absent(const samebits_tensor& tensor) { return tensor.rank == 0 && tensor.data == nullptr; }

@@ -12,21 +12,13 @@ namespace samebits::capi {
 
 // The C and C++ enumerators have the same numbers, from zero.
 template <class Enum>
-inline constexpr std::uint32_t kValueCount = 0;
+inline constexpr std::uint32_t kValueCount = kEnumerators<Enum>.size();
 template <>
 inline constexpr std::uint32_t kValueCount<bool> = 2;
 template <>
 inline constexpr std::uint32_t kValueCount<Device::Kind> = SAMEBITS_CUDA + 1;
 template <>
 inline constexpr std::uint32_t kValueCount<DType> = SAMEBITS_I64 + 1;
-template <>
-inline constexpr std::uint32_t kValueCount<Exl3Codebook> = SAMEBITS_CODEBOOK_MUL1 + 1;
-template <>
-inline constexpr std::uint32_t kValueCount<Activation::Kind> = SAMEBITS_ACTIVATION_GELU_TANH + 1;
-template <>
-inline constexpr std::uint32_t kValueCount<Scoring> = SAMEBITS_SCORING_SQRT_SOFTPLUS + 1;
-template <>
-inline constexpr std::uint32_t kValueCount<NormGate> = SAMEBITS_GATE_SIGMOID + 1;
 
 template <class T>
 concept Enumerated = kValueCount<T> >

@@ -1,7 +1,9 @@
-// Every public op, for code that is written once for all of them. A test holds the list to the contract's.
+// The list of the ops. scripts/generate_ops.py writes it from their headers: do not edit it.
+// clang-format off
 #pragma once
 
-#include <cstddef>
+#include <array>
+#include <string_view>
 
 #include "samebits/activation.hpp"
 #include "samebits/attention.hpp"
@@ -27,25 +29,73 @@
 #include "samebits/token_lists.hpp"
 #include "samebits/top_k.hpp"
 
+// X(the struct, its kName, its C kind), for each op of include/samebits/.
+#define SAMEBITS_FOR_EACH_PUBLIC_OP(X) \
+  X(Fp8Quantize, fp8_quantize, FP8_QUANTIZE) \
+  X(Fp8QuantizeWeight, fp8_quantize_weight, FP8_QUANTIZE_WEIGHT) \
+  X(Fp8Gemm, fp8_gemm, FP8_GEMM) \
+  X(Fp8GroupedGemm, fp8_grouped_gemm, FP8_GROUPED_GEMM) \
+  X(Fp8MaskedGemm, fp8_masked_gemm, FP8_MASKED_GEMM) \
+  X(DenseGemm, dense_gemm, DENSE_GEMM) \
+  X(Exl3Decode, exl3_decode, EXL3_DECODE) \
+  X(Exl3Linear, exl3_linear, EXL3_LINEAR) \
+  X(Exl3Linears, exl3_linears, EXL3_LINEARS) \
+  X(RmsNorm, rms_norm, RMS_NORM) \
+  X(SwiGlu, swiglu, SWIGLU) \
+  X(Rope, rope, ROPE) \
+  X(Embedding, embedding, EMBEDDING) \
+  X(Route, route, ROUTE) \
+  X(Exl3Moe, exl3_moe, EXL3_MOE) \
+  X(Fp8Moe, fp8_moe, FP8_MOE) \
+  X(DenseMoe, dense_moe, DENSE_MOE) \
+  X(CacheWrite, cache_write, CACHE_WRITE) \
+  X(PagedAttention, paged_attention, PAGED_ATTENTION) \
+  X(RmsNormQuantize, rms_norm_quantize, RMS_NORM_QUANTIZE) \
+  X(SwiGluQuantize, swiglu_quantize, SWIGLU_QUANTIZE) \
+  X(RopeCacheWrite, rope_cache_write, ROPE_CACHE_WRITE) \
+  X(OutputGate, output_gate, OUTPUT_GATE) \
+  X(OutputGateQuantize, output_gate_quantize, OUTPUT_GATE_QUANTIZE) \
+  X(TopK, top_k, TOP_K) \
+  X(IndexPrepare, index_prepare, INDEX_PREPARE) \
+  X(IndexScores, index_scores, INDEX_SCORES) \
+  X(IndexSelect, index_select, INDEX_SELECT) \
+  X(ExpandBlocks, expand_blocks, EXPAND_BLOCKS) \
+  X(ResolveSlots, resolve_slots, RESOLVE_SLOTS) \
+  X(SparseAttention, sparse_attention, SPARSE_ATTENTION) \
+  X(SparsePartials, sparse_partials, SPARSE_PARTIALS) \
+  X(MergePartials, merge_partials, MERGE_PARTIALS) \
+  X(CausalConv, causal_conv, CAUSAL_CONV) \
+  X(GatedNorm, gated_norm, GATED_NORM) \
+  X(GatedDeltaNet, gated_delta_net, GATED_DELTA_NET) \
+  X(HyperInject, hyper_inject, HYPER_INJECT) \
+  X(HyperMix, hyper_mix, HYPER_MIX) \
+  X(HyperGates, hyper_gates, HYPER_GATES) \
+  X(HyperMean, hyper_mean, HYPER_MEAN) \
+  X(NgramHash, ngram_hash, NGRAM_HASH) \
+  X(NgramGate, ngram_gate, NGRAM_GATE) \
+  X(GreedyChoice, greedy_choice, GREEDY_CHOICE) \
+  X(Sample, sample, SAMPLE) \
+  X(MoeCombine, moe_combine, MOE_COMBINE)
+
+// X(the struct, its kName), for each op that is declared in its own folder. Only the contract needs them all.
+#define SAMEBITS_FOR_EACH_INTERNAL_OP(X)
+
 namespace samebits {
 
-template <class... Ops>
-struct OpList {
-  static constexpr std::size_t kCount = sizeof...(Ops);
-
-  // Takes a lambda such as []<class Op>() { ... }.
-  template <class Visit>
-  static constexpr void for_each(Visit&& visit) {
-    (visit.template operator()<Ops>(), ...);
-  }
-};
-
-using AllOps =
-    OpList<SwiGlu, CacheWrite, PagedAttention, CausalConv, GatedNorm, GatedDeltaNet, DenseGemm, Embedding,
-           Exl3Decode, Exl3Linear, Exl3Linears, Fp8Quantize, Fp8QuantizeWeight, Fp8Gemm, Fp8GroupedGemm,
-           Fp8MaskedGemm, RmsNormQuantize, SwiGluQuantize, RopeCacheWrite, HyperInject, HyperMix, HyperGates,
-           HyperMean, IndexPrepare, IndexScores, IndexSelect, Exl3Moe, Fp8Moe, DenseMoe, MoeCombine,
-           NgramHash, NgramGate, RmsNorm, OutputGate, OutputGateQuantize, Rope, Route, GreedyChoice, Sample,
-           SparseAttention, SparsePartials, MergePartials, ExpandBlocks, ResolveSlots, TopK>;
+// The values of each enumeration that a public op takes, in order, as C and Python spell them.
+template <class Enum>
+inline constexpr std::array<std::string_view, 0> kEnumerators{};
+template <>
+inline constexpr std::array<std::string_view, 2> kEnumerators<NormGate>{
+    "silu", "sigmoid"};
+template <>
+inline constexpr std::array<std::string_view, 3> kEnumerators<Exl3Codebook>{
+    "3inst", "mcg", "mul1"};
+template <>
+inline constexpr std::array<std::string_view, 3> kEnumerators<Scoring>{
+    "softmax", "sigmoid", "sqrt_softplus"};
+template <>
+inline constexpr std::array<std::string_view, 4> kEnumerators<Activation::Kind>{
+    "swiglu", "clamped_swiglu", "gelu", "gelu_tanh"};
 
 }  // namespace samebits

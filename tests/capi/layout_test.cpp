@@ -16,9 +16,13 @@ static_assert(sizeof(samebits_tensor) == 120 && offsetof(samebits_tensor, device
               offsetof(samebits_tensor, shape) == 24 && offsetof(samebits_tensor, strides) == 72);
 static_assert(SAMEBITS_INVALID_ARGUMENT == 1 && SAMEBITS_DEVICE_ERROR == 2 && SAMEBITS_ABI_MISMATCH == 3 &&
               SAMEBITS_NUMERICS_MISMATCH == 4 && SAMEBITS_FAILURE == 5);
-static_assert(SAMEBITS_CUDA == 1 && SAMEBITS_I64 == 9 && SAMEBITS_CODEBOOK_MUL1 == 2 &&
-              SAMEBITS_ACTIVATION_GELU_TANH == 3 && SAMEBITS_SCORING_SQRT_SOFTPLUS == 2 &&
-              SAMEBITS_GATE_SIGMOID == 1);
+static_assert(SAMEBITS_CUDA == 1 && SAMEBITS_I64 == 9);
+static_assert(SAMEBITS_CODEBOOK_3INST == 0 && SAMEBITS_CODEBOOK_MCG == 1 && SAMEBITS_CODEBOOK_MUL1 == 2);
+static_assert(SAMEBITS_ACTIVATION_SWIGLU == 0 && SAMEBITS_ACTIVATION_CLAMPED_SWIGLU == 1 &&
+              SAMEBITS_ACTIVATION_GELU == 2 && SAMEBITS_ACTIVATION_GELU_TANH == 3);
+static_assert(SAMEBITS_SCORING_SOFTMAX == 0 && SAMEBITS_SCORING_SIGMOID == 1 &&
+              SAMEBITS_SCORING_SQRT_SOFTPLUS == 2);
+static_assert(SAMEBITS_GATE_SILU == 0 && SAMEBITS_GATE_SIGMOID == 1);
 
 // " name@offset" for each field, with ":type" and any "=default" for a number, and braces around a struct's.
 template <class CStruct>

@@ -1,7 +1,5 @@
-// Every op's C function, on the contract's small cases.
+// Every public op's C function, on the contract's small cases.
 #include <gtest/gtest.h>
-
-#include <map>
 
 #include "capi/to_c.hpp"
 #include "families/families.hpp"
@@ -25,20 +23,21 @@ CCall translate_as(const contract::Call& call, CWriter& writer) {
           }};
 }
 
-CCall translate(std::string_view op, const contract::Call& call, CWriter& writer) {
-#define SAMEBITS_ENTRY(Op, name, KIND) {#name, translate_as<samebits_##name##_args, samebits_##name>},
-  static const std::map<std::string_view, CCall (*)(const contract::Call&, CWriter&)> kByName{
-      SAMEBITS_FOR_EACH_C_OP(SAMEBITS_ENTRY)};
-  return kByName.at(op)(call, writer);
-}
+struct PublicOp {
+  std::string_view name;
+  CCall (*translate)(const contract::Call&, CWriter&);
+};
 
-void check_case(std::string_view op, const contract::Case& shape, contract::Session& session) {
-  SCOPED_TRACE(std::string(op) + "/" + shape.name);
+#define SAMEBITS_ENTRY(Op, name, KIND) {#name, translate_as<samebits_##name##_args, samebits_##name>},
+constexpr PublicOp kPublicOps[] = {SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_ENTRY)};
+
+void check_case(const PublicOp& op, const contract::Case& shape, contract::Session& session) {
+  SCOPED_TRACE(std::string(op.name) + "/" + shape.name);
   const contract::Truth truth(shape, 0);
   contract::Stage stage(shape, session);
   stage.load(truth);
   CWriter writer;
-  const CCall call = translate(op, stage.call(), writer);
+  const CCall call = op.translate(stage.call(), writer);
 
   std::array<const char*, 256> names{};
   std::size_t count = 0;
@@ -66,11 +65,12 @@ void check_case(std::string_view op, const contract::Case& shape, contract::Sess
 
 void check_every_op(Device device) {
   contract::Session session(device);
-  for (const contract::Spec& spec : contract::all_specs()) {
+  for (const PublicOp& op : kPublicOps) {
+    const contract::Spec spec = contract::spec_named(op.name);
     int checked = 0;
     for (const contract::Case& shape : spec.cases) {
       if (!shape.small) continue;
-      check_case(spec.op, shape, session);
+      check_case(op, shape, session);
       ++checked;
     }
     EXPECT_GT(checked, 0) << spec.op;

@@ -22,7 +22,7 @@ void faithful(SwiGlu op, Session& session) { session.run(op); }
 void refused(SwiGlu op, Session& session) { session.run(SwiGlu{op.gate, op.up, {}}); }
 
 TEST(Contract, AControlThatStaysGreenOrCannotRunFailsTheRun) {
-  Spec spec = swiglu_spec();
+  Spec spec = spec_named("swiglu");
   spec.faults = {{"harmless", Gate::bits, "m5_i8", faithful}, {"refused", Gate::bits, "m5_i8", refused}};
   const Report report = run_contract({spec}, {.filter = "m5_i8"});
   EXPECT_EQ(report.count(Control::Outcome::missed), 2);
@@ -31,7 +31,7 @@ TEST(Contract, AControlThatStaysGreenOrCannotRunFailsTheRun) {
 }
 
 TEST(Contract, RefusesARegistrationThatWouldLoseAControl) {
-  Spec spec = swiglu_spec();
+  Spec spec = spec_named("swiglu");
   spec.faults = {{"lost", Gate::bits, "m0", faithful}};
   EXPECT_TRUE(refuses([&] { run_contract({spec}, {}); }, "has no case m0"));
   spec.faults.clear();
@@ -40,17 +40,17 @@ TEST(Contract, RefusesARegistrationThatWouldLoseAControl) {
 
 TEST(Contract, HoldsTwinsToRecordedHashes) {
   Options options{.filter = "fp8_gemm/m40_", .keep_hashes = true};
-  Report report = run_contract({fp8_gemm_spec()}, options);
+  Report report = run_contract({spec_named("fp8_gemm")}, options);
   EXPECT_EQ(report.tally(Gate::hashes).pending, 1);
 
   options.hashes = report.hashes;
-  report = run_contract({fp8_gemm_spec()}, options);
+  report = run_contract({spec_named("fp8_gemm")}, options);
   EXPECT_TRUE(report.passed()) << as_text(report);
   EXPECT_EQ(report.tally(Gate::hashes).passed, 1);
   EXPECT_EQ(std::ranges::find(report.controls, Gate::hashes, &Control::gate)->outcome, Control::Outcome::red);
 
   options.hashes.begin()->second[0] ^= 1;
-  EXPECT_EQ(run_contract({fp8_gemm_spec()}, options).tally(Gate::hashes).failed, 1);
+  EXPECT_EQ(run_contract({spec_named("fp8_gemm")}, options).tally(Gate::hashes).failed, 1);
 }
 
 TEST(Contract, ReplaysFollowChangedInputsUnlessTheyWereBaked) {
@@ -81,7 +81,7 @@ TEST(Contract, ReplaysFollowChangedInputsUnlessTheyWereBaked) {
 }
 
 TEST(Contract, SamplesOverrideTheVariantThatOthersAreHeldTo) {
-  Case shape = case_named(fp8_gemm_spec(), "m40_n328_k1000");
+  Case shape = case_named(spec_named("fp8_gemm"), "m40_n328_k1000");
   shape.samples = {shape.sample_of({3, 2}), {{"b", 0, 300, 28}, {"b_scale", 0, 2, 1}, {"out", 1, 300, 28}}};
   const Truth truth(shape, 0);
   Session session(Device::cpu());
@@ -103,7 +103,7 @@ TEST(Contract, SamplesOverrideTheVariantThatOthersAreHeldTo) {
 }
 
 TEST(Contract, WithoutATwinVariantsAreHeldToDispatchsChoiceAndThatToTheTwinsNeighbourhood) {
-  const Case shape = case_named(fp8_gemm_spec(), "m40_n328_k1000");
+  const Case shape = case_named(spec_named("fp8_gemm"), "m40_n328_k1000");
   const Truth truth(shape, 0);
   float& value = truth.results[0].values.as<float>()[7];
   value *= 1.001F;
@@ -146,7 +146,7 @@ TEST(Contract, WorkersShareARegionBetweenThem) {
 TEST(Contract, FindsDispatchThresholdsByAskingForPlans) {
   if (!kHasCuda) GTEST_SKIP() << "this build has no kernels";
   const DryRun dry_run;
-  for (const Spec& spec : {fp8_gemm_spec(), dense_gemm_spec()}) {
+  for (const Spec& spec : {spec_named("fp8_gemm"), spec_named("dense_gemm")}) {
     const Case& shape = case_named(spec, "m4096_n2112_k7168");
     const Views views = Layout(shape).views_at(reinterpret_cast<std::byte*>(1ULL << 40), Device::cuda());
     const auto choice = [&](std::int64_t rows) {
@@ -183,11 +183,11 @@ TEST(Contract, ReadsPtxasReports) {
 TEST(Contract, AToolchainWithoutARecordIsPendingAndAnIncompleteRecordFails) {
   if (!kHasCuda) GTEST_SKIP() << "this build has no kernels";
   Options options{.filter = "m5_i8"};
-  Report report = run_contract({swiglu_spec()}, options);
+  Report report = run_contract({spec_named("swiglu")}, options);
   EXPECT_TRUE(report.passed());
   EXPECT_GT(report.tally(Gate::resources).pending, 0);
   for (const auto& [toolchain, kernels] : built_resources()) options.resources[toolchain] = {};
-  EXPECT_GT(run_contract({swiglu_spec()}, options).tally(Gate::resources).failed, 0);
+  EXPECT_GT(run_contract({spec_named("swiglu")}, options).tally(Gate::resources).failed, 0);
 }
 
 }  // namespace

@@ -2,20 +2,18 @@
 
 #include <gtest/gtest.h>
 
-#include <set>
-
 #include "core/fields.hpp"
 #include "families/families.hpp"
 
 namespace samebits {
 namespace {
 
-TEST(AllOps, AreTheOpsOfTheContract) {
-  std::multiset<std::string_view> listed;
-  AllOps::for_each([&]<class Op>() { listed.insert(Op::kName); });
-  std::multiset<std::string_view> registered;
-  for (const contract::Spec& spec : contract::all_specs()) registered.insert(spec.op);
-  EXPECT_EQ(listed, registered);
+TEST(AllOps, HaveRegistrationsUnderTheirOwnNames) {
+#define SAMEBITS_NAME(Op, name, ...) #name,
+  const std::vector<std::string_view> listed{SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_NAME)
+                                                 SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_NAME)};
+  for (const std::string_view op : listed) EXPECT_EQ(contract::spec_named(op).op, op);
+  EXPECT_EQ(contract::all_specs().size(), listed.size());
 }
 
 TEST(Fields, AreTiedInOrder) {

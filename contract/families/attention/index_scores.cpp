@@ -181,27 +181,31 @@ Spec index_scores_spec() {
   std::vector<Request> decoding(70);
   for (int i = 0; i < std::ssize(decoding); ++i) decoding[i] = {i < 2 ? 0 : 1, 1 + i * 53 % 700};
   const char* chunk = "chunk_p48_f16";
-  return {IndexScores::kName,
-          {scores_case({"edges", bf16, 16, edges, true}),
-           scores_case({"chunk", f16, 48, {{30, 280}, {1, 21}}, true}),
-           scores_case({"mixed", bf16, 400, mixed()}), scores_case({"many", f16, 16, many}),
-           scores_case({"batch", bf16, 80, decoding}),
-           // Qwen3.8-Flash-Next's contexts, up to its last position.
-           scores_case({"decode", bf16, 1568, {{1, 8192}, {1, 262144}, {2, 32769}}}),
-           scores_case({"prefill", bf16, 784, {{130, 4200}}})},
-          {{"heads added in another order", Gate::bits, chunk, rotate_heads},
-           {"the page table ignored", Gate::accuracy, chunk, read_page_zero},
-           {"lengths baked into the graph", Gate::graphs, chunk, bake_lengths<IndexScores>}}};
+  Spec spec{IndexScores::kName,
+            {scores_case({"edges", bf16, 16, edges, true}),
+             scores_case({"chunk", f16, 48, {{30, 280}, {1, 21}}, true}),
+             scores_case({"mixed", bf16, 400, mixed()}), scores_case({"many", f16, 16, many}),
+             scores_case({"batch", bf16, 80, decoding}),
+             // Qwen3.8-Flash-Next's contexts, up to its last position.
+             scores_case({"decode", bf16, 1568, {{1, 8192}, {1, 262144}, {2, 32769}}}),
+             scores_case({"prefill", bf16, 784, {{130, 4200}}})},
+            {{"heads added in another order", Gate::bits, chunk, rotate_heads},
+             {"the page table ignored", Gate::accuracy, chunk, read_page_zero},
+             {"lengths baked into the graph", Gate::graphs, chunk, bake_lengths<IndexScores>}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 Spec index_select_spec() {
   const char* chunk = "chunk_p48_f16";
-  return {IndexSelect::kName,
-          {select_case({"chunk", f16, 48, {{30, 280}, {1, 21}}, true}, 16, 300),
-           select_case({"pieces", bf16, 400, mixed()}, 100, 1 << 21),
-           select_case({"decode", bf16, 1568, {{1, 2051}, {1, 262144}, {1, 2052}}}, 512, 262144)},
-          {{"the last page's blocks unseen", Gate::accuracy, chunk, skip_last_pages},
-           {"lengths baked into the graph", Gate::graphs, chunk, bake_lengths<IndexSelect>}}};
+  Spec spec{IndexSelect::kName,
+            {select_case({"chunk", f16, 48, {{30, 280}, {1, 21}}, true}, 16, 300),
+             select_case({"pieces", bf16, 400, mixed()}, 100, 1 << 21),
+             select_case({"decode", bf16, 1568, {{1, 2051}, {1, 262144}, {1, 2052}}}, 512, 262144)},
+            {{"the last page's blocks unseen", Gate::accuracy, chunk, skip_last_pages},
+             {"lengths baked into the graph", Gate::graphs, chunk, bake_lengths<IndexSelect>}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 }  // namespace samebits::contract

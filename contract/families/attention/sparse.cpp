@@ -84,19 +84,23 @@ bool has_bf16_heads_of_256(const Case& shape) {
 }  // namespace
 
 Spec sparse_attention_spec() {
-  return {SparseAttention::kName,
-          sparse_attention_cases(),
-          {{"ordering by physical address", Gate::bits, "mixed_h2_kv2_d128_w1300_f16", order_by_address},
-           {"a split count taken from the batch", Gate::invariance, kEdges, split_by_batch},
-           {"counts baked into the graph", Gate::graphs, kEdges, bake_counts},
-           {"the gate dropped", Gate::accuracy, kEdges, drop_gate<SparseAttention>}},
-          {{"pages looked up in the loop", "", look_pages_up, true, has_bf16_heads_of_256}}};
+  Spec spec{SparseAttention::kName,
+            sparse_attention_cases(),
+            {{"ordering by physical address", Gate::bits, "mixed_h2_kv2_d128_w1300_f16", order_by_address},
+             {"a split count taken from the batch", Gate::invariance, kEdges, split_by_batch},
+             {"counts baked into the graph", Gate::graphs, kEdges, bake_counts},
+             {"the gate dropped", Gate::accuracy, kEdges, drop_gate<SparseAttention>}},
+            {{"pages looked up in the loop", "", look_pages_up, true, has_bf16_heads_of_256}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 Spec sparse_partials_spec() {
-  return {SparsePartials::kName,
-          sparse_partials_cases(),
-          {{"first_segment ignored", Gate::bits, "mixed_h18_kv1_d64_w1600_f16_s1+9", start_at_segment_0}}};
+  Spec spec{SparsePartials::kName,
+            sparse_partials_cases(),
+            {{"first_segment ignored", Gate::bits, "mixed_h18_kv1_d64_w1600_f16_s1+9", start_at_segment_0}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 Spec merge_partials_spec() {

@@ -61,26 +61,30 @@ Spec exl3_decode_spec() {
 }
 
 Spec exl3_linear_spec() {
-  return {Exl3Linear::kName,
-          exl3_linear_cases(),
-          {{"mcg decoded as 3inst", Gate::accuracy, kTwoKBlocks, decode_as_3inst<Exl3Linear>},
-           {"the bias dropped", Gate::accuracy, "mcg_b2_m33_n129_k257", drop_bias},
-           {"the input left subnormal", Gate::bits, kTinyScales, drop_exponent},
-           {"the input left subnormal for up to 16 rows", Gate::invariance, kTinyScales,
-            drop_exponent_for_few_rows},
-           {"the next load reads tile i + 2", Gate::bits, kThreeKBlocks,
-            by_plain_loop<KBlockOrder::skips_ahead>, true},
-           {"the last tile decodes the previous tile's words", Gate::bits, kTwoKBlocks,
-            by_plain_loop<KBlockOrder::stale_last>, true}},
-          {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<KBlockOrder::right>, true}}};
+  Spec spec{Exl3Linear::kName,
+            exl3_linear_cases(),
+            {{"mcg decoded as 3inst", Gate::accuracy, kTwoKBlocks, decode_as_3inst<Exl3Linear>},
+             {"the bias dropped", Gate::accuracy, "mcg_b2_m33_n129_k257", drop_bias},
+             {"the input left subnormal", Gate::bits, kTinyScales, drop_exponent},
+             {"the input left subnormal for up to 16 rows", Gate::invariance, kTinyScales,
+              drop_exponent_for_few_rows},
+             {"the next load reads tile i + 2", Gate::bits, kThreeKBlocks,
+              by_plain_loop<KBlockOrder::skips_ahead>, true},
+             {"the last tile decodes the previous tile's words", Gate::bits, kTwoKBlocks,
+              by_plain_loop<KBlockOrder::stale_last>, true}},
+            {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<KBlockOrder::right>, true}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 Spec exl3_linears_spec() {
-  return {Exl3Linears::kName,
-          exl3_linears_cases(),
-          {{"one transformed input for all layers", Gate::accuracy, "m35_k256_mul1_b4_n128_mul1_b4_n1152",
-            share_input_scales}},
-          {{"separate calls", "", one_by_one}}};
+  Spec spec{Exl3Linears::kName,
+            exl3_linears_cases(),
+            {{"one transformed input for all layers", Gate::accuracy, "m35_k256_mul1_b4_n128_mul1_b4_n1152",
+              share_input_scales}},
+            {{"separate calls", "", one_by_one}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 }  // namespace samebits::contract

@@ -97,26 +97,30 @@ void by_mma_sync([[maybe_unused]] Op op, [[maybe_unused]] Session& session) {
 }  // namespace
 
 Spec fp8_gemm_spec() {
-  return {Fp8Gemm::kName,
-          gemm_cases(true),
-          {{"scales applied in the epilogue", Gate::accuracy, kRagged, scale_in_epilogue},
-           {"floor for ceiling in the count of K blocks", Gate::accuracy, kRagged, floor_block_count},
-           {"the scale row taken from the tile", Gate::accuracy, kRagged, scale_row_of_tile},
-           {"K split in two", Gate::bits, kRagged, split_in_two<Fp8Gemm>},
-           {"a twin with K split in two", Gate::hashes, kRagged, split_in_two<Fp8Gemm>},
-           {"K split for up to 16 rows", Gate::invariance, kRagged, split_for_few_rows<Fp8Gemm>},
-           {"mma.sync for wgmma", Gate::bits, kRagged, by_mma_sync<Fp8Gemm>, true}}};
+  Spec spec{Fp8Gemm::kName,
+            gemm_cases(true),
+            {{"scales applied in the epilogue", Gate::accuracy, kRagged, scale_in_epilogue},
+             {"floor for ceiling in the count of K blocks", Gate::accuracy, kRagged, floor_block_count},
+             {"the scale row taken from the tile", Gate::accuracy, kRagged, scale_row_of_tile},
+             {"K split in two", Gate::bits, kRagged, split_in_two<Fp8Gemm>},
+             {"a twin with K split in two", Gate::hashes, kRagged, split_in_two<Fp8Gemm>},
+             {"K split for up to 16 rows", Gate::invariance, kRagged, split_for_few_rows<Fp8Gemm>},
+             {"mma.sync for wgmma", Gate::bits, kRagged, by_mma_sync<Fp8Gemm>, true}}};
+  spec.products = Products::fp8;
+  return spec;
 }
 
 Spec dense_gemm_spec() {
-  return {DenseGemm::kName,
-          gemm_cases(false),
-          {{"K split in two", Gate::bits, kRagged, split_in_two<DenseGemm>},
-           {"a total kept in f16", Gate::accuracy, kRagged, total_in_f16},
-           {"the bias dropped", Gate::bits, kWithBias, drop_bias},
-           {"K split on fewer SMs", Gate::invariance, kRagged, split_on_few_sms<DenseGemm>},
-           {"the last column unwritten", Gate::memory, kRagged, skip_last_column}},
-          {{"one warp of mma.sync for each tile", "tile_", by_mma_sync<DenseGemm>, true}}};
+  Spec spec{DenseGemm::kName,
+            gemm_cases(false),
+            {{"K split in two", Gate::bits, kRagged, split_in_two<DenseGemm>},
+             {"a total kept in f16", Gate::accuracy, kRagged, total_in_f16},
+             {"the bias dropped", Gate::bits, kWithBias, drop_bias},
+             {"K split on fewer SMs", Gate::invariance, kRagged, split_on_few_sms<DenseGemm>},
+             {"the last column unwritten", Gate::memory, kRagged, skip_last_column}},
+            {{"one warp of mma.sync for each tile", "tile_", by_mma_sync<DenseGemm>, true}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 }  // namespace samebits::contract

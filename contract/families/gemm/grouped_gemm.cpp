@@ -140,36 +140,40 @@ void ignore_counts(Fp8MaskedGemm op, Session& session) {
 
 Spec fp8_grouped_gemm_spec() {
   const Case ragged = case_of_runs({3, 137, 400, f32, true, 48}, {70, -3, 5, 72});
-  return {Fp8GroupedGemm::kName,
-          {ragged, case_of_runs({2, 72, 144, bf16, true}, {200, 131, -9}), case_of_runs({1, 1, 16}, {1}),
-           case_of_runs({2, 8, 16}, {-5}), contiguous_case({4, 136, 128, f16}, scattered(4, 300)),
-           // The edges of strips, bands and tiles, through both kinds of store.
-           case_of_runs({5, 136, 128, bf16},
-                        {1, 15, 16, 17, 63, 64, 65, 128, -2, 129, 144, 192, 193, 256, 257, 321}),
-           case_of_runs({3, 24, 2320}, {64, 65, 256, 9, 129, 193}),
-           // More tiles than SMs, and more rows than one pass of the kernel that lists them.
-           case_of_runs({3, 2104, 48, f16}, {300, 40, 600, 180}),
-           case_of_runs({3, 8, 16}, {9000, -100, 7300, 1, 32, 567}),
-           case_of_runs({3, 72, 256, bf16, false, std::int64_t{1} << 31}, {9, 70, 20})},
-          {{"the first group's scales for every group", Gate::accuracy, ragged.name,
-            scale_by_first_group<Fp8GroupedGemm>},
-           {"a group's first row takes its neighbour's weights", Gate::bits, ragged.name,
-            take_group_of_row_before},
-           {"ids baked in at capture", Gate::graphs, ragged.name,
-            bake_in<Fp8GroupedGemm, &Fp8GroupedGemm::group_ids>}}};
+  Spec spec{Fp8GroupedGemm::kName,
+            {ragged, case_of_runs({2, 72, 144, bf16, true}, {200, 131, -9}), case_of_runs({1, 1, 16}, {1}),
+             case_of_runs({2, 8, 16}, {-5}), contiguous_case({4, 136, 128, f16}, scattered(4, 300)),
+             // The edges of strips, bands and tiles, through both kinds of store.
+             case_of_runs({5, 136, 128, bf16},
+                          {1, 15, 16, 17, 63, 64, 65, 128, -2, 129, 144, 192, 193, 256, 257, 321}),
+             case_of_runs({3, 24, 2320}, {64, 65, 256, 9, 129, 193}),
+             // More tiles than SMs, and more rows than one pass of the kernel that lists them.
+             case_of_runs({3, 2104, 48, f16}, {300, 40, 600, 180}),
+             case_of_runs({3, 8, 16}, {9000, -100, 7300, 1, 32, 567}),
+             case_of_runs({3, 72, 256, bf16, false, std::int64_t{1} << 31}, {9, 70, 20})},
+            {{"the first group's scales for every group", Gate::accuracy, ragged.name,
+              scale_by_first_group<Fp8GroupedGemm>},
+             {"a group's first row takes its neighbour's weights", Gate::bits, ragged.name,
+              take_group_of_row_before},
+             {"ids baked in at capture", Gate::graphs, ragged.name,
+              bake_in<Fp8GroupedGemm, &Fp8GroupedGemm::group_ids>}}};
+  spec.products = Products::fp8;
+  return spec;
 }
 
 Spec fp8_masked_gemm_spec() {
   const Case ragged = masked_case({4, 137, 400, f32, true, 48}, 20, {4, 0, 20, 17});
-  return {Fp8MaskedGemm::kName,
-          {ragged, masked_case({7, 136, 128, bf16}, 300, {300, 1, -4, 129, 1000, 64, 257}),
-           masked_case({6, 1096, 1168, bf16}, 128, {4, 1, 0, 8, 17, 4}),
-           masked_case({150, 16, 32, f16}, 7, scattered(8, 150))},
-          {{"the first group's scales for every group", Gate::accuracy, ragged.name,
-            scale_by_first_group<Fp8MaskedGemm>},
-           {"rows after the count written", Gate::bits, ragged.name, ignore_counts},
-           {"counts baked in at capture", Gate::graphs, ragged.name,
-            bake_in<Fp8MaskedGemm, &Fp8MaskedGemm::counts>}}};
+  Spec spec{Fp8MaskedGemm::kName,
+            {ragged, masked_case({7, 136, 128, bf16}, 300, {300, 1, -4, 129, 1000, 64, 257}),
+             masked_case({6, 1096, 1168, bf16}, 128, {4, 1, 0, 8, 17, 4}),
+             masked_case({150, 16, 32, f16}, 7, scattered(8, 150))},
+            {{"the first group's scales for every group", Gate::accuracy, ragged.name,
+              scale_by_first_group<Fp8MaskedGemm>},
+             {"rows after the count written", Gate::bits, ragged.name, ignore_counts},
+             {"counts baked in at capture", Gate::graphs, ragged.name,
+              bake_in<Fp8MaskedGemm, &Fp8MaskedGemm::counts>}}};
+  spec.products = Products::fp8;
+  return spec;
 }
 
 }  // namespace samebits::contract

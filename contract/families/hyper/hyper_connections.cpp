@@ -191,7 +191,7 @@ Spec hyper_mean_spec() {
 }
 
 Spec hyper_mix_spec() {
-  return {
+  Spec spec{
       HyperMix::kName,
       {mix_case({.rows = 19, .width = 128, .rank = 32}), mix_case({.rows = 5, .width = 2560, .rank = 320}),
        mix_case({.rows = 450, .width = 64, .rank = 16, .weights = f16, .others = f16, .last = true}),
@@ -202,6 +202,8 @@ Spec hyper_mix_spec() {
        {"one chain below 128 rows", Gate::invariance, "m270_h256_r176", one_chain_for_few_rows},
        {"the norm taken before the injection", Gate::accuracy, "m19_h128_r32", inject_afterwards},
        {"injection taken from the down projection", Gate::accuracy, "m19_h128_r32", inject_by_down}}};
+  spec.products = Products::sixteen_bit;
+  return spec;
 }
 
 }  // namespace samebits::contract

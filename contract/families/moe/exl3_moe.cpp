@@ -239,6 +239,7 @@ Spec exl3_moe_spec() {
               by_launcher<launch_8_row_tiles_of_neighbours>, true}},
             {{"8-row tiles", "", by_launcher<launch_8_row_tiles>, true, [](const Case&) { return true; }}}};
   for (const Shape& shape : all_shapes()) spec.cases.push_back(case_of(shape));
+  spec.products = Products::sixteen_bit;
   return spec;
 }
 

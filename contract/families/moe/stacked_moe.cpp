@@ -205,9 +205,14 @@ Spec fp8_moe_spec() {
   Spec spec = spec_of<Fp8Moe>();
   spec.faults.push_back(
       {"scales not rounded to powers of two", Gate::accuracy, kAwkward.layer.name(), ignore_ue8m0});
+  spec.products = Products::fp8;
   return spec;
 }
 
-Spec dense_moe_spec() { return spec_of<DenseMoe>(); }
+Spec dense_moe_spec() {
+  Spec spec = spec_of<DenseMoe>();
+  spec.products = Products::sixteen_bit;
+  return spec;
+}
 
 }  // namespace samebits::contract

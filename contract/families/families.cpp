@@ -1,0 +1,39 @@
+#include "families/families.hpp"
+
+#include "core/refuse.hpp"
+#include "ops/all_ops.hpp"
+
+namespace samebits::contract {
+
+// So an op without a registration does not link.
+#define SAMEBITS_DECLARE(Op, name, ...) Spec name##_spec();
+SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_DECLARE)
+SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_DECLARE)
+
+namespace {
+
+struct Registration {
+  std::string_view op;
+  Spec (*make)();
+};
+
+#define SAMEBITS_ENTRY(Op, name, ...) {#name, name##_spec},
+constexpr Registration kRegistrations[] = {SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_ENTRY)
+                                               SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_ENTRY)};
+
+}  // namespace
+
+std::vector<Spec> all_specs() {
+  std::vector<Spec> specs;
+  for (const Registration& registration : kRegistrations) specs.push_back(registration.make());
+  return specs;
+}
+
+Spec spec_named(std::string_view op) {
+  for (const Registration& registration : kRegistrations) {
+    if (registration.op == op) return registration.make();
+  }
+  refuse("there is no op {}", op);
+}
+
+}  // namespace samebits::contract
