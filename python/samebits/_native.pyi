@@ -11,6 +11,7 @@ from torch import Tensor
 VERSION: str
 NUMERICS_VERSION: int
 OP_NAMES: list[str]
+PUBLIC_OP_NAMES: list[str]
 ABI_VERSION: int
 
 class ModelInfo:
@@ -222,6 +223,9 @@ class BoundOp:
     def __init__(self, name: str, names: Sequence[str], written: Sequence[int], /) -> None: ...
     def call(self, values: tuple[object, ...], dispatched: bool, /) -> bool:
         """False if the call needs PyTorch's dispatcher, and then nothing ran."""
+
+def op_parameters(name: str, /) -> list[tuple[str, str]]:
+    """The path and the schema's type of each value that fills a public op's struct."""
 
 def quick_empty(x: Tensor, shape: int | list[int] | None, dtype: torch.dtype | None, /) -> Tensor | None:
     """A packed tensor on the device of `x`, or None if it needs PyTorch's dispatcher.
