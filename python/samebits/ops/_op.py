@@ -1,6 +1,6 @@
 """Declares an op to PyTorch and to the extension, and picks the way that a call takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,9 @@ from torch.autograd import forward_ad
 from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.ops._gradients import bar_gradients, refuse_tangents
+from samebits.ops._schema import schema
+
+__all__ = ["Call", "last_call"]
 
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
 
@@ -34,19 +37,34 @@ def last_call() -> Call | None:
     return None if ran is None else Call(*ran)
 
 
-def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()) -> Callable[..., None]:
+def declare(
+    name: str,
+    *,
+    writes: Sequence[str],
+    struct: str = "",
+    names: Mapping[str, str] | None = None,
+    types: Mapping[str, str] | None = None,
+    fp8: Sequence[str] = (),
+) -> Callable[..., None]:
     """Registers `torch.ops.samebits.<name>`, and returns a function of its arguments, all by position.
 
-    `fields` is the schema of the C++ op `struct` (by default `name`), spread out as in arguments.hpp.
-    The variant comes last. The custom op also takes the tensors named in `fp8` as bytes.
+    They are the fields of the C++ op `struct` (by default `name`), spread out as in arguments.hpp, and then
+    the variant. The rest is what a struct cannot say:
+
+    - `writes` names the tensors that the op writes.
+    - `names` renames fields, such as "gate.scale" to "gate_scale". The other options take the new names.
+    - `types` narrows an optional tensor to "Tensor" or "NoneType", or a size to a constant "int".
+    - `fp8` names the tensors that the custom op also takes as bytes.
     """
+    struct = struct or name
+    fields = schema(struct, writes, names or {}, types or {})
     _LIBRARY.define(f"{name}({fields}, str? variant) -> ()", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
     custom_op = getattr(torch.ops.samebits, name).default
     parameters = custom_op._schema.arguments
-    names = [parameter.name for parameter in parameters]
+    parameter_names = [parameter.name for parameter in parameters]
     written = [place for place, parameter in enumerate(parameters) if parameter.is_write]
-    fp8_places = [names.index(field) for field in fp8]
-    run = _native.BoundOp(struct or name, names, written).call
+    fp8_places = [parameter_names.index(field) for field in fp8]
+    run = _native.BoundOp(struct, parameter_names, written).call
 
     def run_dispatched(*values: Any) -> None:
         typed = list(values)
@@ -59,7 +77,7 @@ def declare(name: str, fields: str, *, struct: str = "", fp8: Sequence[str] = ()
         # One meta tensor brings a call here, and real outputs would then be left unwritten.
         tensors = [
             (field, tensor)
-            for field, value in zip(names, values, strict=True)
+            for field, value in zip(parameter_names, values, strict=True)
             for tensor in (value if isinstance(value, list) else [value])
             if isinstance(tensor, Tensor)
         ]

@@ -8,20 +8,15 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import fp8_blocks, like, quantized_like, shaped, size
 
+__all__ = ["output_gate", "output_gate_quantize", "swiglu", "swiglu_quantize"]
+
 Activation = Literal["swiglu", "clamped_swiglu", "gelu", "gelu_tanh"]
 
-ACTIVATION = "str activation, float alpha, float limit"
 
-_swiglu = declare("swiglu", f"Tensor gate, Tensor up, Tensor! out, {ACTIVATION}")
-_swiglu_quantize = declare(
-    "swiglu_quantize",
-    f"Tensor gate, Tensor up, Tensor! q, Tensor! scale, {ACTIVATION}, bool ue8m0",
-    fp8=["q"],
-)
-_gate = declare("output_gate", "Tensor attended, Tensor gate, Tensor! out")
-_gate_quantize = declare(
-    "output_gate_quantize", "Tensor attended, Tensor gate, Tensor! q, Tensor! scale, bool ue8m0", fp8=["q"]
-)
+_swiglu = declare("swiglu", writes=["out"])
+_swiglu_quantize = declare("swiglu_quantize", writes=["q", "scale"], fp8=["q"])
+_gate = declare("output_gate", writes=["out"])
+_gate_quantize = declare("output_gate_quantize", writes=["q", "scale"], fp8=["q"])
 
 
 def swiglu(

@@ -10,13 +10,11 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import like
 
-PAGES = "Tensor qo_indptr, Tensor kv_indptr, Tensor kv_indices, Tensor kv_last_page_len"
+__all__ = ["cache_write", "paged_attention"]
 
-_cache_write = declare("cache_write", "Tensor k, Tensor v, Tensor slots, Tensor! k_cache, Tensor! v_cache")
-_attention = declare(
-    "paged_attention",
-    f"Tensor q, Tensor k_cache, Tensor v_cache, {PAGES}, Tensor! out, SymInt max_kv_length, float? scale",
-)
+
+_cache_write = declare("cache_write", writes=["k_cache", "v_cache"])
+_attention = declare("paged_attention", writes=["out"])
 
 
 def cache_write(

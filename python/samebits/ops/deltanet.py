@@ -12,25 +12,23 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import like
 
+__all__ = [
+    "causal_conv",
+    "conv_history_shape",
+    "delta_history_shape",
+    "delta_matrices_shape",
+    "gated_delta_net",
+    "gated_norm",
+]
+
 _HEAD_SIZE = 128
 _CONV_TAPS = 4
 _QUAD = 4
 
-_REQUESTS = "Tensor qo_indptr, Tensor positions, Tensor states"
-_GATED = "Tensor!? out, Tensor!? q, Tensor!? scale, ScalarType normed_dtype, bool ue8m0, str gate, float eps"
 
-_conv = declare(
-    "causal_conv",
-    f"Tensor x, Tensor weight, {_REQUESTS}, Tensor! history, Tensor! out, int dilation, bool accumulate",
-)
-_norm = declare("gated_norm", f"Tensor x, Tensor z, Tensor weight, {_GATED}", fp8=["q"])
-_net = declare(
-    "gated_delta_net",
-    "Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log, Tensor dt_bias, "
-    f"Tensor norm_weight, {_REQUESTS}, Tensor settled_before, Tensor settled_after, Tensor! matrices, "
-    f"Tensor! history, {_GATED}",
-    fp8=["q"],
-)
+_conv = declare("causal_conv", writes=["history", "out"])
+_norm = declare("gated_norm", writes=["out", "q", "scale"], fp8=["q"])
+_net = declare("gated_delta_net", writes=["matrices", "history", "out", "q", "scale"], fp8=["q"])
 
 
 def conv_history_shape(

@@ -9,9 +9,11 @@ from samebits import _native
 from samebits.ops._op import declare
 from samebits.ops._outputs import shaped, size
 
+__all__ = ["exl3_decode", "exl3_input_exponent", "exl3_unpack_signs"]
+
 Codebook = Literal["3inst", "mcg", "mul1"]
 
-_decode = declare("exl3_decode", "Tensor trellis, str codebook, Tensor! out")
+_decode = declare("exl3_decode", writes=["out"])
 
 
 def exl3_decode(

@@ -1,6 +1,7 @@
 """Mixture-of-experts layers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,30 +12,26 @@ from samebits.errors import InvalidArgument
 from samebits.ops._gradients import standing_for
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size
-from samebits.ops.activation import ACTIVATION, Activation
+from samebits.ops.activation import Activation
 from samebits.ops.exl3 import Codebook
 from samebits.ops.weights import DenseWeight, Exl3Weight, Fp8Weight, TensorHolder, Weight
+
+__all__ = ["Experts", "MoeCaptures", "moe", "moe_combine"]
 
 Projection = Sequence[Weight] | Tensor | DenseWeight | Fp8Weight
 
 _PROJECTIONS = ("gate", "up", "down")
-_TOKENS = (
-    f"Tensor x, Tensor ids, Tensor weights, Tensor! out, {ACTIVATION}, Tensor? shared, Tensor? shared_gate, "
-    "int capacity, Tensor!? fc1, Tensor!? activated, Tensor!? fc2"
-)
-_STACKS = ", ".join(f"Tensor {name}, Tensor? {name}_scale, Tensor? {name}_bias" for name in _PROJECTIONS)
+_STACKS = {
+    f"{name}.{part}": name if part == "weight" else f"{name}_{part}"
+    for name in _PROJECTIONS
+    for part in ("weight", "scale", "bias")
+}
 
-_dense = declare("dense_moe", f"{_TOKENS}, {_STACKS}")
-_fp8 = declare("fp8_moe", f"{_TOKENS}, {_STACKS}, bool ue8m0", fp8=_PROJECTIONS)
-_exl3 = declare(
-    "exl3_moe",
-    f"{_TOKENS}, Tensor trellises, Tensor table, Tensor hidden_scales, Tensor intermediate_scales, "
-    "Tensor? bias, str codebook, int pieces, int max_half_bits",
-)
-_combine = declare(
-    "moe_combine",
-    "Tensor routes, Tensor rows, Tensor weights, Tensor! out, Tensor? shared, Tensor? shared_gate",
-)
+_declare_moe = partial(declare, writes=["out", "fc1", "activated", "fc2"], types={"capacity": "int"})
+_dense = _declare_moe("dense_moe", names=_STACKS)
+_fp8 = _declare_moe("fp8_moe", names=_STACKS, fp8=_PROJECTIONS)
+_exl3 = _declare_moe("exl3_moe")
+_combine = declare("moe_combine", writes=["out"])
 
 
 def _stacked(name: str, projection: Projection) -> DenseWeight | Fp8Weight:

@@ -6,17 +6,14 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import fp8_blocks, given, like, quantized_like, rows_like, shaped, size
 
-_OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
+__all__ = ["fp8_gemm", "fp8_grouped_gemm", "fp8_masked_gemm", "fp8_quantize", "fp8_quantize_weight"]
 
-_quantize = declare("fp8_quantize", "Tensor x, Tensor! q, Tensor! scale, bool ue8m0", fp8=["q"])
-_quantize_weight = declare(
-    "fp8_quantize_weight", "Tensor weight, Tensor! q, Tensor! scale, bool ue8m0", fp8=["q"]
-)
-_gemm = declare("fp8_gemm", f"{_OPERANDS}, Tensor! out, Tensor? bias, bool constant_weights", fp8=["a", "b"])
-_grouped = declare("fp8_grouped_gemm", f"{_OPERANDS}, Tensor group_ids, Tensor! out", fp8=["a", "b"])
-_masked = declare(
-    "fp8_masked_gemm", f"{_OPERANDS}, Tensor counts, Tensor! out, SymInt expected_rows", fp8=["a", "b"]
-)
+
+_quantize = declare("fp8_quantize", writes=["q", "scale"], fp8=["q"])
+_quantize_weight = declare("fp8_quantize_weight", writes=["q", "scale"], fp8=["q"])
+_gemm = declare("fp8_gemm", writes=["out"], fp8=["a", "b"])
+_grouped = declare("fp8_grouped_gemm", writes=["out"], fp8=["a", "b"])
+_masked = declare("fp8_masked_gemm", writes=["out"], fp8=["a", "b"])
 
 
 def fp8_quantize(

@@ -13,16 +13,16 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size
 
-_MIX = (
-    "{0} streams, Tensor norm_weight, Tensor down, Tensor up, Tensor! out, {1} y, Tensor? injection, "
-    "Tensor? inject, Tensor!? next_injection, float eps, bool constant_weights"
-)
+__all__ = ["hyper_gates", "hyper_inject", "hyper_mean", "hyper_mix"]
 
-_inject = declare("hyper_inject", "Tensor! streams, Tensor y, Tensor? injection")
-_mix = declare("hyper_mix", _MIX.format("Tensor", "NoneType"))
-_inject_mix = declare("hyper_inject_mix", _MIX.format("Tensor!", "Tensor"), struct="hyper_mix")
-_gates = declare("hyper_gates", "Tensor down_sums, Tensor! low, Tensor? inject_sums, Tensor!? injection")
-_mean = declare("hyper_mean", "Tensor logits, Tensor normed, Tensor! out")
+
+_inject = declare("hyper_inject", writes=["streams"])
+_mix = declare("hyper_mix", writes=["out", "next_injection"], types={"y": "NoneType"})
+_inject_mix = declare(
+    "hyper_inject_mix", struct="hyper_mix", writes=["streams", "out", "next_injection"], types={"y": "Tensor"}
+)
+_gates = declare("hyper_gates", writes=["low", "injection"])
+_mean = declare("hyper_mean", writes=["out"])
 
 
 def hyper_inject(

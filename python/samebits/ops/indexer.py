@@ -9,20 +9,14 @@ from torch import Tensor
 
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size, sized
-from samebits.ops.attention import PAGES
+
+__all__ = ["index_prepare", "index_scores", "index_select"]
 
 _BLOCK_TOKENS = 4
 
-_prepare = declare(
-    "index_prepare",
-    f"Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor rope_table, {PAGES}, Tensor ring_ids, "
-    "Tensor! raw_keys, Tensor! index_cache, Tensor! out, float eps",
-)
-_scores = declare(
-    "index_scores",
-    f"Tensor q, Tensor index_cache, {PAGES}, Tensor! scores, Tensor! lengths, SymInt max_kv_length",
-)
-_select = declare("index_select", f"Tensor q, Tensor index_cache, {PAGES}, Tensor! out, SymInt max_kv_length")
+_prepare = declare("index_prepare", writes=["raw_keys", "index_cache", "out"], names={"q_out": "out"})
+_scores = declare("index_scores", writes=["scores", "lengths"])
+_select = declare("index_select", writes=["out"], names={"blocks": "out"})
 
 
 def index_prepare(

@@ -10,25 +10,15 @@ from samebits.ops._op import declare
 from samebits.ops._outputs import rows_like, shaped, size
 from samebits.ops.weights import DenseWeight, Exl3Weight, Fp8Weight, Weight
 
+__all__ = ["dense_gemm", "embedding", "exl3_linears", "linear"]
+
 _WITH_BIAS = (Exl3Weight, Fp8Weight, DenseWeight)
 
-_dense = declare("dense_gemm", "Tensor a, Tensor b, Tensor! out, Tensor? bias, bool constant_weights")
-_fp8 = declare(
-    "fp8_linear",
-    "Tensor x, Tensor weight, Tensor scale, Tensor! out, Tensor? bias, bool ue8m0, bool constant_weights",
-    fp8=["weight"],
-)
-_exl3 = declare(
-    "exl3_linear",
-    "Tensor x, Tensor trellis, Tensor suh, Tensor svh, str codebook, int input_exponent, Tensor! out, "
-    "Tensor? bias",
-)
-_exl3_together = declare(
-    "exl3_linears",
-    "Tensor[] x, Tensor[] trellis, Tensor[] suh, Tensor[] svh, str[] codebook, int[] input_exponent, "
-    "Tensor(a!)[] out, Tensor?[] bias",
-)
-_embedding = declare("embedding", "Tensor ids, Tensor table, Tensor! out")
+_dense = declare("dense_gemm", writes=["out"])
+_fp8 = declare("fp8_linear", writes=["out"], fp8=["weight"])
+_exl3 = declare("exl3_linear", writes=["out"])
+_exl3_together = declare("exl3_linears", writes=["out"])
+_embedding = declare("embedding", writes=["out"])
 
 
 def dense_gemm(

@@ -8,14 +8,10 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, rows_like
 
-_hash = declare(
-    "ngram_hash", "Tensor contexts, Tensor! out, int[] multipliers, int[] offsets, int[] sizes, int eos_token"
-)
-_gate = declare(
-    "ngram_gate",
-    "Tensor key, Tensor value, Tensor! streams, Tensor key_norm, Tensor query_norm, Tensor conv_norm, "
-    "Tensor! out, float eps",
-)
+__all__ = ["ngram_gate", "ngram_hash"]
+
+_hash = declare("ngram_hash", writes=["out"])
+_gate = declare("ngram_gate", writes=["streams", "out"])
 
 
 def ngram_hash(

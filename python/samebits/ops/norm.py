@@ -1,22 +1,24 @@
 """RMS norms. With a `delta` they write `x`, so each is two custom ops."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, quantized_like
 
-_NORM = "Tensor weight, Tensor! out, {} delta, float eps"
-_QUANTIZE = (
-    "Tensor weight, Tensor! q, Tensor! scale, {} delta, Tensor!? normed, ScalarType normed_dtype, float eps, "
-    "bool ue8m0"
-)
+__all__ = ["rms_norm", "rms_norm_quantize"]
 
-_norm = declare("rms_norm", "Tensor x, " + _NORM.format("NoneType"))
-_add_norm = declare("add_rms_norm", "Tensor! x, " + _NORM.format("Tensor"), struct="rms_norm")
-_quantize = declare("rms_norm_quantize", "Tensor x, " + _QUANTIZE.format("NoneType"), fp8=["q"])
-_add_quantize = declare(
-    "add_rms_norm_quantize", "Tensor! x, " + _QUANTIZE.format("Tensor"), struct="rms_norm_quantize", fp8=["q"]
+
+_norm = declare("rms_norm", writes=["out"], types={"delta": "NoneType"})
+_add_norm = declare("add_rms_norm", struct="rms_norm", writes=["x", "out"], types={"delta": "Tensor"})
+_declare_quantize = partial(declare, struct="rms_norm_quantize", names={"out": "normed"}, fp8=["q"])
+_quantize = _declare_quantize(
+    "rms_norm_quantize", writes=["q", "scale", "normed"], types={"delta": "NoneType"}
+)
+_add_quantize = _declare_quantize(
+    "add_rms_norm_quantize", writes=["x", "q", "scale", "normed"], types={"delta": "Tensor"}
 )
 
 

@@ -9,12 +9,10 @@ from samebits import _native
 from samebits.ops._op import declare
 from samebits.ops._outputs import like
 
-_rope = declare("rope", "Tensor q, Tensor k, Tensor positions, Tensor table, Tensor! q_out, Tensor! k_out")
-_rope_cache_write = declare(
-    "rope_cache_write",
-    "Tensor! q, Tensor k, Tensor v, Tensor positions, Tensor table, Tensor slots, Tensor! k_cache, "
-    "Tensor! v_cache, Tensor? q_norm, Tensor? k_norm, float eps",
-)
+__all__ = ["Llama3Scaling", "make_rope_table", "rope", "rope_cache_write"]
+
+_rope = declare("rope", writes=["q_out", "k_out"])
+_rope_cache_write = declare("rope_cache_write", writes=["q", "k_cache", "v_cache"])
 
 
 class Llama3Scaling(NamedTuple):

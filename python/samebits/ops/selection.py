@@ -8,19 +8,14 @@ from torch import Tensor
 from samebits.ops._op import declare
 from samebits.ops._outputs import shaped, size, sized
 
+__all__ = ["greedy_choice", "route", "sample", "topk"]
+
 _route = declare(
-    "route",
-    "Tensor logits, Tensor! weights, Tensor! ids, str scoring, bool renormalize, float scale, Tensor? bias, "
-    "int groups, int top_groups, Tensor? hash_table, Tensor? token_ids, Tensor? padding, "
-    "Tensor!? token_expert_indices",
+    "route", writes=["weights", "ids", "token_expert_indices"], names={"hash.table": "hash_table"}
 )
-_top_k = declare("topk", "Tensor scores, Tensor! indices, Tensor? lengths", struct="top_k")
-_greedy = declare("greedy_choice", "Tensor logits, Tensor! ids")
-_sample = declare(
-    "sample",
-    "Tensor logits, Tensor temperatures, Tensor top_k, Tensor top_p, Tensor seeds, Tensor positions, "
-    "Tensor? scored, Tensor! ids, Tensor! logprobs",
-)
+_top_k = declare("topk", struct="top_k", writes=["indices"])
+_greedy = declare("greedy_choice", writes=["ids"])
+_sample = declare("sample", writes=["ids", "logprobs"])
 
 
 def route(

@@ -13,21 +13,23 @@ from samebits import _native
 from samebits.ops._op import declare
 from samebits.ops._outputs import like, shaped, size, sized
 
-_QUERIES = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor slots, Tensor? counts, float? scale"
-
-_attention = declare("sparse_attention", f"{_QUERIES}, Tensor! out, Tensor? gate")
-_partials = declare("sparse_partials", f"{_QUERIES}, Tensor! weights, Tensor! values, SymInt first_segment")
-_merge = declare("merge_partials", "Tensor weights, Tensor values, Tensor! out, Tensor? gate")
-_expand = declare(
+__all__ = [
+    "PageTable",
+    "attention_segment_start",
+    "attention_segments",
     "expand_blocks",
-    "Tensor blocks, Tensor positions, Tensor! out, Tensor!? counts, int ratio, Tensor? requests, "
-    "Tensor? kv_indptr, Tensor? kv_indices, SymInt? page_size, SymInt? pages",
-)
-_resolve = declare(
+    "merge_partials",
     "resolve_slots",
-    "Tensor tokens, Tensor! out, Tensor requests, Tensor kv_indptr, Tensor kv_indices, SymInt page_size, "
-    "SymInt pages",
-)
+    "sparse_attention",
+    "sparse_partials",
+]
+
+
+_attention = declare("sparse_attention", writes=["out"])
+_partials = declare("sparse_partials", writes=["weights", "values"])
+_merge = declare("merge_partials", writes=["out"])
+_expand = declare("expand_blocks", writes=["out", "counts"], names={"list": "out"}, types={"ratio": "int"})
+_resolve = declare("resolve_slots", writes=["out"], names={"slots": "out"})
 
 
 class PageTable(NamedTuple):

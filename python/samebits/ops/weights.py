@@ -12,6 +12,8 @@ from samebits.ops._outputs import FP8_BLOCK, fp8_blocks
 from samebits.ops.exl3 import Codebook, exl3_input_exponent
 from samebits.ops.fp8 import fp8_quantize_weight
 
+__all__ = ["DenseWeight", "Exl3Weight", "Fp8Weight"]
+
 _EXL3_BLOCK = 128
 _EXL3_TILE = 16
 

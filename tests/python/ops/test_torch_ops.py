@@ -45,7 +45,7 @@ def test_every_op_of_the_library_has_a_function_and_a_case():
     for name in case_names():
         results_of(name, "cpu")
         ran.add(samebits.last_call().op)
-    assert ran == {*samebits._native.OP_NAMES, "fp8_linear"}
+    assert ran == {*samebits._native.PUBLIC_OP_NAMES, "fp8_linear"}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("samebits::")}
     assert registered == {f"samebits::{name}" for name in case_names()}
 

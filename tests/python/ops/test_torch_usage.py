@@ -44,8 +44,10 @@ def test_the_manuals_examples_run_with_inductor(tmp_path):
 
 
 def test_every_name_is_lazy_and_in_the_manual():
-    assert sorted(sb._OPS) == sorted(sb.ops.__all__)
-    assert set(sb._OPS) <= set(re.findall(r"\w+", MANUAL))
+    imported = {name for name, value in vars(sb.ops).items() if callable(value)} - {"op_names"}
+    assert sb.ops.__all__ == sorted(imported)
+    assert all(getattr(sb, name) is getattr(sb.ops, name) for name in imported)
+    assert imported <= set(re.findall(r"\w+", MANUAL))
 
 
 def test_the_package_imports_without_torch_and_the_ops_say_what_they_need():
