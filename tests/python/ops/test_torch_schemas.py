@@ -34,6 +34,6 @@ def test_a_declaration_that_does_not_fit_its_struct_is_refused(struct, options, 
         schema(struct, **{"writes": [], "names": {}, "types": {}} | options)
 
 
-def test_only_public_ops_can_be_declared():
-    with pytest.raises(samebits.InvalidArgument, match="there is no public op self_gate"):
-        schema("self_gate", [], {}, {})
+def test_an_unknown_struct_is_refused():
+    with pytest.raises(samebits.InvalidArgument, match="there is no public op nothing"):
+        schema("nothing", [], {}, {})
