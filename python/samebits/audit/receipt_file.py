@@ -118,7 +118,8 @@ def _parse(fields: dict[str, Any], version: int) -> Receipt:
     for index, value in enumerate(listed):
         with naming(f"generation {index}" if len(listed) > 1 else None):
             own = _checked(record_kind, value)
-            records.append(record := Record(**own | {"settings": Settings(**dict(own["settings"]))}))
+            own["settings"] = Settings(**dict(own["settings"]))
+            records.append(record := Record(**own))
             if {record.text is None, record.prompt_text is None} != {model.get("tokenizer_sha256") is None}:
                 raise InvalidArgument("it must have both texts and a tokenizer_sha256, or none of the three")
     return Receipt(**model, generations=records, format_version=version)

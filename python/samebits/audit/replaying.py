@@ -231,7 +231,7 @@ def replay(
         if found:
             position, kind, cause = found
             place = f"position {position} of tokens ({len(record.prompt_tokens) + position} with the prompt)"
-            where = ", ".join(filter(None, [name, kind != "text" and place]))
+            where = ", ".join(filter(None, [name, None if kind == "text" else place]))
             differences.append(Difference(index, position, kind, f"{where}: {cause}" if where else cause))
         prompts.append(None if found else prompt_text)
         texts.append(None if found else text)
