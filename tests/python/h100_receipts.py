@@ -71,7 +71,7 @@ def record(out, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=RECEIPTS, help="a folder")
+    parser.add_argument("--out", type=Path, required=True, help="a folder")
     arguments = parser.parse_args()
     if reason := samebits._native.why_gpu_unusable(0):
         parser.error(reason)

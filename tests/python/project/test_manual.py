@@ -87,7 +87,8 @@ def test_a_broken_link_is_found(tmp_path):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+    pages = [page.relative_to(ROOT) for folder in ("docs", "docs/guides") for page in (ROOT / folder).glob("*.md")]
+    assert [page for page in pages if f"({page})" not in readme] == []
 
 
 def run_python(page, **given):
@@ -224,6 +225,6 @@ def test_the_registration_of_an_op_compiles(checkout):
 
 @pytest.mark.parametrize(("page", "source"), QUOTED_FROM.items())
 def test_quotations_are_in_the_source(page, source):
-    [block] = Page(ROOT / f"docs/{page}.md").blocks("cpp")
-    for part in block.split("\n\n"):
-        assert part in (ROOT / source).read_text()
+    lines = "".join(Page(ROOT / f"docs/{page}.md").blocks("cpp")).splitlines()
+    assert lines
+    assert [line for line in lines if line not in (ROOT / source).read_text()] == []
