@@ -5,7 +5,7 @@ option(SAMEBITS_TESTS "Build the tests" OFF)
 option(SAMEBITS_PYTHON "Build the Python extension" OFF)
 option(SAMEBITS_INSTALL "Install the C and C++ package" ${PROJECT_IS_TOP_LEVEL})
 option(SAMEBITS_WERROR "Treat warnings as errors" OFF)
-set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (when nvcc is found)")
+set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, AUTO (when nvcc is found), or LOCAL (for the GPUs here)")
 set(SAMEBITS_PORTABLE_ARCHITECTURES "80;86;89;120;121" CACHE STRING "GPUs to build for besides Hopper; see docs/gpus.md")
 
 include(cmake/Toolchain.cmake)

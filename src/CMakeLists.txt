@@ -12,6 +12,10 @@ list(JOIN architectures " " architectures)
 set_source_files_properties(models/architecture.cpp PROPERTIES COMPILE_DEFINITIONS "SAMEBITS_ARCHITECTURES=${architectures}")
 # It only copies fields, for every op, and takes far longer to compile at a higher level.
 set_source_files_properties(capi/ops.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# Parsing these is a third of the time that the CPU backend takes to compile.
+set(common algorithm array cmath filesystem functional map memory optional span string vector fmt/format.h)
+list(TRANSFORM common REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+target_precompile_headers(samebits PRIVATE ${common})
 target_include_directories(samebits PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits PRIVATE samebits_flags fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
                                        OpenSSL::Crypto)
