@@ -11,6 +11,8 @@ from statistics import geometric_mean
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = Path("bench/results/h100.csv")
 BASELINE = Path("bench/results/h100_transformers.csv")
+ENGINE = Path("bench/results/h100_engine.csv")
+VLLM = Path("bench/results/h100_vllm.csv")
 PEERS = Path("bench/peers.csv")
 CHART = Path("docs/speed.svg")
 PAGE = Path("docs/performance.md")
@@ -44,6 +46,8 @@ class Family:
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
+    if not path.exists():
+        return []
     with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
@@ -167,6 +171,26 @@ def models(results: list[dict[str, str]], baseline: list[dict[str, str]]) -> str
     return "\n".join(lines) + "\n"
 
 
+def engine(results: list[dict[str, str]], vllm: list[dict[str, str]]) -> str:
+    """A table of the engine with default options, beside vLLM's two modes. Empty if it was not measured."""
+    if not results:
+        return ""
+    theirs = {row["case"]: row for row in vllm}
+    lines = [
+        "",
+        "| [default options](#the-engine-with-default-options) | ms | tokens/s | over vLLM 0.26 "
+        "| over its batch-invariant mode |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for row in results:
+        us, other = float(row["us"]), theirs.get(row["case"])
+        modes = ("default_us", "batch_invariant_us")
+        ratios = [f"{float(other[mode]) / us:.2f}x" if other else "" for mode in modes]
+        name, rate = row["case"].partition("/")[2], float(row["tokens_per_s"])
+        lines.append(f"| `{name}` | {us / 1e3:,.2f} | {rate:,.0f} | {' | '.join(ratios)} |")
+    return "\n".join(lines) + "\n"
+
+
 def text(x: float, y: float, words: str, style: str = "", anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{style}" text-anchor="{anchor}">{escape(words)}</text>'
 
@@ -217,17 +241,16 @@ def documents(root: Path) -> dict[Path, str]:
     _, marked, after = rest.partition(END)
     if not marked:
         raise SystemExit(f"{PAGE} has lost the comments that mark its table of figures")
-    results = read_rows(root / RESULTS) if (root / RESULTS).exists() else []
+    results = read_rows(root / RESULTS)
     families = compare(results, read_rows(root / PEERS))
     if not families:
         return {PAGE: f"{before}{BEGIN}No results are recorded.\n{END}{after}"}
-    card, *others = sorted({row["card"] for row in results})
+    by_default = read_rows(root / ENGINE)
+    card, *others = sorted({row["card"] for row in results + by_default})
     if others:
-        raise SystemExit(f"{RESULTS} mixes results of an {card} and an {others[0]}")
-    baseline = read_rows(root / BASELINE) if (root / BASELINE).exists() else []
-    tables = (
-        figures(families, card) + models(results, baseline) + widths(results) + expert_variations(results)
-    )
+        raise SystemExit(f"{RESULTS.parent} mixes results of an {card} and an {others[0]}")
+    tables = figures(families, card) + engine(by_default, read_rows(root / VLLM))
+    tables += models(results, read_rows(root / BASELINE)) + widths(results) + expert_variations(results)
     return {PAGE: f"{before}{BEGIN}{tables}\n{END}{after}", CHART: chart(families, card)}
 
 

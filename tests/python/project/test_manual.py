@@ -87,7 +87,9 @@ def test_a_broken_link_is_found(tmp_path):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    pages = [page.relative_to(ROOT) for folder in ("docs", "docs/guides") for page in (ROOT / folder).glob("*.md")]
+    pages = [
+        page.relative_to(ROOT) for folder in ("docs", "docs/guides") for page in (ROOT / folder).glob("*.md")
+    ]
     assert [page for page in pages if f"({page})" not in readme] == []
 
 

@@ -62,3 +62,10 @@ def test_whole_models_stand_beside_transformers_on_the_same_card():
     assert "| `m_exl3_b4_decode_b1` | 2.00 | 500 | 80% | 30 | 1.50 |" in table
     assert "| `m_fp8_prefill_8` | 2.00 | 4,000 | 20% |  | 1.50 |" in table
     assert "40% in `model_moe`" in table
+
+
+def test_the_engine_stands_beside_both_modes_of_vllm():
+    results = [{"case": f"engine/{name}", "us": "2000", "tokens_per_s": "16000"} for name in "ab"]
+    table = draw.engine(results, [{"case": "engine/a", "default_us": "1000", "batch_invariant_us": "3000"}])
+    assert "| `a` | 2.00 | 16,000 | 0.50x | 1.50x |" in table
+    assert "| `b` | 2.00 | 16,000 |  |  |" in table
