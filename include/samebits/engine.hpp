@@ -77,9 +77,11 @@ struct Completion {
 
 // Only `numerics` changes a bit.
 struct EngineOptions {
-  std::int64_t max_streams = 64;  // The most requests in a step, up to 512.
-  // The most tokens in a step, which bounds the memory for activations. Zero means 2,048 on a GPU and 512 on
-  // the CPU.
+  // The most requests in a step, up to 512. Zero means 64 on the CPU, and on a GPU 512 unless memory is
+  // short.
+  std::int64_t max_streams = 0;
+  // The most tokens in a step, which bounds the memory for activations. Zero means 512 on the CPU, and on a
+  // GPU up to 8,192, as memory allows.
   std::int64_t chunk = 0;
   // Room in the cache, rounded up to whole pages. With zero it grows to what the requests need, within 80% of
   // a GPU's free memory or half of the host's.

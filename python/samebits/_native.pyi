@@ -154,7 +154,7 @@ class EngineOptions:
     def __init__(
         self,
         *,
-        max_streams: int = 64,
+        max_streams: int = 0,
         chunk: int = 0,
         cache_tokens: int = 0,
         page_size: int = 64,

@@ -41,7 +41,7 @@ class StoredTensor {
   // A packed copy on the CPU.
   [[nodiscard]] Tensor read() const;
   // The same for floats, rounded to `dtype`.
-  [[nodiscard]] Tensor read_as(DType dtype) const;
+  [[nodiscard]] Tensor read_as(DType wanted) const;
   // One row of a packed matrix on the host, with as little work as may be. See File::read_unchecked.
   void read_row_unchecked(std::int64_t row, std::byte* out) const;
 

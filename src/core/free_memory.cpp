@@ -30,9 +30,12 @@ std::optional<std::size_t> figure(const fs::path& file, std::string_view key = {
   return stream >> value ? std::optional(value) : std::nullopt;
 }
 
+std::size_t physical_bytes() {
+  return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+}
+
 std::size_t host_bytes() {
-  const auto physical = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  std::size_t least = figure("/proc/meminfo", "MemAvailable:").value_or(physical / kKiB) * kKiB;
+  std::size_t least = figure("/proc/meminfo", "MemAvailable:").value_or(physical_bytes() / kKiB) * kKiB;
   const auto hold_to = [&](std::optional<std::size_t> limit, std::size_t used) {
     if (limit) least = std::min(least, *limit - std::min(*limit, used));
   };
@@ -56,19 +59,28 @@ std::size_t host_bytes() {
   return least;
 }
 
+struct GpuMemory {
+  std::size_t free = 0;
+  std::size_t total = 0;
+};
+
+GpuMemory gpu_memory([[maybe_unused]] Device device) {
+  GpuMemory memory;
+#if SAMEBITS_HAS_CUDA
+  const CurrentDevice current(device);
+  cuda_check(cudaMemGetInfo(&memory.free, &memory.total), "asking for the GPU's free memory");
+#endif
+  return memory;
+}
+
 }  // namespace
 
-std::size_t obtainable_bytes([[maybe_unused]] Device device) {
-#if SAMEBITS_HAS_CUDA
-  if (device.is_cuda()) {
-    const CurrentDevice current(device);
-    std::size_t free = 0;
-    std::size_t total = 0;
-    cuda_check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
-    return free;
-  }
-#endif
-  return host_bytes();
+std::size_t obtainable_bytes(Device device) {
+  return device.is_cuda() ? gpu_memory(device).free : host_bytes();
+}
+
+std::size_t installed_bytes(Device device) {
+  return device.is_cuda() ? gpu_memory(device).total : physical_bytes();
 }
 
 }  // namespace samebits

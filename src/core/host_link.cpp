@@ -38,7 +38,8 @@ TensorView HostBuffer::view(DType dtype, const Dims& shape) {
 }
 
 void queue_copy(const TensorView& source, const TensorView& target, Stream stream) {
-  if (source.device == target.device || source.elements() == 0) return copy(source, target, stream);
+  if (source.elements() == 0 || !(source.device.is_cuda() || target.device.is_cuda()))
+    return copy(source, target, stream);
   const bool packed = source.is_packed() && target.is_packed();
   const auto rows_of = [&](const TensorView& view) {
     return as_matrix(packed ? view.reshape({view.elements()}) : view);

@@ -10,32 +10,42 @@
 namespace samebits {
 namespace {
 
-// A small gain is not worth emptying the cache.
-std::int64_t grown(std::int64_t now, std::int64_t possible) {
-  return possible >= now + ceil_div(now, 4) ? possible : now;
-}
+constexpr std::int64_t kLeastTokens = 2048;
+constexpr std::int64_t kMaxTokens = 1 << 30;
 
 }  // namespace
 
-CacheSize::CacheSize(const EngineOptions& options, Device device, const Costs& costs)
+CacheSize::CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit,
+                     Device device, const Costs& costs)
     : device_(device),
       costs_(costs),
       page_size_(options.page_size),
-      max_streams_(options.max_streams),
       fixed_pages_(ceil_div(options.cache_tokens, page_size_)),
-      host_budget_(device.is_cuda() ? 0 : static_cast<std::int64_t>(obtainable_bytes(device) / 2)) {}
+      host_budget_(device.is_cuda() ? 0 : static_cast<std::int64_t>(obtainable_bytes(device) / 2)),
+      largest_{fixed_pages_, streams} {
+  if (fixed_pages_ > 0) return;
+  const auto installed = static_cast<std::int64_t>(installed_bytes(device));
+  largest_.pages = std::min({roomy(streams * ceil_div(context_limit, page_size_)), kMaxTokens / page_size_,
+                             installed / std::max<std::int64_t>(costs_.page_bytes, 1)});
+}
 
+std::int64_t CacheSize::roomy(std::int64_t pages) const {
+  return power_of_two(std::max(pages, kLeastTokens / page_size_));
+}
+
+// The rest of a GPU is for activations, logits and graphs, which also grow with the work.
 std::int64_t CacheSize::budget(const CacheRoom& now) const {
+  constexpr std::int64_t kLeastRest = 1 << 30;
   if (!device_.is_cuda()) return host_budget_;
   const auto obtainable = static_cast<std::int64_t>(obtainable_bytes(device_));
-  return (obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes) / 5 * 4;
+  const std::int64_t all = obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes;
+  return all - std::max(all / 5, std::min(all / 2, kLeastRest));
 }
 
 std::int64_t CacheSize::most_pages(const CacheRoom& now, std::int64_t states) const {
-  constexpr std::int64_t kMaxTokens = 1 << 30;
   if (fixed_pages_ > 0) return fixed_pages_;
   const std::int64_t bytes = budget(now) - states * costs_.state_bytes;
-  return std::clamp(bytes / std::max<std::int64_t>(costs_.page_bytes, 1), now.pages, kMaxTokens / page_size_);
+  return std::clamp(bytes / std::max<std::int64_t>(costs_.page_bytes, 1), now.pages, largest_.pages);
 }
 
 void CacheSize::check_fits(std::int64_t positions, const CacheRoom& now) const {
@@ -48,21 +58,16 @@ void CacheSize::check_fits(std::int64_t positions, const CacheRoom& now) const {
 }
 
 CacheRoom CacheSize::wanted(const Scheduler::Demand& demand, const CacheRoom& now) const {
-  constexpr std::int64_t kLeastTokens = 2048;
   CacheRoom room{std::max(fixed_pages_, now.pages),
-                 costs_.state_bytes == 0 ? max_streams_ : std::max<std::int64_t>(now.states, 1)};
+                 costs_.state_bytes == 0 ? largest_.states : std::max<std::int64_t>(now.states, 1)};
   if (demand.sequences > room.states) {
     // States take at most half of what the pages that must be there leave.
     const std::int64_t spare = budget(now) - std::max(room.pages, demand.largest) * costs_.page_bytes;
-    room.states =
-        grown(room.states,
-              std::min({power_of_two(demand.sequences), max_streams_, spare / 2 / costs_.state_bytes}));
+    room.states = std::clamp(std::min(power_of_two(demand.sequences), spare / 2 / costs_.state_bytes),
+                             room.states, largest_.states);
   }
-  if (fixed_pages_ == 0 && demand.together > now.pages) {
-    const std::int64_t roomy = power_of_two(std::max(demand.together, kLeastTokens / page_size_));
-    const std::int64_t possible = std::min(roomy, most_pages(now, room.states));
-    room.pages = demand.largest > now.pages ? std::max(possible, demand.largest) : grown(now.pages, possible);
-  }
+  if (fixed_pages_ == 0 && demand.together > now.pages)
+    room.pages = std::max(std::min(roomy(demand.together), most_pages(now, room.states)), demand.largest);
   return room;
 }
 

@@ -16,23 +16,27 @@ class CacheSize {
     std::int64_t state_bytes = 0;  // Zero without recurrent layers.
   };
 
-  CacheSize(const EngineOptions& options, Device device, const Costs& costs);
+  CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit, Device device,
+            const Costs& costs);
 
   // Refuses a request of this many positions if the cache can never hold it.
   void check_fits(std::int64_t positions, const CacheRoom& now) const;
-  // Growing empties the cache, so it takes large steps.
+  // What it will never exceed.
+  [[nodiscard]] const CacheRoom& largest() const { return largest_; }
+  // Never less than `now`.
   [[nodiscard]] CacheRoom wanted(const Scheduler::Demand& demand, const CacheRoom& now) const;
 
  private:
+  [[nodiscard]] std::int64_t roomy(std::int64_t pages) const;
   [[nodiscard]] std::int64_t budget(const CacheRoom& now) const;
   [[nodiscard]] std::int64_t most_pages(const CacheRoom& now, std::int64_t states) const;
 
   Device device_;
   Costs costs_;
   std::int64_t page_size_;
-  std::int64_t max_streams_;
   std::int64_t fixed_pages_;  // Or zero.
   std::int64_t host_budget_;  // It takes too long to find out for each request.
+  CacheRoom largest_;
 };
 
 }  // namespace samebits

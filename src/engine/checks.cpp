@@ -25,7 +25,7 @@ void check_sampling(const Sampling& sampling) {
 
 EngineOptions checked_options(EngineOptions options, Device device) {
   check_numerics_version(options.numerics);
-  check_range("max_streams", options.max_streams, 1, 512);
+  if (options.max_streams != 0) check_range("max_streams", options.max_streams, 1, 512);
   check_range("chunk", options.chunk, 0, 1 << 24);
   check_range("cache_tokens", options.cache_tokens, 0, 1 << 30);
   check_range("page_size", options.page_size, 16, 4096);
@@ -35,7 +35,6 @@ EngineOptions checked_options(EngineOptions options, Device device) {
     refuse("the draft model is on {}, but the model is on {}", to_string(options.draft_model->info().device),
            to_string(device));
   }
-  if (options.chunk == 0) options.chunk = device.is_cuda() ? 2048 : 512;
   options.graphs = options.graphs.value_or(device.is_cuda());
   return options;
 }

@@ -12,19 +12,9 @@
 #include "engine/drafts.hpp"
 #include "engine/pass_runner.hpp"
 #include "engine/scheduler.hpp"
+#include "engine/step_size.hpp"
 
 namespace samebits {
-namespace {
-
-// Logits are far wider than activations, so a step has room for fewer rows of them.
-constexpr std::int64_t kMaxOutputs = 512;
-
-PassShape capacity_of(const EngineOptions& options, const ModelSizes& sizes) {
-  const std::int64_t rows = std::min(options.chunk, options.max_streams * sizes.context_limit);
-  return {.rows = rows, .pieces = options.max_streams, .outputs = std::min(rows, kMaxOutputs)};
-}
-
-}  // namespace
 
 class Engine::State {
  public:
@@ -34,15 +24,18 @@ class Engine::State {
         decoder_(model_->decoder()),
         drafter_(std::move(drafter)),
         options_(checked_options(std::move(options), decoder_.device())),
-        capacity_(capacity_of(options_, decoder_.sizes())),
-        cache_size_(options_, decoder_.device(), cache_costs()),
+        step_size_(options_, decoder_.sizes(), decoder_.device(),
+                   options_.trace_layers || model_->fault() != PlantedFault::none),
+        capacity_(step_size_.capacity()),
+        cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(),
+                    cache_costs()),
         scheduler_(scheduling(), capacity_),
         runner_(*model_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
     // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
     const PassShape drafting{
         .rows = capacity_.rows + capacity_.pieces, .pieces = capacity_.pieces, .outputs = capacity_.pieces};
     if (drafter_) draft_runner_.emplace(*drafter_, runner_settings(drafting, 2, false));
-    resize_cache();
+    grow_cache();
   }
 
   void check(const Request& request) const {
@@ -99,17 +92,17 @@ class Engine::State {
   }
 
  private:
-  // A sequence that has new tokens, and the rows that they came from.
+  // A sequence that has new tokens, and the first of the outputs that they came from.
   struct Advance {
     Sequence* sequence;
     std::vector<Token> tokens;
-    TensorView logits;
+    std::int64_t first_output;
   };
 
   PassRunner::Settings runner_settings(const PassShape& capacity, std::int64_t longest_decoding_piece,
                                        bool trace) {
     return {capacity,
-            options_.page_size,
+            cache_shape(cache_size_.largest()),
             options_.graphs == true ? longest_decoding_piece : 0,
             options_.numerics,
             trace,
@@ -149,28 +142,25 @@ class Engine::State {
   // Drops the step in flight and all that is cached.
   void restart() {
     turns_.clear();
-    scheduler_.restart(scheduler_.room());
+    scheduler_.restart();
     weights_version_ = model_->weights_version();
-    runner_.wait();
-    if (draft_runner_) draft_runner_->wait();
+    runner_.abandon();
+    if (draft_runner_) draft_runner_->abandon();
   }
 
-  void resize_cache() {
+  void grow_cache() {
     const CacheRoom room = cache_size_.wanted(scheduler_.demand(), scheduler_.room());
     if (room != scheduler_.room()) {
-      // The old caches go first, since both may not fit.
-      for (const CacheRoom& next : {CacheRoom{}, room}) {
-        runner_.replace_cache(cache_shape(next));
-        if (draft_runner_) draft_runner_->replace_cache(cache_shape(next));
-        scheduler_.restart(next);
-      }
+      runner_.grow_cache(cache_shape(room));
+      if (draft_runner_) draft_runner_->grow_cache(cache_shape(room));
+      scheduler_.grow(room);
     }
     demand_has_changed_ = false;
   }
 
   void launch() try {
-    if (demand_has_changed_) resize_cache();
-    turns_ = scheduler_.next_step();
+    if (demand_has_changed_) grow_cache();
+    turns_ = scheduler_.next_step(step_size_.rows());
     if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_.sizes().vocabulary);
     pass_ = {};
     for (Turn& turn : turns_) {
@@ -182,6 +172,9 @@ class Engine::State {
       pass_.wants_blocks |= sequence.request().record_blocks;
     }
     runner_.launch(pass_);
+    const std::size_t bytes =
+        runner_.bytes_for_rows() + (draft_runner_ ? draft_runner_->bytes_for_rows() : 0);
+    step_size_.note_step(PassShape::of(pass_).rows, bytes, scheduler_.size() == 1);
   } catch (...) {
     restart();
     throw;
@@ -212,25 +205,30 @@ class Engine::State {
           results.part(row, std::ssize(piece->tokens), output, std::ssize(piece->outputs));
       if (turn.sequence != nullptr) {
         const std::vector<Token> tokens = turn.sequence->accept(*piece, own, decoder_.sizes().layers);
-        if (!piece->outputs.empty())
-          advances.push_back({turn.sequence, tokens, own.logits.slice(0, 0, std::ssize(tokens))});
+        if (!piece->outputs.empty()) advances.push_back({turn.sequence, tokens, output});
         if (turn.sequence->has_ended()) remove(*turn.sequence, ended);
       }
       row += std::ssize(piece->tokens);
       output += std::ssize((piece++)->outputs);
     }
+    const ArrivingLogits& logits = runner_.logits();
+    const bool has_logits = pass_.wants_logits;
     launch_ahead();
-    report(advances, results.logits.elements() > 0);
+    report(advances, logits, has_logits);
   }
 
-  void report(std::vector<Advance>& advances, bool has_logits) {
+  void report(std::vector<Advance>& advances, const ArrivingLogits& logits, bool has_logits) {
+    const auto rows_of = [&](const Advance& advance) {
+      return logits.rows(advance.first_output, std::ssize(advance.tokens));
+    };
     parallel_for(has_logits ? std::ssize(advances) : 0, 1, [&](std::int64_t first, std::int64_t end) {
-      for (std::int64_t i = first; i < end; ++i) advances[i].sequence->hash(advances[i].logits);
+      for (std::int64_t i = first; i < end; ++i) advances[i].sequence->hash(rows_of(advances[i]));
     });
     std::exception_ptr failure;
-    for (auto& [sequence, tokens, logits] : advances) {
+    for (Advance& advance : advances) {
+      auto& [sequence, tokens, first_output] = advance;
       try {
-        if (sequence->request().on_logits && !tokens.empty()) sequence->request().on_logits(logits);
+        if (sequence->request().on_logits && !tokens.empty()) sequence->request().on_logits(rows_of(advance));
       } catch (...) {
         if (!failure) failure = std::current_exception();
         cancel(sequence->id());
@@ -246,6 +244,7 @@ class Engine::State {
   const Decoder& decoder_;
   std::shared_ptr<const LoadedModel> drafter_;
   EngineOptions options_;
+  StepSize step_size_;
   PassShape capacity_;
   CacheSize cache_size_;
   Scheduler scheduler_;

@@ -6,10 +6,12 @@
 
 namespace samebits {
 
-PagePool::PagePool(std::int64_t pages, std::optional<std::uint64_t> shuffle_seed)
-    : entries_(pages), blank_(pages) {
-  std::iota(blank_.rbegin(), blank_.rend(), 0);
-  if (shuffle_seed) std::ranges::shuffle(blank_, std::mt19937_64(*shuffle_seed));
+void PagePool::grow(std::int64_t pages) {
+  std::vector<Page> added(pages - size());
+  std::iota(added.rbegin(), added.rend(), static_cast<Page>(size()));
+  if (shuffle_seed_) std::ranges::shuffle(added, std::mt19937_64(*shuffle_seed_));
+  entries_.resize(pages);
+  blank_.insert(blank_.begin(), added.begin(), added.end());
 }
 
 std::optional<Page> PagePool::find(const Key& key) const {

@@ -17,7 +17,10 @@ class PagePool {
   // Names a page's content: a digest of its tokens and of all before them.
   using Key = std::string;
 
-  explicit PagePool(std::int64_t pages = 0, std::optional<std::uint64_t> shuffle_seed = {});
+  explicit PagePool(std::optional<std::uint64_t> shuffle_seed) : shuffle_seed_(shuffle_seed) {}
+
+  // Adds blank pages, up to this count.
+  void grow(std::int64_t pages);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(entries_); }
   // Pages that nobody holds. Those with a key are taken last, the longest idle first.
@@ -40,6 +43,7 @@ class PagePool {
     std::list<Page>::iterator idle_place;  // While it has a key and no holder.
   };
 
+  std::optional<std::uint64_t> shuffle_seed_;
   std::vector<Entry> entries_;
   std::vector<Page> blank_;
   std::list<Page> idle_;

@@ -40,7 +40,6 @@ struct Pass {
 struct PassResults {
   TensorView ids;       // [outputs] i32
   TensorView logprobs;  // [outputs, 2] f32
-  TensorView logits;    // [outputs, vocabulary] f32
   TensorView experts;   // [rows, sparse layers * experts per token] i32
   TensorView blocks;    // [rows, indexed layers * blocks per token] i32
   TensorView trace;     // [rows, layers * the residual's width] f32
@@ -48,9 +47,9 @@ struct PassResults {
   // Those of one piece.
   [[nodiscard]] PassResults part(std::int64_t first_row, std::int64_t rows, std::int64_t first_output,
                                  std::int64_t outputs) const {
-    return {ids.slice(0, first_output, outputs),    logprobs.slice(0, first_output, outputs),
-            logits.slice(0, first_output, outputs), experts.slice(0, first_row, rows),
-            blocks.slice(0, first_row, rows),       trace.slice(0, first_row, rows)};
+    return {ids.slice(0, first_output, outputs), logprobs.slice(0, first_output, outputs),
+            experts.slice(0, first_row, rows), blocks.slice(0, first_row, rows),
+            trace.slice(0, first_row, rows)};
   }
 };
 

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "core/portable.hpp"
 
 namespace samebits {
 namespace {
+
+constexpr std::int64_t kLongestDecodingPiece = 17;  // A token and its drafts.
 
 // The block is i32, and holds other types too.
 template <class T>
@@ -29,6 +32,17 @@ PassShape PassShape::of(const Pass& pass) {
     shape.context = std::max(shape.context, piece.end());
   }
   shape.gathers = shape.outputs < shape.rows;
+
+  const auto prefill = std::ranges::find_if(
+      pass.pieces, [](const Piece& piece) { return std::ssize(piece.tokens) > kLongestDecodingPiece; });
+  if (prefill == pass.pieces.begin() || prefill == pass.pieces.end()) return shape;
+  for (const Piece& piece : std::span(pass.pieces.begin(), prefill)) {
+    ++shape.decoding_pieces;
+    shape.decoding_rows += std::ssize(piece.tokens);
+    shape.decoding_context = std::max(shape.decoding_context, piece.end());
+  }
+  for (const Piece& piece : std::span(prefill, pass.pieces.end()))
+    shape.prefill_context = std::max(shape.prefill_context, piece.end());
   return shape;
 }
 
@@ -56,6 +70,20 @@ PassArrays::PassArrays(const TensorView& block, const PassShape& shape) {
   batch.qo_indptr = next(shape.pieces + 1);
   batch.kv_indptr = next(shape.pieces + 1);
   batch.kv_last_page_len = next(shape.pieces);
+  const auto add_group = [&](std::int64_t first_row, std::int64_t rows, std::int64_t first_piece,
+                             const TensorView& qo_indptr, std::int64_t context) {
+    const std::int64_t pieces = qo_indptr.elements() - 1;
+    batch.groups.push_back({first_row, rows, qo_indptr, batch.kv_indptr.slice(0, first_piece, pieces + 1),
+                            batch.kv_last_page_len.slice(0, first_piece, pieces), context});
+  };
+  if (shape.decoding_pieces == 0) {
+    add_group(0, shape.rows, 0, batch.qo_indptr, shape.context);
+  } else {
+    add_group(0, shape.decoding_rows, 0, batch.qo_indptr.slice(0, 0, shape.decoding_pieces + 1),
+              shape.decoding_context);
+    add_group(shape.decoding_rows, shape.rows - shape.decoding_rows, shape.decoding_pieces,
+              next(shape.pieces - shape.decoding_pieces + 1), shape.prefill_context);
+  }
   batch.kv_indices = block.slice(0, words, block.elements() - words);
   batch.max_kv_length = shape.context;
 }
@@ -101,6 +129,10 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
     put_index(batch.qo_indptr, index, row);
     put_index(batch.kv_indptr, index, listed);
   }
+  const RequestGroup& last = batch.groups.back();
+  const std::int64_t skipped = batch.qo_indptr.elements() - last.qo_indptr.elements();
+  for (index = 0; index < last.qo_indptr.elements(); ++index)
+    put_index(last.qo_indptr, index, batch.qo_indptr.as<std::int32_t>()[skipped + index] - last.first_row);
   return words + listed;
 }
 

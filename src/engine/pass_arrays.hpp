@@ -18,6 +18,11 @@ struct PassShape {
   std::int64_t outputs = 0;
   std::int64_t context = 0;
   bool gathers = false;  // Not every row is an output.
+  // Zero unless the pass starts with pieces that decode, and goes on with longer ones.
+  std::int64_t decoding_pieces = 0;
+  std::int64_t decoding_rows = 0;
+  std::int64_t decoding_context = 0;
+  std::int64_t prefill_context = 0;
 
   static PassShape of(const Pass& pass);
   friend auto operator<=>(const PassShape&, const PassShape&) = default;
@@ -28,7 +33,7 @@ struct PassArrays {
   PassArrays(const TensorView& block, const PassShape& shape);
 
   static std::int64_t words_before_pages(const PassShape& shape) {
-    return 4 * shape.rows + 6 * shape.pieces + 2 + 8 * shape.outputs;
+    return 4 * shape.rows + 7 * shape.pieces + 3 + 8 * shape.outputs;
   }
 
   // For a block on the host. Returns how many of its words now count.

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 
+#include "core/event.hpp"
+#include "core/growing_tensor.hpp"
 #include "core/host_link.hpp"
 #include "engine/graph_cache.hpp"
 #include "engine/loaded_model.hpp"
+#include "engine/logits_download.hpp"
 #include "engine/pass_arrays.hpp"
 
 namespace samebits {
@@ -18,7 +19,7 @@ class PassRunner {
  public:
   struct Settings {
     PassShape capacity;  // Without a context.
-    std::int64_t page_size;
+    CacheShape largest_cache;
     std::int64_t longest_graphed_piece;  // Zero: no graphs.
     int numerics;
     bool trace;
@@ -31,20 +32,28 @@ class PassRunner {
   ~PassRunner();
 
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
-  // The old cache's content is lost. With no pages, it only frees that.
-  void replace_cache(const CacheShape& shape);
+  // Between passes. The cache's content and the graphs stay.
+  void grow_cache(const CacheShape& shape);
 
   // Queues the pass. The one before must have been waited for.
   void launch(const Pass& pass);
-  // The logits stay valid through the next pass, and the rest until it is launched.
+  // They are valid until the next pass is launched.
   PassResults wait();
+  // Waits for all that was queued, even of a pass whose launch failed.
+  void abandon();
+  // Those of the last pass's outputs. They stay valid through the next pass.
+  [[nodiscard]] const ArrivingLogits& logits() const { return *arriving_; }
 
+  // The activations and the workspace: what grows with a pass's rows.
+  [[nodiscard]] std::size_t bytes_for_rows() const;
   void add_to(EngineStats& stats) const;
 
  private:
   [[nodiscard]] bool takes_graph(const Pass& pass) const;
   // With its outputs in a block laid out as draws_.
   [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block, std::int64_t outputs);
+  [[nodiscard]] std::int64_t array_words(std::int64_t pages) const;
+  void make_room(const PassShape& shape);
   void upload_looked_up(const Pass& pass, std::int64_t rows);
   void compute(const PassShape& shape);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
@@ -55,14 +64,14 @@ class PassRunner {
   Executor execute_;
   GraphCache graphs_;
   std::size_t graphed_workspace_bytes_ = 0;  // A workspace that has grown since has moved.
-  std::optional<ModelCache> cache_;
-  Tensor arrays_;
+  ModelCache cache_;
+  GrowingTensor arrays_;
 
   Storage storage_;
-  Activations activations_;
+  std::unique_ptr<Activations> activations_;
   TensorView trace_;  // Without columns, unless the settings ask for it.
   TensorView gathered_;
-  TensorView logits_;
+  GrowingTensor logits_;
   TensorView draws_;  // The log-probabilities and then the ids, so that one copy fetches both.
 
   HostBuffer host_arrays_;
@@ -71,8 +80,10 @@ class PassRunner {
   HostBuffer host_blocks_;
   HostBuffer host_looked_up_;
   HostBuffer host_trace_;
-  std::array<HostBuffer, 2> host_logits_;
+  Event results_have_arrived_;
   PassResults results_;
+  LogitsDownload logits_download_;
+  const ArrivingLogits* arriving_ = nullptr;
 };
 
 }  // namespace samebits

@@ -1,7 +1,6 @@
 #include "engine/scheduler.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -14,7 +13,8 @@ Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity)
       page_size_(options.page_size),
       draft_tokens_(options.draft_tokens),
       reuse_prefixes_(options.reuse_prefixes),
-      shuffle_seed_(options.shuffle_pages) {}
+      shuffle_seed_(options.shuffle_pages),
+      pool_(shuffle_seed_) {}
 
 std::int64_t Scheduler::pages_for(std::int64_t positions) const { return ceil_div(positions, page_size_); }
 
@@ -47,11 +47,17 @@ void Scheduler::remove(const Sequence& sequence, std::list<Sequence>& out) {
   out.splice(out.end(), queue, found);
 }
 
-void Scheduler::restart(const CacheRoom& room) {
+void Scheduler::grow(const CacheRoom& to) {
+  pool_.grow(to.pages);
+  for (std::int64_t state = room().states; state < to.states; ++state)
+    free_states_.insert(free_states_.begin(), static_cast<std::int32_t>(state));
+}
+
+void Scheduler::restart() {
   while (!running_.empty()) preempt_youngest();
-  pool_ = PagePool(room.pages, shuffle_seed_);
-  free_states_.resize(room.states);
-  std::iota(free_states_.rbegin(), free_states_.rend(), 0);
+  PagePool blank(shuffle_seed_);
+  blank.grow(pool_.size());
+  pool_ = std::move(blank);
 }
 
 const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) const {
@@ -142,9 +148,9 @@ Turn Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
   return turn;
 }
 
-std::vector<Turn> Scheduler::next_step() {
+std::vector<Turn> Scheduler::next_step(std::int64_t most_rows) {
   std::vector<Turn> turns;
-  Budget budget{capacity_.rows, capacity_.outputs};
+  Budget budget{most_rows, capacity_.outputs};
   const auto has_room = [&] {
     return budget.rows > 0 && budget.outputs > 0 && std::ssize(turns) < capacity_.pieces;
   };

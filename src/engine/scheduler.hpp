@@ -31,10 +31,11 @@ struct CacheRoom {
 
 class Scheduler {
  public:
-  // `capacity` bounds a step's rows, pieces and outputs.
+  // `capacity` bounds a step's pieces and outputs.
   Scheduler(const EngineOptions& options, const PassShape& capacity);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
+  [[nodiscard]] std::size_t size() const { return by_id_.size(); }
   [[nodiscard]] CacheRoom room() const {
     return {pool_.size(), std::ssize(running_) + std::ssize(free_states_)};
   }
@@ -52,12 +53,13 @@ class Scheduler {
   Sequence* find(RequestId id);
   // Frees its pages, and moves it to the end of `out`.
   void remove(const Sequence& sequence, std::list<Sequence>& out);
-  // Forgets all that the cache holds, which now has this room.
-  void restart(const CacheRoom& room);
+  void grow(const CacheRoom& to);
+  // Forgets all that the cache holds.
+  void restart();
 
   // Not empty unless the scheduler is. Others may reuse the pages that these turns fill, even in the same
   // step, so a step that fails to run calls for restart().
-  std::vector<Turn> next_step();
+  std::vector<Turn> next_step(std::int64_t most_rows);
 
  private:
   struct Budget {

@@ -26,7 +26,7 @@ class Exl3Format final : public Format {
   [[nodiscard]] std::vector<Product> place(const Placer& placer,
                                            std::span<const StoredMatrix> neighbours) const override;
   [[nodiscard]] ExpertProducts place_experts(const Placer& placer,
-                                             const StoredExperts& experts) const override;
+                                             const StoredExperts& stored) const override;
 
  private:
   bool is_announced_;

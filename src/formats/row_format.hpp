@@ -26,7 +26,7 @@ class RowFormat : public Format {
   [[nodiscard]] StoredMatrix shard(StoredMatrix matrix, std::int64_t first, std::int64_t count) const final;
   [[nodiscard]] std::vector<Product> place(const Placer& placer,
                                            std::span<const StoredMatrix> neighbours) const final;
-  [[nodiscard]] ExpertProducts place_experts(const Placer& placer, const StoredExperts& experts) const final;
+  [[nodiscard]] ExpertProducts place_experts(const Placer& placer, const StoredExperts& stored) const final;
 
  private:
   // Room for [..., N, K].

@@ -82,15 +82,17 @@ class Attention final : public Sublayer {
                                    .gate = gate});
       return out_.apply(pass, attended, out);
     }
-    pass.execute(PagedAttention{.q = q,
-                                .k_cache = pass[keys_],
-                                .v_cache = pass[values_],
-                                .qo_indptr = batch.qo_indptr,
-                                .kv_indptr = batch.kv_indptr,
-                                .kv_indices = batch.kv_indices,
-                                .kv_last_page_len = batch.kv_last_page_len,
-                                .out = heads,
-                                .max_kv_length = batch.max_kv_length});
+    for (const RequestGroup& group : batch.groups) {
+      pass.execute(PagedAttention{.q = q.slice(0, group.first_row, group.rows),
+                                  .k_cache = pass[keys_],
+                                  .v_cache = pass[values_],
+                                  .qo_indptr = group.qo_indptr,
+                                  .kv_indptr = group.kv_indptr,
+                                  .kv_indices = batch.kv_indices,
+                                  .kv_last_page_len = group.kv_last_page_len,
+                                  .out = heads.slice(0, group.first_row, group.rows),
+                                  .max_kv_length = group.max_kv_length});
+    }
     if (!gate) return out_.apply(pass, attended, out);
     out_.apply_after(pass, OutputGate{.attended = heads, .gate = *gate}, attended, out);
   }

@@ -58,11 +58,18 @@ RopeConfig take_rope(Config& config, std::int64_t context_limit, std::int64_t he
 }
 
 CacheHandle declare_rope_table(Layout& layout, const RopeConfig& rope) {
-  return layout.constant("rope_table", [rope](const CacheShape& cache) {
-    RopeConfig reachable = rope;
-    reachable.positions = std::min(rope.positions, cache.pages * cache.page_size);
-    return make_rope_table(reachable);
-  });
+  const auto reachable = [rope](const CacheShape& cache) {
+    RopeConfig part = rope;
+    part.positions = std::min(rope.positions, cache.pages * cache.page_size);
+    return part;
+  };
+  return layout.cache("rope_table",
+                      {.dtype = DType::f32,
+                       .shape =
+                           [=](const CacheShape& cache) {
+                             return Dims{reachable(cache).positions, rope.rotary_size};
+                           },
+                       .make = [=](const CacheShape& cache) { return make_rope_table(reachable(cache)); }});
 }
 
 }  // namespace samebits

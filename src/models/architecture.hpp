@@ -20,7 +20,7 @@ struct Architecture {
 };
 
 // Refuses by name whatever is not supported.
-ModelConfig read_model_config(Json config);
+ModelConfig read_model_config(Json options);
 ModelConfig read_model_config_in(const std::filesystem::path& folder);
 
 }  // namespace samebits

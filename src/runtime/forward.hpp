@@ -32,6 +32,7 @@ class Activations {
   [[nodiscard]] TensorView buffer(std::string_view name) const;
   // `plain` is [rows, K]. All inputs share the room for their other forms.
   [[nodiscard]] Input input(const TensorView& plain, InputForms forms) const;
+  [[nodiscard]] std::int64_t rows() const { return residual_.shape[0]; }
   [[nodiscard]] std::size_t bytes() const { return storage_.bytes(); }
 
  private:

@@ -14,7 +14,7 @@ ScratchHandle Layout::Scratch::take(DType dtype, std::int64_t columns) {
   return handle;
 }
 
-CacheHandle Layout::add(const std::string& name, CachePart part) {
+CacheHandle Layout::cache(const std::string& name, CachePart part) {
   const auto [place, is_new] = cache_names_.try_emplace(name, CacheHandle{cache_parts_.size()});
   if (is_new) cache_parts_.push_back(std::move(part));
   return place->second;
@@ -22,11 +22,7 @@ CacheHandle Layout::add(const std::string& name, CachePart part) {
 
 CacheHandle Layout::cache(const std::string& name, DType dtype,
                           std::function<Dims(const CacheShape&)> shape) {
-  return add(name, {.dtype = dtype, .shape = std::move(shape)});
-}
-
-CacheHandle Layout::constant(const std::string& name, std::function<Tensor(const CacheShape&)> make) {
-  return add(name, {.make = std::move(make)});
+  return cache(name, {.dtype = dtype, .shape = std::move(shape)});
 }
 
 ColumnsHandle Layout::columns(std::string_view buffer, const std::string& owner, DType dtype,

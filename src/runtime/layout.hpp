@@ -50,8 +50,8 @@ class Layout {
  public:
   struct CachePart {
     DType dtype;
-    std::function<Dims(const CacheShape&)> shape;   // Linear in the pages, or in the states.
-    std::function<Tensor(const CacheShape&)> make;  // In its place, for a constant such as RoPE's table.
+    std::function<Dims(const CacheShape&)> shape;   // Only axis 0 depends on the pages or the states.
+    std::function<Tensor(const CacheShape&)> make;  // The content of a constant, such as RoPE's table.
   };
 
   struct Buffer {
@@ -72,9 +72,9 @@ class Layout {
     std::int64_t bytes_ = 0;
   };
 
-  // It starts with any content.
+  // It starts with any content. Its size is linear in the pages, or in the states.
   CacheHandle cache(const std::string& name, DType dtype, std::function<Dims(const CacheShape&)> shape);
-  CacheHandle constant(const std::string& name, std::function<Tensor(const CacheShape&)> make);
+  CacheHandle cache(const std::string& name, CachePart part);
   ColumnsHandle columns(std::string_view buffer, const std::string& owner, DType dtype, std::int64_t count);
   // For a product that reads its input quantized.
   void reserve_quantized(std::int64_t columns);
@@ -87,8 +87,6 @@ class Layout {
   [[nodiscard]] std::int64_t quantized_columns() const { return quantized_columns_; }
 
  private:
-  CacheHandle add(const std::string& name, CachePart part);
-
   std::vector<CachePart> cache_parts_;
   std::map<std::string, CacheHandle> cache_names_;
   std::vector<Buffer> buffers_;

@@ -2,33 +2,40 @@
 
 #include <cstdint>
 
-#include "core/gpu.hpp"
-
 namespace samebits {
-namespace {
 
-std::size_t bytes_of(const Layout::CachePart& part, const CacheShape& shape) {
-  return part.make ? 0 : part.shape(shape).product() * size_of(part.dtype);
+ModelCache::ModelCache(const Layout& layout, Device device, const CacheShape& largest) : layout_(layout) {
+  for (const Layout::CachePart& part : layout.cache_parts())
+    parts_.emplace_back(part.dtype, part.shape(largest), device);
 }
 
-}  // namespace
-
-// One allocation holds all the parts, since the driver rounds each up.
-ModelCache::ModelCache(const Layout& layout, Device device, const CacheShape& shape) : storage_(device) {
-  std::vector<std::size_t> offsets{0};
-  for (const Layout::CachePart& part : layout.cache_parts())
-    offsets.push_back(offsets.back() + round_up(bytes_of(part, shape), kAllocationAlignment));
-  auto* block = storage_.packed(DType::u8, {static_cast<std::int64_t>(offsets.back())}).as<std::byte>();
-  for (const Layout::CachePart& part : layout.cache_parts()) {
-    parts_.push_back(part.make ? storage_.copy_of(part.make(shape))
-                               : TensorView::packed(block + offsets[parts_.size()], part.dtype,
-                                                    part.shape(shape), device));
+void ModelCache::grow(const CacheShape& shape) {
+  std::vector<std::int64_t> rows_before;
+  try {
+    for (const Layout::CachePart& part : layout_.cache_parts()) {
+      GrowingTensor& tensor = parts_[rows_before.size()];
+      rows_before.push_back(tensor.rows());
+      tensor.grow_to(part.shape(shape)[0]);
+      if (!part.make || tensor.rows() == rows_before.back()) continue;
+      copy(part.make(shape), tensor.view().slice(0, 0, tensor.rows()));
+      synchronize(tensor.view().device);
+    }
+  } catch (...) {
+    for (std::size_t index = 0; index < rows_before.size(); ++index) parts_[index].resize(rows_before[index]);
+    throw;
   }
 }
 
 std::size_t ModelCache::bytes_for(const Layout& layout, const CacheShape& shape) {
   std::size_t total = 0;
-  for (const Layout::CachePart& part : layout.cache_parts()) total += bytes_of(part, shape);
+  for (const Layout::CachePart& part : layout.cache_parts())
+    total += part.make ? 0 : part.shape(shape).product() * size_of(part.dtype);
+  return total;
+}
+
+std::size_t ModelCache::bytes() const {
+  std::size_t total = 0;
+  for (const GrowingTensor& part : parts_) total += part.bytes();
   return total;
 }
 

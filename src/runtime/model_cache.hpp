@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/storage.hpp"
+#include "core/growing_tensor.hpp"
 #include "runtime/layout.hpp"
 
 namespace samebits {
@@ -11,17 +11,21 @@ namespace samebits {
 // What a model keeps of its sequences between passes: the cache parts of its layout.
 class ModelCache {
  public:
-  ModelCache(const Layout& layout, Device device, const CacheShape& shape);
+  // It starts with no page and no state.
+  ModelCache(const Layout& layout, Device device, const CacheShape& largest);
+
+  // Keeps the content, and on a GPU the views. If it throws, nothing has changed.
+  void grow(const CacheShape& shape);
 
   // All but the constants'. It is linear in pages and in states.
   static std::size_t bytes_for(const Layout& layout, const CacheShape& shape);
-  [[nodiscard]] std::size_t bytes() const { return storage_.bytes(); }
+  [[nodiscard]] std::size_t bytes() const;
 
-  const TensorView& operator[](CacheHandle part) const { return parts_[part.index]; }
+  const TensorView& operator[](CacheHandle part) const { return parts_[part.index].view(); }
 
  private:
-  Storage storage_;
-  std::vector<TensorView> parts_;
+  const Layout& layout_;
+  std::vector<GrowingTensor> parts_;
 };
 
 }  // namespace samebits

@@ -220,7 +220,7 @@ TEST(Engine, StopsAtTheContextLimit) {
 TEST(Engine, RefusesByName) {
   const Model model = tiny_model("llama");
   const std::int64_t limit = model.info().context_limit;
-  const std::vector<std::pair<EngineOptions, std::string>> options{{{.max_streams = 0}, "max_streams"},
+  const std::vector<std::pair<EngineOptions, std::string>> options{{{.max_streams = -1}, "max_streams"},
                                                                    {{.chunk = -1}, "chunk"},
                                                                    {{.page_size = 24}, "page_size"},
                                                                    {{.draft_model = model}, "draft_tokens"}};

@@ -119,13 +119,30 @@ std::vector<Case> cases() {
   };
   for (const std::int32_t kv_heads : {8, 4}) {
     for (std::int32_t context = 256; context <= 65536; context *= 2) {
-      for (std::int32_t requests = 1; requests <= 128 && requests * context <= kMaxTokens; requests *= 2)
+      for (std::int32_t requests = 1; requests <= 512 && requests * context <= kMaxTokens; requests *= 2)
         add("attention_decode", fmt::format("b{}", requests), {kv_heads, context, requests, 1});
       for (const std::int32_t rows : {4, 16, 64, 128, 256, 512, 1024, 4096}) {
         if (rows <= context && rows * context <= kMaxScores)
           add("attention_prefill", fmt::format("q{}", rows), {kv_heads, context, 1, rows});
       }
     }
+  }
+  // What an engine's steps hold: several prompts, or a late chunk of a long one.
+  for (const std::int32_t kv_heads : {8, 4}) {
+    const auto add_step = [&](const Batch& batch) {
+      list.push_back({.family = "attention_prefill",
+                      .name = fmt::format("attention_prefill/b{}_q{}_ctx{}_kv{}", batch.requests,
+                                          batch.rows_each, batch.context, kv_heads),
+                      .make = [=](Pools& pools) { return make(pools, batch, batch.requests == 1); }});
+    };
+    for (const std::int32_t context : {256, 1024, 4096}) {
+      for (const std::int32_t requests : {4, 16, 64}) {
+        for (const std::int32_t rows : {4, 8, 16, 32, 128, 512}) {
+          if (rows <= context && requests * rows <= 8192) add_step({kv_heads, context, requests, rows});
+        }
+      }
+    }
+    for (const std::int32_t context : {8192, 16384, 32768}) add_step({kv_heads, context, 1, 4096});
   }
   for (const std::int32_t context : {2048, 8192, 32768}) {
     list.push_back({.family = "attention_prefill",

@@ -71,7 +71,8 @@ std::vector<Case> cases() {
                     .name = fmt::format("{}/t{}_e{}_h{}_i{}", op, tokens, experts, kHidden, intermediate),
                     .make = [=](Pools& pools) { return make<Op>(pools, tokens, experts, intermediate); }});
   };
-  for (const std::int64_t tokens : {1, 2, 4, 8, 16, 32, 64, 256, 768, 1024, 1536, 2048, 3072, 4096})
+  for (const std::int64_t tokens :
+       {1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192})
     add(op, tokens, 128, 768);
   if constexpr (kFp8) {
     for (const std::int64_t tokens : {1, 4, 16, 64, 256, 1024, 2048, 4096})

@@ -17,7 +17,7 @@ from samebits.cli.journal import Journal, open_journal
 from samebits.cli.model import add_model_arguments, load_model, note, positive
 from samebits.cli.prompts import Entry, read_prompts
 from samebits.cli.run_output import BatchOutput, SingleOutput
-from samebits.engine.llm import DEFAULT_DRAFT_TOKENS, DEFAULT_STREAMS, LLM, NGRAM
+from samebits.engine.llm import DEFAULT_DRAFT_TOKENS, LLM, NGRAM
 from samebits.engine.request import Request, Settings
 from samebits.errors import Error, InvalidArgument
 from samebits.files.replacing import check_writable
@@ -57,13 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="do not stop at the model's end-of-sequence tokens")
 
     add = parser.add_argument_group("the engine's options, which change no bit").add_argument
-    add(
-        "--streams",
-        type=positive,
-        default=DEFAULT_STREAMS,
-        metavar="N",
-        help="the most prompts in a step (default: %(default)s)",
-    )
+    add("--streams", type=positive, metavar="N", help="the most prompts in a step, up to 512")
     add("--chunk", type=positive, metavar="N", help="the most tokens in a step")
     add("--cache-tokens", type=positive, metavar="N", help="room in the cache (default: it grows)")
     add("--draft", metavar=f"{NGRAM}|MODEL", help="guess tokens ahead, by look-up or with a smaller model")

@@ -29,7 +29,6 @@ from samebits.files.hub import ModelName, locate
 
 Prompt = str | Sequence[int] | Request
 
-DEFAULT_STREAMS = 64
 DEFAULT_DRAFT_TOKENS = 4
 NGRAM = "ngram"
 CPU_PROFILE = "hopper"
@@ -68,8 +67,9 @@ class LLM(LoadedModel):
         device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
         numerics: The version of the orders of arithmetic. By default, the newest.
-        streams: The most requests in a step, up to 512.
-        chunk: The most tokens in a step. By default, 2,048 on a GPU and 512 on the CPU.
+        streams: The most requests in a step, up to 512. By default, 64 on the CPU, and on a GPU
+            512 unless memory is short.
+        chunk: The most tokens in a step. By default, 512 on the CPU and up to 8,192 on a GPU.
         cache_tokens: Room in the cache. By default it grows as needed.
         reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike. A model with
             recurrent layers never does.
@@ -92,7 +92,7 @@ class LLM(LoadedModel):
         device: str = "auto",
         quant: str | None = None,
         numerics: int | None = None,
-        streams: int = DEFAULT_STREAMS,
+        streams: int | None = None,
         chunk: int | None = None,
         cache_tokens: int | None = None,
         reuse_prefixes: bool = True,
@@ -110,7 +110,7 @@ class LLM(LoadedModel):
         if draft is None and draft_tokens is not None:
             raise InvalidArgument(f"draft_tokens needs a draft: {NGRAM} or a model")
         counts: dict[str, Any] = {
-            "max_streams": whole_number("streams", streams, 1),
+            "max_streams": _count_or_zero("streams", streams),
             "chunk": _count_or_zero("chunk", chunk),
             "cache_tokens": _count_or_zero("cache_tokens", cache_tokens),
             "numerics": whole_number(

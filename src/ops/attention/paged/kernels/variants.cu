@@ -91,6 +91,8 @@ std::string_view choose_paged_attention(const PagedAttention& op) {
   const Bundling work = wide ? bundling<true>(op) : bundling<false>(op);
   const bool split = call.max_kv_length > kShortestSegment &&
                      work.blocks < gpu_info(op.q.device.index).sm_count * work.blocks_per_sm;
+  if (wide && !split && !is_portable(op.q.device) && prefill::supports(op))
+    return call.max_kv_length <= 2048 ? "walk_wgmma_turns" : "walk_wgmma";
   if (wide) return split ? "split_wide" : "walk_wide";
   return split ? "split" : "walk";
 }
