@@ -178,18 +178,53 @@ TEST_P(Engines, ArrivalsCancellationsAndInterruptionsChangeNoBit) {
   EXPECT_GT(interruptions, 0);
 }
 
-TEST_P(Engines, ACacheThatGrowsUnderRunningRequestsChangesNoBit) {
-  std::vector<Request> requests(2, {.prompt = {4, 5}, .max_tokens = 8});
-  const std::vector<Completion> expected = alone(requests);
+TEST_P(Engines, ACacheThatGrowsKeepsItsContentAndItsGraphs) {
+  const std::vector<Request> requests(2, {.prompt = {4, 5}, .max_tokens = 8});
   Engine engine(model(), {.page_size = 2048});
-  engine.submit(requests[0]);
-  engine.step();
-  EXPECT_EQ(engine.stats().cache_tokens, 2048);
-  engine.submit(requests[1]);
   std::vector<Completion> got(2);
+  engine.submit(requests[0]);
+  for (int step = 0; step < 5; ++step) engine.step();
+  const EngineStats before = engine.stats();
+  EXPECT_EQ(before.cache_tokens, 2048);
+  EXPECT_EQ(before.graph_captures > 0, device().is_cuda());
+
+  // The second request runs at most one step, which is too few for a graph of its own.
+  const RequestId second = engine.submit(requests[1]);
+  engine.step();
+  engine.cancel(second);
   drain(engine, got);
   EXPECT_EQ(engine.stats().cache_tokens, 4096);
-  expect_same(got, expected);
+  EXPECT_EQ(engine.stats().preemptions, 0);
+  EXPECT_EQ(engine.stats().graph_captures, before.graph_captures);
+  EXPECT_EQ(promised(got[0]), promised(alone(requests)[0]));
+}
+
+TEST_P(Engines, PromptsThatJoinDecodingRequestsChangeNoBit) {
+  std::vector<Request> requests;
+  for (Token index = 0; index < 6; ++index)
+    requests.push_back({.prompt = std::vector(20 + 31 * index % 70, index), .max_tokens = 9});
+  Engine engine(model(), {.page_size = 16, .draft_tokens = 2});
+  for (std::size_t index = 0; index < requests.size(); index += 2) {
+    engine.submit(requests[index]);
+    engine.submit(requests[index + 1]);
+    if (index + 2 < requests.size()) engine.step();
+  }
+  std::vector<Completion> got(requests.size());
+  drain(engine, got);
+  EXPECT_EQ(engine.stats().most_streams, 6);
+  expect_same(got, alone(requests));
+}
+
+TEST_P(Engines, StepsAndMemoryGrowWithTheWork) {
+  Engine engine(model(), {.reuse_prefixes = false});
+  const Request request{.prompt = std::vector(device().is_cuda() ? 100 : 2, 7), .max_tokens = 6};
+  const Completion expected = engine.complete({request})[0];
+  const EngineStats solo = engine.stats();
+  const std::vector<Completion> got = engine.complete(std::vector(device().is_cuda() ? 600 : 70, request));
+  expect_same(got, std::vector(got.size(), expected));
+  EXPECT_GT(engine.stats().working_bytes, solo.working_bytes);
+  EXPECT_GE(engine.stats().most_streams, device().is_cuda() ? 300 : 64);
+  EXPECT_LT(engine.stats().steps - solo.steps, 20);
 }
 
 TEST_P(Engines, ACallbackThatThrowsDropsItsRequestAlone) {

@@ -87,3 +87,17 @@ def test_an_engine_goes_on_after_the_Gpu_was_full():
         assert [each.logits_sha256 for each in llm.generate(prompts, 4)] == expected
     assert [each.logits_sha256 for each in llm.generate(prompts, 4)] == expected
     assert answer_of(llm) == first
+
+
+def test_a_model_that_nearly_fills_the_Gpu_runs_with_smaller_steps(tmp_path):
+    skip_without_gpu()
+    checkpoint = Checkpoint("llama")
+    checkpoint.config["vocab_size"] = 2**19  # 512 rows of logits would take 1 GiB.
+    checkpoint.tensors["model.embed_tokens.weight"] = Hole("BF16", 2**19, 256)
+    folder = checkpoint.save(tmp_path)
+    expected = answer_of(sb.LLM(folder, device="cuda"))
+    with gpu_memory_down_to(768 * MIB):
+        llm = sb.LLM(folder, device="cuda")
+        answers = llm.generate([PROMPT] * 300, 4, stop_tokens=[])
+    assert {answer.logits_sha256 for answer in answers} == {expected}
+    assert 1 < llm.stats().most_streams < 64
