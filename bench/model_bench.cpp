@@ -23,7 +23,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kLongestCheckedPrompt = 4096;  // Twice the budget of sparse attention.
-constexpr int kWarmSteps = 3;  // A shape runs plainly, is captured, and is then replayed.
+constexpr std::int64_t kLeastChunk = 2048;            // Of a batch, after its first step.
+constexpr int kWarmSteps = 3;                         // A shape runs plainly before it is replayed.
 constexpr int kTimedSteps = 15;
 constexpr int kTimedPrefills = 5;
 constexpr std::int64_t kRouteWindow = 32;
@@ -58,15 +59,13 @@ void require_finite(const Completion& completion) {
   if (completion.finish != Finish::max_tokens) throw Error("its logits are not finite");
 }
 
-// One case on an engine of its own. A failed check throws.
+// One case on an engine of its own, with default options. A failed check throws.
 class Trial {
  public:
-  Trial(const Model& model, const ModelCase& which)
-      : case_(which), on_gpu_(model.info().device.is_cuda()), engine_(model, engine_options()) {
+  Trial(const Model& model, const ModelCase& which) : model_(model), case_(which), engine_(model) {
     std::mt19937 random(0);
     for (Request& request : batch_) {
-      request = {
-          .prompt = std::vector<Token>(timed_prompt()), .max_tokens = max_tokens(), .hash_logits = false};
+      request = {.prompt = std::vector<Token>(timed_prompt()), .max_tokens = max_tokens()};
       for (Token& token : request.prompt) token = static_cast<Token>(random() % config().vocabulary);
     }
   }
@@ -77,10 +76,10 @@ class Trial {
       request.prompt.resize(checked_prompt());
       request.record_experts = config().mixture.experts > 0;
     }
-    batch.back().hash_logits = true;
-    const std::vector<Completion> together = engine_.complete(batch);
+    Engine engine(model_, {.reuse_prefixes = false});
+    const std::vector<Completion> together = engine.complete(batch);
     std::ranges::for_each(together, require_finite);
-    if (engine_.complete({batch.back()}).at(0).logits_sha256 != together.back().logits_sha256) {
+    if (engine.complete({batch.back()}).at(0).logits_sha256 != together.back().logits_sha256) {
       throw Error("a request's logits differ between a batch and alone");
     }
     if (config().mixture.experts == 0) return;
@@ -101,7 +100,7 @@ class Trial {
     time_each(kWarmSteps, [this] { step(); });
     const std::int64_t replays = engine_.stats().graph_replays;
     const Timing timing = time_each(kTimedSteps, [this] { step(); });
-    if (on_gpu_ && engine_.stats().graph_replays - replays < kTimedSteps) {
+    if (model_.info().device.is_cuda() && engine_.stats().graph_replays - replays < kTimedSteps) {
       throw Error("some of its steps did not replay a graph");
     }
     return timing;
@@ -110,6 +109,8 @@ class Trial {
   // What is timed. Decoding needs the requests that time() submits.
   void step() {
     if (!decodes()) {
+      Token& first = batch_.front().prompt.front();
+      first = static_cast<Token>((first + 1) % config().vocabulary);  // So that no prefix is reused.
       require_finite(engine_.complete({batch_.front()}).at(0));
     } else if (std::ssize(engine_.step()) != case_.streams) {
       throw Error("a step left out some of its requests");
@@ -126,7 +127,7 @@ class Trial {
   [[nodiscard]] std::int64_t max_tokens() const {
     if (!decodes()) return 1;
     const std::int64_t waiting =
-        case_.streams > 1 ? ceil_div(case_.streams * case_.context, case_.model.chunk) : 0;
+        case_.streams > 1 ? 1 + ceil_div(case_.streams * case_.context, kLeastChunk) : 0;
     return waiting + kWarmSteps + kTimedSteps + kProfiledRuns + 4;
   }
 
@@ -136,14 +137,6 @@ class Trial {
   }
   [[nodiscard]] std::int64_t checked_prompt() const {
     return std::min(timed_prompt(), kLongestCheckedPrompt);
-  }
-
-  [[nodiscard]] EngineOptions engine_options() const {
-    EngineOptions options{.chunk = case_.model.chunk, .reuse_prefixes = false};
-    const auto room = [&](std::int64_t prompt) { return round_up(prompt + max_tokens(), options.page_size); };
-    options.cache_tokens =
-        std::max(std::ssize(batch_) * room(checked_prompt()), case_.streams * room(timed_prompt()));
-    return options;
   }
 
   // Over the batch's decoding steps, or else over windows of one prompt.
@@ -164,8 +157,8 @@ class Trial {
     return sum / static_cast<double>(groups);
   }
 
+  const Model& model_;
   const ModelCase& case_;
-  bool on_gpu_;
   std::vector<Request> batch_ = std::vector<Request>(std::max<std::int64_t>(case_.streams, 2));
   Engine engine_;
 };

@@ -106,7 +106,7 @@ std::vector<Case> model_cases() {
   const RandomModel small{"qwen3_5_35b_a3b_fp8", qwen3_5_35b_a3b(), fp8};
   cases.push_back(case_of({small, decode, 1, 8192, 1195.47}));
   cases.push_back(case_of({small, prefill, 1, 4096, 14210.79}));
-  RandomModel large{"qwen3_8_flash_next_exl3_b3_experts", flash_next(), exl3_experts, 8192};
+  RandomModel large{"qwen3_8_flash_next_exl3_b3_experts", flash_next(), exl3_experts};
   large.config.announce_exl3();
   cases.push_back(case_of({large, decode, 1, 8192, 3282.71}));
   cases.push_back(case_of({large, prefill, 1, 32768, 517897.41}));

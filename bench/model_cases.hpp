@@ -14,7 +14,6 @@ struct RandomModel {
   std::string name;
   ModelShape config;
   WeightFormat format;
-  std::int64_t chunk = 4096;
 };
 
 // Qwen3.8-Flash-Next, or its first layers.

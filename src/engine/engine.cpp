@@ -224,6 +224,7 @@ class Engine::State {
     parallel_for(has_logits ? std::ssize(advances) : 0, 1, [&](std::int64_t first, std::int64_t end) {
       for (std::int64_t i = first; i < end; ++i) advances[i].sequence->hash(rows_of(advances[i]));
     });
+    std::ranges::sort(advances, {}, [](const Advance& advance) { return advance.sequence->id(); });
     std::exception_ptr failure;
     for (Advance& advance : advances) {
       auto& [sequence, tokens, first_output] = advance;

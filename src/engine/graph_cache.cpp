@@ -29,23 +29,18 @@ PassShape GraphCache::padded(PassShape shape, const PassShape& capacity) {
 
 void GraphCache::run(const PassShape& shape, const std::function<void()>& body) {
   if (!device_.is_cuda()) return body();
-  const auto found = graphs_.find(shape);
-  if (found == graphs_.end()) {
-    body();
-    if (graphs_.size() == kMaxGraphs)
-      graphs_.erase(
-          std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
-    graphs_[shape].last_use = ++uses_;
+  if (const auto found = graphs_.find(shape); found != graphs_.end()) {
+    found->second.last_use = ++uses_;
+    found->second.replay();
+    ++replays_;
     return;
   }
-  Graph& graph = found->second;
-  graph.last_use = ++uses_;
-  if (!graph.replay) {
-    graph.replay = capture_graph(device_, stream_, body);
-    ++captures_;
-  }
-  graph.replay();
-  ++replays_;
+  body();
+  if (graphs_.size() == kMaxGraphs)
+    graphs_.erase(
+        std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
+  graphs_.emplace(shape, Graph{capture_graph(device_, stream_, body), ++uses_});
+  ++captures_;
 }
 
 }  // namespace samebits

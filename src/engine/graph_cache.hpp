@@ -9,8 +9,8 @@
 
 namespace samebits {
 
-// A graph for each shape that recurs. A shape's first pass is launched op by op, which also sizes the
-// workspace.
+// A graph for each shape. A shape's first pass is launched op by op, which also sizes the workspace, and the
+// graph is captured while the GPU is busy with that.
 class GraphCache {
  public:
   GraphCache(Device device, Stream stream) : device_(device), stream_(stream) {}
@@ -28,7 +28,7 @@ class GraphCache {
 
  private:
   struct Graph {
-    std::function<void()> replay;  // Empty after the first pass.
+    std::function<void()> replay;
     std::int64_t last_use = 0;
   };
 

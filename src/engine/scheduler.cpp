@@ -161,6 +161,10 @@ std::vector<Turn> Scheduler::next_step(std::int64_t most_rows) {
   }
   while (preemptions_ == preemptions_before && !waiting_.empty() && has_room() && admit_next())
     turns.push_back(take_turn(running_.back(), 0, budget));
+  // Attention starts with a step's last rows. With the longest requests there, short ones fill its tail.
+  std::ranges::stable_sort(turns, {}, [](const Turn& turn) {
+    return std::pair(turn.count > 1, turn.sequence->residence.model.cached + turn.count);
+  });
   return turns;
 }
 

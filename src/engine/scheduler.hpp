@@ -57,8 +57,8 @@ class Scheduler {
   // Forgets all that the cache holds.
   void restart();
 
-  // Not empty unless the scheduler is. Others may reuse the pages that these turns fill, even in the same
-  // step, so a step that fails to run calls for restart().
+  // Not empty unless the scheduler is. Those that decode come first. Others may reuse the pages that these
+  // turns fill, even in the same step, so a step that fails to run calls for restart().
   std::vector<Turn> next_step(std::int64_t most_rows);
 
  private:

@@ -76,7 +76,6 @@ TEST_P(ModelBench, TimesShrunkHybridsUpToTheirContextLimit) {
   for (const bench::Case& real : cases) {
     bench::RandomModel model = real.model->model;
     model.config = shrunk(model.config);
-    model.chunk = 40;
     const bench::Measurement result = models.measure(case_of({model, ModelCase::Phase::decode, 1, 96, 1}));
     EXPECT_TRUE(result.timing) << result.name << ": " << result.failure;
     EXPECT_EQ(result.family, "model_hybrid");

@@ -188,7 +188,7 @@ TEST_P(Engines, ACacheThatGrowsKeepsItsContentAndItsGraphs) {
   EXPECT_EQ(before.cache_tokens, 2048);
   EXPECT_EQ(before.graph_captures > 0, device().is_cuda());
 
-  // The second request runs at most one step, which is too few for a graph of its own.
+  // The second request gets no further than its prompt, which takes no graph.
   const RequestId second = engine.submit(requests[1]);
   engine.step();
   engine.cancel(second);

@@ -84,7 +84,8 @@ std::span<const Variant<PagedAttention>> paged_attention_kernels() {
 }
 
 // Wide blocks if a mean request overflows a narrow one. The keys are split only while walking would leave
-// room on the GPU, which also bounds the workspace.
+// room on the GPU, which also bounds the workspace. In the sweep, wgmma wins every wide walk, and taking
+// turns pays on short contexts.
 std::string_view choose_paged_attention(const PagedAttention& op) {
   const Call call(op);
   const bool wide = std::int64_t{call.rows} * call.group > std::int64_t{call.requests} * kWarpQueries;
