@@ -5,7 +5,6 @@ import csv
 import json
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -126,29 +125,37 @@ def cases(llm: samebits.LLM) -> Iterator[tuple[str, float, int]]:
     yield "throughput_256", seconds(llm, mixed), sum(out for _, out in mixed)
 
 
+def update(path: Path, row: dict[str, object]) -> None:
+    """Like `samebits bench --out`, it keeps the rows of other cases."""
+    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+    rows = {each["case"]: each for each in [*csv.DictReader(lines), row]}.values()
+    columns = list(dict.fromkeys(column for each in rows for column in each))
+    with (draft := path.with_suffix(".partial")).open("w") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    draft.replace(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
-    rows = csv.writer(sys.stdout, lineterminator="\n")
-    names = parser.parse_args().model or MODELS
-    rows.writerow(["case", "us", "tokens_per_s", "card"])
-    for name in names:
+    parser.add_argument("--out", type=Path, help="a CSV file, in which to update these cases' rows")
+    arguments = parser.parse_args()
+    for name in arguments.model or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), MODELS[name])
-            start = time.perf_counter()
-            llm = samebits.LLM(folder)
-            print(f"{name} loaded in {time.perf_counter() - start:.1f} s", file=sys.stderr)
-            for case, taken, tokens in cases(llm):
-                rows.writerow(
-                    [
-                        f"engine/{name}_{case}",
-                        round(taken * 1e6),
-                        round(tokens / taken),
-                        torch.cuda.get_device_name(),
-                    ]
-                )
-                sys.stdout.flush()
-            del llm
+            for case, taken, tokens in cases(samebits.LLM(folder)):
+                print(f"{name}_{case}: {taken * 1e3:.2f} ms, {tokens / taken:.0f} tokens/s", flush=True)
+                row: dict[str, object] = {
+                    "case": f"engine/{name}_{case}",
+                    "us": round(taken * 1e6),
+                    "tokens_per_s": round(tokens / taken),
+                    "family": f"engine_{case.partition('_')[0]}",
+                    "card": torch.cuda.get_device_name(),
+                }
+                if arguments.out:
+                    update(arguments.out, row)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from statistics import geometric_mean
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = Path("bench/results/h100.csv")
 BASELINE = Path("bench/results/h100_transformers.csv")
-ENGINE = Path("bench/results/h100_engine.csv")
 VLLM = Path("bench/results/h100_vllm.csv")
 PEERS = Path("bench/peers.csv")
 CHART = Path("docs/speed.svg")
@@ -173,7 +172,8 @@ def models(results: list[dict[str, str]], baseline: list[dict[str, str]]) -> str
 
 def engine(results: list[dict[str, str]], vllm: list[dict[str, str]]) -> str:
     """A table of the engine with default options, beside vLLM's two modes. Empty if it was not measured."""
-    if not results:
+    ours = [row for row in results if row["case"].startswith("engine/")]
+    if not ours:
         return ""
     theirs = {row["case"]: row for row in vllm}
     lines = [
@@ -182,7 +182,7 @@ def engine(results: list[dict[str, str]], vllm: list[dict[str, str]]) -> str:
         "| over its batch-invariant mode |",
         "|---|--:|--:|--:|--:|",
     ]
-    for row in results:
+    for row in ours:
         us, other = float(row["us"]), theirs.get(row["case"])
         modes = ("default_us", "batch_invariant_us")
         ratios = [f"{float(other[mode]) / us:.2f}x" if other else "" for mode in modes]
@@ -245,11 +245,10 @@ def documents(root: Path) -> dict[Path, str]:
     families = compare(results, read_rows(root / PEERS))
     if not families:
         return {PAGE: f"{before}{BEGIN}No results are recorded.\n{END}{after}"}
-    by_default = read_rows(root / ENGINE)
-    card, *others = sorted({row["card"] for row in results + by_default})
+    card, *others = sorted({row["card"] for row in results})
     if others:
-        raise SystemExit(f"{RESULTS.parent} mixes results of an {card} and an {others[0]}")
-    tables = figures(families, card) + engine(by_default, read_rows(root / VLLM))
+        raise SystemExit(f"{RESULTS} mixes results of an {card} and an {others[0]}")
+    tables = figures(families, card) + engine(results, read_rows(root / VLLM))
     tables += models(results, read_rows(root / BASELINE)) + widths(results) + expert_variations(results)
     return {PAGE: f"{before}{BEGIN}{tables}\n{END}{after}", CHART: chart(families, card)}
 
