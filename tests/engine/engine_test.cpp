@@ -200,9 +200,8 @@ TEST_P(Engines, ACacheThatGrowsKeepsItsContentAndItsGraphs) {
 }
 
 TEST_P(Engines, PromptsThatJoinDecodingRequestsChangeNoBit) {
-  std::vector<Request> requests;
-  for (Token index = 0; index < 6; ++index)
-    requests.push_back({.prompt = std::vector(20 + 31 * index % 70, index), .max_tokens = 9});
+  std::vector<Request> requests(6, {.max_tokens = 9});
+  for (Token index = 0; index < 6; ++index) requests[index].prompt.assign(20 + 31 * index % 70, index);
   Engine engine(model(), {.page_size = 16, .draft_tokens = 2});
   for (std::size_t index = 0; index < requests.size(); index += 2) {
     engine.submit(requests[index]);
