@@ -55,7 +55,7 @@ std::string sha256_of(const std::vector<Piece>& pieces) {
   Sha256 hash;
   for (const Piece& piece : pieces)
     hash.add({piece.values.as<std::byte>(), piece.values.view().span_bytes()});
-  return hash.finish();
+  return hash.digest();
 }
 
 }  // namespace samebits::contract

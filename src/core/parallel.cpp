@@ -26,7 +26,7 @@ constexpr std::int64_t kPiecesPerThread = 4;
 void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t first, std::int64_t end)>& body) {
   if (count <= 0) return;
-  const std::int64_t length = round_up(ceil_div(count, kPiecesPerThread * omp_get_max_threads()), grain);
+  const std::int64_t length = round_up(ceil_div(count, kPiecesPerThread * thread_count()), grain);
   std::exception_ptr failure;
   std::once_flag has_failed;
 #pragma omp parallel if (count > grain)
@@ -43,5 +43,7 @@ void parallel_for(std::int64_t count, std::int64_t grain,
   }
   if (failure) std::rethrow_exception(failure);
 }
+
+std::int64_t thread_count() { return omp_get_max_threads(); }
 
 }  // namespace samebits

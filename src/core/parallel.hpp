@@ -12,4 +12,7 @@ namespace samebits {
 void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t first, std::int64_t end)>& body);
 
+// How many threads that has.
+std::int64_t thread_count();
+
 }  // namespace samebits

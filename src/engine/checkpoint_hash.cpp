@@ -36,7 +36,7 @@ std::vector<std::string> hash_pieces(const StoredTensors& checkpoint) {
       bytes.slice(0, pieces[i].second, count).read(buffer.view().slice(0, 0, count));
       Sha256 hash;
       hash.add({buffer.as<std::byte>(), buffer.as<std::byte>() + count});
-      hashes[i] = hash.finish();
+      hashes[i] = hash.digest();
     }
   });
   return hashes;
@@ -55,7 +55,7 @@ std::string checkpoint_sha256(const StoredTensors& checkpoint) {
     line += '\n';
     whole.add(std::as_bytes(std::span(line)));
   }
-  return whole.finish();
+  return whole.digest();
 }
 
 }  // namespace samebits

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/parallel.hpp"
+#include "core/portable.hpp"
 #include "core/refuse.hpp"
 #include "engine/cache_size.hpp"
 #include "engine/checks.hpp"
@@ -221,8 +222,12 @@ class Engine::State {
     const auto rows_of = [&](const Advance& advance) {
       return logits.rows(advance.first_output, std::ssize(advance.tokens));
     };
-    parallel_for(has_logits ? std::ssize(advances) : 0, 1, [&](std::int64_t first, std::int64_t end) {
-      for (std::int64_t i = first; i < end; ++i) advances[i].sequence->hash(rows_of(advances[i]));
+    const std::int64_t hashed = has_logits ? std::ssize(advances) : 0;
+    const std::int64_t together = Sha256::best_together(ceil_div(hashed, thread_count()));
+    parallel_for(hashed, together, [&](std::int64_t first, std::int64_t end) {
+      std::vector<Sequence::Logits> some;
+      for (std::int64_t i = first; i < end; ++i) some.push_back({advances[i].sequence, rows_of(advances[i])});
+      Sequence::hash(some);
     });
     std::ranges::sort(advances, {}, [](const Advance& advance) { return advance.sequence->id(); });
     std::exception_ptr failure;

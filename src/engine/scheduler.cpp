@@ -66,7 +66,7 @@ const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) co
     Sha256 hash;
     if (!keys.empty()) hash.add(std::as_bytes(std::span(keys.back())));
     hash.add(std::as_bytes(std::span(sequence.tokens()).subspan(keys.size() * page_size_, page_size_)));
-    keys.push_back(hash.finish());
+    keys.push_back(hash.digest());
   }
   return keys[page];
 }

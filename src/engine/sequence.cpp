@@ -111,11 +111,20 @@ void Sequence::record(const Piece& piece, const PassResults& results, std::int64
   recorded_ = std::max(recorded_, residence.model.cached);
 }
 
-void Sequence::hash(const TensorView& logits) {
-  for (std::int64_t row = 0; row < logits.shape[0] && request_.hash_logits; ++row) {
-    const TensorView values = logits.slice(0, row, 1);
-    hash_.add({values.as<std::byte>(), values.span_bytes()});
-    completion_.running_hashes.push_back(hash_.so_far());
+void Sequence::hash(std::span<const Logits> all) {
+  for (std::int64_t row = 0;; ++row) {
+    std::vector<Sequence*> sequences;
+    std::vector<Sha256::Addition> additions;
+    for (const auto& [sequence, rows] : all) {
+      if (!sequence->request_.hash_logits || row >= rows.shape[0]) continue;
+      const TensorView values = rows.slice(0, row, 1);
+      sequences.push_back(sequence);
+      additions.push_back({&sequence->hash_, {values.as<std::byte>(), values.span_bytes()}});
+    }
+    if (sequences.empty()) return;
+    Sha256::add_each(additions);
+    for (Sequence* sequence : sequences)
+      sequence->completion_.running_hashes.push_back(sequence->hash_.digest());
   }
 }
 
@@ -125,7 +134,7 @@ void Sequence::note_reuse(std::int64_t positions) {
 
 Completion Sequence::take_completion() {
   completion_.finish = finish_.value_or(Finish::cancelled);
-  if (request_.hash_logits) completion_.logits_sha256 = hash_.so_far();
+  if (request_.hash_logits) completion_.logits_sha256 = hash_.digest();
   return std::move(completion_);
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/pass.hpp"
@@ -61,7 +62,11 @@ class Sequence {
   // Takes what that piece gave, for as long as its drafts were right. Returns the new tokens.
   std::vector<Token> accept(const Piece& piece, const PassResults& results, std::int64_t layers);
   // The rows of those tokens. Apart from accept(), so that it can overlap the next pass.
-  void hash(const TensorView& logits);
+  struct Logits {
+    Sequence* sequence;
+    TensorView rows;
+  };
+  static void hash(std::span<const Logits> all);
   void note_reuse(std::int64_t positions);
   // Cancels it, if it has not ended.
   Completion take_completion();
