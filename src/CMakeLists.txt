@@ -5,11 +5,7 @@ samebits_embed_text(samebits kPortableTuningTable core/tuning_portable.txt)
 list(JOIN SAMEBITS_PORTABLE_ARCHITECTURES "," capabilities)
 set_source_files_properties(core/hardware.cpp PROPERTIES COMPILE_DEFINITIONS SAMEBITS_PORTABLE_CAPABILITIES=${capabilities})
 set_source_files_properties(capi/boundary.cpp PROPERTIES COMPILE_DEFINITIONS SAMEBITS_VERSION="${PROJECT_VERSION}")
-file(GLOB architectures RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/models CONFIGURE_DEPENDS models/*.cpp)
-list(REMOVE_ITEM architectures architecture.cpp)
-list(TRANSFORM architectures REPLACE "(.+)\\.cpp" "X(\\1)")
-list(JOIN architectures " " architectures)
-set_source_files_properties(models/architecture.cpp PROPERTIES COMPILE_DEFINITIONS "SAMEBITS_ARCHITECTURES=${architectures}")
+include(${PROJECT_SOURCE_DIR}/cmake/Architectures.cmake)
 # It only copies fields, for every op, and takes far longer to compile at a higher level.
 set_source_files_properties(capi/ops.cpp PROPERTIES COMPILE_OPTIONS -O1)
 # Parsing these is a third of the time that the CPU backend takes to compile.

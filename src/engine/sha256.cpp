@@ -13,7 +13,7 @@
 namespace samebits {
 namespace {
 
-// However few are in use, the lanes take as long as about seven messages do with the SHA instructions.
+// However few are in use, the lanes take as long as 6.6 (EPYC) to 7.9 (Xeon) messages with SHA instructions.
 constexpr std::int64_t kLeastLanes = 8;
 
 }  // namespace

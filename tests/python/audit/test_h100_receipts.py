@@ -6,8 +6,9 @@ import samebits
 from h100_receipts import MODELS, RECEIPTS, RUNS
 
 
-@pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.glob("*.json"))}))
-def test_the_cpu_confirms_a_receipt(name, tmp_path):
-    receipt = samebits.Receipt.load(RECEIPTS / f"{name}.json")
+@pytest.mark.parametrize("stored", [RECEIPTS, RECEIPTS / "format-2"], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.rglob("*.json"))}))
+def test_the_cpu_confirms_a_receipt(name, stored, tmp_path):
+    receipt = samebits.Receipt.load(stored / f"{name}.json")
     folder = MODELS[receipt.model]().save(tmp_path)
     assert samebits.replay(receipt, folder, device="cpu").differences == []
