@@ -8,7 +8,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 # Reading a config makes a blueprint, so the layers come along.
 file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ../src/checkpoint/*.cpp ../src/formats/*.cpp ../src/layers/*.cpp
      ../src/models/*.cpp)
-set(core device gpu_absent matrix tensor text_file tuning_table)
+set(core device float_environment gpu_absent matrix tensor text_file tuning_table)
 list(TRANSFORM core REPLACE ".+" "../src/core/\\0.cpp")
 add_executable(samebits-fuzz libfuzzer.cpp ${parsers} ${core})
 include(../cmake/Architectures.cmake)

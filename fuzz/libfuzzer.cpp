@@ -8,7 +8,14 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/parallel.hpp"
 #include "targets.hpp"
+
+// On one thread, so that an input always covers the same code.
+void samebits::parallel_for(std::int64_t count, std::int64_t /*grain*/,
+                            const std::function<void(std::int64_t first, std::int64_t end)>& body) {
+  if (count > 0) body(0, count);
+}
 
 namespace samebits::fuzz {
 namespace {
