@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-struct SHA256state_st;  // NOLINT(readability-identifier-naming): OpenSSL's.
+struct SHA256state_st;
 
 namespace samebits {
 
