@@ -113,7 +113,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_even_without_a_seed(kept, short, 
         )
 
     generated, unbroken = run("unbroken")
-    assert len({answer[1] for answer in unbroken[0]}) == QUICK + 1
+    assert len({settings["seed"] for *_, settings in unbroken[0]}) == QUICK + 1
     lines = unbroken[1].splitlines(keepends=True)
     (tmp_path / "broken").write_bytes(b"".join(lines[index] for index in kept) + lines[1][:50])
     generated_again, resumed = run("broken")
