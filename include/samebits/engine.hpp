@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "samebits/model.hpp"
@@ -16,13 +17,42 @@
 
 namespace samebits {
 
-// See Sample in sampling.hpp. A token's noise is keyed by the seed and by its position in the sequence.
+// docs/orders/sampling.md gives the order in which these apply. A token's noise is keyed by the seed and by
+// its position in the sequence.
 struct Sampling {
   float temperature = 0;   // Zero is greedy.
   std::int32_t top_k = 0;  // Zero keeps all.
   float top_p = 1;
   std::uint64_t seed = 0;
+  float min_p = 0;  // From 0 to 1: drops tokens less likely than this share of the best one's probability.
+  float repetition_penalty = 1;  // From 0.01 to 100, for the tokens of the prompt and of the completion.
+  // These two are from -2 to 2, for the tokens of the completion, the forced ones included.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::map<Token, float> logit_bias;  // From -100 to 100, or -infinity.
 };
+
+// Which tokens a request may choose, as a grammar finds them out. Copies share one queue, which any thread
+// may use. A request whose next mask is late sits out steps, and the others go on.
+class TokenMasks {
+ public:
+  // Bit t % 32 of word t / 32 allows token t. Missing words are zero.
+  using Mask = std::vector<std::uint32_t>;
+
+  TokenMasks();
+
+  // One for each token of the completion in turn, the forced ones included.
+  void put(Mask mask) const;
+  // For the engine: those that were put since the last call.
+  [[nodiscard]] std::vector<Mask> take() const;
+
+ private:
+  struct Queue;
+  std::shared_ptr<Queue> queue_;
+};
+
+// A row's best tokens with their log-probabilities: by logit, and then by lower id.
+using TopTokens = std::vector<std::pair<Token, float>>;
 
 struct Request {
   std::vector<Token> prompt;
@@ -39,27 +69,38 @@ struct Request {
   // Gets the row that each token is chosen from, in order and a few at a time, as packed f32
   // [rows, vocabulary] on the CPU that are valid during the call. It must not call the engine.
   std::function<void(const TensorView&)> on_logits;
+  std::int32_t top_logprobs = 0;  // How many of the best tokens to list beside each scored one, up to 20.
+  bool score_prompt = false;      // It changes no other result, but keeps the request from reusing a prefix.
+  std::optional<TokenMasks> masks;  // For this request alone. It then takes no drafts.
+  std::string cache_salt;           // Only requests with the same one share prefixes.
 };
 
 enum class Finish : std::uint8_t {
   stop_token,
   max_tokens,
   context_limit,
-  invalid_logits,  // The next token's logits hold NaN or +infinity, or nothing but -infinity.
+  invalid_logits,  // The next token's logits hold NaN or +infinity, or nothing but -infinity is allowed.
   cancelled,
+  stop_string,  // See Completion::cut.
 };
 
 struct Completion {
   std::vector<Token> tokens;  // The forced ones and the stop token included.
   Finish finish = Finish::max_tokens;
-  std::vector<float> logprobs;          // Of each token, before temperature, top-k and top-p.
-  std::vector<float> sampled_logprobs;  // After them.
-  std::vector<Token> choices;           // For each forced token, the one that would have been chosen.
+  std::vector<float> logprobs;          // Of each token, from the model's own logits.
+  std::vector<float> sampled_logprobs;  // After its mask and all of Sampling.
+  std::vector<TopTokens> top_logprobs;  // If asked for, for each token, from the model's own logits.
+  // With score_prompt, for each token of the prompt but the first.
+  std::vector<float> prompt_logprobs;
+  std::vector<TopTokens> prompt_top_logprobs;
+  std::vector<Token> choices;  // For each forced token, the one that would have been chosen.
   // With hash_logits, the SHA-256 of the rows of logits as little-endian f32: all of them, and for each token
   // those up to its own.
   std::string logits_sha256;
   std::vector<std::string> running_hashes;
-  // These three cover the prompt and all of the tokens but the last.
+  std::int64_t prompt_tokens = 0;
+  // What the next three cover: once it has ended, the prompt and all of the tokens but the last.
+  std::int64_t positions = 0;
   std::vector<std::int32_t> experts;  // With record_experts: [positions, sparse layers, experts per token].
   // With record_blocks: [positions, indexed layers, blocks per token], ascending and then -1.
   std::vector<std::int32_t> blocks;
@@ -73,6 +114,10 @@ struct Completion {
   std::int64_t accepted_tokens = 0;
   double prompt_seconds = 0;  // From submission until the first token.
   double decode_seconds = 0;  // From then until the last.
+
+  // For a stop string that the caller has found: what the request would have given with `count` as its
+  // max_tokens, however far it had run. The counts and times just above stay.
+  [[nodiscard]] Completion cut(std::int64_t count) const;
 };
 
 // Only `numerics` changes a bit.
@@ -87,7 +132,10 @@ struct EngineOptions {
   // a GPU's free memory or half of the host's.
   std::int64_t cache_tokens = 0;
   std::int64_t page_size = 64;  // A multiple of 16, up to 4,096. Prefixes are reused in whole pages.
-  bool reuse_prefixes = true;   // Never where a model has recurrent layers.
+  bool reuse_prefixes = true;   // A model with recurrent layers saves states for it.
+  // How long a prompt that arrives may hold up the requests that decode, in seconds, as estimated for an
+  // H100. Zero sets no bound.
+  double max_stall = 0.1;
   // Pads decoding steps to a few shapes, and on a GPU replays a graph for each. By default, on a GPU only.
   std::optional<bool> graphs;
   // How many tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the
@@ -108,7 +156,13 @@ struct EngineStats {
   std::int64_t graph_captures = 0;
   std::int64_t graph_replays = 0;
   std::int64_t preemptions = 0;  // How often a request gave up its pages, to be recomputed later.
+  std::int64_t running = 0;      // Requests that hold pages.
+  std::int64_t waiting = 0;
   std::int64_t cache_tokens = 0;
+  std::int64_t used_tokens = 0;   // Of those, in pages that running requests hold.
+  std::int64_t saved_states = 0;  // Recurrent states from which a prompt could go on.
+  // The most tokens of prompt and completion that both the context and the cache could now hold.
+  std::int64_t max_length = 0;
   std::size_t cache_bytes = 0;
   std::size_t working_bytes = 0;  // On the device, beyond the weights and the cache.
   std::map<std::string, std::vector<std::string>> variants;  // For each op, those that ran.
@@ -121,6 +175,13 @@ struct Progress {
   RequestId id;
   std::vector<Token> tokens;             // The new ones.
   std::optional<Completion> completion;  // If it has ended.
+  // As in Completion, for the new tokens.
+  std::vector<float> logprobs;
+  std::vector<float> sampled_logprobs;
+  std::vector<TopTokens> top_logprobs;
+  // Only in a request's first Progress.
+  std::vector<float> prompt_logprobs;
+  std::vector<TopTokens> prompt_top_logprobs;
 };
 
 // For one thread at a time. Several engines may share a model, and each has a stream of its own.
@@ -141,7 +202,7 @@ class Engine {
 
   // Finishes one step. On a GPU it has started the next before it returns, so the caller's own work overlaps
   // with that. If `poll` throws, the requests stay and a later call goes on with the same bits. If on_logits
-  // throws, its request is dropped.
+  // throws, its request is dropped. If every request lacks a mask, it returns nothing within a millisecond.
   std::vector<Progress> step();
 
   // Submits all of the requests or none, and steps until they have ended. The engine must be idle, and is

@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -101,8 +101,22 @@ def load(
 
 class Sampling:
     def __init__(
-        self, *, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int = 0
+        self,
+        *,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int = 0,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] = ...,
     ) -> None: ...
+
+class TokenMasks:
+    def put(self, mask: bytes) -> None:
+        """From any thread. The words are little-endian."""
 
 class Request:
     def __init__(
@@ -117,6 +131,10 @@ class Request:
         record_experts: bool = False,
         record_blocks: bool = False,
         on_logits: Callable[[bytes], object] | None = None,
+        top_logprobs: int = 0,
+        score_prompt: bool = False,
+        masks: TokenMasks | None = None,
+        cache_salt: str = "",
     ) -> None: ...
 
 class Finish(enum.Enum):
@@ -125,6 +143,7 @@ class Finish(enum.Enum):
     context_limit = 2
     invalid_logits = 3
     cancelled = 4
+    stop_string = 5
 
 class Completion:
     """Each reading of a list makes a new copy."""
@@ -133,6 +152,9 @@ class Completion:
     finish: Finish
     logprobs: list[float]
     sampled_logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    prompt_logprobs: list[float]
+    prompt_top_logprobs: list[list[tuple[int, float]]]
     choices: list[int]
     logits_sha256: str
     running_hashes: list[str]
@@ -144,11 +166,17 @@ class Completion:
     accepted_tokens: int
     prompt_seconds: float
     decode_seconds: float
+    def cut(self, tokens: int) -> Completion: ...
 
 class Progress:
     id: int
     tokens: list[int]
     completion: Completion | None
+    logprobs: list[float]
+    sampled_logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    prompt_logprobs: list[float]
+    prompt_top_logprobs: list[list[tuple[int, float]]]
 
 class EngineOptions:
     def __init__(
@@ -159,6 +187,7 @@ class EngineOptions:
         cache_tokens: int = 0,
         page_size: int = 64,
         reuse_prefixes: bool = True,
+        max_stall: float = 0.1,
         graphs: bool | None = None,
         draft_tokens: int = 0,
         draft_model: Model | None = None,
@@ -173,7 +202,12 @@ class EngineStats:
     graph_captures: int
     graph_replays: int
     preemptions: int
+    running: int
+    waiting: int
     cache_tokens: int
+    used_tokens: int
+    saved_states: int
+    max_length: int
     cache_bytes: int
     working_bytes: int
     variants: dict[str, list[str]]

@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::int64_t kLeastTokens = 2048;
 constexpr std::int64_t kMaxTokens = 1 << 30;
+// Between these, there may be a saved state for each stream.
+constexpr std::int64_t kLeastSavedStates = 16;
+constexpr std::int64_t kMostSavedStates = 256;
 
 }  // namespace
 
@@ -20,9 +23,12 @@ CacheSize::CacheSize(const EngineOptions& options, std::int64_t streams, std::in
     : device_(device),
       costs_(costs),
       page_size_(options.page_size),
+      streams_(streams),
       fixed_pages_(ceil_div(options.cache_tokens, page_size_)),
       host_budget_(device.is_cuda() ? 0 : static_cast<std::int64_t>(obtainable_bytes(device) / 2)),
       largest_{fixed_pages_, streams} {
+  if (options.reuse_prefixes && costs.state_bytes > 0)
+    largest_.states += std::clamp(streams, kLeastSavedStates, kMostSavedStates);
   if (fixed_pages_ > 0) return;
   const auto installed = static_cast<std::int64_t>(installed_bytes(device));
   largest_.pages = std::min({roomy(streams * ceil_div(context_limit, page_size_)), kMaxTokens / page_size_,
@@ -48,24 +54,35 @@ std::int64_t CacheSize::most_pages(const CacheRoom& now, std::int64_t states) co
   return std::clamp(bytes / std::max<std::int64_t>(costs_.page_bytes, 1), now.pages, largest_.pages);
 }
 
+std::int64_t CacheSize::room_for(std::int64_t positions, const CacheRoom& now) const {
+  if (positions <= now.pages * page_size_) return positions;
+  return std::min(positions, most_pages(now, std::max<std::int64_t>(now.states, 1)) * page_size_);
+}
+
 void CacheSize::check_fits(std::int64_t positions, const CacheRoom& now) const {
-  if (positions <= now.pages * page_size_) return;
-  if (const std::int64_t room = most_pages(now, std::max<std::int64_t>(now.states, 1)) * page_size_;
-      positions > room) {
+  if (const std::int64_t room = room_for(positions, now); positions > room) {
     refuse("the prompt and max_tokens need {} tokens in the cache, but {} {}", positions,
            fixed_pages_ > 0 ? "cache_tokens is" : "there is memory for", room);
   }
 }
 
+std::int64_t CacheSize::wanted_states(const Scheduler::Demand& demand, const CacheRoom& now) const {
+  if (costs_.state_bytes == 0) return largest_.states;
+  const std::int64_t least = std::max<std::int64_t>(now.states, 1);
+  const std::int64_t most_saves = largest_.states - streams_;
+  if (demand.sequences + std::min(demand.saves, most_saves) <= least) return least;
+  const std::int64_t bytes = budget(now);
+  const std::int64_t running = std::min(power_of_two(demand.sequences), streams_);
+  const std::int64_t saves =
+      demand.saves == 0 ? 0
+                        : std::min({power_of_two(demand.saves), most_saves, bytes / 8 / costs_.state_bytes});
+  // States take at most half of what the pages that must be there leave.
+  const std::int64_t spare = bytes - std::max({fixed_pages_, now.pages, demand.largest}) * costs_.page_bytes;
+  return std::max(std::min(running + saves, spare / 2 / costs_.state_bytes), least);
+}
+
 CacheRoom CacheSize::wanted(const Scheduler::Demand& demand, const CacheRoom& now) const {
-  CacheRoom room{std::max(fixed_pages_, now.pages),
-                 costs_.state_bytes == 0 ? largest_.states : std::max<std::int64_t>(now.states, 1)};
-  if (demand.sequences > room.states) {
-    // States take at most half of what the pages that must be there leave.
-    const std::int64_t spare = budget(now) - std::max(room.pages, demand.largest) * costs_.page_bytes;
-    room.states = std::clamp(std::min(power_of_two(demand.sequences), spare / 2 / costs_.state_bytes),
-                             room.states, largest_.states);
-  }
+  CacheRoom room{std::max(fixed_pages_, now.pages), wanted_states(demand, now)};
   if (fixed_pages_ == 0 && demand.together > now.pages)
     room.pages = std::max(std::min(roomy(demand.together), most_pages(now, room.states)), demand.largest);
   return room;

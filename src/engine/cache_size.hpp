@@ -19,6 +19,8 @@ class CacheSize {
   CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit, Device device,
             const Costs& costs);
 
+  // How many of these positions it could grow to hold.
+  [[nodiscard]] std::int64_t room_for(std::int64_t positions, const CacheRoom& now) const;
   // Refuses a request of this many positions if the cache can never hold it.
   void check_fits(std::int64_t positions, const CacheRoom& now) const;
   // What it will never exceed.
@@ -28,12 +30,14 @@ class CacheSize {
 
  private:
   [[nodiscard]] std::int64_t roomy(std::int64_t pages) const;
+  [[nodiscard]] std::int64_t wanted_states(const Scheduler::Demand& demand, const CacheRoom& now) const;
   [[nodiscard]] std::int64_t budget(const CacheRoom& now) const;
   [[nodiscard]] std::int64_t most_pages(const CacheRoom& now, std::int64_t states) const;
 
   Device device_;
   Costs costs_;
   std::int64_t page_size_;
+  std::int64_t streams_;
   std::int64_t fixed_pages_;  // Or zero.
   std::int64_t host_budget_;  // It takes too long to find out for each request.
   CacheRoom largest_;

@@ -1,6 +1,7 @@
 #include "engine/checks.hpp"
 
 #include <cmath>
+#include <limits>
 #include <string_view>
 
 #include "core/numerics_version.hpp"
@@ -13,12 +14,26 @@ void check_range(std::string_view name, std::int64_t value, std::int64_t least, 
   if (value < least || value > most) refuse("{} must be from {} to {}, not {}", name, least, most, value);
 }
 
-void check_sampling(const Sampling& sampling) {
+void check_number(std::string_view name, float value, float least, float most) {
+  if (std::isnan(value) || value < least || value > most)
+    refuse("{} must be from {} to {}, not {}", name, least, most, value);
+}
+
+void check_sampling(const Sampling& sampling, std::int64_t vocabulary) {
   if (!std::isfinite(sampling.temperature) || sampling.temperature < 0)
     refuse("temperature must be finite and not negative, not {}", sampling.temperature);
   if (sampling.top_k < 0) refuse("top_k must not be negative, not {}", sampling.top_k);
   if (std::isnan(sampling.top_p) || sampling.top_p <= 0 || sampling.top_p > 1)
     refuse("top_p must be above 0 and at most 1, not {}", sampling.top_p);
+  check_number("min_p", sampling.min_p, 0, 1);
+  check_number("repetition_penalty", sampling.repetition_penalty, 0.01F, 100);
+  check_number("presence_penalty", sampling.presence_penalty, -2, 2);
+  check_number("frequency_penalty", sampling.frequency_penalty, -2, 2);
+  for (const auto& [token, bias] : sampling.logit_bias) {
+    if (token < 0 || token >= vocabulary)
+      refuse("logit_bias names token {}, which is outside the vocabulary of {}", token, vocabulary);
+    if (bias != -std::numeric_limits<float>::infinity()) check_number("logit_bias", bias, -100, 100);
+  }
 }
 
 }  // namespace
@@ -35,6 +50,8 @@ EngineOptions checked_options(EngineOptions options, Device device) {
     refuse("the draft model is on {}, but the model is on {}", to_string(options.draft_model->info().device),
            to_string(device));
   }
+  if (!std::isfinite(options.max_stall) || options.max_stall < 0)
+    refuse("max_stall must be finite and not negative, not {}", options.max_stall);
   options.graphs = options.graphs.value_or(device.is_cuda());
   return options;
 }
@@ -57,7 +74,8 @@ void check_request(const Request& request, const ModelSizes& sizes) {
       ++position;
     }
   }
-  check_sampling(request.sampling);
+  check_sampling(request.sampling, sizes.vocabulary);
+  check_range("top_logprobs", request.top_logprobs, 0, 20);
 }
 
 }  // namespace samebits

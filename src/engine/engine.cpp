@@ -1,8 +1,10 @@
 #include "samebits/engine.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
 #include <list>
+#include <thread>
 #include <utility>
 
 #include "core/parallel.hpp"
@@ -30,7 +32,7 @@ class Engine::State {
         capacity_(step_size_.capacity()),
         cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(),
                     cache_costs()),
-        scheduler_(scheduling(), capacity_),
+        scheduler_(options_, capacity_, step_costs(), cache_costs().state_bytes > 0),
         runner_(*model_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
     // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
     const PassShape drafting{
@@ -77,16 +79,19 @@ class Engine::State {
       model_->require_whole();
       if (weights_version_ != model_->weights_version()) restart();
       if (turns_.empty()) launch();
-      finish();
+      if (turns_.empty()) {
+        std::this_thread::sleep_for(std::chrono::microseconds(500));  // For a mask.
+      } else {
+        finish();
+      }
     }
     return std::exchange(progress_, {});
   }
 
   [[nodiscard]] EngineStats stats() const {
-    EngineStats stats{.steps = steps_,
-                      .most_streams = most_streams_,
-                      .preemptions = scheduler_.preemptions(),
-                      .cache_tokens = scheduler_.room().pages * options_.page_size};
+    EngineStats stats{.steps = steps_, .most_streams = most_streams_};
+    scheduler_.add_to(stats);
+    stats.max_length = cache_size_.room_for(decoder_.sizes().context_limit, scheduler_.room());
     runner_.add_to(stats);
     if (draft_runner_) draft_runner_->add_to(stats);
     return stats;
@@ -96,7 +101,7 @@ class Engine::State {
   // A sequence that has new tokens, and the first of the outputs that they came from.
   struct Advance {
     Sequence* sequence;
-    std::vector<Token> tokens;
+    std::int64_t tokens;
     std::int64_t first_output;
   };
 
@@ -113,7 +118,9 @@ class Engine::State {
   }
 
   [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
-    return {room.pages, options_.page_size, room.states, static_cast<int>(options_.draft_tokens)};
+    // A row whose mask is late is taken back like a draft.
+    return {room.pages, options_.page_size, room.states,
+            std::max(static_cast<int>(options_.draft_tokens), 1)};
   }
 
   // Of both models.
@@ -128,11 +135,10 @@ class Engine::State {
     return {bytes_for({.pages = 1}), bytes_for({.states = 1})};
   }
 
-  // A recurrent state is kept only for a sequence's end, so no other could start from its pages.
-  [[nodiscard]] EngineOptions scheduling() const {
-    EngineOptions options = options_;
-    options.reuse_prefixes &= cache_costs().state_bytes == 0;
-    return options;
+  [[nodiscard]] StallBound::Costs step_costs() const {
+    const Work work = decoder_.layout().total_work();
+    return {drafter_ ? work + drafter_->decoder().layout().total_work() : work,
+            cache_costs().page_bytes / options_.page_size};
   }
 
   void remove(const Sequence& sequence, std::list<Sequence>& out) {
@@ -159,26 +165,61 @@ class Engine::State {
     demand_has_changed_ = false;
   }
 
+  void copy_states(const std::vector<StateCopy>& copies) {
+    runner_.copy_states(copies);
+    if (draft_runner_) draft_runner_->copy_states(copies);
+  }
+
   void launch() try {
     if (demand_has_changed_) grow_cache();
-    turns_ = scheduler_.next_step(step_size_.rows());
+    Schedule step = scheduler_.next_step(step_size_.rows());
+    turns_ = std::move(step.turns);
+    copy_states(step.copies.before);
+    if (!turns_.empty()) launch_pass();
+    copy_states(step.copies.after);
+  } catch (...) {
+    restart();
+    throw;
+  }
+
+  void launch_pass() {
     if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_.sizes().vocabulary);
     pass_ = {};
     for (Turn& turn : turns_) {
       const Sequence& sequence = *turn.sequence;
       if (!draft_runner_) turn.drafts = look_up_drafts(sequence.tokens(), turn.draft_room);
       pass_.pieces.push_back(sequence.piece(turn.count, turn.drafts));
-      pass_.wants_logits |= sequence.wants_logits();
+      pass_.wants_logits |= sequence.wants_logits(pass_.pieces.back());
       pass_.wants_experts |= sequence.request().record_experts;
       pass_.wants_blocks |= sequence.request().record_blocks;
     }
     runner_.launch(pass_);
+    awaits_masks_ = !collect_masks();
+    if (!awaits_masks_) launch_extras();
     const std::size_t bytes =
         runner_.bytes_for_rows() + (draft_runner_ ? draft_runner_->bytes_for_rows() : 0);
     step_size_.note_step(PassShape::of(pass_).rows, bytes, scheduler_.size() == 1);
-  } catch (...) {
-    restart();
-    throw;
+  }
+
+  // Whether the step in flight now has all of its own.
+  bool collect_masks() {
+    bool has_all = true;
+    for (std::size_t i = 0; i < turns_.size(); ++i) {
+      if (turns_[i].sequence == nullptr) continue;
+      turns_[i].sequence->collect_masks();
+      has_all &= !turns_[i].sequence->lacks_mask(pass_.pieces[i]);
+    }
+    return has_all;
+  }
+
+  void launch_extras() {
+    std::vector<ExtraDraw> extras;
+    std::int64_t output = 0;
+    for (std::size_t i = 0; i < turns_.size(); ++i) {
+      if (turns_[i].sequence != nullptr) turns_[i].sequence->add_extras(pass_.pieces[i], output, extras);
+      output += std::ssize(pass_.pieces[i].outputs);
+    }
+    runner_.add_extras(extras);
   }
 
   // The GPU then works while the host hashes, and while the caller does whatever it does.
@@ -193,6 +234,11 @@ class Engine::State {
   }
 
   void finish() {
+    if (awaits_masks_) {  // They have until the logits exist, and no longer.
+      runner_.abandon();
+      collect_masks();
+      launch_extras();
+    }
     const PassResults results = runner_.wait();
     ++steps_;
     most_streams_ = std::max(most_streams_, std::ssize(turns_));
@@ -205,8 +251,11 @@ class Engine::State {
       const PassResults own =
           results.part(row, std::ssize(piece->tokens), output, std::ssize(piece->outputs));
       if (turn.sequence != nullptr) {
-        const std::vector<Token> tokens = turn.sequence->accept(*piece, own, decoder_.sizes().layers);
-        if (!piece->outputs.empty()) advances.push_back({turn.sequence, tokens, output});
+        const std::int64_t for_prompt =
+            std::max<std::int64_t>(turn.sequence->prompt_length() - 1 - turn.sequence->next_output(), 0);
+        const std::int64_t tokens = turn.sequence->accept(*piece, own, decoder_.sizes().layers);
+        if (tokens > 0 || turn.sequence->has_ended())
+          advances.push_back({turn.sequence, tokens, output + for_prompt});
         if (turn.sequence->has_ended()) remove(*turn.sequence, ended);
       }
       row += std::ssize(piece->tokens);
@@ -220,7 +269,7 @@ class Engine::State {
 
   void report(std::vector<Advance>& advances, const ArrivingLogits& logits, bool has_logits) {
     const auto rows_of = [&](const Advance& advance) {
-      return logits.rows(advance.first_output, std::ssize(advance.tokens));
+      return logits.rows(advance.first_output, advance.tokens);
     };
     const std::int64_t hashed = has_logits ? std::ssize(advances) : 0;
     const std::int64_t together = Sha256::best_together(ceil_div(hashed, thread_count()));
@@ -234,14 +283,13 @@ class Engine::State {
     for (Advance& advance : advances) {
       auto& [sequence, tokens, first_output] = advance;
       try {
-        if (sequence->request().on_logits && !tokens.empty()) sequence->request().on_logits(rows_of(advance));
+        if (sequence->request().on_logits && tokens > 0) sequence->request().on_logits(rows_of(advance));
       } catch (...) {
         if (!failure) failure = std::current_exception();
         cancel(sequence->id());
         continue;
       }
-      progress_.push_back({sequence->id(), std::move(tokens)});
-      if (sequence->has_ended()) progress_.back().completion = sequence->take_completion();
+      progress_.push_back(sequence->take_progress(tokens));
     }
     if (failure) std::rethrow_exception(failure);
   }
@@ -263,6 +311,7 @@ class Engine::State {
   std::uint64_t weights_version_ = model_->weights_version();
   bool demand_has_changed_ = false;
   bool is_ahead_ = false;
+  bool awaits_masks_ = false;  // The step in flight has yet to get its extra draws.
   RequestId next_id_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t most_streams_ = 0;

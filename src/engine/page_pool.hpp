@@ -25,6 +25,7 @@ class PagePool {
   [[nodiscard]] std::int64_t size() const { return std::ssize(entries_); }
   // Pages that nobody holds. Those with a key are taken last, the longest idle first.
   [[nodiscard]] std::int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
+  [[nodiscard]] std::int64_t published() const { return std::ssize(published_); }
   [[nodiscard]] bool is_held(Page page) const { return entries_[page].holders > 0; }
   [[nodiscard]] std::optional<Page> find(const Key& key) const;
 

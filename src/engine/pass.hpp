@@ -19,7 +19,7 @@ struct Piece {
   // An output is a row that gets logits and a draw. These are the last rows, and each has the token that must
   // follow it, or -1.
   std::vector<Token> outputs;
-  Sampling sampling;
+  const Sampling* sampling = nullptr;   // It is read only as the pass is launched.
   std::array<Token, 2> before{-1, -1};  // The tokens before the first, the nearest first.
   // See Batch.
   std::int32_t state = -1;
@@ -27,6 +27,11 @@ struct Piece {
   std::int64_t settled_after = 0;
 
   [[nodiscard]] std::int64_t end() const { return position + std::ssize(tokens); }
+};
+
+struct StateCopy {
+  std::int32_t from;
+  std::int32_t to;
 };
 
 struct Pass {
@@ -40,15 +45,19 @@ struct Pass {
 struct PassResults {
   TensorView ids;       // [outputs] i32
   TensorView logprobs;  // [outputs, 2] f32
-  TensorView experts;   // [rows, sparse layers * experts per token] i32
-  TensorView blocks;    // [rows, indexed layers * blocks per token] i32
-  TensorView trace;     // [rows, layers * the residual's width] f32
+  // [outputs, k] i32 and f32. A row is valid as far as its request asked.
+  TensorView top_ids;
+  TensorView top_logprobs;
+  TensorView experts;  // [rows, sparse layers * experts per token] i32
+  TensorView blocks;   // [rows, indexed layers * blocks per token] i32
+  TensorView trace;    // [rows, layers * the residual's width] f32
 
   // Those of one piece.
   [[nodiscard]] PassResults part(std::int64_t first_row, std::int64_t rows, std::int64_t first_output,
                                  std::int64_t outputs) const {
-    return {ids.slice(0, first_output, outputs), logprobs.slice(0, first_output, outputs),
-            experts.slice(0, first_row, rows), blocks.slice(0, first_row, rows),
+    return {ids.slice(0, first_output, outputs),     logprobs.slice(0, first_output, outputs),
+            top_ids.slice(0, first_output, outputs), top_logprobs.slice(0, first_output, outputs),
+            experts.slice(0, first_row, rows),       blocks.slice(0, first_row, rows),
             trace.slice(0, first_row, rows)};
   }
 };

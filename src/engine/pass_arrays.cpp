@@ -115,10 +115,10 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
       put_index(batch.positions, row, position);
       put_index(batch.slots, row, piece.pages[position / page_size] * page_size + position % page_size);
       if (position < first_output) continue;
-      put(sample.seeds, output, piece.sampling.seed);
-      put(sample.temperatures, output, piece.sampling.temperature);
-      put(sample.top_k, output, piece.sampling.top_k);
-      put(sample.top_p, output, piece.sampling.top_p);
+      put(sample.seeds, output, piece.sampling->seed);
+      put(sample.temperatures, output, piece.sampling->temperature);
+      put(sample.top_k, output, piece.sampling->top_k);
+      put(sample.top_p, output, piece.sampling->top_p);
       put_index(sample.positions, output, position + 1);
       put(*sample.scored, output, piece.outputs[position - first_output]);
       put_index(output_rows, output++, row);

@@ -33,6 +33,7 @@ PassRunner::PassRunner(const LoadedModel& model, const Settings& settings)
               {settings.capacity.outputs, Storage::aligned_columns(DType::f32, decoder_.sizes().vocabulary)},
               decoder_.device()),
       draws_(storage_.packed(DType::i32, {kDrawWords * settings.capacity.outputs})),
+      extras_(decoder_.device(), stream_.get(), settings.capacity.outputs, decoder_.sizes().vocabulary),
       host_arrays_(decoder_.device()),
       host_draws_(decoder_.device()),
       host_experts_(decoder_.device()),
@@ -91,6 +92,7 @@ void PassRunner::launch(const Pass& pass) {
   const bool graphed = takes_graph(pass);
   const PassShape shape = graphed ? GraphCache::padded(used, settings_.capacity) : used;
   make_room(shape);
+  extras_.clear();
   const TensorView staged = host_arrays_.view(DType::i32, {arrays_.rows()});
   const std::int64_t words = PassArrays(staged, shape).write(pass, settings_.largest_cache.page_size);
   queue_copy(staged.slice(0, 0, words), arrays_.view().slice(0, 0, words), stream_.get());
@@ -104,6 +106,20 @@ void PassRunner::launch(const Pass& pass) {
     compute(shape);
   }
   download(pass, used, shape);
+}
+
+void PassRunner::add_extras(const std::vector<ExtraDraw>& extras) {
+  if (extras.empty()) return;
+  extras_.queue(execute_, logits_of(results_.ids.elements()), extras);
+  results_have_arrived_.record(stream_.get());
+}
+
+void PassRunner::copy_states(std::span<const StateCopy> copies) {
+  for (const auto& [from, to] : copies) cache_.copy_state(from, to, stream_.get());
+}
+
+TensorView PassRunner::logits_of(std::int64_t outputs) const {
+  return logits_.view().slice(0, 0, outputs).slice(1, 0, decoder_.sizes().vocabulary);
 }
 
 void PassRunner::upload_looked_up(const Pass& pass, std::int64_t rows) {
@@ -135,7 +151,7 @@ void PassRunner::compute(const PassShape& shape) {
     execute_(Embedding{.ids = arrays.output_rows, .table = all, .out = hidden});
   }
   Sample sample = with_draws(arrays.sample, draws_, shape.outputs);
-  sample.logits = logits_.view().slice(0, 0, shape.outputs).slice(1, 0, decoder_.sizes().vocabulary);
+  sample.logits = logits_of(shape.outputs);
   decoder_.logits(pass, hidden, sample.logits);
   execute_(sample);
 }
@@ -166,7 +182,7 @@ void PassRunner::download(const Pass& pass, const PassShape& used, const PassSha
 
 PassResults PassRunner::wait() {
   results_have_arrived_.wait();
-  return results_;
+  return extras_.merged_into(results_);
 }
 
 void PassRunner::abandon() { synchronize(decoder_.device(), stream_.get()); }
@@ -180,7 +196,7 @@ void PassRunner::add_to(EngineStats& stats) const {
   stats.graph_replays += graphs_.replays();
   stats.cache_bytes += cache_.bytes();
   stats.working_bytes += storage_.bytes() + bytes_for_rows() + arrays_.bytes() + logits_.bytes() +
-                         logits_download_.device_bytes();
+                         logits_download_.device_bytes() + extras_.device_bytes();
   for (const auto& [op, variant] : execute_.variants()) {
     std::vector<std::string>& listed = stats.variants[std::string(op)];
     if (std::ranges::find(listed, variant) == listed.end()) listed.emplace_back(variant);

@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "core/event.hpp"
 #include "core/growing_tensor.hpp"
 #include "core/host_link.hpp"
+#include "engine/extra_draws.hpp"
 #include "engine/graph_cache.hpp"
 #include "engine/loaded_model.hpp"
 #include "engine/logits_download.hpp"
@@ -37,6 +40,10 @@ class PassRunner {
 
   // Queues the pass. The one before must have been waited for.
   void launch(const Pass& pass);
+  // Queues more for some of that pass's outputs. It may be called again if it throws, after abandon().
+  void add_extras(const std::vector<ExtraDraw>& extras);
+  // Queues them, in order.
+  void copy_states(std::span<const StateCopy> copies);
   // They are valid until the next pass is launched.
   PassResults wait();
   // Waits for all that was queued, even of a pass whose launch failed.
@@ -54,6 +61,7 @@ class PassRunner {
   [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block, std::int64_t outputs);
   [[nodiscard]] std::int64_t array_words(std::int64_t pages) const;
   void make_room(const PassShape& shape);
+  [[nodiscard]] TensorView logits_of(std::int64_t outputs) const;
   void upload_looked_up(const Pass& pass, std::int64_t rows);
   void compute(const PassShape& shape);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
@@ -73,6 +81,7 @@ class PassRunner {
   TensorView gathered_;
   GrowingTensor logits_;
   TensorView draws_;  // The log-probabilities and then the ids, so that one copy fetches both.
+  ExtraDraws extras_;
 
   HostBuffer host_arrays_;
   HostBuffer host_draws_;

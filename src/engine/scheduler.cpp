@@ -7,24 +7,53 @@
 #include "core/portable.hpp"
 
 namespace samebits {
+namespace {
 
-Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity)
+// What a first page follows. It starts unlike any page's key, so no salt can stand in for a prefix.
+PagePool::Key root_key(const std::string& salt) {
+  Sha256 hash;
+  hash.add(std::as_bytes(std::span(salt)));
+  return "salt" + hash.digest();
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
+                     bool is_recurrent)
     : capacity_(capacity),
       page_size_(options.page_size),
       draft_tokens_(options.draft_tokens),
       reuse_prefixes_(options.reuse_prefixes),
+      saves_states_(options.reuse_prefixes && is_recurrent),
+      max_stall_(options.max_stall),
+      costs_(costs),
       shuffle_seed_(options.shuffle_pages),
       pool_(shuffle_seed_) {}
 
 std::int64_t Scheduler::pages_for(std::int64_t positions) const { return ceil_div(positions, page_size_); }
 
+std::int64_t Scheduler::prompt_pages(const Sequence& sequence) const {
+  return (sequence.prompt_length() - 1) / page_size_;
+}
+
+void Scheduler::add_to(EngineStats& stats) const {
+  stats.preemptions = preemptions_;
+  stats.running = std::ssize(running_);
+  stats.waiting = std::ssize(waiting_);
+  stats.cache_tokens = pool_.size() * page_size_;
+  stats.used_tokens = (pool_.size() - pool_.available()) * page_size_;
+  stats.saved_states = states_.saved();
+}
+
 Scheduler::Demand Scheduler::demand() const {
-  Demand demand;
+  Demand demand{.saves = states_.saved()};
   for (const std::list<Sequence>* queue : {&running_, &waiting_}) {
     for (auto sequence = queue->begin(); sequence != queue->end() && demand.sequences < capacity_.pieces;
          ++sequence, ++demand.sequences) {
       demand.largest = std::max(demand.largest, pages_for(sequence->longest()));
       demand.together += pages_for(sequence->longest());
+      if (saves_states_ && sequence->residence.model.cached < prompt_pages(*sequence) * page_size_)
+        demand.saves += 2;
     }
   }
   return demand;
@@ -49,8 +78,7 @@ void Scheduler::remove(const Sequence& sequence, std::list<Sequence>& out) {
 
 void Scheduler::grow(const CacheRoom& to) {
   pool_.grow(to.pages);
-  for (std::int64_t state = room().states; state < to.states; ++state)
-    free_states_.insert(free_states_.begin(), static_cast<std::int32_t>(state));
+  states_.grow(to.states);
 }
 
 void Scheduler::restart() {
@@ -58,13 +86,15 @@ void Scheduler::restart() {
   PagePool blank(shuffle_seed_);
   blank.grow(pool_.size());
   pool_ = std::move(blank);
+  states_.forget();
 }
 
 const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) const {
   std::vector<PagePool::Key>& keys = sequence.page_keys;
   while (std::ssize(keys) <= page) {
     Sha256 hash;
-    if (!keys.empty()) hash.add(std::as_bytes(std::span(keys.back())));
+    const PagePool::Key before = keys.empty() ? root_key(sequence.request().cache_salt) : keys.back();
+    hash.add(std::as_bytes(std::span(before)));
     hash.add(std::as_bytes(std::span(sequence.tokens()).subspan(keys.size() * page_size_, page_size_)));
     keys.push_back(hash.digest());
   }
@@ -79,7 +109,7 @@ void Scheduler::extend(Sequence& sequence, std::int64_t positions) {
 void Scheduler::evict(Sequence& sequence) {
   // The last page first, which is then the first to be overwritten: it is of no use without the others.
   for (const Page page : std::views::reverse(sequence.residence.pages)) pool_.release(page);
-  if (sequence.residence.state >= 0) free_states_.push_back(sequence.residence.state);
+  if (sequence.residence.state >= 0) states_.release(sequence.residence.state);
   sequence.residence = {};
 }
 
@@ -99,40 +129,75 @@ bool Scheduler::make_room(Sequence& sequence) {
   return true;
 }
 
-bool Scheduler::admit_next() {
-  if (free_states_.empty()) return false;
-  Sequence& sequence = waiting_.front();
-  std::vector<Page> reused;
-  while (reuse_prefixes_ && std::ssize(reused) < sequence.reusable() / page_size_) {
-    const std::optional<Page> page = pool_.find(key_of(sequence, std::ssize(reused)));
+std::vector<Page> Scheduler::find_prefix(Sequence& sequence) const {
+  std::vector<Page> found;
+  while (reuse_prefixes_ && std::ssize(found) < sequence.reusable() / page_size_) {
+    const std::optional<Page> page = pool_.find(key_of(sequence, std::ssize(found)));
     if (!page) break;
-    reused.push_back(*page);
+    found.push_back(*page);
   }
+  return found;
+}
+
+bool Scheduler::is_on_its_way(Sequence& sequence, std::int64_t page) {
+  if (!reuse_prefixes_ || page >= sequence.reusable() / page_size_) return false;
+  return std::ranges::any_of(running_, [&](Sequence& other) {
+    return other.residence.published <= page && page < prompt_pages(other) &&
+           key_of(other, page) == key_of(sequence, page);
+  });
+}
+
+bool Scheduler::admit_next() {
+  if (std::ssize(running_) == capacity_.pieces || !states_.has_room()) return false;
+  Sequence& sequence = waiting_.front();
+  std::vector<Page> reused = find_prefix(sequence);
+  const std::int64_t shared = std::ssize(reused);
+  if (is_on_its_way(sequence, shared)) return false;
+  // Recurrent layers can go on only from a saved state.
+  while (saves_states_ && !reused.empty() && !states_.has(key_of(sequence, std::ssize(reused) - 1)))
+    reused.pop_back();
   const std::int64_t held = std::ranges::count_if(reused, [this](Page page) { return pool_.is_held(page); });
   if (pages_for(sequence.known()) - held > pool_.available()) return false;
 
   for (const Page page : reused) pool_.share(page);
-  const std::int64_t cached = std::ssize(reused) * page_size_;
-  sequence.residence = {.pages = reused,
-                        .state = free_states_.back(),
-                        .model = {cached},
-                        .drafter = {cached},
-                        .published = std::ssize(reused)};
-  free_states_.pop_back();
-  sequence.note_reuse(cached);
+  const std::int64_t pages = std::ssize(reused);
+  const Reach reach{pages * page_size_, pages * page_size_};
+  sequence.residence = {
+      .pages = std::move(reused),
+      .state = saves_states_ && pages > 0 ? states_.resume(key_of(sequence, pages - 1)) : states_.take(),
+      .model = reach,
+      .drafter = reach,
+      .published = pages};
+  // Where it parts from another prompt, a third is likely to. Its own end is where a chat goes on.
+  if (saves_states_)
+    sequence.residence.saves = {std::min(shared, prompt_pages(sequence)), prompt_pages(sequence)};
+  sequence.note_reuse(reach.cached);
   extend(sequence, sequence.known());
   running_.splice(running_.end(), waiting_, waiting_.begin());
   return true;
 }
 
-Turn Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget) {
+std::optional<std::int64_t> Scheduler::next_save(Sequence& sequence) const {
+  for (const std::int64_t pages : sequence.residence.saves) {
+    if (pages * page_size_ > sequence.residence.model.cached && states_.has_room() &&
+        !states_.has(key_of(sequence, pages - 1)))
+      return pages;
+  }
+  return std::nullopt;
+}
+
+void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns) {
   Residence& residence = sequence.residence;
+  sequence.collect_masks();
+  if (sequence.ready() == residence.model.cached || states_.is_on_its_way(residence.state)) return;
   const std::int64_t rows = std::max<std::int64_t>(budget.rows - later, 1);
   const std::int64_t outputs = std::max<std::int64_t>(budget.outputs - later, 1);
-  const std::int64_t end =
-      std::min({sequence.known(), residence.model.cached + rows, sequence.next_output() + outputs});
-  Turn turn{&sequence, end - residence.model.cached, 0};
-  if (turn.count == 1 && end == std::ssize(sequence.tokens())) {
+  const std::optional<std::int64_t> save = next_save(sequence);
+  const std::int64_t wanted = std::min({save ? *save * page_size_ : sequence.ready(),
+                                        residence.model.cached + rows, sequence.next_output() + outputs});
+  Turn turn{&sequence, budget.stall.take(sequence, wanted - residence.model.cached), 0};
+  const std::int64_t end = residence.model.cached + turn.count;
+  if (turn.count == 1 && end == std::ssize(sequence.tokens()) && !sequence.request().masks) {
     // No sequence loses its pages to a guess.
     const std::int64_t spare_pages = std::max<std::int64_t>(pool_.available() - later, 0);
     const std::int64_t reach =
@@ -142,30 +207,33 @@ Turn Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
   }
   budget.rows -= turn.count + turn.draft_room;
   budget.outputs -= std::max<std::int64_t>(end - sequence.next_output(), 0) + turn.draft_room;
-  // Each layer writes the whole step's keys before any row reads them.
-  for (; reuse_prefixes_ && residence.published < end / page_size_; ++residence.published)
+  // Each layer writes the whole step's keys before any row reads them. Pages past the last saved state would
+  // be of no use.
+  const std::int64_t full = std::min(end / page_size_, saves_states_ ? prompt_pages(sequence) : end);
+  for (; reuse_prefixes_ && residence.published < full; ++residence.published)
     pool_.publish(residence.pages[residence.published], key_of(sequence, residence.published));
-  return turn;
+  if (save && end == *save * page_size_) states_.save(residence.state, key_of(sequence, *save - 1));
+  turns.push_back(std::move(turn));
 }
 
-std::vector<Turn> Scheduler::next_step(std::int64_t most_rows) {
+Schedule Scheduler::next_step(std::int64_t most_rows) {
   std::vector<Turn> turns;
-  Budget budget{most_rows, capacity_.outputs};
-  const auto has_room = [&] {
-    return budget.rows > 0 && budget.outputs > 0 && std::ssize(turns) < capacity_.pieces;
-  };
+  Budget budget{most_rows, capacity_.outputs, StallBound(max_stall_, costs_, running_)};
+  const auto has_room = [&] { return budget.rows > 0 && budget.outputs > 0; };
   const std::int64_t preemptions_before = preemptions_;
+  std::int64_t seen = 0;
   for (auto sequence = running_.begin(); sequence != running_.end() && has_room(); ++sequence) {
     if (!make_room(*sequence)) break;
-    turns.push_back(take_turn(*sequence, std::ssize(running_) - std::ssize(turns) - 1, budget));
+    take_turn(*sequence, std::ssize(running_) - ++seen, budget, turns);
   }
-  while (preemptions_ == preemptions_before && !waiting_.empty() && has_room() && admit_next())
-    turns.push_back(take_turn(running_.back(), 0, budget));
+  while (preemptions_ == preemptions_before && !waiting_.empty() && has_room() &&
+         budget.stall.has_room(waiting_.front()) && admit_next())
+    take_turn(running_.back(), 0, budget, turns);
   // Attention starts with a step's last rows. With the longest requests there, short ones fill its tail.
   std::ranges::stable_sort(turns, {}, [](const Turn& turn) {
     return std::pair(turn.count > 1, turn.sequence->residence.model.cached + turn.count);
   });
-  return turns;
+  return {std::move(turns), states_.end_step()};
 }
 
 }  // namespace samebits

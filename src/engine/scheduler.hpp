@@ -11,6 +11,8 @@
 #include "engine/page_pool.hpp"
 #include "engine/pass_arrays.hpp"
 #include "engine/sequence.hpp"
+#include "engine/stall_bound.hpp"
+#include "engine/state_pool.hpp"
 
 namespace samebits {
 
@@ -22,9 +24,14 @@ struct Turn {
   std::vector<Token> drafts;
 };
 
+struct Schedule {
+  std::vector<Turn> turns;  // Those that decode come first.
+  StateCopies copies;
+};
+
 struct CacheRoom {
   std::int64_t pages = 0;
-  std::int64_t states = 0;  // A running sequence holds one.
+  std::int64_t states = 0;  // A running sequence holds one. The others may be saved ones.
 
   friend bool operator==(const CacheRoom&, const CacheRoom&) = default;
 };
@@ -32,19 +39,19 @@ struct CacheRoom {
 class Scheduler {
  public:
   // `capacity` bounds a step's pieces and outputs.
-  Scheduler(const EngineOptions& options, const PassShape& capacity);
+  Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
+            bool is_recurrent);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] std::size_t size() const { return by_id_.size(); }
-  [[nodiscard]] CacheRoom room() const {
-    return {pool_.size(), std::ssize(running_) + std::ssize(free_states_)};
-  }
-  [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
+  [[nodiscard]] CacheRoom room() const { return {pool_.size(), states_.size()}; }
+  void add_to(EngineStats& stats) const;
 
   struct Demand {
     std::int64_t largest = 0;    // The pages that any one sequence can come to need.
     std::int64_t together = 0;   // And those that the first few can, which would run together.
     std::int64_t sequences = 0;  // How many those are.
+    std::int64_t saves = 0;      // The states that are saved, and those that these could save.
   };
   [[nodiscard]] Demand demand() const;
 
@@ -57,34 +64,47 @@ class Scheduler {
   // Forgets all that the cache holds.
   void restart();
 
-  // Not empty unless the scheduler is. Those that decode come first. Others may reuse the pages that these
-  // turns fill, even in the same step, so a step that fails to run calls for restart().
-  std::vector<Turn> next_step(std::int64_t most_rows);
+  // It has turns, unless all sequences wait for masks. Others may reuse the pages that these turns fill, even
+  // in the same step, so a step that fails to run calls for restart().
+  Schedule next_step(std::int64_t most_rows);
 
  private:
   struct Budget {
     std::int64_t rows;
     std::int64_t outputs;
+    StallBound stall;
   };
 
   [[nodiscard]] std::int64_t pages_for(std::int64_t positions) const;
+  // Its prompt's full pages, but for the last token, whose logits every request needs.
+  [[nodiscard]] std::int64_t prompt_pages(const Sequence& sequence) const;
   const PagePool::Key& key_of(Sequence& sequence, std::int64_t page) const;
   void extend(Sequence& sequence, std::int64_t positions);
   void evict(Sequence& sequence);
   void preempt_youngest();
   // Whether it still runs.
   bool make_room(Sequence& sequence);
+  // The published pages that it starts with.
+  std::vector<Page> find_prefix(Sequence& sequence) const;
+  // Whether a running sequence is yet to compute that page of this one's, for its own prompt.
+  bool is_on_its_way(Sequence& sequence, std::int64_t page);
+  // Whether the first waiting sequence now runs.
   bool admit_next();
-  // Leaves a row for each of the `later` sequences, if it can.
-  Turn take_turn(Sequence& sequence, std::int64_t later, Budget& budget);
+  // Of the counts of pages after which it would save its state, the first that is worth a stop.
+  std::optional<std::int64_t> next_save(Sequence& sequence) const;
+  // Leaves a row for each of the `later` sequences, if it can. It adds no turn if this one has to wait.
+  void take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns);
 
   PassShape capacity_;
   std::int64_t page_size_;
   std::int64_t draft_tokens_;
   bool reuse_prefixes_;
+  bool saves_states_;
+  double max_stall_;
+  StallBound::Costs costs_;
   std::optional<std::uint64_t> shuffle_seed_;
   PagePool pool_;
-  std::vector<std::int32_t> free_states_;
+  StatePool states_;
   std::list<Sequence> running_;
   std::list<Sequence> waiting_;                                         // Each is younger than all that run.
   std::unordered_map<RequestId, std::list<Sequence>::iterator> by_id_;  // In either list.

@@ -7,13 +7,30 @@
 #include "numerics/formats.hpp"
 
 namespace samebits {
+namespace {
+
+void add_top_tokens(const PassResults& draw, int count, std::vector<TopTokens>& lists) {
+  if (count == 0) return;
+  TopTokens& list = lists.emplace_back();
+  for (int place = 0; place < count && draw.top_ids.as<Token>()[place] >= 0; ++place)
+    list.emplace_back(draw.top_ids.as<Token>()[place], draw.top_logprobs.as<float>()[place]);
+}
+
+// Of a list that has an entry for each token, or none.
+template <class T>
+std::vector<T> last_of(const std::vector<T>& list, std::int64_t count) {
+  return {list.end() - std::min(count, std::ssize(list)), list.end()};
+}
+
+}  // namespace
 
 Sequence::Sequence(RequestId id, Request request, std::int64_t context_limit)
     : id_(id),
       request_(std::move(request)),
       tokens_(request_.prompt),
       prompt_length_(std::ssize(tokens_)),
-      longest_(longest(request_, context_limit)) {
+      longest_(longest(request_, context_limit)),
+      edits_(request_.sampling, request_.prompt) {
   tokens_.insert(tokens_.end(), request_.forced.begin(), request_.forced.end());
 }
 
@@ -28,11 +45,11 @@ Piece Sequence::unseen(const Reach& reach, std::int64_t known, const std::vector
   };
   Piece piece{.position = reach.cached,
               .pages = residence.pages,
-              .sampling = request_.sampling,
+              .sampling = &request_.sampling,
               .before = {token_at(reach.cached - 1), token_at(reach.cached - 2)},
               .state = residence.state,
               .settled_before = reach.settled,
-              .settled_after = known};
+              .settled_after = std::min(known, unmasked())};
   while (piece.end() < known + std::ssize(drafts)) piece.tokens.push_back(token_at(piece.end()));
   return piece;
 }
@@ -44,34 +61,87 @@ Piece Sequence::piece(std::int64_t count, const std::vector<Token>& drafts) cons
   return piece;
 }
 
-std::vector<Token> Sequence::accept(const Piece& piece, const PassResults& results, std::int64_t layers) {
+std::int64_t Sequence::unmasked() const {
+  return request_.masks ? prompt_length_ - 1 + std::ssize(completion_.tokens) + std::ssize(masks_) : longest_;
+}
+
+void Sequence::collect_masks() {
+  if (!request_.masks) return;
+  for (TokenMasks::Mask& mask : request_.masks->take()) {
+    masks_.push_back(std::move(mask));
+    is_late_ = false;
+  }
+}
+
+void Sequence::add_extras(const Piece& piece, std::int64_t first_output,
+                          std::vector<ExtraDraw>& extras) const {
+  const Sampling& sampling = request_.sampling;
+  const bool adjusts = request_.masks || edits_.apply() || (sampling.min_p > 0 && sampling.temperature > 0);
+  if (piece.outputs.empty() || (!adjusts && request_.top_logprobs == 0)) return;
+  TokenEdits edits = edits_;
+  std::size_t ahead = 0;  // Of the completion's next token.
+  for (std::int64_t position = next_output(); position < std::min(piece.end(), unmasked()); ++position) {
+    const std::int64_t output = position - next_output();
+    ExtraDraw extra{.output = first_output + output, .top_tokens = request_.top_logprobs};
+    if (adjusts && position >= prompt_length_ - 1) {
+      if (ahead > 0) edits.count(piece.tokens[position - piece.position]);
+      extra.adjustment = {.sampling = &sampling,
+                          .position = position + 1,
+                          .forced = piece.outputs[output],
+                          .edits = edits.list(),
+                          .mask = request_.masks ? &masks_[ahead] : nullptr};
+      ++ahead;
+    }
+    if (extra.adjustment || extra.top_tokens > 0) extras.push_back(std::move(extra));
+  }
+}
+
+std::int64_t Sequence::accept(const Piece& piece, const PassResults& results, std::int64_t layers) {
   const std::int64_t before = std::ssize(completion_.tokens);
-  residence.model = {piece.settled_after, piece.settled_after};
+  residence.model = {std::min(piece.end(), std::ssize(tokens_)), piece.settled_after};
   completion_.drafted_tokens += piece.end() - residence.model.cached;
   for (std::int64_t output = 0; output < std::ssize(piece.outputs) && !finish_; ++output) {
+    if (next_output() == unmasked()) {
+      residence.model.cached = next_output();
+      is_late_ = true;
+      break;
+    }
     if (next_output() == residence.model.cached) {  // This row's input was a draft.
       if (piece.tokens[residence.model.cached - piece.position] != tokens_.back()) break;
       ++residence.model.cached;
       ++completion_.accepted_tokens;
     }
-    append(results.ids.as<Token>()[output], results.logprobs.as<float>() + 2 * output);
+    const PassResults draw = results.part(0, 0, output, 1);
+    if (next_output() < prompt_length_ - 1) {
+      append_to_prompt(draw);
+    } else {
+      append(draw);
+    }
   }
   residence.drafter.cached = std::min(residence.drafter.cached, residence.model.cached);
   record(piece, results, layers);
 
   if (std::ssize(completion_.tokens) > before) {
-    const double seconds = std::chrono::duration<double>(Clock::now() - submitted_).count();
-    if (before == 0) completion_.prompt_seconds = seconds;
-    completion_.decode_seconds = seconds - completion_.prompt_seconds;
+    const Clock::time_point now = Clock::now();
+    if (before == 0) first_token_ = now;
+    completion_.prompt_seconds = std::chrono::duration<double>(first_token_ - submitted_).count();
+    completion_.decode_seconds = std::chrono::duration<double>(now - first_token_).count();
   }
-  return {completion_.tokens.begin() + before, completion_.tokens.end()};
+  return std::ssize(completion_.tokens) - before;
 }
 
-void Sequence::append(Token chosen, const float* logprobs) {
+void Sequence::append_to_prompt(const PassResults& draw) {
+  completion_.prompt_logprobs.push_back(draw.logprobs.as<float>()[0]);
+  add_top_tokens(draw, request_.top_logprobs, completion_.prompt_top_logprobs);
+}
+
+void Sequence::append(const PassResults& draw) {
+  const Token chosen = *draw.ids.as<Token>();
+  const float* logprobs = draw.logprobs.as<float>();
   const bool is_forced = completion_.tokens.size() < request_.forced.size();
   if (is_forced) {
     completion_.choices.push_back(chosen);
-  } else if (is_nan(logprobs[0])) {
+  } else if (is_nan(logprobs[0]) || is_nan(logprobs[1])) {
     finish_ = Finish::invalid_logits;
     return;
   } else {
@@ -80,6 +150,9 @@ void Sequence::append(Token chosen, const float* logprobs) {
   completion_.tokens.push_back(tokens_[next_output() + 1]);
   completion_.logprobs.push_back(logprobs[0]);
   completion_.sampled_logprobs.push_back(logprobs[1]);
+  add_top_tokens(draw, request_.top_logprobs, completion_.top_logprobs);
+  edits_.count(completion_.tokens.back());
+  if (request_.masks) masks_.pop_front();
   if (!is_forced && std::ranges::find(request_.stop_tokens, chosen) != request_.stop_tokens.end()) {
     finish_ = Finish::stop_token;
   } else if (std::ssize(completion_.tokens) == request_.max_tokens) {
@@ -132,7 +205,23 @@ void Sequence::note_reuse(std::int64_t positions) {
   if (recorded_ == 0) completion_.reused_tokens = positions;
 }
 
+Progress Sequence::take_progress(std::int64_t count) {
+  Progress progress{.id = id_,
+                    .tokens = last_of(completion_.tokens, count),
+                    .logprobs = last_of(completion_.logprobs, count),
+                    .sampled_logprobs = last_of(completion_.sampled_logprobs, count),
+                    .top_logprobs = last_of(completion_.top_logprobs, count)};
+  if (count == std::ssize(completion_.tokens)) {
+    progress.prompt_logprobs = completion_.prompt_logprobs;
+    progress.prompt_top_logprobs = completion_.prompt_top_logprobs;
+  }
+  if (has_ended()) progress.completion = take_completion();
+  return progress;
+}
+
 Completion Sequence::take_completion() {
+  completion_.prompt_tokens = prompt_length_;
+  completion_.positions = recorded_;
   completion_.finish = finish_.value_or(Finish::cancelled);
   if (request_.hash_logits) completion_.logits_sha256 = hash_.digest();
   return std::move(completion_);

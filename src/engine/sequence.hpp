@@ -2,12 +2,15 @@
 
 #include <chrono>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "engine/extra_draws.hpp"
 #include "engine/pass.hpp"
 #include "engine/sha256.hpp"
+#include "engine/token_edits.hpp"
 #include "samebits/engine.hpp"
 
 namespace samebits {
@@ -25,12 +28,15 @@ struct Residence {
   std::int32_t state = -1;
   Reach model;
   Reach drafter;
-  std::int64_t published = 0;  // Pages that were offered for reuse.
+  std::int64_t published = 0;       // Pages that were offered for reuse.
+  std::vector<std::int64_t> saves;  // The counts of pages after which to save its recurrent state, ascending.
 };
 
 // A request and what it has produced so far.
 class Sequence {
  public:
+  using Clock = std::chrono::steady_clock;
+
   // For a checked request.
   Sequence(RequestId id, Request request, std::int64_t context_limit);
 
@@ -44,23 +50,42 @@ class Sequence {
   [[nodiscard]] std::int64_t longest() const { return longest_; }
   // How many of tokens() the model must see.
   [[nodiscard]] std::int64_t known() const { return std::min(std::ssize(tokens_), longest_); }
-  // The position whose logits the completion's next token comes from.
+  // The position whose logits are needed next: for the completion, or first to score the prompt.
   [[nodiscard]] std::int64_t next_output() const {
-    return prompt_length_ - 1 + std::ssize(completion_.tokens);
+    return (request_.score_prompt ? std::ssize(completion_.prompt_logprobs) : prompt_length_ - 1) +
+           std::ssize(completion_.tokens);
   }
+  [[nodiscard]] std::int64_t prompt_length() const { return prompt_length_; }
+  // Its next step takes one known token, which it drew.
+  [[nodiscard]] bool is_decoding() const {
+    return completion_.tokens.size() > request_.forced.size() && known() == residence.model.cached + 1;
+  }
+  [[nodiscard]] Clock::time_point submitted() const { return submitted_; }
+  [[nodiscard]] Clock::time_point first_token() const { return first_token_; }
   // How many positions it could take from another request.
   [[nodiscard]] std::int64_t reusable() const {
     return request_.record_experts || request_.record_blocks ? recorded_ : next_output();
   }
   [[nodiscard]] bool has_ended() const { return finish_.has_value(); }
-  [[nodiscard]] bool wants_logits() const { return request_.hash_logits || request_.on_logits; }
+  [[nodiscard]] bool wants_logits(const Piece& piece) const {
+    return (request_.hash_logits || request_.on_logits) && piece.end() >= prompt_length_;
+  }
+
+  // A mask is needed only once the logits exist, so a step may take a row whose mask is still to come. If it
+  // has not come by then, that row is taken back like a wrong draft, and waits for it.
+  void collect_masks();
+  // How far its next piece may reach.
+  [[nodiscard]] std::int64_t ready() const { return std::min(known(), unmasked() + (is_late_ ? 0 : 1)); }
+  [[nodiscard]] bool lacks_mask(const Piece& piece) const { return piece.end() > unmasked(); }
 
   // Of its first `known` tokens and then the drafts, what lies beyond `reach`. It has no outputs.
   [[nodiscard]] Piece unseen(const Reach& reach, std::int64_t known, const std::vector<Token>& drafts) const;
   // The model's next `count` known tokens, then the drafts.
   [[nodiscard]] Piece piece(std::int64_t count, const std::vector<Token>& drafts) const;
-  // Takes what that piece gave, for as long as its drafts were right. Returns the new tokens.
-  std::vector<Token> accept(const Piece& piece, const PassResults& results, std::int64_t layers);
+  // What that piece's outputs need beyond the plain draw. `first_output` is their place in the pass.
+  void add_extras(const Piece& piece, std::int64_t first_output, std::vector<ExtraDraw>& extras) const;
+  // Takes what that piece gave, for as long as its drafts were right. Returns the count of new tokens.
+  std::int64_t accept(const Piece& piece, const PassResults& results, std::int64_t layers);
   // The rows of those tokens. Apart from accept(), so that it can overlap the next pass.
   struct Logits {
     Sequence* sequence;
@@ -68,6 +93,8 @@ class Sequence {
   };
   static void hash(std::span<const Logits> all);
   void note_reuse(std::int64_t positions);
+  // For the last `count` tokens. If it has ended, this takes its completion.
+  Progress take_progress(std::int64_t count);
   // Cancels it, if it has not ended.
   Completion take_completion();
 
@@ -75,9 +102,11 @@ class Sequence {
   std::vector<PagePool::Key> page_keys;  // Of the full pages, as far as they were needed.
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  void append(Token chosen, const float* logprobs);
+  // The first position whose logits lack their mask.
+  [[nodiscard]] std::int64_t unmasked() const;
+  // Each takes the draw at next_output().
+  void append_to_prompt(const PassResults& draw);
+  void append(const PassResults& draw);
   void record(const Piece& piece, const PassResults& results, std::int64_t layers);
 
   RequestId id_;
@@ -89,7 +118,11 @@ class Sequence {
   Completion completion_;
   std::optional<Finish> finish_;
   Sha256 hash_;
+  TokenEdits edits_;                    // For its next token.
+  std::deque<TokenMasks::Mask> masks_;  // For its next token and those after it.
+  bool is_late_ = false;                // A step was wasted on the row that lacks its mask.
   Clock::time_point submitted_ = Clock::now();
+  Clock::time_point first_token_;
 };
 
 }  // namespace samebits

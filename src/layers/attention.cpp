@@ -7,10 +7,18 @@
 #include "layers/rope.hpp"
 #include "samebits/attention.hpp"
 #include "samebits/fused.hpp"
+#include "samebits/indexer.hpp"
 #include "samebits/sparse_attention.hpp"
 
 namespace samebits {
 namespace {
+
+Work work_of(const AttentionConfig& config) {
+  const auto per_key = static_cast<double>(2 * config.heads * config.head_size);
+  if (!config.indexer) return {.per_pair = per_key / Work::kAttentionRate};
+  return {static_cast<double>(config.indexer->blocks * kIndexBlockTokens) * per_key / Work::kGatheringRate,
+          double{kIndexHeads} * kIndexHeadSize / kIndexBlockTokens / Work::kGatheringRate};
+}
 
 class Attention final : public Sublayer {
  public:
@@ -40,6 +48,7 @@ class Attention final : public Sublayer {
     keys_ = module.layout().cache(module.name("keys"), weights.dtype(), pages);
     values_ = module.layout().cache(module.name("values"), weights.dtype(), pages);
     rope_table_ = declare_rope_table(module.layout(), config.rope);
+    module.layout().work(module.prefix, work_of(config));
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     attended_ = scratch.take(weights.dtype(), config.heads * config.head_size);
   }

@@ -29,6 +29,8 @@ class DeltaNet final : public Sublayer {
         module.layout().cache(module.name("history"), weights.dtype(), [config](const CacheShape& cache) {
           return delta_history_shape(cache.states, config.key_heads, config.value_heads, cache.max_drafts);
         });
+    module.layout().work(module.prefix,
+                         {static_cast<double>(value_size() * kDeltaHeadSize) / Work::kRecurrenceRate});
     Layout::Scratch scratch(module.layout());
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     mixed_ = scratch.take(weights.dtype(), value_size());

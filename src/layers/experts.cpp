@@ -27,6 +27,9 @@ class Experts final : public Sublayer {
     logits_ = scratch.take(DType::f32, router_.outputs());
     weights_ = scratch.take(DType::f32, config.experts_per_token);
     ids_ = module.layout().columns(kChosenExperts, module.prefix, DType::i32, config.experts_per_token);
+    module.layout().work(module.name("experts"),
+                         {static_cast<double>(3 * config.experts_per_token * hidden * config.intermediate) /
+                          Work::kExpertsRate});
   }
 
   [[nodiscard]] InputForms reads() const override {

@@ -78,7 +78,9 @@
   X(MoeCombine, moe_combine, MOE_COMBINE)
 
 // X(the struct, its kName), for each op that is declared in its own folder. Only the contract needs them all.
-#define SAMEBITS_FOR_EACH_INTERNAL_OP(X)
+#define SAMEBITS_FOR_EACH_INTERNAL_OP(X) \
+  X(AdjustLogits, adjust_logits) \
+  X(TopLogprobs, top_logprobs)
 
 namespace samebits {
 

@@ -39,6 +39,12 @@ void Layout::reserve_quantized(std::int64_t columns) {
   quantized_columns_ = std::max(quantized_columns_, columns);
 }
 
+Work Layout::total_work() const {
+  Work total;
+  for (const auto& [name, work] : work_) total = total + work;
+  return total;
+}
+
 const Layout::Buffer* Layout::find(std::string_view buffer) const {
   const auto found = std::ranges::find(buffers_, buffer, &Buffer::name);
   return found == buffers_.end() ? nullptr : &*found;

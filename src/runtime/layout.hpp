@@ -17,7 +17,7 @@ namespace samebits {
 struct CacheShape {
   std::int64_t pages = 0;  // One page number serves all layers.
   std::int64_t page_size = 0;
-  std::int64_t states = 0;  // One for each running sequence.
+  std::int64_t states = 0;  // One for each running sequence, and the saved ones.
   int max_drafts = 0;       // How many tokens a sequence may take back.
 };
 
@@ -38,6 +38,22 @@ struct ScratchHandle {
   DType dtype = DType::f32;
   std::int64_t columns = 0;
   std::int64_t bytes_before = 0;  // For each row.
+};
+
+// Roughly what a prefill takes on an H100, in seconds. The engine sizes its steps by it.
+struct Work {
+  // In multiply-adds a second, as whole models reach them.
+  static constexpr double kFp8Rate = 400e12;
+  static constexpr double kSixteenBitRate = 225e12;
+  static constexpr double kExpertsRate = 125e12;
+  static constexpr double kAttentionRate = 190e12;
+  static constexpr double kGatheringRate = 25e12;  // Of sparse attention.
+  static constexpr double kRecurrenceRate = 3e12;  // In elements of a delta net's state.
+
+  double per_row = 0;
+  double per_pair = 0;  // Of a row and a position that it looks back on.
+
+  Work operator+(const Work& other) const { return {per_row + other.per_row, per_pair + other.per_pair}; }
 };
 
 // The buffers that the engine fills or reads. Each has the columns of its layers side by side.
@@ -78,6 +94,7 @@ class Layout {
   ColumnsHandle columns(std::string_view buffer, const std::string& owner, DType dtype, std::int64_t count);
   // For a product that reads its input quantized.
   void reserve_quantized(std::int64_t columns);
+  void work(const std::string& name, Work work) { work_[name] = work; }
 
   [[nodiscard]] const std::vector<CachePart>& cache_parts() const { return cache_parts_; }
   [[nodiscard]] const std::vector<Buffer>& buffers() const { return buffers_; }
@@ -85,11 +102,13 @@ class Layout {
   [[nodiscard]] const Buffer* find(std::string_view buffer) const;
   [[nodiscard]] std::int64_t scratch_row_bytes() const { return scratch_row_bytes_; }
   [[nodiscard]] std::int64_t quantized_columns() const { return quantized_columns_; }
+  [[nodiscard]] Work total_work() const;
 
  private:
   std::vector<CachePart> cache_parts_;
   std::map<std::string, CacheHandle> cache_names_;
   std::vector<Buffer> buffers_;
+  std::map<std::string, Work> work_;
   std::int64_t scratch_row_bytes_ = 0;
   std::int64_t quantized_columns_ = 0;
 };

@@ -5,8 +5,20 @@
 namespace samebits {
 
 ModelCache::ModelCache(const Layout& layout, Device device, const CacheShape& largest) : layout_(layout) {
-  for (const Layout::CachePart& part : layout.cache_parts())
+  for (const Layout::CachePart& part : layout.cache_parts()) {
     parts_.emplace_back(part.dtype, part.shape(largest), device);
+    CacheShape with_another = largest;
+    ++with_another.states;
+    rows_per_state_.push_back(part.shape(with_another)[0] - part.shape(largest)[0]);
+  }
+}
+
+void ModelCache::copy_state(std::int64_t from, std::int64_t to, Stream stream) const {
+  for (std::size_t index = 0; index < parts_.size(); ++index) {
+    const TensorView& part = parts_[index].view();
+    const std::int64_t rows = rows_per_state_[index];
+    if (rows > 0) copy(part.slice(0, from * rows, rows), part.slice(0, to * rows, rows), stream);
+  }
 }
 
 void ModelCache::grow(const CacheShape& shape) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "core/growing_tensor.hpp"
@@ -16,6 +17,8 @@ class ModelCache {
 
   // Keeps the content, and on a GPU the views. If it throws, nothing has changed.
   void grow(const CacheShape& shape);
+  // Queues a copy of all that is kept for one sequence beside its pages.
+  void copy_state(std::int64_t from, std::int64_t to, Stream stream) const;
 
   // All but the constants'. It is linear in pages and in states.
   static std::size_t bytes_for(const Layout& layout, const CacheShape& shape);
@@ -26,6 +29,7 @@ class ModelCache {
  private:
   const Layout& layout_;
   std::vector<GrowingTensor> parts_;
+  std::vector<std::int64_t> rows_per_state_;  // Of each part. Most have none.
 };
 
 }  // namespace samebits

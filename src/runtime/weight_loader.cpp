@@ -26,6 +26,8 @@ Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inp
   }
   place_neighbours();
   if (layer.reads().quantized) layout.reserve_quantized(inputs);
+  layout.work(modules.front().name, {static_cast<double>(layer.outputs() * inputs) /
+                                     (layer.reads().quantized ? Work::kFp8Rate : Work::kSixteenBitRate)});
   return layer;
 }
 

@@ -51,15 +51,9 @@ def _chunks(run: Run) -> Evidence:
     return cut > 0 and run.stats.steps * _CHUNK >= rows, f"{rows} rows in {run.stats.steps} steps"
 
 
-def _reuse(recurrent: bool) -> Callable[[Run], Evidence]:
-    def evidence(run: Run) -> Evidence:
-        reused = run.total("reused_tokens")
-        return (
-            reused > 0,
-            "off for recurrent models" if recurrent and not reused else f"{reused} tokens reused",
-        )
-
-    return evidence
+def _reuse(run: Run) -> Evidence:
+    reused = run.total("reused_tokens")
+    return reused > 0, f"{reused} tokens reused"
 
 
 def _replays(run: Run) -> Evidence:
@@ -115,14 +109,9 @@ def _forcing(run: Run) -> Evidence:
     return forced > 0, f"{forced} tokens forced"
 
 
-def _mixture(recurrent: bool) -> Callable[[Run], Evidence]:
-    def evidence(run: Run) -> Evidence:
-        reused, drafted = run.total("reused_tokens"), run.total("drafted_tokens")
-        if recurrent:
-            return drafted > 0, f"{run.stats.preemptions} recomputed, {drafted} drafted"
-        return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
-
-    return evidence
+def _mixture(run: Run) -> Evidence:
+    reused, drafted = run.total("reused_tokens"), run.total("drafted_tokens")
+    return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
 
 
 def _plain_options(prompts: list[Prompt]) -> dict[str, Any]:
@@ -163,13 +152,13 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
         Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),
         Mode(f"chunks of {_CHUNK}", llm, plain | {"chunk": _CHUNK}, _chunks),
-        Mode("prefix reuse", llm, paged | {"reuse_prefixes": True}, _reuse(recurrent)),
+        Mode("prefix reuse", llm, paged | {"reuse_prefixes": True}, _reuse),
         Mode("shuffled pages", llm, paged | {"shuffle_pages": 1}, _pages),
         Mode("small cache", llm, paged | tight, _preemptions),
         Mode(graphs[0], llm, plain | {"graphs": True}, graphs[1]),
         Mode("n-gram drafts", llm, plain | ngrams, _rejections if recurrent else _drafts("drafted_tokens")),
         Mode("model drafts", llm, plain | ngrams | {"draft_model": draft._model}, _drafts("accepted_tokens")),
         Mode("teacher-forced", llm, plain, _forcing, teacher_forced=True),
-        Mode("combined", llm, paged | tight | ngrams | everything, _mixture(recurrent)),
+        Mode("combined", llm, paged | tight | ngrams | everything, _mixture),
         *(sparse if llm.info.indexed_layers else []),
     ]

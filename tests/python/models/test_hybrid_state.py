@@ -6,7 +6,7 @@ import pytest
 
 import samebits
 from support.checkpoints import MODELS, Stored, uniform
-from support.hybrid_checkpoints import HYBRIDS, qwen3_5, qwen3_5_moe, qwen4_exp
+from support.hybrid_checkpoints import HYBRIDS, qwen3_5, qwen3_5_moe, qwen4_exp, short_qwen4_exp
 from support.running import command_json
 
 PROMPTS = [[(position * 101 + length) % 256 for position in range(length)] for length in (60, 30, 1)]
@@ -27,19 +27,14 @@ def rough_copy(make):
     return checkpoint
 
 
-def short_qwen4_exp():
-    return qwen4_exp(repeats=1, ple_layer_ids=[1], linear_num_key_heads=1, linear_num_value_heads=2)
-
-
 @pytest.mark.parametrize("make", [qwen3_5, qwen3_5_moe, short_qwen4_exp])
-def test_verify_exercises_all_but_prefix_reuse(make, device, saved, tmp_path):
+def test_verify_exercises_every_mode(make, device, saved, tmp_path):
     draft = rough_copy(make).save(tmp_path)
     result = command_json("verify", saved(make), "--device", device, "--draft-model", draft)
     modes = {mode["name"]: mode for mode in result["modes"]}
     assert result["passed"]
     idle = [name for name, mode in modes.items() if mode["status"] == "not_exercised"]
-    assert idle == ["prefix reuse", *(["graphs", "gpu"] if device == "cpu" else [])]
-    assert modes["prefix reuse"]["evidence"] == "off for recurrent models"
+    assert idle == (["graphs", "gpu"] if device == "cpu" else [])
     accepted, drafted = map(int, re.findall(r"\d+", modes["model drafts"]["evidence"]))
     assert 0 < accepted < drafted
     assert ("QSA blocks" in modes) == (make is short_qwen4_exp)
@@ -91,11 +86,11 @@ def test_recomputation_and_a_used_state_change_no_bit(make, device, saved):
     assert llm.stats().preemptions > 0
 
 
-def test_a_prefix_is_never_reused(saved):
+def test_a_prefix_is_reused_by_default(saved):
     llm = samebits.LLM(saved(qwen3_5))
     assert llm.info.recurrent
     ([_], first), ([again], second) = (answers(llm, PROMPTS[0] + PROMPTS[1][:9], 1) for _ in range(2))
-    assert (second, again.reused_tokens) == (first, 0)
+    assert (second, again.reused_tokens) == (first, 64)
 
 
 def test_blocks_need_sparse_attention(saved):

@@ -233,3 +233,7 @@ def expected_path(make):
 
 def expected_arrays(make):
     return {name: tensor.array for name, tensor in read_tensors(expected_path(make)).items()}
+
+
+def short_qwen4_exp():
+    return qwen4_exp(repeats=1, ple_layer_ids=[1], linear_num_key_heads=1, linear_num_value_heads=2)

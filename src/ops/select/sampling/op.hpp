@@ -81,6 +81,8 @@ struct Call {
   }
 };
 
+// On the CPU.
+Mass row_mass(std::span<const float> row, const Softmax& softmax);
 // The twin, for one row.
 void sample_row(const Call& call, std::int64_t row);
 

@@ -131,6 +131,8 @@ Outcome choose(Row row, const Settings& asked) {
 
 }  // namespace
 
+Mass row_mass(Row row, const Softmax& softmax) { return mass_of(row, softmax); }
+
 void sample_row(const Call& call, std::int64_t row) {
   const Settings asked = call.settings(row);
   const Outcome outcome = choose(Row(call.logits.row<float>(row), asked.vocabulary), asked);
