@@ -63,7 +63,7 @@ def mixed_settings(count, longest):
     extras = [{}, PENALTIES, {"logit_bias": BIASES}, {"min_p": 0.6}, PENALTIES | {"logit_bias": {5: 9, 6: 9}}]
     return [
         {
-            "prompt": text(rng.choice([0, 17, 33])) + [4, 5, 6] * rng.randint(1, 3),
+            "prompt": text(rng.choice([9, 25, 41])) + [4, 5, 6] * rng.randint(1, 3),
             "forced": [6, 3, 6][: rng.choice([0, 0, 3])],
             "max_tokens": rng.randint(4, longest),
             "sampling": Sampling(temperature=rng.choice([0, 0.9]), top_k=40, seed=index, **extras[index % 5]),
