@@ -12,14 +12,17 @@ from samebits.audit.receipt import Receipt
 from samebits.audit.replaying import Difference, Replay, replay
 from samebits.audit.verification import Verification, verify
 from samebits.engine.llm import LLM
-from samebits.engine.request import Request, Settings
+from samebits.engine.request import Request
 from samebits.engine.results import Generation, Interrupted, InvalidLogits, RunReport, Score
+from samebits.engine.settings import Settings, sample_seed
 from samebits.errors import DeviceError, Error, InvalidArgument
+from samebits.text.conversation import Conversation
 
 __version__ = VERSION
 __all__ = [
     "LLM",
     "NUMERICS_VERSION",
+    "Conversation",
     "DeviceError",
     "Difference",
     "Divergence",
@@ -39,6 +42,7 @@ __all__ = [
     "Verification",
     "kld",
     "replay",
+    "sample_seed",
     "verify",
 ]
 

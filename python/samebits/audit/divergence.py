@@ -14,8 +14,8 @@ from samebits.audit.logit_sources import (
     single_stream_engine,
     teacher_forced,
 )
+from samebits.engine.checks import as_list, token_ids, whole_number
 from samebits.engine.llm import LLM
-from samebits.engine.request import as_list, token_ids, whole_number
 from samebits.errors import InvalidArgument
 
 DEFAULT_POSITIONS = 2047

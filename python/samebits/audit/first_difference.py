@@ -2,10 +2,18 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from samebits import _native
+
+
+def _rows(likeliest: list[list[tuple[int, float]]], *columns: list[float]) -> list[bytes]:
+    """The bits of each position's log-probabilities, with any of its likeliest tokens."""
+    rows = [struct.pack(f"<{len(row)}f", *row) for row in zip(*columns, strict=True)]
+    for index, pairs in enumerate(likeliest):
+        rows[index] += b"".join(struct.pack("<if", *pair) for pair in pairs)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -19,18 +27,19 @@ class Answer:
     logits_sha256: str
     running_hashes: list[str]
     layer_hashes: list[int]
+    prompt_logprobs: list[bytes] = field(default_factory=list)
 
     @classmethod
     def of(cls, completion: _native.Completion, prompt_length: int) -> "Answer":
-        pairs = zip(completion.logprobs, completion.sampled_logprobs, strict=True)
         return cls(
             start=prompt_length - 1,
             tokens=completion.choices
             or completion.tokens,  # Forced tokens would agree whatever the model did.
-            logprobs=[struct.pack("<2f", *pair) for pair in pairs],
+            logprobs=_rows(completion.top_logprobs, completion.logprobs, completion.sampled_logprobs),
             logits_sha256=completion.logits_sha256,
             running_hashes=completion.running_hashes,
             layer_hashes=completion.layer_hashes,
+            prompt_logprobs=_rows(completion.prompt_top_logprobs, completion.prompt_logprobs),
         )
 
 
@@ -62,6 +71,8 @@ def _in_one_prompt(prompt: int, expected: Answer, got: Answer, layers: int) -> M
     for row in (_first_unequal(expected.tokens, got.tokens), _first_unequal(expected.logprobs, got.logprobs)):
         if row is not None:
             found.append(Mismatch(prompt, expected.start + row, "sampling"))
+    if (row := _first_unequal(expected.prompt_logprobs, got.prompt_logprobs)) is not None:
+        found.append(Mismatch(prompt, row, "sampling"))
     return min(found, key=lambda difference: difference.position, default=None)
 
 

@@ -1,6 +1,5 @@
 """A record of generations that anyone with the weights can check. docs/receipts.md gives the format."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -10,10 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from samebits.engine.llm import LLM
-from samebits.engine.request import Settings
 from samebits.engine.results import Generation
+from samebits.engine.settings import Settings
 from samebits.errors import InvalidArgument
 from samebits.files.replacing import replacing
+from samebits.text.conversation import Conversation
+from samebits.text.grammars import llguidance_version
 
 FORMAT = "samebits-receipt"
 FORMAT_VERSION = 2
@@ -21,6 +22,8 @@ FORMAT_VERSION = 2
 RUNNING_HASH_DIGITS = 16
 _SINCE_FORMAT_2 = {"commit", "tokenizer", "tokenizer_commit", "tokenizer_sha256"}
 _SINCE_FORMAT_2 |= {"prompt_text", "text", "logprobs", "sampled_logprobs"}
+_OPTIONAL = {"stop_string", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"}
+_OPTIONAL |= {"conversation", "llguidance_version"}
 # These say who saved a config, and change when it is merely saved again.
 _BOOKKEEPING = ("_name_or_path", "transformers_version")
 _INNER_CONFIGS = ("text_config", "vision_config")
@@ -43,7 +46,7 @@ def config_sha256(llm: LLM, format_version: int = FORMAT_VERSION) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """What a receipt says of one generation. In format 1, the last four are None."""
+    """What a receipt says of one generation. In format 1, all from `logprobs` on are None."""
 
     settings: Settings
     prompt_tokens: list[int]
@@ -56,6 +59,14 @@ class Record:
     prompt_text: str | None = None
     """All that the model was given, with the chat template's part. None without a tokenizer."""
     text: str | None = None
+    stop_string: str | None = None
+    """A file has this and the following only if they are not None."""
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    conversation: Conversation | None = None
+    llguidance_version: str | None = None
+    """It made the masks of a schema or a grammar."""
 
     @classmethod
     def of(cls, llm: LLM, generation: Generation) -> Self:
@@ -72,7 +83,24 @@ class Record:
             generation.sampled_logprobs,
             llm._prompt_text(generation.prompt_tokens),
             generation.text,
+            generation.stop_string,
+            generation.top_logprobs,
+            generation.prompt_logprobs,
+            generation.prompt_top_logprobs,
+            generation.conversation,
+            llguidance_version() if generation.settings.is_constrained else None,
         )
+
+    def fields(self) -> dict[str, Any]:
+        """As JSON has them."""
+        fields = {
+            key: value for key, value in vars(self).items() if value is not None or key not in _OPTIONAL
+        }
+        fields["settings"] = self.settings.fields()
+        for key in fields.keys() & {"top_logprobs", "prompt_top_logprobs"}:
+            fields[key] = [list(map(list, likeliest.items())) for likeliest in fields[key]]
+        conversation = fields.pop("conversation", None)
+        return fields | (conversation.fields() if conversation else {})
 
 
 @dataclass(frozen=True)
@@ -131,10 +159,7 @@ class Receipt:
 
     def fields(self) -> dict[str, Any]:
         """As a file has them. A lone generation's are at the top."""
-        records = [
-            self._in_format(vars(record) | {"settings": dataclasses.asdict(record.settings)})
-            for record in self.generations
-        ]
+        records = [self._in_format(record.fields()) for record in self.generations]
         own = {"format": FORMAT, "format_version": self.format_version} | self._in_format(vars(self))
         del own["generations"]
         return own | (records[0] if len(records) == 1 else {"generations": records})

@@ -1,6 +1,7 @@
 """Reads and checks the files of receipts, in every format that a release has written."""
 
 import dataclasses
+import datetime
 import json
 import os
 import re
@@ -8,17 +9,28 @@ import reprlib
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from samebits import _native
 from samebits.audit.receipt import FORMAT, FORMAT_VERSION, RUNNING_HASH_DIGITS, Receipt, Record
-from samebits.engine.request import MAX_COUNT, Settings, whole_number
+from samebits.engine.checks import MAX_COUNT, whole_number
+from samebits.engine.settings import Settings
 from samebits.errors import InvalidArgument, naming
 from samebits.files.reading import read_rest
 from samebits.one_line import one_line
+from samebits.text.conversation import Conversation
 
 _MAX_BYTES = 1_000_000_000
-_LABELS = ("index", "line", "id")
+_LABELS = ("index", "line", "id", "sample")
+_FOR_EACH_TOKEN = ("running_hashes", "logprobs", "sampled_logprobs", "top_logprobs")
 _VALUE_START = re.compile(r"\S")
 
 _Item = TypeVar("_Item")
@@ -37,13 +49,23 @@ def _name(value: object) -> str:
 _Name = Annotated[Any, BeforeValidator(_name)]  # A path need not be UTF-8, which pydantic's own strings are.
 
 
+def _by_token(pairs: list[tuple[int, float]]) -> dict[int, float]:
+    if len(by_token := dict(pairs)) < len(pairs):
+        raise ValueError("a token is repeated")
+    return by_token
+
+
+_Pair = Annotated[tuple[int, float], Field(strict=False)]  # From a list.
+_Likeliest = Annotated[list[Annotated[list[_Pair], AfterValidator(_by_token)]], Field(fail_fast=True)]
+
+
 class _Strict(BaseModel):
     """An unknown key would be a claim that nothing checks."""
 
     model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
 
 
-class _Settings(_Strict):
+class _Settings1(_Strict):
     max_tokens: int
     temperature: float
     top_k: int
@@ -52,8 +74,24 @@ class _Settings(_Strict):
     stop_tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
+class _Settings2(_Settings1):
+    """Settings checks the values, and has the defaults."""
+
+    min_p: Any = None
+    repetition_penalty: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    logit_bias: Any = None
+    stop: Any = None
+    json_schema: Any = None
+    grammar: Any = None
+    shown_tokens: Any = None
+    top_logprobs: Any = None
+    prompt_logprobs: Any = None
+
+
 class _Record1(_Strict):
-    settings: _Settings
+    settings: _Settings1
     prompt_tokens: _Ids
     tokens: _Ids
     finish: Literal["stop_token", "max_tokens", "context_limit"]
@@ -63,16 +101,27 @@ class _Record1(_Strict):
     @model_validator(mode="after")
     def _one_for_each_token(self) -> Self:
         for key, values in self:
-            if key in ("running_hashes", "logprobs", "sampled_logprobs") and len(values) != len(self.tokens):
+            if key in _FOR_EACH_TOKEN and values is not None and len(values) != len(self.tokens):
                 raise ValueError(f"it has {len(self.tokens)} tokens, but {len(values)} {key}")
         return self
 
 
 class _Record2(_Record1):
+    settings: _Settings2
+    finish: Literal["stop_token", "stop_string", "max_tokens", "context_limit"]  # type: ignore[assignment]
     logprobs: _List[float]
     sampled_logprobs: _List[float]
     prompt_text: str | None
     text: str | None
+    stop_string: str | None = None
+    top_logprobs: _Likeliest | None = None
+    prompt_logprobs: Annotated[list[float], Field(fail_fast=True)] | None = None
+    prompt_top_logprobs: _Likeliest | None = None
+    llguidance_version: str | None = None
+    messages: Any = None
+    tools: Any = None
+    template_options: Any = None
+    date: Annotated[str, AfterValidator(datetime.date.fromisoformat)] | None = None
 
 
 class _Model1(_Strict):
@@ -107,6 +156,12 @@ def _checked(kind: type[_Strict], value: object) -> dict[str, Any]:
         ) from None
 
 
+def _record(own: dict[str, Any]) -> Record:
+    own["settings"] = Settings(**{key: value for key, value in own["settings"] if value is not None})
+    chat = [own.pop(key, None) for key in ("messages", "tools", "template_options", "date")]
+    return Record(**own, conversation=None if chat == [None] * 4 else Conversation.of(*chat))
+
+
 def _parse(fields: dict[str, Any], version: int) -> Receipt:
     model_kind, record_kind = _FORMATS[version]
     if "generations" not in fields:
@@ -117,9 +172,7 @@ def _parse(fields: dict[str, Any], version: int) -> Receipt:
         raise InvalidArgument("it has no list of generations")
     for index, value in enumerate(listed):
         with naming(f"generation {index}" if len(listed) > 1 else None):
-            own = _checked(record_kind, value)
-            own["settings"] = Settings(**dict(own["settings"]))
-            records.append(record := Record(**own))
+            records.append(record := _record(_checked(record_kind, value)))
             if {record.text is None, record.prompt_text is None} != {model.get("tokenizer_sha256") is None}:
                 raise InvalidArgument("it must have both texts and a tokenizer_sha256, or none of the three")
     return Receipt(**model, generations=records, format_version=version)

@@ -1,8 +1,5 @@
 """Checks a receipt by one teacher-forced pass."""
 
-import itertools
-import math
-import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +7,17 @@ from pathlib import Path
 
 from samebits import _native
 from samebits.audit.receipt import Receipt, Record, config_sha256
+from samebits.audit.record_checks import (
+    conversation_difference,
+    requested_difference,
+    text_difference,
+    token_difference,
+)
+from samebits.engine.jobs import forcing_job
 from samebits.engine.llm import LLM, choose_gpu
 from samebits.errors import InvalidArgument, naming
 from samebits.files.hub import ModelName, Source, locate
+from samebits.text.grammars import llguidance_version
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Difference:
     position: int
     """The index in `tokens` of the first one that is not confirmed."""
     kind: str
-    """What differs there: "logits", "token", "logprob", "finish" or "text"."""
+    """What differs there: "logits", "token", "logprob", "finish", "text" or "messages"."""
     message: str
 
 
@@ -136,53 +141,17 @@ def _check_model(receipt: Receipt, llm: LLM) -> None:
         raise InvalidArgument(f"{llm.tokenizer_source.name} has {has}, so the text cannot be confirmed")
 
 
-def _is_same_float(claimed: list[float] | None, true: list[float], position: int) -> bool:
-    """They are f32s. The tolerance is far below their spacing, and only allows for how JSON was parsed."""
-    return claimed is None or math.isclose(claimed[position], true[position], rel_tol=1e-12)
-
-
-def _first_difference(
-    record: Record, completion: _native.Completion, context_limit: int
-) -> tuple[int, str, str] | None:
-    """Its position, kind and cause."""
-    hashes, choices, settings = completion.running_hashes, completion.choices, record.settings
-    logprobs = [
-        (record.logprobs, completion.logprobs),
-        (record.sampled_logprobs, completion.sampled_logprobs),
-    ]
-    finish = None
-    for position, (token, digest) in enumerate(zip(record.tokens, record.running_hashes, strict=True)):
-        if finish:
-            return position, "finish", f"the receipt goes on, but these settings have ended it by {finish}"
-        if not hashes[position].startswith(digest):
-            suspects = "the hash was edited" if position else "the prompt or the hash was edited"
-            return position, "logits", f"the logits differ: {suspects}, or other arithmetic made them"
-        if choices[position] != token:
-            cause = f"the receipt has token {token}, but the model chooses {choices[position]}"
-            return position, "token", f"{cause}: the token or the sampling settings were edited"
-        if not all(_is_same_float(claimed, true, position) for claimed, true in logprobs):
-            return position, "logprob", "a log-probability differs: it or the sampling settings were edited"
-        if token in settings.stop_tokens:
-            finish = "stop_token"
-        elif position + 1 == settings.max_tokens:
-            finish = "max_tokens"
-        elif len(record.prompt_tokens) + position == context_limit:
-            finish = "context_limit"
-    last = len(record.tokens) - 1
-    if finish != record.finish:
-        truth = f"end it by {finish}" if finish else "go on"
-        return last, "finish", f"the receipt ends by {record.finish}, but these settings {truth}"
-    if completion.logits_sha256 != record.logits_sha256:
-        return last, "logits", "logits_sha256 is not the hash of the logits up to here: it was edited"
-    return None
-
-
-def _text_difference(record: Record, prompt: str | None, text: str | None) -> tuple[int, str, str] | None:
-    for key, claimed, true in (("prompt_text", record.prompt_text, prompt), ("text", record.text, text)):
-        if claimed is not None and claimed != true:
-            same = len(list(itertools.takewhile(bool, map(operator.eq, claimed, true or ""))))
-            return 0, "text", f"{key} is not what the tokens say, from character {same} on: it was edited"
-    return None
+def _check_masks(record: Record, kind: str) -> None:
+    """Another version may allow other tokens, so a difference in the draw then proves nothing."""
+    is_other = record.settings.is_constrained and record.llguidance_version not in (
+        None,
+        llguidance_version(),
+    )
+    if is_other and kind in ("token", "logprob"):
+        raise InvalidArgument(
+            f"it is not confirmed with llguidance {llguidance_version()}, but was made with "
+            f"{record.llguidance_version!r:.40}: install that version to judge it"
+        )
 
 
 def replay(
@@ -209,29 +178,33 @@ def replay(
 
     records, info = receipt.generations, model.info
     names = [f"generation {index}" if len(records) > 1 else None for index in range(len(records))]
-    requests = []
+    jobs = []
     for name, record in zip(names, records, strict=True):
         with naming(name):
             prompt = model._input(record.prompt_tokens, info.context_limit, "prompt_tokens")
             # A token outside the vocabulary differs from any choice, so its stand-in is never judged.
             forced = [token if 0 <= token < info.vocabulary else 0 for token in record.tokens]
             forced = forced[: info.context_limit + 1 - len(prompt)]
-            requests.append(
-                model._forcing(prompt, forced, record.settings, model._recording(hash_logits=True))
-            )
+            recording = model._recording(hash_logits=True)
+            jobs.append(forcing_job(model, name, prompt, forced, record.settings, recording))
 
     differences, prompts, texts = [], [], []
-    for index, completion in enumerate(model._batcher.complete(requests)):
+    for index, completion in enumerate(model._batcher.complete(model._checked(jobs))):
         record, name = records[index], names[index]
-        found, prompt_text, text = _first_difference(record, completion, info.context_limit), None, None
-        if not found:
-            prompt_text = model._prompt_text(record.prompt_tokens)
-            text = model._text(record.prompt_tokens, record.tokens, record.finish)
-            found = _text_difference(record, prompt_text, text)
+        answer = model._answer(record.prompt_tokens, completion.tokens, record.settings)
+        prompt_text, text = model._prompt_text(record.prompt_tokens), answer.text
+        found = (
+            conversation_difference(record, model)
+            or token_difference(record, completion, answer, info.context_limit)
+            or requested_difference(record, completion)
+            or text_difference(record, prompt_text, answer)
+        )
         if found:
             position, kind, cause = found
+            with naming(name):
+                _check_masks(record, kind)
             place = f"position {position} of tokens ({len(record.prompt_tokens) + position} with the prompt)"
-            where = ", ".join(filter(None, [name, None if kind == "text" else place]))
+            where = ", ".join(filter(None, [name, None if kind in ("text", "messages") else place]))
             differences.append(Difference(index, position, kind, f"{where}: {cause}" if where else cause))
         prompts.append(None if found else prompt_text)
         texts.append(None if found else text)

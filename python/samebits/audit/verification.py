@@ -10,9 +10,9 @@ from typing import Literal
 from samebits import _native
 from samebits.audit.first_difference import Answer, Mismatch, first_difference
 from samebits.audit.verify_modes import Mode, Run, cpu_mode, other_modes, qsa_budget, solo_mode
-from samebits.audit.verify_prompts import COUNT, Prompt, seeded_prompts
+from samebits.audit.verify_prompts import COUNT, Prompt, seeded_prompts, with_other_settings
+from samebits.engine.checks import whole_number
 from samebits.engine.llm import CPU_PROFILE, LLM
-from samebits.engine.request import whole_number
 from samebits.errors import InvalidArgument
 
 DEFAULT_PROMPT_TOKENS = 24
@@ -33,6 +33,8 @@ class ModeResult:
     difference: Mismatch | None = None
     traced: bool = False
     """Whether the difference came back in a second run that hashed every layer."""
+    settings_sha256: str | None = None
+    """Of the tokens and log-probabilities of the 4 further prompts, which the other hashes leave out."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,14 @@ def verify(
     cpu_prompts: int = COUNT,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Verification:
-    """Runs 32 seeded prompts solo, and then in every other way that the engine has.
+    """Runs 32 seeded prompts, and 4 with all other settings, solo and in every way that the engine has.
 
     Args:
         prompt_tokens: The length of the longest prompt. By default 24, or past a small QSA budget.
         max_tokens: The length of the longest answer.
         draft_model: The model itself by default, so that drafts are accepted.
         cpu_model: The same weights on the CPU, to hold a GPU to.
-        cpu_prompts: How many of the prompts `cpu_model` runs.
+        cpu_prompts: How many of the 32 prompts `cpu_model` runs. With all of them, it runs the 4 too.
         on_progress: Called with the tokens generated so far, and their total.
     """
     max_tokens = whole_number("max_tokens", max_tokens, 1)
@@ -79,9 +81,10 @@ def verify(
     prompts = seeded_prompts(
         llm.info, prompt_tokens, max_tokens, seed, lambda prompt: _answer_to(llm, prompt)
     )
+    prompts += with_other_settings(prompts, llm.info.vocabulary, seed)
     modes = [solo_mode(llm, prompts), *other_modes(llm, draft_model or llm, prompts)]
     if cpu_model and cpu_prompts:
-        modes.append(cpu_mode(cpu_model, prompts, cpu_prompts))
+        modes.append(cpu_mode(cpu_model, prompts, cpu_prompts if cpu_prompts < COUNT else None))
 
     comparison = _Comparison(prompts, modes, on_progress)
     results = [comparison.judge(mode) for mode in modes]
@@ -117,12 +120,17 @@ def _left_out(llm: LLM, compares_devices: bool) -> list[ModeResult]:
 
 
 def _request(prompt: Prompt, forced: list[int], record_blocks: bool = False) -> _native.Request:
+    masks = _native.TokenMasks()
+    for mask in prompt.masks:
+        masks.put(mask)
     return _native.Request(
         prompt.tokens,
         forced=forced,
         max_tokens=prompt.max_tokens,
         sampling=prompt.sampling,
         record_blocks=record_blocks,
+        masks=masks if prompt.masks else None,
+        **prompt.options,
     )
 
 
@@ -145,6 +153,10 @@ def _answers(run: Run) -> list[Answer]:
 
 def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _spelled(answer: Answer) -> str:
+    return json.dumps(answer.tokens) + b"".join(answer.logprobs + answer.prompt_logprobs).hex()
 
 
 class _Comparison:
@@ -180,13 +192,15 @@ class _Comparison:
         status: Literal["baseline", "same", "not_exercised"] = (
             "baseline" if mode is self._solo else "same" if exercised else "not_exercised"
         )
+        basic, others = answers[:COUNT], answers[COUNT:]
         return ModeResult(
             name=mode.name,
             status="differs" if difference else status,
             evidence=evidence,
-            prompts=len(answers),
-            tokens_sha256=_sha256(json.dumps([answer.tokens for answer in answers])),
-            logits_sha256=_sha256("".join(answer.logits_sha256 for answer in answers)),
+            prompts=len(basic),
+            tokens_sha256=_sha256(json.dumps([answer.tokens for answer in basic])),
+            logits_sha256=_sha256("".join(answer.logits_sha256 for answer in basic)),
+            settings_sha256=_sha256("".join(map(_spelled, others))) if others else None,
             difference=traced or difference,
             traced=traced is not None,
         )

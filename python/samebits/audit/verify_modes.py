@@ -35,7 +35,8 @@ class Mode:
     evidence: Callable[[Run], Evidence]
     teacher_forced: bool = False
     record_blocks: bool = False
-    prompts: int = COUNT
+    prompts: int | None = None
+    """How many it runs, if not all."""
 
 
 def _streams(wanted: int) -> Callable[[Run], Evidence]:
@@ -131,7 +132,7 @@ def solo_mode(llm: LLM, prompts: list[Prompt]) -> Mode:
     return Mode("solo", llm, _plain_options(prompts) | {"max_streams": 1}, _streams(1))
 
 
-def cpu_mode(llm: LLM, prompts: list[Prompt], count: int) -> Mode:
+def cpu_mode(llm: LLM, prompts: list[Prompt], count: int | None) -> Mode:
     def evidence(run: Run) -> Evidence:
         ops = len(run.stats.variants)
         return ops > 0, f"the twins of {ops} ops"

@@ -1,8 +1,10 @@
 """The requests that `verify` runs: few tokens, arranged to reach every part of the engine."""
 
+import hashlib
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from samebits import _native
 
@@ -20,6 +22,10 @@ class Prompt:
     tokens: list[int]
     max_tokens: int
     sampling: _native.Sampling
+    masks: Sequence[bytes] = ()
+    """For each token of the answer, as a schema would give them."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Of the engine's request."""
 
     @property
     def length(self) -> int:
@@ -83,3 +89,26 @@ def seeded_prompts(
             quote = [last, *right, (following + 1) % vocabulary, last]
             prompts[index] = replace(probe, tokens=probe.tokens[: -len(quote)] + quote)
     return prompts
+
+
+def with_other_settings(prompts: list[Prompt], vocabulary: int, seed: int) -> list[Prompt]:
+    """Some of those prompts again, with the settings that they leave out."""
+    first, single, repetitive, _, prefixed, *_ = prompts
+    penalties: dict[str, Any] = {
+        "repetition_penalty": 1.3,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.25,
+    }
+    # It makes the answer repeat the prompt's token, so that drafts are accepted while the penalties grow.
+    bias = {repetitive.tokens[-1]: 30.0}
+    size = -(-vocabulary // 32) * 4
+    masks = [hashlib.shake_128(f"{seed} {row}".encode()).digest(size) for row in range(single.max_tokens)]
+    drawn = _native.Sampling(temperature=0.9, min_p=0.1, top_k=50, seed=seed, **penalties)
+    return [
+        replace(
+            repetitive, sampling=_native.Sampling(temperature=1, seed=seed, logit_bias=bias, **penalties)
+        ),
+        replace(first, sampling=drawn, options={"top_logprobs": 5}),  # Another sample, on the same pages.
+        replace(prefixed, options={"top_logprobs": 2, "score_prompt": True, "cache_salt": "another"}),
+        replace(single, sampling=drawn, masks=masks),
+    ]

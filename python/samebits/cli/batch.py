@@ -8,9 +8,11 @@ from samebits.audit.receipt import Receipt
 from samebits.cli.answer import Answer
 from samebits.cli.journal import Journal
 from samebits.cli.prompts import Entry
+from samebits.engine.jobs import prompt_of
 from samebits.engine.llm import LLM
-from samebits.engine.request import Request, Settings, fresh_seed
+from samebits.engine.request import Request
 from samebits.engine.results import Generation
+from samebits.engine.settings import Settings, fresh_seed, sample_seed
 from samebits.errors import InvalidArgument, naming
 
 
@@ -58,7 +60,6 @@ class Batch:
         self._llm.generate(
             list(map(self._request, self._waiting)),
             **dataclasses.asdict(self._defaults),
-            raw=self._arguments.raw,
             date=self._arguments.date,
             on_text=on_text,
             on_result=report,
@@ -93,24 +94,22 @@ class Batch:
 
     def _request(self, index: int) -> Request:
         request = self.entries[index].request
-        return (
-            dataclasses.replace(request, seed=self._first_seed + index)
-            if self._draws_seed(index)
-            else request
+        if self._draws_seed(index):
+            return dataclasses.replace(request, seed=self._first_seed + index)
+        seed = self._defaults.seed if request.seed is None else request.seed
+        return dataclasses.replace(
+            request, seed=sample_seed(seed, self.entries[index].labels.get("sample", 0))
         )
 
     def _resume(self, index: int, receipt: Receipt) -> None:
         from samebits.audit.receipt_file import is_same_model
 
         request, [record] = self._request(index), receipt.generations
-        prompt = request.prompt
-        if isinstance(prompt, str):
-            with naming(request.name):
-                raw = self._arguments.raw if request.raw is None else request.raw
-                prompt = self._llm._encode_prompt(prompt, raw, date=self._arguments.date)
+        with naming(request.name):
+            prompt = prompt_of(self._llm, request, self._arguments.date)
         checks = {
             "another model": is_same_model(receipt, Receipt.of_records(self._llm, [])),
-            "another prompt": record.prompt_tokens == list(prompt),
+            "another prompt": (record.prompt_tokens, record.conversation) == prompt,
             "other settings": record.settings == request.settings(self._defaults),
         }
         for cause, holds in checks.items():

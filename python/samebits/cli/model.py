@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from samebits import _native
-from samebits.engine.llm import CPU_PROFILE, LLM, NGRAM, choose_gpu
+from samebits.engine.llm import CPU_PROFILE, DEFAULT_DRAFT_TOKENS, LLM, NGRAM, choose_gpu
 from samebits.errors import naming
 from samebits.files.hub import ModelName, locate
 
@@ -42,6 +42,20 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a supported GPU if there is one"
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the engine's options, which change no bit").add_argument
+    add("--streams", type=positive, metavar="N", help="the most prompts in a step, up to 512")
+    add("--chunk", type=positive, metavar="N", help="the most tokens in a step")
+    add("--cache-tokens", type=positive, metavar="N", help="room in the cache (default: it grows)")
+    add("--draft", metavar=f"{NGRAM}|MODEL", help="guess tokens ahead, by look-up or with a smaller model")
+    add("--draft-tokens", type=positive, metavar="N", help=f"how many (default: {DEFAULT_DRAFT_TOKENS})")
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("streams", "chunk", "cache_tokens", "draft", "draft_tokens")
+    return {name: getattr(arguments, name) for name in names}
 
 
 def note(text: str) -> None:
@@ -102,5 +116,5 @@ def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]
         note("each layer was read from its files for each step, to save memory")
     if facts["profile"] != CPU_PROFILE:
         note(f"arithmetic profile {facts['profile']}: a CPU or an H100 gives other bits")
-    if facts["gpu"]:
+    if facts["gpu"] and variants:
         note("kernels: " + "; ".join(f"{op} {', '.join(names)}" for op, names in variants.items()))

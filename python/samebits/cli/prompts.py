@@ -9,22 +9,35 @@ from typing import Any
 
 from samebits.cli.files import name_of, read_text
 from samebits.cli.model import note
-from samebits.cli.prompt_keys import KEYS, PROMPT_KEYS, refuse_misspelling, refuse_unsupported
-from samebits.engine.request import SETTING_NAMES, Request, Settings, is_one_sequence, token_ids
+from samebits.cli.prompt_keys import KEYS, OPTION_KEYS, PROMPT_KEYS, refuse_misspelling, refuse_unsupported
+from samebits.engine.checks import is_one_sequence, token_ids
+from samebits.engine.request import Request
+from samebits.engine.settings import Settings
 from samebits.errors import InvalidArgument, naming
 from samebits.one_line import one_line
+from samebits.text.conversation import Conversation
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"')
 _LIST_START = re.compile(r"\s*+(\[).*")
 _VALUE_START = re.compile(r"\S")
+# Where one of these is empty, it overrides the command's option with nothing.
+_EMPTY: dict[str, object] = {
+    "stop_tokens": [],
+    "stop": [],
+    "shown_tokens": [],
+    "tools": [],
+    "logit_bias": {},
+    "template_options": {},
+}
+_DEFAULTS = Settings()
 
 
 @dataclass(frozen=True)
 class Entry:
     request: Request
     labels: dict[str, Any]
-    """Its `line` and any `id`, to repeat beside the result."""
+    """Its `line`, any `id` and any `sample`, to repeat beside the result."""
 
 
 def read_prompts(path: Path) -> list[Entry]:
@@ -104,26 +117,34 @@ def _refuse_unwritable(label: object) -> None:
 
 
 def _request(fields: dict[str, Any], name: str) -> Request:
+    if not isinstance(raw := fields.get("raw"), bool | None):
+        raise InvalidArgument(f"raw must be true or false, not {json.dumps(raw):.40}")
+    options = {key: _option(key, fields[key]) for key in OPTION_KEYS if key in fields}
+    request = Request(_prompt(fields), **options, raw=raw, name=name)
+    request.settings(_DEFAULTS)  # Refuses a bad one before the model is loaded.
+    return request
+
+
+def _prompt(fields: dict[str, Any]) -> Any:
+    fields = fields | {"messages": fields.get("messages") or None}
     given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
     if len(given) != 1:
         keys = given or [key for key, value in fields.items() if value is not None]
         found = ", ".join(map(json.dumps, keys)) or "no values"
         raise InvalidArgument(f"it must have one of {', '.join(PROMPT_KEYS)}, but has {one_line(found)}")
-    prompt = fields[given[0]]
-    if given[0] == "prompt" and not isinstance(prompt, str | list):
+    key, prompt = given[0], fields[given[0]]
+    if key == "messages":
+        return Conversation.of(prompt).messages
+    if key == "prompt" and isinstance(prompt, str):
+        return prompt
+    if key == "prompt" and not isinstance(prompt, list):
         raise InvalidArgument(f"a prompt must be text or a list of token ids, not {json.dumps(prompt):.40}")
     # Millions of ids are not checked one by one, only to be refused for their number.
-    all_whole = isinstance(prompt, list) and set(map(type, prompt)) == {int}
-    if not all_whole and (given[0] != "prompt" or isinstance(prompt, list)):
-        prompt = token_ids(given[0], prompt)
-    if not isinstance(raw := fields.get("raw"), bool | None):
-        raise InvalidArgument(f"raw must be true or false, not {json.dumps(raw):.40}")
-    # A table with empty cells is exported with its whole numbers as 5.0.
-    settings = {key: _whole_if_exact(fields.get(key)) for key in SETTING_NAMES}
-    request = Request(prompt, **settings, raw=raw, name=name)
-    request.settings(Settings())  # Refuses a bad one before the model is loaded.
-    return request
+    return prompt if isinstance(prompt, list) and set(map(type, prompt)) == {int} else token_ids(key, prompt)
 
 
-def _whole_if_exact(value: Any) -> Any:
+def _option(key: str, value: Any) -> Any:
+    """A table with empty cells is exported with "" in them, and with its whole numbers as 5.0."""
+    if value in ("", [], {}):
+        return value if value == _EMPTY.get(key) else None
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

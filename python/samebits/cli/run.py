@@ -14,11 +14,18 @@ from samebits.cli.answer import Answer
 from samebits.cli.batch import Batch
 from samebits.cli.files import STDIN
 from samebits.cli.journal import Journal, open_journal
-from samebits.cli.model import add_model_arguments, load_model, note, positive
+from samebits.cli.model import (
+    add_engine_arguments,
+    add_model_arguments,
+    engine_options,
+    load_model,
+    note,
+)
 from samebits.cli.prompts import Entry, read_prompts
 from samebits.cli.run_output import BatchOutput, SingleOutput
-from samebits.engine.llm import DEFAULT_DRAFT_TOKENS, LLM, NGRAM
-from samebits.engine.request import Request, Settings
+from samebits.cli.run_settings import add_settings, files_of, samples_of, settings_of
+from samebits.engine.llm import LLM
+from samebits.engine.request import Request
 from samebits.errors import Error, InvalidArgument
 from samebits.files.replacing import check_writable
 
@@ -48,37 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model_arguments(parser)
 
-    add = parser.add_argument_group("settings, which a line of JSON may override").add_argument
-    add("--max-tokens", type=positive, default=64, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps all")
-    add("--top-p", type=float, default=1, metavar="P", help="default: 1, which keeps all")
-    add("--seed", type=int, metavar="N", help="the same for every prompt (default: each draws its own)")
-    add("--ignore-eos", action="store_true", help="do not stop at the model's end-of-sequence tokens")
+    add_settings(parser)
 
-    add = parser.add_argument_group("the engine's options, which change no bit").add_argument
-    add("--streams", type=positive, metavar="N", help="the most prompts in a step, up to 512")
-    add("--chunk", type=positive, metavar="N", help="the most tokens in a step")
-    add("--cache-tokens", type=positive, metavar="N", help="room in the cache (default: it grows)")
-    add("--draft", metavar=f"{NGRAM}|MODEL", help="guess tokens ahead, by look-up or with a smaller model")
-    add("--draft-tokens", type=positive, metavar="N", help=f"how many (default: {DEFAULT_DRAFT_TOKENS})")
+    add_engine_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings = Settings(
-        max_tokens=arguments.max_tokens,
-        temperature=arguments.temperature,
-        top_k=arguments.top_k,
-        top_p=arguments.top_p,
-        seed=arguments.seed or 0,
-    )
+    settings = settings_of(arguments)
     entries = read_prompts(arguments.prompts) if arguments.prompts else [Entry(Request(arguments.prompt), {})]
+    entries = samples_of(entries, arguments)
     _refuse_overwriting(arguments)
     if arguments.receipt:
         check_writable(arguments.receipt)
     with open_journal(arguments.out) if arguments.out else contextlib.nullcontext() as journal:
-        options = ("streams", "chunk", "cache_tokens", "draft", "draft_tokens")
-        llm = load_model(arguments, **{name: getattr(arguments, name) for name in options})
+        llm = load_model(arguments, **engine_options(arguments))
         if arguments.receipt or journal:
             llm.weights_sha256()  # It is kept, whatever then happens to the files.
         settings = dataclasses.replace(settings, stop_tokens=[] if arguments.ignore_eos else llm.stop_tokens)
@@ -87,12 +77,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _refuse_overwriting(arguments: argparse.Namespace) -> None:
-    paths = {
-        name: path
-        for name in ("prompts", "out", "receipt")
-        if (path := getattr(arguments, name)) not in (None, STDIN)
-    }
-    for (first, one), (second, other) in itertools.combinations(paths.items(), 2):
+    paths = files_of(arguments) | {name: getattr(arguments, name) for name in ("prompts", "out", "receipt")}
+    given = [(name.replace("_", "-"), path) for name, path in paths.items() if path not in (None, STDIN)]
+    for (first, one), (second, other) in itertools.combinations(given, 2):
+        if second not in ("out", "receipt"):
+            continue
         exist = one.exists() and other.exists()
         if one.samefile(other) if exist else os.path.realpath(one) == os.path.realpath(other):
             raise InvalidArgument(f"--{second} would overwrite the file of --{first}, {one}")
@@ -100,7 +89,7 @@ def _refuse_overwriting(arguments: argparse.Namespace) -> None:
 
 def _run(llm: LLM, arguments: argparse.Namespace, batch: Batch, journal: Journal | None) -> None:
     """Whatever stops it, the finished answers reach their files first, and then stdout."""
-    output = (BatchOutput if arguments.prompts else SingleOutput)(llm, arguments, batch.entries)
+    output = (BatchOutput if batch.entries[0].labels else SingleOutput)(llm, arguments, batch.entries)
     failures: list[BaseException] = []
     start = time.perf_counter()
     try:

@@ -2,7 +2,6 @@
 
 import abc
 import argparse
-import dataclasses
 import json
 import sys
 from collections.abc import Collection, Iterator
@@ -16,9 +15,11 @@ from samebits.cli.terminal import for_stdout
 from samebits.engine.llm import LLM
 
 _KEYS = ("tokens", "text", "finish", "logits_sha256", "prompt_tokens")
+_ON_REQUEST = ("stop_string", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
 _COUNTS = ("reused_tokens", "drafted_tokens", "accepted_tokens")
 _ENDINGS = {
     "stop_token": "",
+    "stop_string": "; stopped by a stop string",
     "max_tokens": "; stopped by --max-tokens",
     "context_limit": "; stopped by the model's context limit",
 }
@@ -28,6 +29,18 @@ def _counts(results: Collection[Answer]) -> dict[str, Any]:
     counts = {name: sum(getattr(result, name) for result in results) for name in _COUNTS}
     drafted = counts["drafted_tokens"]
     return counts | {"acceptance": counts["accepted_tokens"] / drafted if drafted else None}
+
+
+def _table(columns: dict[str, list[Any] | None]) -> list[str]:
+    """Of the columns that are there. Nine digits name an f32 exactly."""
+
+    def cell(value: int | float | dict[int, float]) -> str:
+        if isinstance(value, dict):
+            return " ".join(f"{token}:{logprob:.9g}" for token, logprob in value.items())
+        return f"{value:.9g}"
+
+    given = {name: values for name, values in columns.items() if values is not None}
+    return ["\t".join(given), *("\t".join(map(cell, row)) for row in zip(*given.values(), strict=True))]
 
 
 class Output(abc.ABC):
@@ -45,25 +58,38 @@ class Output(abc.ABC):
         """Takes the generations that finished, by index and in order."""
 
     def _fields(self, result: Answer) -> dict[str, Any]:
-        keys = (*_KEYS, "logprobs", "sampled_logprobs") if self._arguments.logprobs else _KEYS
-        fields = {key: getattr(result.record, key) for key in keys}
+        keys = (*_KEYS, "logprobs", "sampled_logprobs") if self._reports_logprobs(result) else _KEYS
+        recorded = result.record.fields()
+        fields = {key: recorded[key] for key in (*keys, *_ON_REQUEST) if key in recorded}
         times = {"prompt_seconds": result.prompt_seconds, "tokens_per_second": result.tokens_per_second}
-        return fields | times | {"settings": dataclasses.asdict(result.record.settings)} | _counts([result])
+        return fields | times | {"settings": recorded["settings"]} | _counts([result])
 
     def _print_json(self, fields: dict[str, Any]) -> None:
         print(json.dumps(fields | {"variants": self._llm.stats().variants} | model_facts(self._llm)))
 
+    def _reports_logprobs(self, result: Answer) -> bool:
+        return bool(self._arguments.logprobs or result.record.settings.top_logprobs)
+
     def _logprob_lines(self, result: Answer) -> list[str]:
-        if not self._arguments.logprobs:
-            return []
-        rows = zip(
-            result.record.tokens,
-            result.record.logprobs or (),
-            result.record.sampled_logprobs or (),
-            strict=True,
-        )
-        # Nine digits name an f32 exactly.
-        return ["token\tlogprob\tsampled_logprob", *("{}\t{:.9g}\t{:.9g}".format(*row) for row in rows)]
+        record, lines = result.record, []
+        if record.prompt_logprobs is not None:
+            lines += _table(
+                {
+                    "prompt_token": record.prompt_tokens[1:],
+                    "logprob": record.prompt_logprobs,
+                    "top_logprobs": record.prompt_top_logprobs,
+                }
+            )
+        if self._reports_logprobs(result):
+            lines += _table(
+                {
+                    "token": record.tokens,
+                    "logprob": record.logprobs,
+                    "sampled_logprob": record.sampled_logprobs,
+                    "top_logprobs": record.top_logprobs,
+                }
+            )
+        return lines
 
     def _note_summary(self, summary: str, results: Collection[Answer]) -> None:
         note_what_ran(self._llm, self._arguments.device, self._llm.stats().variants)
@@ -148,9 +174,10 @@ class BatchOutput(Output):
             if index >= self._printed:
                 self._print_answer(index, result)
         prompt_tokens = sum(len(result.record.prompt_tokens) for result in made)
+        unit = "samples" if any("sample" in entry.labels for entry in self._entries) else "prompts"
         earlier = f" ({len(results) - len(made)} of them earlier)" if len(made) < len(results) else ""
         self._note_summary(
-            f"{len(results)} of {len(self._entries)} prompts{earlier} in {seconds:.2f} s: "
+            f"{len(results)} of {len(self._entries)} {unit}{earlier} in {seconds:.2f} s: "
             f"{prompt_tokens} prompt tokens ({_counts(results.values())['reused_tokens']} reused), "
             f"{generated} generated at {generated / seconds:.1f} tokens/s",
             results.values(),

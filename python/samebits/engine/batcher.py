@@ -3,9 +3,11 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from samebits import _native
+from samebits.engine.guides import GuidedMailbox
+from samebits.engine.request import Job
 from samebits.errors import Error
 
 Result = TypeVar("Result")
@@ -21,7 +23,8 @@ class Batcher:
         self._engine = _native.Engine(model, options)
         self._lock = threading.RLock()
         self._in_use = False
-        self._mailboxes: dict[int, deque[_native.Progress]] = {}
+        self._mailboxes: dict[int, Any] = {}
+        """For each request, what its progress is appended to."""
 
     # Not a context manager: Ctrl-C could come between its methods and the block, and leave the lock held.
     def use(self, action: Callable[[_native.Engine], Result]) -> Result:
@@ -46,28 +49,26 @@ class Batcher:
 
     def run(
         self,
-        requests: Sequence[_native.Request],
+        jobs: Sequence[Job],
         completions: dict[int, _native.Completion],
         on_start: Callable[[], object] = lambda: None,
-        on_progress: Callable[[int, _native.Progress], object] = lambda *_: None,
+        on_progress: Callable[[int, _native.Progress], bool] = lambda *_: False,
+        on_end: Callable[[int], object] = lambda _: None,
     ) -> None:
         """Fills `completions` by index. If this raises, they are all that had ended; the rest are cancelled.
 
         Args:
-            on_start: Called as the requests are submitted, with no update of weights in between.
+            on_start: Called as the jobs are submitted, with no update of weights in between.
+            on_progress: If it returns True, the job is ended where it is.
         """
-        mailbox: deque[_native.Progress] = deque()
+        caller = Caller(self)
+        mailbox = caller.mailbox
         indices: dict[int, int] = {}
 
         def submit(engine: _native.Engine) -> None:
             on_start()
-            for index, request in enumerate(requests):
-                indices[id_ := engine.submit(request)] = index
-                self._mailboxes[id_] = mailbox
-
-        def step(engine: _native.Engine) -> None:
-            if not mailbox:  # Or another call has taken the step.
-                engine.step_into(self._mailboxes)
+            for index, job in enumerate(jobs):
+                indices[caller.submit(engine, job)] = index
 
         def keep(progress: _native.Progress) -> None:
             if progress.completion:
@@ -75,21 +76,73 @@ class Batcher:
 
         try:
             self.use(submit)
-            while len(completions) < len(requests):
-                self.use(step)
+            while len(completions) < len(jobs):
+                caller.step()
                 while mailbox:
+                    index = indices[mailbox[0].id]
+                    had_ended = index in completions
                     keep(mailbox[0])
                     progress = mailbox.popleft()
-                    on_progress(indices[progress.id], progress)
+                    if had_ended:
+                        continue
+                    if on_progress(index, progress) and (reached := caller.stop(progress.id)):
+                        completions[index] = reached
+                    if index in completions:
+                        on_end(index)
         finally:
-            with self._lock:
-                for id_ in indices:
-                    self._mailboxes.pop(id_, None)
-                    self._engine.cancel(id_)
+            caller.close()
             for progress in mailbox:
                 keep(progress)
 
-    def complete(self, requests: Sequence[_native.Request]) -> list[_native.Completion]:
+    def complete(self, jobs: Sequence[Job]) -> list[_native.Completion]:
         completions: dict[int, _native.Completion] = {}
-        self.run(requests, completions)
-        return [completions[index] for index in range(len(requests))]
+        self.run(jobs, completions)
+        return [completions[index] for index in range(len(jobs))]
+
+
+class Caller:
+    """One caller's requests among all those of a batcher."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        self.mailbox: deque[_native.Progress] = deque()
+        self._batcher = batcher
+        self._ids: set[int] = set()
+        self._guided: GuidedMailbox | None = None
+
+    def submit(self, engine: _native.Engine, job: Job) -> int:
+        """Within the batcher's `use`."""
+        if job.guide and not self._guided:
+            self._guided = GuidedMailbox(self.mailbox)
+        self._ids.add(id_ := engine.submit(job.request))
+        self._batcher._mailboxes[id_] = self.mailbox
+        if job.guide and self._guided:
+            self._guided.guides[id_] = job.guide
+            self._batcher._mailboxes[id_] = self._guided
+        return id_
+
+    def step(self) -> None:
+        def step(engine: _native.Engine) -> None:
+            if not self.mailbox:  # Or another caller has taken the step.
+                engine.step_into(self._batcher._mailboxes)
+
+        self._batcher.use(step)
+
+    def stop(self, id_: int) -> _native.Completion | None:
+        """What the request had reached. None if it has ended, and its completion comes by mail."""
+        return self._batcher.use(lambda engine: engine.cancel(id_))
+
+    def drop(self, id_: int) -> None:
+        with self._batcher._lock:
+            self._batcher._mailboxes.pop(id_, None)
+            self._batcher._engine.cancel(id_)
+        self._ids.discard(id_)
+        if self._guided:
+            self._guided.guides.pop(id_, None)
+
+    def close(self) -> None:
+        """Cancels its requests. The mailbox then has all that they reported."""
+        with self._batcher._lock:
+            for id_ in list(self._ids):
+                self.drop(id_)
+        if self._guided:
+            self._guided.close()

@@ -4,27 +4,20 @@ import dataclasses
 import datetime
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from samebits import _native
-from samebits.engine.answers import Answers
+from samebits.engine.answers import Answers, outcome_of
 from samebits.engine.batcher import Batcher
-from samebits.engine.loaded_model import LoadedModel, Recording
-from samebits.engine.request import (
-    Job,
-    Request,
-    Settings,
-    as_list,
-    as_requests,
-    fresh_seed,
-    is_one_sequence,
-    token_ids,
-    whole_number,
-)
-from samebits.engine.results import Generation, Interrupted, RunReport, Score, generation_of, scores_of
+from samebits.engine.checks import as_list, is_one_sequence, whole_number
+from samebits.engine.jobs import forcing_job, jobs_of
+from samebits.engine.loaded_model import LoadedModel
+from samebits.engine.request import Job, Messages, Request, as_requests, is_conversation
+from samebits.engine.results import Generation, Interrupted, RunReport, Score, scores_of
+from samebits.engine.settings import Settings
 from samebits.engine.tensors import NamedTensors, updates_of
-from samebits.errors import DeviceError, InvalidArgument, naming
+from samebits.errors import DeviceError, Error, InvalidArgument, naming
 from samebits.files.hub import ModelName, locate
 
 Prompt = str | Sequence[int] | Request
@@ -71,8 +64,7 @@ class LLM(LoadedModel):
             512 unless memory is short.
         chunk: The most tokens in a step. By default, 512 on the CPU and up to 8,192 on a GPU.
         cache_tokens: Room in the cache. By default it grows as needed.
-        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike. A model with
-            recurrent layers never does.
+        reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike.
         graphs: Replay CUDA graphs for decoding steps. By default, on a GPU.
         draft: Guess tokens ahead: "ngram" looks them up in the request itself, and a model (its name, or an
             LLM on the same device) predicts them.
@@ -125,6 +117,7 @@ class LLM(LoadedModel):
         gpu = choose_gpu(device)
 
         self.quant: str | None = quant
+        self._fault = fault
         self.numerics: int = counts["numerics"]
         copies = None if copy_weights is None else bool(copy_weights)
         source = locate(model, revision)
@@ -162,7 +155,20 @@ class LLM(LoadedModel):
         top_k: int = 0,
         top_p: float = 1,
         seed: int | Iterable[int] | None = None,
+        n: int | None = None,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] | None = None,
+        stop: str | Sequence[str] | None = None,
         stop_tokens: Sequence[int] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        grammar: str | None = None,
+        shown_tokens: Sequence[int] = (),
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
+        cache_salt: str | None = None,
         raw: bool = False,
         date: datetime.date | None = None,
         experts: bool = False,
@@ -179,7 +185,20 @@ class LLM(LoadedModel):
             top_k: Zero keeps all.
             seed: One for all prompts, or one for each: equal prompts with equal seeds get equal answers. By
                 default each sampled prompt draws its own, which its generation's settings record.
+            n: Samples of each prompt, which follow each other in the result and in the callbacks' indices.
+                Sample i has the seed `sample_seed(seed, i)`.
+            min_p: Keeps the tokens that are at least this share as likely as the first.
+            repetition_penalty: Divides the positive logits of the tokens so far, and multiplies the others.
+            presence_penalty, frequency_penalty: Subtracted from the logit of a token that is in the answer:
+                once, and for each time.
+            logit_bias: Added to the logits of these ids.
+            stop: An answer ends before the first of these strings.
             stop_tokens: By default, the model's end-of-sequence tokens.
+            json_schema, grammar: Only tokens that keep to it are drawn. A grammar is in llguidance's Lark.
+            shown_tokens: Special tokens to keep in the text.
+            top_logprobs: Report this many of the likeliest tokens at each position, up to 20.
+            prompt_logprobs: Report the prompt's log-probabilities too.
+            cache_salt: Only requests with equal salts share cached prefixes. It changes no bit.
             raw: Continue each text as it stands, without the chat template.
             date: The day that the template takes for today. By default, 26 July 2024.
             experts: Record the experts that each position chose.
@@ -199,23 +218,37 @@ class LLM(LoadedModel):
             top_k=top_k,
             top_p=top_p,
             stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias={} if logit_bias is None else logit_bias,
+            stop=() if stop is None else stop,
+            json_schema=json_schema,
+            grammar=grammar,
+            shown_tokens=shown_tokens,
+            top_logprobs=top_logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
         recording = self._recording(hash_logits=hash_logits, experts=experts, blocks=blocks)
-        jobs = [self._job(each, defaults, raw, date, recording) for each in as_requests(prompts, seed)]
-        streams = [self._stream(job.prompt) for job in jobs if on_text]
+        requests = (
+            each.or_else(n=n, raw=raw or None, cache_salt=cache_salt) for each in as_requests(prompts, seed)
+        )
+        jobs = self._checked(
+            [job for each in requests for job in jobs_of(self, each, defaults, date, recording)]
+        )
         version = self.weights_version
 
         def on_start() -> None:
             nonlocal version
             version = self.weights_version
 
-        def generation(job: Job, completion: _native.Completion) -> Generation:
-            text = self._text(job.prompt, completion.tokens, completion.finish.name)
-            return generation_of(job, completion, self.info, text, self.stats().variants, version)
+        def outcome(job: Job, completion: _native.Completion) -> Generation | Error:
+            return outcome_of(self, job, completion, self.stats().variants, version)
 
-        answers = Answers(jobs, streams, generation, on_text, on_result)
+        answers = Answers(self, jobs, outcome, on_text, on_result)
         try:
-            self._batcher.run([job.request for job in jobs], answers.completions, on_start, answers.report)
+            self._batcher.run(jobs, answers.completions, on_start, answers.read, answers.end)
         except KeyboardInterrupt as cause:
             interrupted = Interrupted()
             interrupted.results = answers.so_far()
@@ -224,6 +257,40 @@ class LLM(LoadedModel):
             vars(error)["results"] = answers.so_far()
             raise
         return answers.all()
+
+    def chat(
+        self,
+        conversations: Messages | Request | Iterable[Messages | Request],
+        max_tokens: int = 64,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        seed: int | Iterable[int] | None = None,
+        **options: Any,
+    ) -> list[Generation]:
+        """The assistant's next turn in each conversation. The other keywords are those of `generate`.
+
+        Args:
+            conversations: A list of messages in OpenAI's form, a Request that has one, or several of these.
+            tools: The definitions of the functions that the model may call.
+            template_options: Variables of the chat template, such as `enable_thinking`.
+        """
+        requests = as_requests(conversations, seed)
+        for request in requests:
+            if not is_conversation(request.prompt):
+                with naming(request.name):
+                    raise InvalidArgument(
+                        "a conversation must be a list of messages, with a role and content"
+                    )
+        requests = [each.or_else(tools=tools, template_options=template_options) for each in requests]
+        return self.generate(requests, max_tokens, **options)
+
+    def prepare(
+        self, request: Request, *, hash_logits: bool = True, date: datetime.date | None = None
+    ) -> list[Job]:
+        """A checked job for each sample, to submit to `Streams`. It never waits for a step of the engine."""
+        defaults = Settings(stop_tokens=self.stop_tokens)
+        return jobs_of(self, request, defaults, date, self._recording(hash_logits=hash_logits))
 
     @overload
     def score(self, tokens: Sequence[int] | Generation, **options: Any) -> Score: ...
@@ -263,10 +330,14 @@ class LLM(LoadedModel):
             with naming(name):
                 prompt, forced = self._split(item, first)
                 settings = sampling.settings(item.settings if isinstance(item, Generation) else Settings())
-                request = self._forcing(prompt, forced, settings, recording)
-            jobs.append(Job(name, prompt, settings, request))
+                if settings.is_constrained and prompt != item.prompt_tokens:
+                    raise InvalidArgument(
+                        "an answer with json_schema or grammar is scored from its start only"
+                    )
+                settings = dataclasses.replace(settings, top_logprobs=0, prompt_logprobs=False)
+                jobs.append(forcing_job(self, name, prompt, forced, settings, recording))
 
-        scores = scores_of(jobs, self._batcher.complete([job.request for job in jobs]), self.info)
+        scores = scores_of(jobs, self._batcher.complete(self._checked(jobs)), self.info)
         return scores[0] if single else scores
 
     def logits(
@@ -331,33 +402,16 @@ class LLM(LoadedModel):
         """Another one on the same weights, with the same bits."""
         return _native.Engine(self._model, _native.EngineOptions(numerics=self.numerics, **options))
 
-    def _checked(self, request: _native.Request) -> _native.Request:
-        self._batcher.use(lambda engine: engine.check(request))
-        return request
+    def _checked(self, jobs: list[Job]) -> list[Job]:
+        """Whether they fit the cache is known only to the engine."""
 
-    def _job(
-        self,
-        request: Request,
-        defaults: Settings,
-        raw: bool,
-        date: datetime.date | None,
-        recording: Recording,
-    ) -> Job:
-        with naming(request.name):
-            settings, given = request.settings(defaults), request.prompt
-            if request.seed is None and settings.temperature > 0:
-                settings = dataclasses.replace(settings, seed=fresh_seed())
-            if isinstance(given, str):
-                given = self._encode_prompt(given, raw if request.raw is None else request.raw, date=date)
-            prompt = self._input(given, self.info.context_limit, "the prompt")
-            native = _native.Request(
-                prompt,
-                max_tokens=settings.max_tokens,
-                stop_tokens=token_ids("stop_tokens", settings.stop_tokens, self.info.vocabulary),
-                sampling=settings.sampling(),
-                **recording,
-            )
-            return Job(request.name, prompt, settings, self._checked(native))
+        def check(engine: _native.Engine) -> None:
+            for job in jobs:
+                with naming(job.name):
+                    engine.check(job.request)
+
+        self._batcher.use(check)
+        return jobs
 
     def _split(self, sequence: object, start: int | None) -> tuple[list[int], list[int]]:
         """The tokens before those to score, and those."""
@@ -370,15 +424,3 @@ class LLM(LoadedModel):
         if first >= len(ids):
             raise InvalidArgument(f"there is nothing to score from position {first} of {len(ids)} tokens")
         return ids[:first], ids[first:]
-
-    def _forcing(
-        self, prompt: list[int], forced: list[int], settings: Settings, recording: Recording
-    ) -> _native.Request:
-        request = _native.Request(
-            prompt,
-            forced=forced,
-            max_tokens=len(forced),
-            sampling=settings.sampling(),
-            **recording,
-        )
-        return self._checked(request)

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from samebits import _native
-from samebits.engine.request import Job, Settings
-from samebits.errors import Error
+from samebits.engine.request import Job
+from samebits.engine.settings import Settings
+from samebits.errors import Error, InvalidArgument
+from samebits.text.answer_text import WholeAnswer
+from samebits.text.conversation import Conversation
 
 Selections = list[list[list[int]]]
 
@@ -18,7 +22,7 @@ class Generation:
     text: str | None
     """None if the model has no tokenizer."""
     finish: str
-    """Why it ended: "stop_token", "max_tokens" or "context_limit"."""
+    """Why it ended: "stop_token", "stop_string", "max_tokens" or "context_limit"."""
     logits_sha256: str | None
     """Of the f32 rows of logits that the tokens were chosen from. None without `hash_logits`."""
     prompt_tokens: list[int]
@@ -30,9 +34,9 @@ class Generation:
     """For each op, the variants that the LLM has run so far."""
     settings: Settings
     logprobs: list[float]
-    """Of each token, before temperature, top-k and top-p."""
+    """Of each token, before any setting."""
     sampled_logprobs: list[float]
-    """After them."""
+    """After them all."""
     experts: Selections | None
     """On request: [position][sparse layer][slot], for the prompt and all of the tokens but the last."""
     blocks: Selections | None
@@ -44,6 +48,16 @@ class Generation:
     accepted_tokens: int
     weights_version: int
     """The LLM's, when this was generated."""
+    stop_string: str | None = None
+    """The one that ended it. `text` stops before it, and `tokens` with the one that completed it."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """On request: for each token, the likeliest ones in its place, in order, with values as in `logprobs`."""
+    prompt_logprobs: list[float] | None = None
+    """On request: of each token of the prompt but the first."""
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    """If both were requested."""
+    conversation: Conversation | None = None
+    """What the chat template was given, if the prompt had messages, tools or template options."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +109,30 @@ def _blocks(completion: _native.Completion, info: _native.ModelInfo) -> Selectio
     return _selections(completion.blocks, info.indexed_layers, info.blocks_per_token)
 
 
+def requested_logprobs(completion: _native.Completion, settings: Settings) -> dict[str, Any]:
+    """By their names in a Generation."""
+    fields: dict[str, Any] = {}
+    if settings.top_logprobs:
+        fields["top_logprobs"] = list(map(dict, completion.top_logprobs))
+    if settings.prompt_logprobs:
+        fields["prompt_logprobs"] = completion.prompt_logprobs
+    if settings.top_logprobs and settings.prompt_logprobs:
+        fields["prompt_top_logprobs"] = list(map(dict, completion.prompt_top_logprobs))
+    return fields
+
+
 def generation_of(
     job: Job,
     completion: _native.Completion,
     info: _native.ModelInfo,
-    text: str | None,
+    answer: WholeAnswer,
     variants: dict[str, list[str]],
     weights_version: int,
 ) -> Generation:
     tokens, seconds = completion.tokens, completion.decode_seconds
     return Generation(
         tokens=tokens,
-        text=text,
+        text=answer.text,
         finish=completion.finish.name,
         logits_sha256=completion.logits_sha256 or None,
         prompt_tokens=job.prompt,
@@ -123,6 +149,9 @@ def generation_of(
         drafted_tokens=completion.drafted_tokens,
         accepted_tokens=completion.accepted_tokens,
         weights_version=weights_version,
+        stop_string=answer.stop_string,
+        conversation=job.conversation,
+        **requested_logprobs(completion, job.settings),
     )
 
 
@@ -151,15 +180,20 @@ def scores_of(
     scores = [_score(completion, info) for completion in completions]
     for job, completion, score in zip(jobs, completions, scores, strict=True):
         if score is None:
-            raise invalid_logits(job, _valid_rows(completion), scores)
+            error = failure_of(job, _valid_rows(completion))
+            vars(error)["results"] = scores
+            raise error
     return [score for score in scores if score]
 
 
-def invalid_logits(job: Job, valid_rows: int, results: Sequence[Generation | Score | None]) -> InvalidLogits:
-    position = len(job.prompt) + valid_rows - 1
-    error = InvalidLogits(
-        (f"{job.name}: " if job.name else "")
-        + f"the logits at position {position} hold NaN or infinity: the weights are damaged, or overflow"
+def failure_of(job: Job, valid_rows: int) -> Error:
+    """Why no token could be chosen from the row after those."""
+    name, position = f"{job.name}: " if job.name else "", len(job.prompt) + valid_rows - 1
+    if job.guide and job.guide.failure:
+        kind = "json_schema" if job.settings.grammar is None else "grammar"
+        return InvalidArgument(
+            f"{name}{kind} cannot be enforced after {valid_rows} tokens: {job.guide.failure}"
+        )
+    return InvalidLogits(
+        f"{name}the logits at position {position} hold NaN or infinity: the weights are damaged, or overflow"
     )
-    error.results = results
-    return error

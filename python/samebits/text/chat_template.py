@@ -1,9 +1,10 @@
 """A checkpoint's chat template. It is a stranger's program, so template_worker.py runs it in a process."""
 
 import contextlib
-import datetime
+import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,8 +16,8 @@ from typing import Any, Self
 from samebits.errors import Error, InvalidArgument
 from samebits.files.model_files import ModelFiles
 from samebits.one_line import one_line
+from samebits.text.conversation import Conversation
 
-DEFAULT_DATE = datetime.date(2024, 7, 26)  # The one that Llama 3's templates give when they have no clock.
 _PROGRAM = Path(__file__).with_name("template_worker.py")
 _MAX_CHARACTERS = 1_000_000
 
@@ -69,14 +70,22 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         if len(source) > _MAX_CHARACTERS:
             raise _refusal(f"it has {len(source)} characters, past the limit of {_MAX_CHARACTERS}")
+        self.source = source
+        self._special_tokens = special_tokens
         self._opening = f"{json.dumps([source, special_tokens])}\n".encode()
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
 
     @classmethod
     def find(
-        cls, files: ModelFiles, tokenizer_config: dict[str, Any], special_tokens: dict[str, str]
+        cls,
+        files: ModelFiles,
+        tokenizer_config: dict[str, Any],
+        special_tokens: dict[str, str],
+        *,
+        tools: bool,
     ) -> Self | None:
+        """With `tools`, the one for conversations that have some."""
         if (text := files.text("chat_template.jinja")) is not None:
             return cls(text, special_tokens)
         name, source = "tokenizer_config.json", tokenizer_config.get("chat_template")
@@ -85,18 +94,31 @@ class ChatTemplate:
         if source is None:
             return None
         if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(named, {}).get("template")
-        elif isinstance(source, dict):
-            source = source.get("default")
+            entries = (entry for entry in reversed(source) if isinstance(entry, dict))
+            source = {str(entry.get("name")): entry.get("template") for entry in entries}
+        if isinstance(source, dict):
+            source = source.get("tool_use" if tools and "tool_use" in source else "default")
         if not isinstance(source, str):
             raise InvalidArgument(f'{name}: chat_template must be text, or list one named "default"')
         return cls(source, special_tokens)
 
-    def render(self, message: str, date: datetime.date | None = None) -> str:
-        """One turn of the user's, then the opening of the answer. Of a datetime, only the day counts."""
-        day, content = datetime.date.isoformat(date or DEFAULT_DATE), message.encode()
-        request = [f"{day} {len(content)}\n".encode(), content]
+    def render_whole(self, conversation: Conversation) -> str:
+        """As `render`, but refuses a conversation whose tools or turns the model would not see."""
+        self._refuse_unread(conversation)
+        text = self.render(conversation)
+        # Some templates pass over a role that they do not know.
+        for role in {message["role"] for message in conversation.messages} & {"developer", "tool"}:
+            changed = [
+                message | {"content": f"{message['content']}."} if message["role"] == role else message
+                for message in conversation.messages
+            ]
+            if self.render(dataclasses.replace(conversation, messages=changed)) == text:
+                raise InvalidArgument(f"the model's chat template leaves out messages with the role {role}")
+        return text
+
+    def render(self, conversation: Conversation) -> str:
+        """Its turns, then the opening of the answer."""
+        request = [f"{json.dumps(conversation.fields(), ensure_ascii=False)}\n".encode()]
         with self._lock:
             if self._worker is None or not self._worker.is_running():
                 self._worker = _Worker()
@@ -109,3 +131,11 @@ class ChatTemplate:
         if kind == "error":
             raise _refusal(text)
         return text
+
+    def _refuse_unread(self, conversation: Conversation) -> None:
+        has_calls = any("tool_calls" in message for message in conversation.messages)
+        for name, is_given in (("tools", conversation.tools), ("tool_calls", has_calls)):
+            if is_given and not re.search(rf"\b{name}\b", self.source):
+                raise InvalidArgument(f"the model's chat template takes no {name}, and would leave them out")
+        if taken := sorted(self._special_tokens.keys() & conversation.template_options.keys()):
+            raise InvalidArgument(f"template_options cannot set {taken[0]!r}")

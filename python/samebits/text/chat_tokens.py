@@ -1,10 +1,11 @@
 """Tokenizes a chat so that only the template writes special tokens: a message cannot end the user's turn.
 
-A template may trim, repeat or rewrite the message. So it is rendered a second time, with a decoy: the message
-without the characters that start or end special tokens. Those that remain are the template's own.
+A template may trim, repeat or rewrite a client's texts. So it is rendered a second time, with a decoy: those
+texts without the characters that start or end special tokens. The tokens that remain are the template's own.
 """
 
 import itertools
+import re
 import secrets
 import unicodedata
 from collections import Counter
@@ -15,7 +16,17 @@ from typing import NamedTuple
 import tokenizers
 
 from samebits.errors import InvalidArgument
+from samebits.text.conversation import Conversation
 from samebits.text.text_stream import shared_length
+
+_LONG_TEXT = 2000
+
+
+def encoding_of(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    """Only a batch lets other threads run meanwhile, but it is slower to start."""
+    if len(text) < _LONG_TEXT:
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 class _Special(NamedTuple):
@@ -26,8 +37,12 @@ class _Special(NamedTuple):
     end: int
 
 
+def _ids(tokens: list[_Special]) -> list[int]:
+    return [each.id for each in tokens]
+
+
 def _counts(tokens: list[_Special]) -> Counter[int]:
-    return Counter(each.id for each in tokens)
+    return Counter(_ids(tokens))
 
 
 def _folded(text: str) -> str:
@@ -49,39 +64,66 @@ class ChatTokens:
         self._filler = next(each for each in map(chr, itertools.count(ord("~"))) if each not in self._edges)
         self._secret = secrets.token_hex(16)  # No message can spell it, and it reaches no result.
 
-    def encode(self, message: str, text: str, render: Callable[[str], str]) -> list[int]:
-        """`text` is what `render` made of the message."""
+    def encode(
+        self, conversation: Conversation, text: str, render: Callable[[Conversation], str]
+    ) -> list[int]:
+        """`text` is what `render` made of the conversation."""
         ids, found = self._find(text)
+        message = "".join(conversation.texts())
         mask = {ord(letter): self._filler for letter in set(message) if self._edges & set(_folded(letter))}
         if not found or not mask:
             return ids
         try:
-            decoy = render(message.translate(mask))
+            decoy = render(conversation.rewritten(lambda each: each.translate(mask)))
         except InvalidArgument:  # The template insists on some markup in the message.
-            folded = _folded(message)
-            self._refuse_any([id_ for id_ in {each.id for each in found} if self._spellings[id_] in folded])
+            self._refuse_any(
+                [id_ for id_ in {each.id for each in found} if self._may_spell(conversation, id_)]
+            )
             return ids
         _, expected = self._find(decoy)
-        if [each.id for each in found] == [each.id for each in expected]:
+        # Templates look for markup such as </think>. A second decoy keeps all but the special tokens.
+        is_spelled = self._any_spelling.search(message)
+        closer = render(conversation.rewritten(self._without_spellings)) if is_spelled else text
+        own = self._find(closer)[1] if is_spelled else found
+        if _ids(found) == _ids(own) == _ids(expected):
             return ids
         if text.translate(mask) == decoy.translate(mask):
             return self._encode_with_only(expected, text)
+        if _ids(own) == _ids(expected) and text.translate(mask) == closer.translate(mask):
+            return self._encode_with_only(own, text)
         own = self._outside_changes(message, text, decoy, found)
         self._refuse_any(list((_counts(found) & _counts(expected)) - _counts(own)))  # They would be lost.
         return self._encode_with_only(own, text)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Without a template: the only special tokens are those that the tokenizer puts around any text."""
+        return self._encode_with_only([], text, add_special_tokens=True)
+
+    def _may_spell(self, conversation: Conversation, id_: int) -> bool:
+        """Within one text, or from the end of one into another."""
+        texts, spelling = list(map(_folded, conversation.texts())), self._spellings[id_]
+        starts = tuple(spelling[:end] for end in range(1, len(spelling)))
+        return any(spelling in each or (len(texts) > 1 and each.rstrip().endswith(starts)) for each in texts)
+
+    def _without_spellings(self, text: str) -> str:
+        return self._any_spelling.sub(lambda found: self._filler + found[0][1:], text)
+
+    @cached_property
+    def _any_spelling(self) -> re.Pattern[str]:
+        contents = (each.content.strip() or each.content for each in self._special.values())
+        return re.compile("|".join(map(re.escape, contents)))
+
     def _find(self, text: str) -> tuple[list[int], list[_Special]]:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        found = []
-        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if id_ not in self._special:
-                continue
+        encoding = encoding_of(self._tokenizer, text, add_special_tokens=False)
+        ids, found = encoding.ids, []
+        for index in itertools.compress(itertools.count(), map(self._special.__contains__, ids)):
+            id_, (start, end) = ids[index], encoding.token_to_chars(index) or (0, 0)
             content, span = self._special[id_].content, text[start:end]
             if self._spellings[id_] in _folded(span):  # Otherwise it stands for an unknown character.
                 spelled = content if content in span else span.strip()  # Without the space that it took in.
                 start += span.index(spelled)
                 found.append(_Special(id_, start, start + len(spelled)))
-        return encoding.ids, found
+        return ids, found
 
     def _outside_changes(self, message: str, text: str, decoy: str, found: list[_Special]) -> list[_Special]:
         """If the template told the decoy apart: the tokens that the message cannot have made."""
@@ -101,7 +143,9 @@ class ChatTokens:
                 "template's: remove it, or give a raw prompt"
             )
 
-    def _encode_with_only(self, own: list[_Special], text: str) -> list[int]:
+    def _encode_with_only(
+        self, own: list[_Special], text: str, add_special_tokens: bool = False
+    ) -> list[int]:
         """In one pass, since a piece on its own may get other tokens, such as a leading space."""
         plain, originals = self._plain
         pieces, end = [], 0
@@ -109,7 +153,7 @@ class ChatTokens:
             pieces += [text[end : each.start], self._alias(each.id)]
             end = each.end
         text = "".join([*pieces, text[end:]])
-        encoding = plain.encode(text, add_special_tokens=False)
+        encoding = encoding_of(plain, text, add_special_tokens)
         ids = []
         for id_, token, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
             if self._secret in token:

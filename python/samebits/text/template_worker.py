@@ -3,9 +3,9 @@
 Jinja's sandbox keeps a template from Python and from files, but not from looping for ever or filling the
 memory, even within one operator. Only a process can be held to limits on those.
 
-The first line of stdin is JSON: the template and its variables. Each request is then a line with a date and a
-number of bytes, and that many bytes of message. Its answer is a line with "text" or "error" and a number of
-bytes, and those bytes. All text is UTF-8. SIGPROF ends the process when its time is up.
+The first line of stdin is JSON: the template and its variables. Each request is then a line of JSON, with a
+conversation's fields. Its answer is a line with "text" or "error" and a number of bytes, and those bytes. All
+text is UTF-8. SIGPROF ends the process when its time is up.
 """
 
 import datetime
@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
@@ -27,8 +27,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 _MAX_SECONDS = 0.5  # Of processor time, so that a busy machine refuses nothing more.
 _MAX_BYTES = 128 << 20
 _MAX_CHARACTERS = 100_000
-# What each character of the message adds to those.
+# What each character of the request adds to those, and what each message adds besides.
 _SECONDS_EACH, _BYTES_EACH, _CHARACTERS_EACH = 1e-6, 64, 8
+_SECONDS_EACH_MESSAGE = 5e-4
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -70,13 +71,14 @@ def _compiled(source: str) -> Template:
 
 
 @contextmanager
-def _limits(characters: int) -> Iterator[None]:
+def _limits(characters: int, messages: int) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_AS)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     most = used + _MAX_BYTES + _BYTES_EACH * characters
     if before[0] == resource.RLIM_INFINITY or most < before[0]:
         resource.setrlimit(resource.RLIMIT_AS, (most, before[1]))
-    signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS + _SECONDS_EACH * characters)
+    seconds = _MAX_SECONDS + _SECONDS_EACH * characters + _SECONDS_EACH_MESSAGE * messages
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
@@ -84,20 +86,19 @@ def _limits(characters: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def _answer(source: str, variables: dict[str, str], message: str, date: str) -> tuple[str, bytes]:
-    midnight = datetime.datetime.fromisoformat(date)
-    with _limits(len(message)):
+def _answer(source: str, variables: dict[str, str], request: str) -> tuple[str, bytes]:
+    given: dict[str, Any] = json.loads(request)
+    midnight = datetime.datetime.fromisoformat(given["date"])
+    with _limits(len(request), len(given["messages"])):
         try:
             text = _compiled(source).render(
-                variables,
-                messages=[{"role": "user", "content": message}],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
+                variables | {"add_generation_prompt": True, "documents": None} | given["template_options"],
+                messages=given["messages"],
+                tools=given["tools"],
                 raise_exception=_raise_exception,
                 strftime_now=lambda format: midnight.strftime(format),
             )
-            if len(text) > (most := _MAX_CHARACTERS + _CHARACTERS_EACH * len(message)):
+            if len(text) > (most := _MAX_CHARACTERS + _CHARACTERS_EACH * len(request)):
                 _raise_exception(f"it wrote {len(text)} characters, past the limit of {most}")
             return "text", text.encode()  # A lone surrogate is no text.
         except MemoryError:
@@ -113,8 +114,7 @@ def main() -> None:
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     source, variables = json.loads(requests.readline())
     for line in requests:
-        date, size = line.decode().split()
-        kind, content = _answer(source, variables, requests.read(int(size)).decode(), date)
+        kind, content = _answer(source, variables, line.decode())
         answers.writelines([f"{kind} {len(content)}\n".encode(), content])
         answers.flush()
 

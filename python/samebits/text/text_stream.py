@@ -48,15 +48,27 @@ class TextStream:
     Args:
         byte_tokens: SentencePiece's `<0x00>` to `<0xFF>`. A run of them is held until it ends, since one bad
             byte turns all of the run into U+FFFD.
+        whole_text: Gives a token's text if that is the same after any whole character, which saves decoding.
     """
 
-    def __init__(self, decode: Decode, prompt: Sequence[int], byte_tokens: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        decode: Decode,
+        prompt: Sequence[int],
+        byte_tokens: Container[int] = (),
+        whole_text: Callable[[int], str | None] = lambda _: None,
+    ) -> None:
         self._decode = decode
+        self._whole_text = whole_text
         self._byte_tokens = byte_tokens
         self._window = _context(decode, prompt, byte_tokens)
         self._given = decode(self._window)  # The part of the window's text that the reader has.
+        self._is_unfinished = self._given.endswith(_REPLACEMENT)
 
     def push(self, token: int) -> str:
+        if not self._is_unfinished and (whole := self._whole_text(token)):
+            self._window, self._given = [], ""
+            return whole
         if _is_silent(self._decode, token):
             return ""
         self._window.append(token)
@@ -66,6 +78,7 @@ class TextStream:
         unfinished = text.endswith(_REPLACEMENT)
         self._window = self._window[-_CONTEXT:]
         self._given = self._decode(self._window)
+        self._is_unfinished = self._given.endswith(_REPLACEMENT)
         if unfinished:
             text, self._given = text[:-1], self._given[:-1]
         return text

@@ -179,6 +179,10 @@ def test_templates_are_sandboxed(template, cause, tmp_path):
         chat_tokenizer(tmp_path, template).encode("Hi", raw=False)
 
 
+def render(message):
+    return SLOW_IF_ASKED.render(samebits.Conversation.of_prompt(message))
+
+
 SLOW_IF_ASKED = ChatTemplate(
     "{% for a in range(99999 if messages[0].content == 'slow' else 0) %}{% for b in range(99999) %}"
     "{% endfor %}{% endfor %}<{{ messages[0].content }}>",
@@ -189,23 +193,23 @@ SLOW_IF_ASKED = ChatTemplate(
 def test_threads_share_a_template():
     messages = [f"{index}\né" * index**3 for index in range(40)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(SLOW_IF_ASKED.render, messages)) == [f"<{message}>" for message in messages]
+        assert list(pool.map(render, messages)) == [f"<{message}>" for message in messages]
 
 
 def test_a_template_outlives_ctrl_c():
-    assert SLOW_IF_ASKED.render("a") == "<a>"
+    assert render("a") == "<a>"
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(KeyboardInterrupt):
-            SLOW_IF_ASKED.render("slow")
+            render("slow")
     finally:
         signal.signal(signal.SIGALRM, handler)
-    assert SLOW_IF_ASKED.render("b") == "<b>"
+    assert render("b") == "<b>"
 
 
 def test_no_module_beside_a_template_is_imported(tmp_path, monkeypatch):
     (tmp_path / "jinja2.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend("")
-    assert ChatTemplate("{{ 6 * 7 }}", {}).render("") == "42"
+    assert ChatTemplate("{{ 6 * 7 }}", {}).render(samebits.Conversation.of_prompt("")) == "42"

@@ -154,7 +154,7 @@ def test_a_message_that_cannot_be_kept_apart_is_refused(body, tmp_path):
     llm = save_model(tmp_path, byte_level, {"chat_template": body})
     assert llm.encode("a<b>c") == chat(reference(llm), "a<b>c")
     with pytest.raises(samebits.InvalidArgument, match="'</s>' cannot be told from the chat template's"):
-        llm.encode("a<b></s>")
+        llm.encode("a<b></s></<b>s>")
 
 
 def test_dropout_is_off(tmp_path):
@@ -210,7 +210,7 @@ def test_tokens_that_other_files_declare(make, declaration, tmp_path):
     for text in texts(["<a>", "<b>", "<c>", "</s>", " ", "abc"]):
         tokens = llm.encode(text, raw=True)
         assert tokens == theirs.encode(text), text
-        assert llm._text([], tokens, "max_tokens") == theirs.decode(tokens, skip_special_tokens=True)
+        assert llm._text([], tokens) == theirs.decode(tokens, skip_special_tokens=True)
         assert llm._prompt_text(tokens) == theirs.decode(tokens)
 
     sha256 = llm.tokenizer_sha256
@@ -247,7 +247,7 @@ def test_prompt_and_answer_are_the_decoding_of_all_tokens(make, tmp_path):
         tokens = llm.encode(text + "é天", raw=True)
         whole = theirs.decode(tokens, skip_special_tokens=True)
         for cut in range(len(tokens) + 1):
-            answer = llm._text(tokens[:cut], tokens[cut:], "max_tokens")
+            answer = llm._text(tokens[:cut], tokens[cut:])
             prompt = theirs.decode(tokens[:cut], skip_special_tokens=True)
             if not whole.startswith(prompt):  # It ends inside a character.
                 assert prompt.endswith("\ufffd")
@@ -259,10 +259,10 @@ def test_prompt_and_answer_are_the_decoding_of_all_tokens(make, tmp_path):
         # As a model may write them: with broken characters, special tokens, and ids that have no token.
         tokens = generator.choices([*tokens, *llm.encode("</s>", raw=True), 500], k=20)
         prompt, cut = llm.encode("é abc", raw=True), generator.randrange(20)
-        answer = llm._text(prompt, tokens, "max_tokens")
+        answer = llm._text(prompt, tokens)
         assert "é abc" + answer == theirs.decode(prompt + tokens, skip_special_tokens=True)
         assert "".join(streamed(llm, prompt, tokens)) == answer
-        assert "".join(streamed(llm, tokens[:cut], tokens[cut:])) == llm._text(tokens[:cut], tokens[cut:], "")
+        assert "".join(streamed(llm, tokens[:cut], tokens[cut:])) == llm._text(tokens[:cut], tokens[cut:])
 
 
 def test_an_answer_keeps_its_space_and_comes_as_soon_as_it_can(tmp_path):
