@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <random>
+#include <thread>
 
 #include "engine/drafts.hpp"
 #include "support/on_device.hpp"
@@ -104,6 +105,47 @@ TEST_P(Engines, AnyOptionsGiveEachRequestItsOwnBits) {
   for (const auto& [what, count] : happened) EXPECT_GT(count, 0) << what;
 }
 
+TEST_P(Engines, MasksFromAnotherThreadAndInterruptionsChangeNoBit) {
+  const auto mask_for = [](std::int64_t token) { return TokenMasks::Mask(4, 0x11111111U << token % 4); };
+  const auto masked_requests = [] {
+    std::vector<Request> requests = mixed_requests(6, 5);
+    for (Request& request : requests) request.masks.emplace();
+    return requests;
+  };
+  const auto put_all = [&](const std::vector<Request>& requests, std::chrono::microseconds pause) {
+    for (std::int64_t token = 0; token < 20; ++token) {
+      for (const Request& request : requests) {
+        std::this_thread::sleep_for(pause);
+        if (request.masks) request.masks->put(mask_for(token));
+      }
+    }
+  };
+  const std::vector<Request> prepared = masked_requests();
+  put_all(prepared, {});
+  const std::vector<Completion> expected = alone(prepared);
+
+  struct Interruption {};
+  std::mt19937 random(3);
+  const auto poll = [&] {
+    if (random() % 60 == 0) throw Interruption();
+  };
+  Engine engine(model(), {.page_size = 16, .poll = poll});
+  const std::vector<Request> requests = masked_requests();
+  for (const Request& request : requests) engine.submit(request);
+  const std::jthread grammar(put_all, requests, std::chrono::microseconds(2000));
+  std::vector<Completion> got(requests.size());
+  int interruptions = 0;
+  while (!engine.idle()) {
+    try {
+      drain(engine, got);
+    } catch (const Interruption&) {
+      ++interruptions;
+    }
+  }
+  EXPECT_GT(interruptions, 0);
+  expect_same(got, expected);
+}
+
 TEST_P(Engines, AModelAcceptsAllOfItsOwnDraftsEvenWhenSampling) {
   Engine engine(model(), {.page_size = 16, .draft_tokens = 4, .draft_model = model()});
   const Request request{
@@ -164,7 +206,8 @@ TEST_P(Engines, ArrivalsCancellationsAndInterruptionsChangeNoBit) {
                   reached->running_hashes.end());
     }
     try {
-      for (const auto& [id, tokens, completion] : engine.step()) {
+      for (const Progress& progress : engine.step()) {
+        const auto& [id, tokens, completion] = std::tie(progress.id, progress.tokens, progress.completion);
         streamed[id].insert(streamed[id].end(), tokens.begin(), tokens.end());
         if (!completion) continue;
         EXPECT_EQ(promised(*completion), promised(expected[id]));

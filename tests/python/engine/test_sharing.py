@@ -68,7 +68,7 @@ def test_a_hybrid_saves_its_state_where_prompts_part(device, saved):
     assert reused(got) == [0, 0, 32, 32]
 
 
-def test_saved_states_stay_few_and_right_among_cancellations(device, saved):
+def test_saved_states_stay_right_among_cancellations(device, saved):
     folder, rng = saved(short_qwen4_exp), random.Random(3)
     requests = [Request(text(16, n % 3) + text(1 + n % 2 * 17, n), max_tokens=2) for n in range(6)]
     wanted = promised(alone(folder, requests))

@@ -7,7 +7,7 @@
 namespace samebits {
 namespace {
 
-__global__ void __launch_bounds__(kLogitRowThreads) adjust_rows(adjust::Call call) {
+__global__ void __launch_bounds__(kLogitRowThreads, 1) adjust_rows(adjust::Call call) {
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
   const std::int64_t row = blockIdx.x;

@@ -16,7 +16,7 @@ static_assert(kLogitRowThreads * kLogitRowThreads >= Sample::kMaxVocabulary,
               "the block reads all of one owner's tokens at once");
 static_assert(TopLogprobs::kMaxTokens < kLogitRowThreads, "each place is written by a thread of its own");
 
-__global__ void __launch_bounds__(kLogitRowThreads) list_best_tokens(Call call) {
+__global__ void __launch_bounds__(kLogitRowThreads, 1) list_best_tokens(Call call) {
   __shared__ Key best[TopLogprobs::kMaxTokens];
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();
