@@ -20,6 +20,9 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_GRAMMAR_CHARACTERS = 100_000
+# The time to compile grows with the square of these.
+_MAX_COLONS = 5000
+_MAX_LINES = 1000
 _MAX_SEED = 2**64 - 1
 _MAX_F32 = 3.4e38
 _SEED_BITS = 52  # Any reader of JSON holds as many exactly.
@@ -66,7 +69,7 @@ class Settings:
             "logit_bias": _biases(self.logit_bias),
             "stop": _stops(self.stop),
             "json_schema": None if self.json_schema is None else _schema(self.json_schema),
-            "grammar": None if self.grammar is None else _bounded("grammar", self.grammar),
+            "grammar": None if self.grammar is None else _grammar("grammar", self.grammar),
             "shown_tokens": tuple(token_ids("shown_tokens", self.shown_tokens)),
             "top_logprobs": whole_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
         }
@@ -138,6 +141,14 @@ def _bounded(name: str, text: object) -> str:
     return checked
 
 
+def _grammar(name: str, given: object) -> str:
+    text = _bounded(name, given)
+    for unit, mark, most in (("keys or rules (colons)", ":", _MAX_COLONS), ("lines", "\n", _MAX_LINES)):
+        if (count := text.count(mark)) > most:
+            raise InvalidArgument(f"{name} has {count} {unit}, past the limit of {most}")
+    return text
+
+
 def _schema(given: object) -> str:
     return _schema_text(_bounded("json_schema", given)) if isinstance(given, str) else _written(given)
 
@@ -155,7 +166,7 @@ def _written(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise InvalidArgument(f"json_schema must be an object, not {type(schema).__name__}")
     text = json.dumps(plain_json("json_schema", schema), ensure_ascii=False, separators=(",", ":"))
-    return _bounded("json_schema", text)
+    return _grammar("json_schema", text)
 
 
 SETTING_NAMES = tuple(each.name for each in dataclasses.fields(Settings))

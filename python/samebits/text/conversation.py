@@ -12,6 +12,7 @@ from samebits.errors import InvalidArgument, naming
 from samebits.text.plain_json import plain_json
 
 DEFAULT_DATE = datetime.date(2024, 7, 26)  # The one that Llama 3's templates give when they have no clock.
+MAX_MESSAGES = 10_000
 # Some templates spell a special token from the role, so it cannot be any text.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Templates look for these words, which are no client's own.
@@ -35,6 +36,8 @@ class Conversation:
         cls, messages: object, tools: object = None, template_options: object = None, date: object = None
     ) -> Self:
         """A checked copy of what a caller gave."""
+        if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+            raise InvalidArgument(f"there are {len(messages)} messages, past the limit of {MAX_MESSAGES}")
         listed = _objects("messages", messages)
         if not listed:
             raise InvalidArgument("a conversation needs at least one message")

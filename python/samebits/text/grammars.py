@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import tokenizers
@@ -14,6 +16,10 @@ if TYPE_CHECKING:
     import llguidance
 
 _KEPT = 16
+# llguidance recurses along references, by some kilobytes each, and an overflow would end the process. This
+# is enough for the longest grammar that Settings takes. Only the part that is used takes memory.
+_STACK_BYTES = 256 << 20
+_STACK_LOCK = threading.Lock()
 _END = "<|end of the grammar|>"
 
 
@@ -87,6 +93,16 @@ class Grammars:
 
     def _start(self, json_schema: str | None, grammar: str | None) -> Matcher:
         """Callers share it, so they go on from a copy."""
+        with ThreadPoolExecutor(1) as pool:
+            with _STACK_LOCK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = pool.submit(self._compile, json_schema, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, json_schema: str | None, grammar: str | None) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
         try:

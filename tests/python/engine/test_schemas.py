@@ -96,6 +96,8 @@ def test_a_call_that_waits_for_all_others_lets_their_masks_through(llm):
         ({"json_schema": "{"}, "json_schema is not valid JSON"),
         ({"json_schema": [1]}, "json_schema must be an object"),
         ({"json_schema": {"const": "a" * 100_000}}, "past the limit of 100000"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(5000)), True)}}, "limit of 5000"),
+        ({"grammar": "\n" * 1001}, "1001 lines"),
         ({"grammar": "start: missing"}, "grammar cannot be enforced"),
         ({"grammar": 'start: "a"', "json_schema": {}}, "not both"),
         ({"json_schema": {}, "stop_tokens": []}, "needs a stop token"),
@@ -106,6 +108,18 @@ def test_what_cannot_be_enforced_is_refused(options, cause, saved):
     with pytest.raises(samebits.InvalidArgument, match=re.escape(cause)) as refusal:
         samebits.LLM(saved(ChatCheckpoint), device="cpu").generate("Hi", **options)
     assert "\n" not in str(refusal.value)
+
+
+def test_the_longest_chains_of_references_do_not_end_the_process(saved):
+    links = {str(i): {"items": {"$ref": f"#/d/{i + 1}"}} for i in range(1600)}
+    schema = {"type": "array", "$ref": "#/d/0", "d": links | {"1600": {}}}
+    rules = "".join(f"A{i}: {'(' * 28}A{i + 1}{')' * 28}\n" for i in range(998))
+    requests = [
+        samebits.Request("Hi", json_schema=schema),
+        samebits.Request("Hi", grammar=f'start: A0\n{rules}A998: "["'),
+    ]
+    answers = samebits.LLM(saved(ChatCheckpoint), device="cpu").generate(requests, 3)
+    assert [each.text[0] for each in answers] == ["[", "["]
 
 
 def test_without_llguidance_only_a_schema_is_refused(saved):

@@ -139,6 +139,7 @@ def nested(depth):
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part 0 has type 'image_url'"),
         ([{"role": "user", "content": "\ud800"}], {}, "not valid UTF-8"),
         ([{"role": "user", "content": "a" * 600}], {}, "context limit is 512"),
+        (HELLO * 10_001, {}, "past the limit of 10000"),
         (calling("{"), {}, "arguments are not valid JSON"),
         (calling("[1]"), {}, "arguments must be an object"),
         (calling('{"a": NaN}'), {}, "JSON cannot hold nan"),
