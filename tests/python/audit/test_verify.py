@@ -28,7 +28,7 @@ def test_the_defaults_exercise_every_mode(make, device, tmp_path):
     assert named(result["modes"], "not_exercised") == (["graphs", "gpu"] if device == "cpu" else [])
     assert len(named(result["modes"], "same")) == (11 if device == "cpu" else 12)
     ran = [mode for mode in result["modes"] if mode["prompts"]]
-    assert len({(mode["tokens_sha256"], mode["logits_sha256"]) for mode in ran}) == 1
+    assert len({(mode["tokens_sha256"], mode["logits_sha256"], mode["settings_sha256"]) for mode in ran}) == 1
 
 
 def test_it_names_the_layer_of_a_planted_fault(device, tmp_path, capsys):
@@ -93,6 +93,23 @@ def test_the_hashes_follow_the_seed_and_not_the_draft_model(capsys):
     assert own[1] != foreign[1]
 
 
+@pytest.mark.parametrize("lost", ["masks", "top_logprobs", "score_prompt"])
+def test_it_finds_a_setting_that_is_lost_in_one_mode(lost, monkeypatch):
+    make = samebits._native.Request
+
+    def request(prompt, **options):
+        return make(
+            prompt, **{key: each for key, each in options.items() if key != lost or not options["forced"]}
+        )
+
+    monkeypatch.setattr(samebits._native, "Request", request)
+    result = samebits.verify(samebits.LLM(LLAMA, device="cpu"), **SHORT)
+    [mode] = [mode for mode in result.modes if mode.status == "differs"]
+    assert (mode.name, mode.difference.stage) == ("teacher-forced", "sampling")
+    assert mode.difference.prompt >= 32
+    assert mode.settings_sha256 != result.modes[0].settings_sha256
+
+
 def test_the_earliest_stage_is_named():
     same = Answer(1, [5, 6], [b"p", b"q"], "", ["a", "b"], layer_hashes=[1, 2, 3, 4, 5, 6])
 
@@ -101,6 +118,7 @@ def test_the_earliest_stage_is_named():
 
     assert found(layer_hashes=[0, 0, 3, 4, 5, 6]) is None
     assert found(logprobs=[b"p", b"r"]) == Mismatch(1, 2, "sampling")
+    assert found(prompt_logprobs=[b"p"]) == Mismatch(1, 0, "sampling")
     assert found(tokens=[5]) == Mismatch(1, 2, "sampling")
     assert (
         found(tokens=[7, 6], running_hashes=["a", "c"], layer_hashes=[1, 2, 3, 4, 9, 9]).stage == "sampling"

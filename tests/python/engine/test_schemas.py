@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -68,6 +69,26 @@ def test_a_grammar_that_fails_on_the_way_ends_only_its_own_request(llm):
         llm.generate([failing, "Hi"], 5)
     assert error.value.results[0] is None
     assert error.value.results[1].tokens == llm.generate("Hi", 5)[0].tokens
+
+
+def test_threads_and_an_abandoned_call_leave_each_other_alone(llm):
+    def sample(seed):
+        return llm.generate("Hi", 40, json_schema=SCHEMA, stop="tags", temperature=1, seed=seed)[
+            0
+        ].logits_sha256
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(3) as pool:
+        together = pool.map(sample, range(9))
+        with pytest.raises(samebits.Interrupted) as stopped:
+            llm.generate(
+                [samebits.Request("Hi", max_tokens=2), "Hi"], json_schema=SCHEMA, on_result=interrupt
+            )
+        assert list(together) == list(map(sample, range(9)))
+    assert [each is None for each in stopped.value.results] == [False, True]
+    assert llm._batcher.use(lambda engine: engine.idle())
 
 
 def test_a_call_that_waits_for_all_others_lets_their_masks_through(llm):

@@ -10,10 +10,10 @@ import pytest
 
 import samebits
 from support.checkpoints import REAL_MODEL
+from support.conversations import ChatCheckpoint
 from support.manual import PAGES, ROOT, Page, pages_with
 from support.moe_checkpoints import qwen3_moe
 from support.running import command_json
-from support.small_checkpoints import small_dense
 
 BUILD = Path(samebits._native.__file__).parents[2]
 FRAMES = ROOT / "tests/manual"
@@ -52,7 +52,7 @@ torchrun() {{ "{sys.executable}" -m torch.distributed.run "$@"; }}
 
 
 def stand_in():
-    return small_dense(vocabulary=6400)  # The examples have ids up to 6,376.
+    return ChatCheckpoint(vocabulary=6400)  # The examples have ids up to 6,376.
 
 
 @pytest.fixture
@@ -174,7 +174,15 @@ def test_the_transcript_of_a_planted_fault(checkout):
 def test_the_file_of_prompts(checkout):
     [prompts] = [each for each in Page(ROOT / "docs/text.md").blocks("json") if '"prompt"' in each]
     (checkout / "prompts.jsonl").write_text(prompts)
-    assert len(command_json("run", "MODEL", "--prompts", "prompts.jsonl")["results"]) == prompts.count("\n")
+    results = command_json("run", "MODEL", "--prompts", "prompts.jsonl")["results"]
+    assert len({each["line"] for each in results}) == prompts.count("\n")
+
+
+def test_the_conversation(checkout):
+    [line] = [each for each in Page(ROOT / "docs/text.md").blocks("json") if '"tool_calls"' in each]
+    (checkout / "prompts.jsonl").write_text(line)
+    [result] = command_json("run", "MODEL", "--prompts", "prompts.jsonl", "--max-tokens", 1)["results"]
+    assert '{"city": "Oslo"}' in samebits.LLM("MODEL").decode(result["prompt_tokens"])
 
 
 def fragments():

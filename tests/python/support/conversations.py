@@ -59,8 +59,8 @@ class ChatCheckpoint:
 
     END = 262
 
-    def __init__(self):
-        self.checkpoint = small_dense(vocabulary=270)
+    def __init__(self, vocabulary=270):
+        self.checkpoint = small_dense(vocabulary=vocabulary)
         self.checkpoint.config["eos_token_id"] = self.END
         self.checkpoint.tokenizer.add_tokens(["one two", "three", "four\n\nfive"])
         self.checkpoint.tokenizer.add_special_tokens(["<s>", "</s>", "<|im_start|>", "<|im_end|>"])
