@@ -11,6 +11,10 @@ from pathlib import Path
 from samebits import InvalidArgument, Receipt
 from samebits.cli.files import read_input_ids
 from samebits.cli.prompts import read_prompts
+from samebits.server.app import ROUTES
+from samebits.server.bodies import Conversation
+from samebits.server.chat import conversation_of
+from samebits.server.refusal import Refusal
 
 _LONGEST_REFUSAL = 1000
 
@@ -36,7 +40,28 @@ def _tokens(path: Path) -> None:
     assert all(type(token) is int for token in read_input_ids(path))
 
 
-TARGETS: dict[str, Callable[[Path], None]] = {"receipt": _receipt, "prompts": _prompts, "tokens": _tokens}
+def _request(path: Path) -> None:
+    """It is accepted if any route takes it."""
+    refusals = []
+    for route in ROUTES.values():
+        try:
+            body = route.body.parse(path.read_bytes())
+        except Refusal as refusal:
+            refusals.append(refusal)
+            refusal.response()
+            continue
+        if isinstance(body, Conversation):  # As a template and a receipt get it.
+            json.dumps(conversation_of(body), ensure_ascii=False, allow_nan=False).encode()
+    if len(refusals) == len(ROUTES):
+        raise InvalidArgument(max(map(str, refusals), key=len))
+
+
+TARGETS: dict[str, Callable[[Path], None]] = {
+    "receipt": _receipt,
+    "prompts": _prompts,
+    "tokens": _tokens,
+    "request": _request,
+}
 
 
 def accepts(target: str, content: bytes, folder: Path) -> bool:

@@ -16,12 +16,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ROOT / "tests/python"
-# What uses the tokenizer, templates, the hub's client, JSON and the terminal. They run without PyTorch.
+# What uses the tokenizer, templates, the hub's client, JSON, HTTP and the terminal. None needs PyTorch.
 CORE = [
     "audit/test_receipts.py",
     "cli/test_command_line.py",
     "cli/test_prompt_files.py",
     "files",
+    "server/test_fuzzing.py",
+    "server/test_guards.py",
+    "server/test_life.py",
+    "server/test_tools.py",
     "text/test_generation.py",
 ]
 # What stands on the interfaces of torch and transformers. The arithmetic does not depend on them.
@@ -62,8 +66,8 @@ def check(end: str, packages: list[str], tests: list[str], package_folder: Path)
 
 def main(package_folder: Path) -> int:
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    core, tools = settings["project"]["dependencies"], settings["dependency-groups"]["test"]
-    extra = settings["project"]["optional-dependencies"]["transformers"]
+    extras, tools = settings["project"]["optional-dependencies"], settings["dependency-groups"]["test"]
+    core, extra = settings["project"]["dependencies"] + extras["server"], extras["transformers"]
     return check("oldest", [*map(oldest, core), *tools], CORE, package_folder) or check(
         "newest", [*core, *extra, *tools], CORE + OVER_TORCH, package_folder
     )

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samebits import _native
-from samebits.cli import info, kld, logits, native, replay, run, verify
+from samebits.cli import info, kld, logits, native, replay, run, serve, verify
 from samebits.cli.model import note
 from samebits.cli.signals import Signals
 from samebits.errors import Error, InvalidArgument
 
 _COMMANDS = {
     "run": run,
+    "serve": serve,
     "logits": logits,
     "replay": replay,
     "verify": verify,

@@ -160,7 +160,7 @@ def test_an_index_from_the_hub_that_misleads(shard, cause, folder, hub):
     assert [name for name in hub.fetched if not name.endswith((".json", "*"))] == []
 
 
-@pytest.mark.parametrize("target", ["receipt", "prompts", "tokens"])
+@pytest.mark.parametrize("target", ["receipt", "prompts", "tokens", "request"])
 def test_fuzz_seeds_are_accepted_whole_and_refused_when_cut_short(target, tmp_path):
     spec = importlib.util.spec_from_file_location("python_targets", FUZZ / "python_targets.py")
     spec.loader.exec_module(targets := importlib.util.module_from_spec(spec))

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. It needs the extra `server`."""

@@ -1,0 +1,149 @@
+"""Enforces response_format, tool_choice and strict tools, in the model's own formats. It may reason first."""
+
+import json
+from typing import Any
+
+from samebits.server.bodies import ChatBody, Function
+from samebits.server.refusal import Refusal
+from samebits.server.served_model import ServedModel
+from samebits.server.tool_formats import (
+    LLAMA,
+    MISTRAL,
+    MISTRAL_LIST,
+    TAGGED_XML,
+    ToolFormat,
+    parameter_types,
+)
+
+# Given the choice, a model may write spaces for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OF_ANY_TEXT = {"type", "title", "description", "default", "examples"}
+_ANY = "/(?s:.*)/"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class ChatGrammar:
+    """In llguidance's Lark. The private methods return expressions."""
+
+    def __init__(self, model: ServedModel, body: ChatBody, functions: list[Function]) -> None:
+        self._model, self._body, self._functions = model, body, functions
+        self._schema = body.response_format.wanted_schema()
+        self._must_call = body.tool_choice.type in ("required", "function")
+        self.is_needed = self._schema is not None or self._must_call or any(each.strict for each in functions)
+        self._rules: list[str] = []
+
+    def settings(self, prompt_end: str) -> dict[str, Any]:
+        """For a Request."""
+        reasoning = self._reasoning(prompt_end)
+        if not reasoning and not self._functions:
+            return {"json_schema": self._schema}
+        return {"grammar": "\n".join([f"start: {reasoning} {self._answer()}", *self._rules])}
+
+    def _reasoning(self, prompt_end: str) -> str:
+        marks = self._model.reasoning_marks
+        if not marks or prompt_end.endswith(marks.closing):
+            return ""
+        rest = self._text_through(marks.closing) + r' "\n\n"?'
+        return rest if prompt_end.endswith(marks.opening) else f"({self._mark(marks.opening)} {rest})?"
+
+    def _answer(self) -> str:
+        tool_format = self._model.tool_format
+        if not tool_format or not self._functions:
+            return self._json(self._schema or {})
+        opening, calls = tool_format.opening, self._calls(tool_format)
+        only_calls = f"{self._mark(opening)} {calls}"
+        if self._must_call:
+            return only_calls
+        if self._schema is not None:
+            return _either([only_calls, self._json(self._schema)])
+        if not opening:
+            return _either([only_calls, r"/\s*[^\s{](?s:.*)/"])
+        return _either([f"{self._text_through(opening)} {calls}", self._text_without(opening)])
+
+    def _calls(self, tool_format: ToolFormat) -> str:
+        """From after the first opening."""
+        call = self._rule(_either([self._call(tool_format, each) for each in self._functions]))
+        if tool_format is LLAMA:
+            return f"({self._mark('<|python_tag|>')})? {call}"  # Its template refuses a turn with several.
+        if tool_format is MISTRAL_LIST:
+            between = '", "'
+        else:
+            between = ("" if tool_format is MISTRAL else r'"\n" ') + self._mark(tool_format.opening)
+        are_several = self._body.parallel_tool_calls and not self._body.tool_choice.function
+        calls = f"{call} ({between} {call})*" if are_several else call
+        return f'"[" {calls} "]"' if tool_format is MISTRAL_LIST else calls
+
+    def _call(self, tool_format: ToolFormat, function: Function) -> str:
+        name, closing = function.name, self._mark("</tool_call>")
+        if tool_format is TAGGED_XML:
+            start, end = _literal(f"\n<function={name}>\n"), _literal("</function>\n")
+            return f"{start} {self._xml_parameters(function)} {end} {closing}"
+        arguments = self._json((function.parameters or _NO_ARGUMENTS) | {"type": "object"})
+        if tool_format is MISTRAL:
+            return f"{_literal(name)} {self._mark('[ARGS]')} {arguments}"
+        key = "parameters" if tool_format is LLAMA else "arguments"
+        call = _literal(f'{{"name": "{name}", "{key}": ') + f' {arguments} "}}"'
+        return call if tool_format in (LLAMA, MISTRAL_LIST) else rf'"\n" {call} "\n" {closing}'
+
+    def _xml_parameters(self, function: Function) -> str:
+        schema = function.parameters or {}
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            raise Refusal(f"the parameters of {function.name} are no schema of an object", param="tools")
+        beyond = schema.keys() - _OF_ANY_TEXT - {"properties", "required", "additionalProperties", "$defs"}
+        if function.strict and beyond - {"$schema"}:
+            raise _not_strict(function, min(beyond - {"$schema"}))
+        parameters = []
+        for name, wanted in properties.items():
+            parameter = _literal(f"<parameter={name}>\n") + f" {self._xml_value(function, name, wanted)}"
+            parameters.append(parameter if name in required else f"({parameter})?")
+        return " ".join(parameters)
+
+    def _xml_value(self, function: Function, name: str, wanted: Any) -> str:
+        """With the tag that ends it. Text has no quotes there, so JSON's rules cannot describe it."""
+        schema, end = function.parameters or {}, "\n</parameter>\n"
+        if not isinstance(wanted, dict):
+            raise Refusal(f"the parameter {name} of {function.name} has no schema", param="tools")
+        if "string" not in parameter_types(schema, name):
+            definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+            return f"{self._json(wanted | definitions)} {_literal(end)}"
+        words = wanted.get("enum")
+        is_listed = isinstance(words, list) and all(isinstance(word, str) for word in words)
+        if function.strict and (beyond := wanted.keys() - _OF_ANY_TEXT - ({"enum"} if is_listed else set())):
+            raise _not_strict(function, f"{min(beyond)} for the text {name}")
+        if is_listed and words:
+            return _either([_literal(word + end) for word in words])
+        return self._rule(f"{_ANY} {_literal(end)}", "[lazy]")
+
+    def _json(self, schema: dict[str, Any]) -> str:
+        return self._rule("%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE}, ensure_ascii=False))
+
+    def _mark(self, spelling: str) -> str:
+        token = self._model.llm.token_id(spelling)
+        return "" if not spelling else _literal(spelling) if token is None else f"<[{token}]>"
+
+    def _text_without(self, mark: str) -> str:
+        self._rules.append(f"TEXT{len(self._rules)}: {_ANY} & ~({_ANY} {_literal(mark)} {_ANY})")
+        return f"TEXT{len(self._rules) - 1}"
+
+    def _text_through(self, mark: str) -> str:
+        if self._model.llm.token_id(mark) is None:
+            return self._rule(f"{_ANY} {_literal(mark)}", "[lazy]")
+        return f"{self._text_without(mark)} {self._mark(mark)}"
+
+    def _rule(self, expression: str, options: str = "") -> str:
+        self._rules.append(f"rule{len(self._rules)}{options}: {expression}")
+        return f"rule{len(self._rules) - 1}"
+
+
+def _not_strict(function: Function, what: str) -> Refusal:
+    cause = f"strict is not supported for {function.name}: this model's XML calls cannot be held to {what}"
+    return Refusal(cause, param="tools")
