@@ -1,5 +1,6 @@
 """The model as the routes see it. Any thread may use it, and none waits for a step."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from samebits.audit.receipt import Receipt, Record
 from samebits.engine.llm import LLM
 from samebits.engine.request import Request
 from samebits.engine.results import Generation
+from samebits.errors import Error
 from samebits.server.bodies import GenerationBody
 from samebits.server.refusal import Refusal
 from samebits.server.reply_parser import reasoning_marks_of
@@ -40,6 +42,19 @@ class ServedModel:
         self._stop_tokens = llm.stop_tokens
         self._receipt = Receipt.of_records(llm, [])
         self._created = int(time.time())
+        if llm.has_tokenizer:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Each of these builds a copy of the tokenizer on first use, which would hold up every stream."""
+        text = "a" + self.llm.decode(self._stop_tokens, show_special=True)
+        for action in (
+            lambda: self.llm.encode_plain(text),
+            lambda: self.llm.encode_chat([{"role": "user", "content": text}]),
+            lambda: self.llm.prepare(Request([0], json_schema={"type": "object"})),
+        ):
+            with contextlib.suppress(Error):  # A request that needs it will get the same refusal.
+                action()
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):

@@ -17,8 +17,8 @@ from support.running import command_json
 
 BUILD = Path(samebits._native.__file__).parents[2]
 FRAMES = ROOT / "tests/manual"
-# test_torch_usage.py and test_transformers_loading.py run their Python.
-RUN_ELSEWHERE = ["pytorch", "transformers"]
+# test_torch_usage.py, test_transformers_loading.py and test_sdk.py run their Python.
+RUN_ELSEWHERE = ["pytorch", "transformers", "serve"]
 QUOTED_FROM = {"adding-a-model": "src/models/mistral.cpp"}
 # The starts of the shell commands that do not run here.
 NOT_RUN = {
@@ -29,6 +29,7 @@ NOT_RUN = {
         "python bench/",
         "build/portable/",
     ),
+    "it runs until it is stopped": ("samebits serve",),
     "they record an H100's results": (".venv/bin/python tests/python/h100_",),
     "they build or install, as .ci/run does": (
         "cmake ",

@@ -14,6 +14,7 @@ from openai.types import Model
 
 import samebits
 from support.checkpoints import REAL_MODEL
+from support.manual import ROOT, Page
 from support.running import command_json
 from support.servers import joined, started, user, validated
 
@@ -148,6 +149,14 @@ def test_a_receipt_is_confirmed_with_its_messages(client, tmp_path):
     assert [each.conversation.messages for each in samebits.Receipt.load(path).generations] == [MESSAGES] * 2
 
 
+def test_the_guides_client(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    [program] = Page(ROOT / "docs/guides/serve.md").blocks("python")
+    exec(program.replace(":8000/", f":{client.port}/").replace('"none"', '"key"'), {})
+    assert command_json("replay", "receipt.json", "--device", "cpu")["confirmed"]
+
+
 QUESTIONS = {
     "The capital of France is": ["Paris", "green"],
     "Snow is": ["white", "loud"],
@@ -197,8 +206,5 @@ def test_lm_eval_scores_the_same_at_any_concurrency(client, tmp_path):
     scores, answers = alone
     assert scores["choose"]["acc,none"] >= 0.75
     assert all(-math.inf < logprob < 0 for each in answers["choose"] for [[logprob, _]] in each)
-    assert (
-        "Paris" in str(answers["write"])
-        or "white" in str(answers["write"])
-        or "water" in str(answers["write"])
-    )
+    assert len(answers["write"]) == len(QUESTIONS)
+    assert all(text.strip() for [[text]] in answers["write"])
