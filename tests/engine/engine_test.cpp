@@ -124,7 +124,7 @@ TEST_P(Engines, MasksFromAnotherThreadAndInterruptionsChangeNoBit) {
   put_all(prepared, {});
   const std::vector<Completion> expected = alone(prepared);
 
-  struct Interruption {};
+  struct Interruption : std::exception {};
   std::mt19937 random(3);
   const auto poll = [&] {
     if (random() % 60 == 0) throw Interruption();

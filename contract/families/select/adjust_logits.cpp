@@ -18,7 +18,7 @@ constexpr std::int64_t kMasks = 3;
 // Rows take the values in turn, and take the next in the next draw. The lists' lengths are coprime, so that
 // all kinds of rows occur.
 template <class T>
-Fill in_turn(std::vector<T> values, std::int64_t per_row = 1) {
+Fill in_turn(const std::vector<T>& values, std::int64_t per_row = 1) {
   return [=](const TensorView& view, const Draw& draw) {
     for (std::int64_t i = 0; i < view.elements(); ++i)
       view.as<T>()[i] = values.at((i + draw.number * per_row) % values.size());
