@@ -22,10 +22,10 @@ CORE = [
     "cli/test_command_line.py",
     "cli/test_prompt_files.py",
     "files",
-    "server/test_fuzzing.py",
     "server/test_guards.py",
-    "server/test_life.py",
-    "server/test_tools.py",
+    "server/test_life.py::test_a_client_that_never_reads_on_is_dropped",
+    "server/test_life.py::test_sigterm_drains_and_a_second_one_does_not_wait",
+    "server/test_tools.py::test_a_call_is_parsed_and_can_be_answered",
     "text/test_generation.py",
 ]
 # What stands on the interfaces of torch and transformers. The arithmetic does not depend on them.

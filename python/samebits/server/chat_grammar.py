@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from samebits.engine.settings import MAX_GRAMMAR_CHARACTERS
 from samebits.server.bodies import ChatBody, Function
 from samebits.server.refusal import Refusal
 from samebits.server.served_model import ServedModel
@@ -39,6 +40,7 @@ class ChatGrammar:
         self._must_call = body.tool_choice.type in ("required", "function")
         self.is_needed = self._schema is not None or self._must_call or any(each.strict for each in functions)
         self._rules: list[str] = []
+        self._size = 0
 
     def settings(self, prompt_end: str) -> dict[str, Any]:
         """For a Request."""
@@ -113,6 +115,8 @@ class ChatGrammar:
         if not isinstance(wanted, dict):
             raise Refusal(f"the parameter {name} of {function.name} has no schema", param="tools")
         if "string" not in parameter_types(schema, name):
+            if '"$ref": "#"' in json.dumps(schema):  # Here it would mean the parameter.
+                raise Refusal(f"the schema of {function.name} may not refer to its own root", param="tools")
             definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
             return f"{self._json(wanted | definitions)} {_literal(end)}"
         words = wanted.get("enum")
@@ -140,6 +144,11 @@ class ChatGrammar:
         return f"{self._text_without(mark)} {self._mark(mark)}"
 
     def _rule(self, expression: str, options: str = "") -> str:
+        self._size += len(expression)
+        if (
+            self._size > MAX_GRAMMAR_CHARACTERS
+        ):  # Before the copies of a schema's definitions fill the memory.
+            raise Refusal(f"the schemas need a grammar of over {MAX_GRAMMAR_CHARACTERS} characters")
         self._rules.append(f"rule{len(self._rules)}{options}: {expression}")
         return f"rule{len(self._rules) - 1}"
 

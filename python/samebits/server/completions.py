@@ -13,6 +13,8 @@ from samebits.server.plan import Fields, Plan, finish_reason
 from samebits.server.refusal import Refusal
 from samebits.server.served_model import ServedModel
 
+MAX_ECHOED_LOGPROBS = 1_000_000  # They come far quicker than generated ones, and take 100 bytes each.
+
 
 class _Choice:
     def __init__(self, model: ServedModel, body: CompletionBody, job: Job, prompt_text: str) -> None:
@@ -56,10 +58,14 @@ def _check(body: CompletionBody) -> None:
 
 def plan_completion(model: ServedModel, body: CompletionBody) -> Plan:
     _check(body)
-    llm, choices = model.llm, []
+    llm, choices, echoed = model.llm, [], 0
     for index, prompt in enumerate(body.prompt):
         with naming(f"prompt {index}" if len(body.prompt) > 1 else None):
             ids = llm.encode_plain(prompt) if isinstance(prompt, str) else token_ids("the prompt", prompt)
+            if body.echo and body.logprobs is not None:
+                echoed += len(ids) * body.n * (1 + body.logprobs)
+            if echoed > MAX_ECHOED_LOGPROBS:
+                raise Refusal(f"it asks for more than {MAX_ECHOED_LOGPROBS} log-probabilities", param="echo")
             request = model.request(
                 body,
                 ids,

@@ -15,6 +15,7 @@ from samebits.server.service import Service
 
 _BACKLOG = 4096
 _SECONDS_UNHEALTHY = 2  # From a failure to the exit, so that a health check can see it.
+_SECONDS_TO_SAY_SO = 0.5
 _SECONDS_IDLE = 75  # Longer than clients keep an idle connection, so that they close it first.
 
 
@@ -53,17 +54,17 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         """Returns after a drain, and raises after a failure of the engine."""
-        loop, engine = asyncio.get_running_loop(), self._service.engine
+        self._loop = loop = asyncio.get_running_loop()
+        engine = self._service.engine
         engine.start(on_failure=lambda: loop.call_later(_SECONDS_UNHEALTHY, self._give_up))
         try:
             await super().serve(sockets)
-            engine.refuse_all("the server was stopped")
-            if self.server_state.tasks:  # Those that a second signal has cut short tell their clients.
-                await asyncio.wait(self.server_state.tasks, timeout=1)
         finally:
+            self._loop = None
             engine.stop()
             self._service.workers.shutdown(cancel_futures=True)
         if engine.failure:
@@ -71,7 +72,15 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal drains, and the second does not wait for that."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        if self.should_exit and self._loop:
+            self._loop.call_soon_threadsafe(self._give_up)
+        self.should_exit = True
 
     def _give_up(self) -> None:
-        self.force_exit = self.should_exit = True
+        def disconnect() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        self.should_exit = True
+        self._service.engine.refuse_all("the server was stopped")
+        asyncio.get_running_loop().call_later(_SECONDS_TO_SAY_SO, disconnect)

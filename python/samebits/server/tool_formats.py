@@ -1,5 +1,6 @@
 """How each family of models writes a call of a tool."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -44,6 +45,7 @@ _XML_PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL
 )
 _XML_END = re.compile(r"\s*</function>\s*(?:</tool_call>|\Z)")
+_MOST_SCHEMAS = 64
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -114,18 +116,16 @@ def _member(schema: object, *path: str) -> Any:
 def parameter_types(root: dict[str, Any], name: str) -> list[object]:
     """Those that a parameter's schema names, through its unions and references."""
     types: list[object] = []
-    pending, followed = [_member(root, "properties", name)], set()
-    while pending:
-        each = pending.pop()
+    schemas = [_member(root, "properties", name)]
+    for each in itertools.islice(schemas, _MOST_SCHEMAS):  # It grows meanwhile, perhaps for ever.
         named = _member(each, "type")
         types += named if isinstance(named, list) else [named]
         for key in ("anyOf", "oneOf", "allOf"):
-            pending += members if isinstance(members := _member(each, key), list) else []
+            schemas += members if isinstance(members := _member(each, key), list) else []
         words = listed if isinstance(listed := _member(each, "enum"), list) else [_member(each, "const")]
         types += ["string" for word in words if isinstance(word, str)]
-        if isinstance(reference := _member(each, "$ref"), str) and reference not in followed:
-            followed.add(reference)
-            pending.append(_member(root, *reference.split("/")[1:]))
+        if isinstance(reference := _member(each, "$ref"), str):
+            schemas.append(_member(root, *reference.split("/")[1:]))
     return types
 
 

@@ -100,14 +100,14 @@ def test_a_client_that_never_reads_on_is_dropped(folder):
 
 def test_a_slow_step_or_a_slow_reader_is_not_taken_for_a_dead_client(folder, monkeypatch):
     gate, body = Gate(monkeypatch), HUGE | {"stream": False}
-    with served(folder, client_timeout=0.5) as client, client.send_without_reading(COMPLETIONS, body) as slow:
-        time.sleep(1.2)
+    with served(folder, client_timeout=1) as client, client.send_without_reading(COMPLETIONS, body) as slow:
+        time.sleep(2.2)
         gate.open()
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
         reader, text = slow.makefile("rb"), b""
         while piece := reader.read(1 << 19):
             text += piece
-            time.sleep(0.1)
+            time.sleep(0.15)
         assert len(text) > 15 << 19
         assert len(json.loads(text.partition(b"\r\n\r\n")[2])["choices"]) == 32
 
@@ -182,11 +182,13 @@ def test_sigterm_drains_and_a_second_one_does_not_wait(signals, folder, tmp_path
         client.ask(f"{CHAT}?secret", body | {"secret": 1})
         connections = [client.send(CHAT, body | {"stream": stream}) for stream in (False, True)]
         wait_for(client, "running_choices", 2)
+        unfinished = client.send(CHAT, b"{", {"Content-Length": "2"})
         client.process.send_signal(signal.SIGTERM)
         wait_until(lambda: refuses_connections(client))
         if signals == 2:
             client.process.send_signal(signal.SIGTERM)
         else:
+            unfinished.close()
             go.touch()
         (status, answer), (_, events) = map(answer_of, connections)
         if signals == 2:

@@ -32,7 +32,7 @@ def test_the_model_is_listed(client):
     [model] = client.sdk.models.list()
     assert validated(Model, model.to_dict())["id"] == REAL_MODEL
     assert client.sdk.models.retrieve(REAL_MODEL) == model
-    with pytest.raises(openai.NotFoundError, match="not .other."):
+    with pytest.raises(openai.NotFoundError, match="not 'other'"):
         client.sdk.chat.completions.create(model="other", messages=MESSAGES)
 
 
@@ -169,7 +169,7 @@ QUESTIONS = {
 }
 EVALUATE = """
 import json, sys
-import lm_eval
+import lm_eval.tasks
 
 url, model, data, tokenizer = sys.argv[1:]
 task = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": data}}, "test_split": "test"}
@@ -179,10 +179,10 @@ choose["metric_list"] = [{"metric": "acc"}]
 write = {"task": "write", "output_type": "generate_until", "doc_to_target": " {{choices[0]}}"}
 write["generation_kwargs"] = {"until": ["."], "max_gen_toks": 2}
 write["metric_list"] = [{"metric": "exact_match"}]
-tasks = [task | choose, task | write]
+own = {"task_manager": lm_eval.tasks.TaskManager(include_defaults=False), "bootstrap_iters": 0}
 for concurrency in (1, 16):
     options = {"base_url": url, "model": model, "tokenizer": tokenizer, "num_concurrent": concurrency}
-    run = lm_eval.simple_evaluate("local-completions", options, tasks, bootstrap_iters=0)
+    run = lm_eval.simple_evaluate("local-completions", options, [task | choose, task | write], **own)
     answers = {name: [each["resps"] for each in samples] for name, samples in run["samples"].items()}
     print("RESULT", json.dumps([run["results"], answers]))
 """

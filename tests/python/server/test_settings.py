@@ -192,6 +192,7 @@ def test_only_equal_salts_share_a_prefix(client):
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
+        (COMPLETIONS, {"prompt": [1] * 400, "echo": True, "logprobs": 20, "n": 128}, "echo"),
         (COMPLETIONS, {"echo": True, "logprobs": 1, "stream": True}, "echo"),
     ],
 )

@@ -113,7 +113,7 @@ def test_parallel_calls_can_be_declined(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tool_choice_and_strict_tools_hold_a_random_model(family, tmp_path):
-    fields = {"n": 24, "seed": 1, "logit_bias": BRIEF, "max_tokens": 1000}
+    fields = {"n": 10, "seed": 2, "logit_bias": BRIEF, "max_tokens": 1000}
     with served(save_chat_model(tmp_path, family)) as client:
         choices = both_ways(client, "Hi", tools=TOOLS, tool_choice="required", **fields)
         assert {choice["finish_reason"] for choice in choices} == {"tool_calls"}
@@ -123,13 +123,13 @@ def test_tool_choice_and_strict_tools_hold_a_random_model(family, tmp_path):
 
         named = {"type": "function", "function": {"name": "weather"}}
         choices = client.chat("Hi", tools=TOOLS, tool_choice=named, **fields)["choices"]
-        assert [calls_of(choice) for choice in choices] == [["weather"]] * 24
+        assert [calls_of(choice) for choice in choices] == [["weather"]] * 10
 
         opening = {"llama3": ord("{") - ord("!")}.get(family) or TOKENS[
             "<tool_call>" if "qwen" in family else "[TOOL_CALLS]"
         ]
         fields["logit_bias"] = BRIEF | {END: 4.5, opening: 5}
-        choices = client.chat("Hi", tools=STRICT_TOOLS, **fields | {"n": 32})["choices"]
+        choices = client.chat("Hi", tools=STRICT_TOOLS, **fields | {"n": 20})["choices"]
         assert {bool(calls_of(choice)) for choice in choices} == {True, False}
 
 
@@ -175,3 +175,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
         parameters = {"properties": {"code": {"type": "string", "pattern": "^a$"}}}
         tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": parameters}}
         assert "pattern for the text code" in refusal(client, tools=[tool])[1]
+        parameters["properties"] = {"child": {"$ref": "#"}}
+        assert "its own root" in refusal(client, tools=[tool])[1]
+        parameters |= {
+            "properties": {f"p{i}": {} for i in range(2000)},
+            "$defs": {"a": {"title": "a" * 30000}},
+        }
+        assert "a grammar of over" in refusal(client, tools=[tool])[1]

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -176,7 +177,8 @@ def served(folder, api_key=None, max_queue=2048, client_timeout=60, device="cpu"
             yield client
         finally:
             client.sdk.close()
-            server.should_exit = server.force_exit = True
+            for _ in range(2):
+                server.handle_exit(signal.SIGTERM, None)
             thread.join()
 
 
