@@ -108,7 +108,9 @@ class Body(BaseModel):
         if sum(map(content.count, b",[{")) > MAX_VALUES:  # Parsing holds up every other thread.
             raise Refusal(f"the body holds more than {MAX_VALUES} commas and brackets")
         try:
-            fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+            fields = from_json(
+                content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys"
+            )
         except ValueError as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
         try:

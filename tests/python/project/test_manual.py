@@ -30,6 +30,7 @@ NOT_RUN = {
         "build/portable/",
     ),
     "it runs until it is stopped": ("samebits serve",),
+    "it needs a server and a published task": ("lm_eval ",),
     "they record an H100's results": (".venv/bin/python tests/python/h100_",),
     "they build or install, as .ci/run does": (
         "cmake ",
