@@ -136,7 +136,8 @@ struct EngineOptions {
   // How long a prompt that arrives may hold up the requests that decode, in seconds, as estimated for an
   // H100. Zero sets no bound.
   double max_stall = 0.1;
-  // Pads decoding steps to a few shapes, and on a GPU replays a graph for each. By default, on a GPU only.
+  // Queues steps early, pads decoding steps to a few shapes, and on a GPU replays a graph for each. By
+  // default, on a GPU only.
   std::optional<bool> graphs;
   // How many tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the
   // same device, or else by looking up the request's own n-grams.
@@ -152,6 +153,7 @@ struct EngineOptions {
 
 struct EngineStats {
   std::int64_t steps = 0;
+  std::int64_t early_steps = 0;   // Those that were queued before the results of the one before had arrived.
   std::int64_t most_streams = 0;  // In one step.
   std::int64_t graph_captures = 0;
   std::int64_t graph_replays = 0;

@@ -186,6 +186,7 @@ void bind_results(const nb::module_& module) {
       .def_ro("completion", &Progress::completion);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("steps", &EngineStats::steps)
+      .def_ro("early_steps", &EngineStats::early_steps)
       .def_ro("most_streams", &EngineStats::most_streams)
       .def_ro("graph_captures", &EngineStats::graph_captures)
       .def_ro("graph_replays", &EngineStats::graph_replays)

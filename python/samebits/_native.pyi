@@ -198,6 +198,7 @@ class EngineOptions:
 
 class EngineStats:
     steps: int
+    early_steps: int
     most_streams: int
     graph_captures: int
     graph_replays: int

@@ -61,8 +61,7 @@ void draft_with_model(PassRunner& runner, std::span<Turn> turns, std::int64_t vo
       pass.pieces.push_back(std::move(piece));
     }
     if (pass.pieces.empty()) return;
-    runner.launch(pass);
-    const Token* drawn = runner.wait().ids.as<Token>();
+    const Token* drawn = runner.wait(runner.launch(pass)).ids.as<Token>();
     active.clear();
     for (Turn* turn : drawing) {
       const Token token = *drawn++;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <exception>
 #include <list>
 #include <thread>
@@ -19,6 +20,11 @@
 
 namespace samebits {
 
+// A call of step() finds one step in flight, or launches it. It queues the next behind that one if it can,
+// and only then waits. So the hashing and the caller's own work have a whole step to hide behind:
+//
+//   the GPU    | step N                     | step N + 1                          | step N + 2
+//   the host         | launch N + 1 | wait  | accept N | hash N | return | launch N + 2 | wait |
 class Engine::State {
  public:
   State(std::shared_ptr<const LoadedModel> model, std::shared_ptr<const LoadedModel> drafter,
@@ -63,9 +69,6 @@ class Engine::State {
     }
     const Sequence* sequence = scheduler_.find(id);
     if (sequence == nullptr) return reached;
-    for (Turn& turn : turns_) {
-      if (turn.sequence == sequence) turn.sequence = nullptr;
-    }
     std::list<Sequence> removed;
     remove(*sequence, removed);
     return removed.front().take_completion();
@@ -78,8 +81,9 @@ class Engine::State {
       if (options_.poll) options_.poll();
       model_->require_whole();
       if (weights_version_ != model_->weights_version()) restart();
-      if (turns_.empty()) launch();
-      if (turns_.empty()) {
+      if (in_flight_.empty()) launch(true);
+      if (in_flight_.size() == 1) launch_early();
+      if (in_flight_.empty()) {
         std::this_thread::sleep_for(std::chrono::microseconds(500));  // For a mask.
       } else {
         finish();
@@ -89,7 +93,7 @@ class Engine::State {
   }
 
   [[nodiscard]] EngineStats stats() const {
-    EngineStats stats{.steps = steps_, .most_streams = most_streams_};
+    EngineStats stats{.steps = steps_, .early_steps = early_steps_, .most_streams = most_streams_};
     scheduler_.add_to(stats);
     stats.max_length = cache_size_.room_for(decoder_.sizes().context_limit, scheduler_.room());
     runner_.add_to(stats);
@@ -98,6 +102,33 @@ class Engine::State {
   }
 
  private:
+  // A piece's first row and first output in its pass.
+  struct Place {
+    std::int64_t row;
+    std::int64_t output;
+  };
+
+  struct Step {
+    std::vector<Turn> turns;  // One whose request has ended has no sequence.
+    Pass pass;
+    PassRunner::Ticket ticket = 0;
+    bool is_early = false;
+    bool awaits_masks = false;  // It has yet to get its extra draws.
+
+    // With each sequence that is left, its piece and its place.
+    template <class Visit>
+    void for_each(const Visit& visit) const {
+      std::int64_t row = 0;
+      std::int64_t output = 0;
+      for (std::size_t i = 0; i < turns.size(); ++i) {
+        const Piece& piece = pass.pieces[i];
+        if (turns[i].sequence != nullptr) visit(*turns[i].sequence, piece, Place{row, output});
+        row += std::ssize(piece.tokens);
+        output += std::ssize(piece.outputs);
+      }
+    }
+  };
+
   // A sequence that has new tokens, and the first of the outputs that they came from.
   struct Advance {
     Sequence* sequence;
@@ -113,7 +144,7 @@ class Engine::State {
             options_.numerics,
             trace,
             [this] {
-              if (options_.poll && !is_ahead_) options_.poll();
+              if (options_.poll && polls_) options_.poll();
             }};
   }
 
@@ -141,18 +172,24 @@ class Engine::State {
             cache_costs().page_bytes / options_.page_size};
   }
 
+  // A row that it has in flight still runs, but before whatever the next owner of its pages and state queues.
   void remove(const Sequence& sequence, std::list<Sequence>& out) {
+    for (Step& step : in_flight_) {
+      for (Turn& turn : step.turns) {
+        if (turn.sequence == &sequence) turn.sequence = nullptr;
+      }
+    }
     scheduler_.remove(sequence, out);
     demand_has_changed_ = true;
   }
 
-  // Drops the step in flight and all that is cached.
+  // Drops the steps in flight and all that is cached.
   void restart() {
-    turns_.clear();
+    in_flight_.clear();
     scheduler_.restart();
     weights_version_ = model_->weights_version();
-    runner_.abandon();
-    if (draft_runner_) draft_runner_->abandon();
+    runner_.drain();
+    if (draft_runner_) draft_runner_->drain();
   }
 
   void grow_cache() {
@@ -170,101 +207,118 @@ class Engine::State {
     if (draft_runner_) draft_runner_->copy_states(copies);
   }
 
-  void launch() try {
+  void launch(bool polls) try {
+    polls_ = polls;
     if (demand_has_changed_) grow_cache();
-    Schedule step = scheduler_.next_step(step_size_.rows());
-    turns_ = std::move(step.turns);
-    copy_states(step.copies.before);
-    if (!turns_.empty()) launch_pass();
-    copy_states(step.copies.after);
+    Schedule schedule = scheduler_.next_step(step_size_.rows());
+    copy_states(schedule.copies.before);
+    if (!schedule.turns.empty()) in_flight_.push_back(launch_pass(std::move(schedule.turns)));
+    copy_states(schedule.copies.after);
   } catch (...) {
     restart();
     throw;
   }
 
-  void launch_pass() {
-    if (draft_runner_) draft_with_model(*draft_runner_, turns_, decoder_.sizes().vocabulary);
-    pass_ = {};
-    for (Turn& turn : turns_) {
+  Step launch_pass(std::vector<Turn> turns) {
+    if (draft_runner_) draft_with_model(*draft_runner_, turns, decoder_.sizes().vocabulary);
+    Step step{.turns = std::move(turns), .is_early = !in_flight_.empty()};
+    Pass& pass = step.pass;
+    for (Turn& turn : step.turns) {
       const Sequence& sequence = *turn.sequence;
       if (!draft_runner_) turn.drafts = look_up_drafts(sequence.tokens(), turn.draft_room);
-      pass_.pieces.push_back(sequence.piece(turn.count, turn.drafts));
-      pass_.wants_logits |= sequence.wants_logits(pass_.pieces.back());
-      pass_.wants_experts |= sequence.request().record_experts;
-      pass_.wants_blocks |= sequence.request().record_blocks;
+      pass.pieces.push_back(sequence.piece(turn.count, turn.drafts));
+      pass.wants_logits |= sequence.wants_logits(pass.pieces.back());
+      pass.wants_experts |= sequence.request().record_experts;
+      pass.wants_blocks |= sequence.request().record_blocks;
     }
-    runner_.launch(pass_);
-    awaits_masks_ = !collect_masks();
-    if (!awaits_masks_) launch_extras();
+    step.ticket = runner_.launch(pass);
+    step.awaits_masks = !collect_masks(step);
+    if (!step.awaits_masks) launch_extras(step);
     const std::size_t bytes =
         runner_.bytes_for_rows() + (draft_runner_ ? draft_runner_->bytes_for_rows() : 0);
-    step_size_.note_step(PassShape::of(pass_).rows, bytes, scheduler_.size() == 1);
+    step_size_.note_step(PassShape::of(pass).rows, bytes, scheduler_.size() == 1);
+    return step;
   }
 
-  // Whether the step in flight now has all of its own.
-  bool collect_masks() {
+  // Whether it now has all of its own.
+  static bool collect_masks(const Step& step) {
     bool has_all = true;
-    for (std::size_t i = 0; i < turns_.size(); ++i) {
-      if (turns_[i].sequence == nullptr) continue;
-      turns_[i].sequence->collect_masks();
-      has_all &= !turns_[i].sequence->lacks_mask(pass_.pieces[i]);
-    }
+    step.for_each([&](Sequence& sequence, const Piece& piece, Place) {
+      sequence.collect_masks();
+      has_all &= !sequence.lacks_mask(piece);
+    });
     return has_all;
   }
 
-  void launch_extras() {
+  void launch_extras(const Step& step) {
     std::vector<ExtraDraw> extras;
-    std::int64_t output = 0;
-    for (std::size_t i = 0; i < turns_.size(); ++i) {
-      if (turns_[i].sequence != nullptr) turns_[i].sequence->add_extras(pass_.pieces[i], output, extras);
-      output += std::ssize(pass_.pieces[i].outputs);
-    }
+    step.for_each([&](const Sequence& sequence, const Piece& piece, Place place) {
+      sequence.add_extras(piece, place.output, extras);
+    });
     runner_.add_extras(extras);
   }
 
-  // The GPU then works while the host hashes, and while the caller does whatever it does.
-  void launch_ahead() {
+  // Whether the step after it can be made without its results.
+  [[nodiscard]] bool can_anticipate(const Step& step) const {
+    if (std::getenv("NO_AHEAD") != nullptr) return false;  // TEMP
+    bool can = options_.graphs == true && options_.draft_tokens == 0 && !draft_runner_ &&
+               !runner_.looks_tokens_up() && !step.awaits_masks;
+    step.for_each(
+        [&](const Sequence& sequence, const Piece& piece, Place) { can &= sequence.can_anticipate(piece); });
+    return can;
+  }
+
+  // Before the step in flight has ended, whose draws then reach this one on the device.
+  void launch_early() {
+    const Step& step = in_flight_.front();
+    if (!can_anticipate(step)) return;
+    step.for_each([](Sequence& sequence, const Piece& piece, Place place) {
+      sequence.anticipate(piece, place.output);
+    });
+    // Requests that end may yet make room. An interruption would cost the cache, and a GPU's launch is short.
+    if (!scheduler_.must_preempt()) launch(!decoder_.device().is_cuda());
+  }
+
+  // If that was not possible. The GPU still works while the host hashes, and while the caller does.
+  void launch_late() {
     if (!decoder_.device().is_cuda() || scheduler_.empty()) return;
-    is_ahead_ = true;
     try {
-      launch();
+      launch(false);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next step meets the same error.
     }
-    is_ahead_ = false;
   }
 
   void finish() {
-    if (awaits_masks_) {  // They have until the logits exist, and no longer.
-      runner_.abandon();
-      collect_masks();
-      launch_extras();
+    if (in_flight_.front().awaits_masks) {  // They have until the logits exist, and no longer.
+      runner_.drain();
+      collect_masks(in_flight_.front());
+      launch_extras(in_flight_.front());
     }
-    const PassResults results = runner_.wait();
+    const PassResults results = runner_.wait(in_flight_.front().ticket);
+    const Step step = std::move(in_flight_.front());
+    in_flight_.pop_front();
     ++steps_;
-    most_streams_ = std::max(most_streams_, std::ssize(turns_));
+    early_steps_ += step.is_early ? 1 : 0;
+    most_streams_ = std::max(most_streams_, std::ssize(step.turns));
+
     std::vector<Advance> advances;
     std::list<Sequence> ended;
-    std::int64_t row = 0;
-    std::int64_t output = 0;
-    auto piece = pass_.pieces.begin();
-    for (const Turn& turn : std::exchange(turns_, {})) {
+    step.for_each([&](Sequence& sequence, const Piece& piece, Place place) {
       const PassResults own =
-          results.part(row, std::ssize(piece->tokens), output, std::ssize(piece->outputs));
-      if (turn.sequence != nullptr) {
-        const std::int64_t for_prompt =
-            std::max<std::int64_t>(turn.sequence->prompt_length() - 1 - turn.sequence->next_output(), 0);
-        const std::int64_t tokens = turn.sequence->accept(*piece, own, decoder_.sizes().layers);
-        if (tokens > 0 || turn.sequence->has_ended())
-          advances.push_back({turn.sequence, tokens, output + for_prompt});
-        if (turn.sequence->has_ended()) remove(*turn.sequence, ended);
-      }
-      row += std::ssize(piece->tokens);
-      output += std::ssize((piece++)->outputs);
+          results.part(place.row, std::ssize(piece.tokens), place.output, std::ssize(piece.outputs));
+      const std::int64_t tokens = sequence.accept(piece, own, decoder_.sizes().layers);
+      const std::int64_t for_prompt = sequence.outputs_for_prompt(piece);
+      if (tokens > 0 || sequence.has_ended())
+        advances.push_back({&sequence, tokens, place.output + for_prompt});
+      if (sequence.has_ended()) remove(sequence, ended);
+    });
+    if (in_flight_.empty()) {
+      launch_late();
+    } else {  // Its tokens are now known, and it has lost the rows that were dropped.
+      in_flight_.front().for_each(
+          [&](Sequence& sequence, const Piece& piece, Place) { scheduler_.publish(sequence, piece.end()); });
     }
-    const ArrivingLogits& logits = runner_.logits();
-    const bool has_logits = pass_.wants_logits;
-    launch_ahead();
-    report(advances, logits, has_logits);
+    report(advances, runner_.logits(step.ticket), step.pass.wants_logits);
   }
 
   void report(std::vector<Advance>& advances, const ArrivingLogits& logits, bool has_logits) {
@@ -305,15 +359,14 @@ class Engine::State {
   PassRunner runner_;
   std::optional<PassRunner> draft_runner_;
 
-  std::vector<Turn> turns_;  // Of the step in flight. A cancelled one has no sequence.
-  Pass pass_;
+  std::deque<Step> in_flight_;  // The oldest first. There are two only within step(), or after it has thrown.
   std::vector<Progress> progress_;  // Not yet reported.
   std::uint64_t weights_version_ = model_->weights_version();
   bool demand_has_changed_ = false;
-  bool is_ahead_ = false;
-  bool awaits_masks_ = false;  // The step in flight has yet to get its extra draws.
+  bool polls_ = true;  // Before each op.
   RequestId next_id_ = 0;
   std::int64_t steps_ = 0;
+  std::int64_t early_steps_ = 0;
   std::int64_t most_streams_ = 0;
 };
 

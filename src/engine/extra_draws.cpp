@@ -114,10 +114,10 @@ ExtraDraws::ExtraDraws(Device device, Stream stream, std::int64_t most_outputs, 
       stream_(stream),
       most_outputs_(most_outputs),
       vocabulary_(vocabulary),
-      adjusted_(DType::f32, {most_outputs, Storage::aligned_columns(DType::f32, vocabulary)}, device),
-      host_buffer_(device) {}
+      adjusted_(DType::f32, {most_outputs, Storage::aligned_columns(DType::f32, vocabulary)}, device) {}
 
-void ExtraDraws::queue(Executor& execute, const TensorView& logits, const std::vector<ExtraDraw>& extras) {
+void ExtraDraws::queue(Executor& execute, const TensorView& logits, const std::vector<ExtraDraw>& extras,
+                       Queued& queued, std::span<const Token*> drawn) {
   Sizes sizes{.rows = std::ssize(extras)};
   for (const ExtraDraw& extra : extras) {
     sizes.top_tokens = std::max<std::int64_t>(sizes.top_tokens, extra.top_tokens);
@@ -129,12 +129,13 @@ void ExtraDraws::queue(Executor& execute, const TensorView& logits, const std::v
   // Growing waits for the GPU, so it happens in few steps.
   const std::int64_t words = power_of_two(Arrays::words_for(sizes, vocabulary_));
   if (words > block_words_) {
+    synchronize(device_, stream_);
     block_ = Tensor(DType::i32, {words}, device_);
     block_words_ = words;
   }
-  host_block_ = host_buffer_.view(DType::i32, {block_words_});
+  queued.block = queued.buffer.view(DType::i32, {block_words_});
 
-  Arrays on_host(host_block_, sizes, vocabulary_);
+  Arrays on_host(queued.block, sizes, vocabulary_);
   std::int64_t adjusted_row = 0;
   std::int64_t other_row = sizes.adjusted;
   for (const ExtraDraw& extra : extras) on_host.write(extra.adjustment ? adjusted_row++ : other_row++, extra);
@@ -151,24 +152,27 @@ void ExtraDraws::queue(Executor& execute, const TensorView& logits, const std::v
   }
   execute(arrays.top);
   queue_copy(arrays.results, on_host.results, stream_);
-  sizes_ = sizes;
+  queued.sizes = sizes;
+  for (std::int64_t row = 0; row < sizes.adjusted; ++row)
+    drawn[on_host.top.sources.as<std::int32_t>()[row]] = arrays.sample.ids.as<Token>() + row;
 }
 
-PassResults ExtraDraws::merged_into(PassResults results) {
+PassResults ExtraDraws::merged_into(PassResults results, const Queued& queued) {
+  const Sizes& sizes = queued.sizes;
   const std::int64_t outputs = results.ids.elements();
-  const std::int64_t k = sizes_.top_tokens;
+  const std::int64_t k = sizes.top_tokens;
   top_ids_.resize(outputs * k);
   top_logprobs_.resize(outputs * k);
   results.top_ids = TensorView::packed(top_ids_.data(), DType::i32, {outputs, k});
   results.top_logprobs = TensorView::packed(top_logprobs_.data(), DType::f32, {outputs, k});
-  if (sizes_.rows == 0) return results;
+  if (sizes.rows == 0) return results;
 
-  const Arrays arrays(host_block_, sizes_, vocabulary_);
-  for (std::int64_t row = 0; row < sizes_.rows; ++row) {
+  const Arrays arrays(queued.block, sizes, vocabulary_);
+  for (std::int64_t row = 0; row < sizes.rows; ++row) {
     const std::int64_t output = arrays.top.sources.as<std::int32_t>()[row];
     std::copy_n(arrays.top.ids.as<Token>() + row * k, k, top_ids_.begin() + output * k);
     std::copy_n(arrays.top.logprobs.as<float>() + row * k, k, top_logprobs_.begin() + output * k);
-    if (row >= sizes_.adjusted) continue;
+    if (row >= sizes.adjusted) continue;
     float* logprobs = results.logprobs.as<float>() + 2 * output;
     results.ids.as<Token>()[output] = arrays.sample.ids.as<Token>()[row];
     // The plain draw has already scored a forced token.

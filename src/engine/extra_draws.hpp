@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/growing_tensor.hpp"
@@ -36,21 +37,6 @@ struct ExtraDraw {
 
 class ExtraDraws {
  public:
-  // It takes no memory until it is used.
-  ExtraDraws(Device device, Stream stream, std::int64_t most_outputs, std::int64_t vocabulary);
-
-  // For a new pass.
-  void clear() { sizes_ = {}; }
-  // Those queued before must have finished.
-  void queue(Executor& execute, const TensorView& logits, const std::vector<ExtraDraw>& extras);
-  // Once they have. It overwrites the draws that were made again, and adds the best tokens.
-  [[nodiscard]] PassResults merged_into(PassResults results);
-
-  [[nodiscard]] std::size_t device_bytes() const {
-    return adjusted_.bytes() + block_words_ * sizeof(std::int32_t);
-  }
-
- private:
   struct Sizes {
     std::int64_t rows = 0;
     std::int64_t adjusted = 0;  // They are the first rows.
@@ -58,6 +44,28 @@ class ExtraDraws {
     std::int64_t masks = 0;
     std::int64_t top_tokens = 0;
   };
+  // One pass's, on the host.
+  struct Queued {
+    HostBuffer buffer;
+    TensorView block;
+    Sizes sizes;
+  };
+
+  // It takes no memory until it is used.
+  ExtraDraws(Device device, Stream stream, std::int64_t most_outputs, std::int64_t vocabulary);
+
+  // What `queued` held before must have finished. `drawn` says where on the device each output's token lies,
+  // and is changed for those that are drawn again.
+  void queue(Executor& execute, const TensorView& logits, const std::vector<ExtraDraw>& extras,
+             Queued& queued, std::span<const Token*> drawn);
+  // Once they have finished. It overwrites the draws that were made again, and adds the best tokens.
+  [[nodiscard]] PassResults merged_into(PassResults results, const Queued& queued);
+
+  [[nodiscard]] std::size_t device_bytes() const {
+    return adjusted_.bytes() + block_words_ * sizeof(std::int32_t);
+  }
+
+ private:
   class Arrays;
 
   Device device_;
@@ -67,9 +75,6 @@ class ExtraDraws {
   GrowingTensor adjusted_;
   Tensor block_;  // Holds the Arrays.
   std::int64_t block_words_ = 0;
-  HostBuffer host_buffer_;
-  TensorView host_block_;
-  Sizes sizes_;  // Of what is queued.
   std::vector<Token> top_ids_;
   std::vector<float> top_logprobs_;
 };

@@ -1,30 +1,28 @@
-// Brings a pass's logits to the host while the next pass runs.
+// Brings a pass's draws and logits to the host while the next pass runs.
 //
-//   the pass's stream   pass N | copy to staging | pass N + 1 ..................... | copy to staging
-//   this one's stream                            | part 0 | part 1 | ... | part 7
-//   the host                                              | hashes each part as it arrives
+//   the pass's stream   layers N | head N | layers N + 1 ........................ | head N + 1
+//   this one's stream                     | draws | part 0 | part 1 | ... | part 7 |
+//   the host                                               | hashes each part as it arrives
 //
-// The next pass overwrites the logits, at an address that is fixed in its graph. Staging them takes a
-// hundredth of the time that they need to cross the bus.
+// Only the next head overwrites them, so only that waits for the download.
 #pragma once
 
-#include <array>
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "core/event.hpp"
-#include "core/growing_tensor.hpp"
 #include "core/host_link.hpp"
 
 namespace samebits {
 
-// Rows on their way to the host.
+// One pass's, on their way to the host.
 class ArrivingLogits {
  public:
   explicit ArrivingLogits(Device device);
 
+  // Waits for them.
+  [[nodiscard]] TensorView draws() const;
   // Waits for them, from any thread. They are packed f32 [count, vocabulary], or have no columns if the pass
   // did not want them.
   [[nodiscard]] TensorView rows(std::int64_t first, std::int64_t count) const;
@@ -32,6 +30,9 @@ class ArrivingLogits {
  private:
   friend class LogitsDownload;
 
+  HostBuffer draws_buffer_;
+  TensorView draws_;
+  Event has_draws_;
   HostBuffer buffer_;
   TensorView rows_;
   std::int64_t rows_in_part_ = 1;
@@ -40,27 +41,21 @@ class ArrivingLogits {
 
 class LogitsDownload {
  public:
-  LogitsDownload(Device device, std::int64_t most_rows, std::int64_t vocabulary);
+  explicit LogitsDownload(Device device);
   LogitsDownload(const LogitsDownload&) = delete;
   LogitsDownload& operator=(const LogitsDownload&) = delete;
   ~LogitsDownload();
 
-  // `logits` are what the work queued on `producer` will have written. The result stays valid through the
-  // next call.
-  const ArrivingLogits& start(const TensorView& logits, Stream producer);
-
-  [[nodiscard]] std::size_t device_bytes() const { return staging_.bytes(); }
+  // Once `are_written` is reached.
+  void start(const TensorView& draws, const TensorView& logits, const Event& are_written,
+             ArrivingLogits& target);
+  // What is queued on `writer` from now on waits for all that was started.
+  void hold_back(Stream writer) const { has_finished_.hold_back(writer); }
 
  private:
-  [[nodiscard]] TensorView staged(const TensorView& logits, Stream producer);
-
   Device device_;
   std::shared_ptr<CUstream_st> stream_;
-  GrowingTensor staging_;
-  Event staging_is_full_;
-  Event staging_is_free_;
-  std::array<ArrivingLogits, 2> turns_;
-  std::size_t calls_ = 0;
+  Event has_finished_;
 };
 
 }  // namespace samebits

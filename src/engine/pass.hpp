@@ -14,6 +14,8 @@ namespace samebits {
 // The new tokens of one sequence.
 struct Piece {
   std::vector<Token> tokens;
+  // If the host has yet to see the first, the output of the pass before that draws it. Otherwise -1.
+  std::int64_t drawn_by = -1;
   std::int64_t position = 0;    // Of the first.
   std::span<const Page> pages;  // The sequence's, which reach at least to the last.
   // An output is a row that gets logits and a draw. These are the last rows, and each has the token that must

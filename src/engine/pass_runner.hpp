@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -17,7 +18,9 @@
 
 namespace samebits {
 
-// Runs one decoder's passes on a stream of its own, with all the memory that they need.
+// Runs one decoder's passes on a stream of its own, with all the memory that they need. Two may be in
+// flight: the stream keeps their work on the device apart, and they take turns with two sets of buffers on
+// the host.
 class PassRunner {
  public:
   struct Settings {
@@ -29,41 +32,61 @@ class PassRunner {
     std::function<void()> poll;
   };
 
+  // Names a pass, until the second one after it is launched.
+  using Ticket = std::size_t;
+
   PassRunner(const LoadedModel& model, const Settings& settings);
   PassRunner(const PassRunner&) = delete;
   PassRunner& operator=(const PassRunner&) = delete;
   ~PassRunner();
 
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
-  // Between passes. The cache's content and the graphs stay.
+  // Whether the host must know a pass's tokens to launch it.
+  [[nodiscard]] bool looks_tokens_up() const { return decoder_.layout().find(kLookedUp) != nullptr; }
+  // The cache's content and the graphs stay.
   void grow_cache(const CacheShape& shape);
 
-  // Queues the pass. The one before must have been waited for.
-  void launch(const Pass& pass);
-  // Queues more for some of that pass's outputs. It may be called again if it throws, after abandon().
+  // Queues the pass. All but the one before must have been waited for.
+  Ticket launch(const Pass& pass);
+  // Queues more for some of the last pass's outputs. It may be called again if it throws, after drain().
   void add_extras(const std::vector<ExtraDraw>& extras);
   // Queues them, in order.
   void copy_states(std::span<const StateCopy> copies);
-  // They are valid until the next pass is launched.
-  PassResults wait();
+  // They are valid until the next call.
+  PassResults wait(Ticket pass);
   // Waits for all that was queued, even of a pass whose launch failed.
-  void abandon();
-  // Those of the last pass's outputs. They stay valid through the next pass.
-  [[nodiscard]] const ArrivingLogits& logits() const { return *arriving_; }
+  void drain();
+  [[nodiscard]] const ArrivingLogits& logits(Ticket pass) const { return on_host_[pass].arriving; }
 
   // The activations and the workspace: what grows with a pass's rows.
   [[nodiscard]] std::size_t bytes_for_rows() const;
   void add_to(EngineStats& stats) const;
 
  private:
+  // What one pass uploads and downloads.
+  struct OnHost {
+    explicit OnHost(Device device);
+
+    HostBuffer arrays;
+    HostBuffer looked_up;
+    HostBuffer experts;
+    HostBuffer blocks;
+    HostBuffer trace;
+    ExtraDraws::Queued extras;
+    PassResults results;  // Without the draws.
+    Event has_run;
+    ArrivingLogits arriving;
+  };
+
   [[nodiscard]] bool takes_graph(const Pass& pass) const;
   // With its outputs in a block laid out as draws_.
-  [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block, std::int64_t outputs);
+  [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block);
   [[nodiscard]] std::int64_t array_words(std::int64_t pages) const;
   void make_room(const PassShape& shape);
   [[nodiscard]] TensorView logits_of(std::int64_t outputs) const;
   void upload_looked_up(const Pass& pass, std::int64_t rows);
-  void compute(const PassShape& shape);
+  void feed_back(const Pass& pass, const TensorView& ids);
+  void draw(const PassArrays& arrays, const PassShape& shape);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
 
   const Decoder& decoder_;
@@ -82,17 +105,11 @@ class PassRunner {
   GrowingTensor logits_;
   TensorView draws_;  // The log-probabilities and then the ids, so that one copy fetches both.
   ExtraDraws extras_;
+  std::vector<const Token*> drawn_;  // Where each output of the last pass has its token, on the device.
 
-  HostBuffer host_arrays_;
-  HostBuffer host_draws_;
-  HostBuffer host_experts_;
-  HostBuffer host_blocks_;
-  HostBuffer host_looked_up_;
-  HostBuffer host_trace_;
-  Event results_have_arrived_;
-  PassResults results_;
-  LogitsDownload logits_download_;
-  const ArrivingLogits* arriving_ = nullptr;
+  std::array<OnHost, 2> on_host_;
+  Ticket last_ = 0;
+  LogitsDownload logits_download_;  // Last, since it waits for its copies as it is destroyed.
 };
 
 }  // namespace samebits

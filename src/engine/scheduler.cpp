@@ -36,6 +36,10 @@ std::int64_t Scheduler::prompt_pages(const Sequence& sequence) const {
   return (sequence.prompt_length() - 1) / page_size_;
 }
 
+std::int64_t Scheduler::missing_pages(const Sequence& sequence) const {
+  return std::max<std::int64_t>(pages_for(sequence.known()) - std::ssize(sequence.residence.pages), 0);
+}
+
 void Scheduler::add_to(EngineStats& stats) const {
   stats.preemptions = preemptions_;
   stats.running = std::ssize(running_);
@@ -119,8 +123,14 @@ void Scheduler::preempt_youngest() {
   ++preemptions_;
 }
 
+bool Scheduler::must_preempt() const {
+  std::int64_t missing = 0;
+  for (const Sequence& sequence : running_) missing += missing_pages(sequence);
+  return missing > pool_.available();
+}
+
 bool Scheduler::make_room(Sequence& sequence) {
-  while (pages_for(sequence.known()) - std::ssize(sequence.residence.pages) > pool_.available()) {
+  while (missing_pages(sequence) > pool_.available()) {
     const bool is_youngest = &running_.back() == &sequence;
     preempt_youngest();
     if (is_youngest) return false;
@@ -186,6 +196,14 @@ std::optional<std::int64_t> Scheduler::next_save(Sequence& sequence) const {
   return std::nullopt;
 }
 
+void Scheduler::publish(Sequence& sequence, std::int64_t end) {
+  Residence& residence = sequence.residence;
+  std::int64_t full = std::min(end, std::ssize(sequence.tokens())) / page_size_;
+  if (saves_states_) full = std::min(full, prompt_pages(sequence));  // No state is saved past those.
+  for (; reuse_prefixes_ && residence.published < full; ++residence.published)
+    pool_.publish(residence.pages[residence.published], key_of(sequence, residence.published));
+}
+
 void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns) {
   Residence& residence = sequence.residence;
   sequence.collect_masks();
@@ -207,11 +225,7 @@ void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
   }
   budget.rows -= turn.count + turn.draft_room;
   budget.outputs -= std::max<std::int64_t>(end - sequence.next_output(), 0) + turn.draft_room;
-  // Each layer writes the whole step's keys before any row reads them. Pages past the last saved state would
-  // be of no use.
-  const std::int64_t full = std::min(end / page_size_, saves_states_ ? prompt_pages(sequence) : end);
-  for (; reuse_prefixes_ && residence.published < full; ++residence.published)
-    pool_.publish(residence.pages[residence.published], key_of(sequence, residence.published));
+  publish(sequence, end);  // Each layer writes the whole step's keys before any row reads them.
   if (save && end == *save * page_size_) states_.save(residence.state, key_of(sequence, *save - 1));
   turns.push_back(std::move(turn));
 }

@@ -64,9 +64,13 @@ class Scheduler {
   // Forgets all that the cache holds.
   void restart();
 
-  // It has turns, unless all sequences wait for masks. Others may reuse the pages that these turns fill, even
-  // in the same step, so a step that fails to run calls for restart().
+  // Whether the next step would take a sequence's pages away.
+  [[nodiscard]] bool must_preempt() const;
+  // It has turns, unless all sequences wait for masks or end with the step in flight. Others may reuse the
+  // pages that these turns fill, even in the same step, so a step that fails to run calls for restart().
   Schedule next_step(std::int64_t most_rows);
+  // Offers the pages that it will have filled up to `end`, but none with a token that is only anticipated.
+  void publish(Sequence& sequence, std::int64_t end);
 
  private:
   struct Budget {
@@ -78,6 +82,8 @@ class Scheduler {
   [[nodiscard]] std::int64_t pages_for(std::int64_t positions) const;
   // Its prompt's full pages, but for the last token, whose logits every request needs.
   [[nodiscard]] std::int64_t prompt_pages(const Sequence& sequence) const;
+  // Those that it lacks for its known tokens.
+  [[nodiscard]] std::int64_t missing_pages(const Sequence& sequence) const;
   const PagePool::Key& key_of(Sequence& sequence, std::int64_t page) const;
   void extend(Sequence& sequence, std::int64_t positions);
   void evict(Sequence& sequence);

@@ -41,9 +41,11 @@ std::int64_t Sequence::longest(const Request& request, std::int64_t context_limi
 
 Piece Sequence::unseen(const Reach& reach, std::int64_t known, const std::vector<Token>& drafts) const {
   const auto token_at = [&](std::int64_t position) {
-    return position < 0 ? -1 : (position < known ? tokens_[position] : drafts[position - known]);
+    if (position >= known) return drafts[position - known];
+    return position >= 0 && position < std::ssize(tokens_) ? tokens_[position] : -1;
   };
-  Piece piece{.position = reach.cached,
+  Piece piece{.drawn_by = residence.anticipated.drawn_by,
+              .position = reach.cached,
               .pages = residence.pages,
               .sampling = &request_.sampling,
               .before = {token_at(reach.cached - 1), token_at(reach.cached - 2)},
@@ -96,8 +98,17 @@ void Sequence::add_extras(const Piece& piece, std::int64_t first_output,
   }
 }
 
+void Sequence::anticipate(const Piece& piece, std::int64_t first_output) {
+  const std::int64_t outputs = std::ssize(piece.outputs);
+  const bool draws = outputs > 0 && piece.outputs.back() < 0;
+  residence.model = {piece.end(), piece.settled_after};
+  residence.anticipated = {outputs, draws ? first_output + outputs - 1 : -1};
+  if (completion_.tokens.empty()) first_token_ = Clock::now();
+}
+
 std::int64_t Sequence::accept(const Piece& piece, const PassResults& results, std::int64_t layers) {
   const std::int64_t before = std::ssize(completion_.tokens);
+  residence.anticipated = {};
   residence.model = {std::min(piece.end(), std::ssize(tokens_)), piece.settled_after};
   completion_.drafted_tokens += piece.end() - residence.model.cached;
   for (std::int64_t output = 0; output < std::ssize(piece.outputs) && !finish_; ++output) {

@@ -22,12 +22,19 @@ struct Reach {
       0;  // Those that the recurrent state has taken in. It replays the others from its log.
 };
 
+// What a step in flight is sure to add to a sequence, so that the next one can be scheduled.
+struct Anticipation {
+  std::int64_t outputs = 0;
+  std::int64_t drawn_by = -1;  // The pass's output that adds a token, if one does.
+};
+
 // Where a sequence lies in the cache. All of it can be given up and made again.
 struct Residence {
   std::vector<Page> pages;
   std::int32_t state = -1;
   Reach model;
   Reach drafter;
+  Anticipation anticipated;
   std::int64_t published = 0;       // Pages that were offered for reuse.
   std::vector<std::int64_t> saves;  // The counts of pages after which to save its recurrent state, ascending.
 };
@@ -48,17 +55,20 @@ class Sequence {
   // The prompt, the forced tokens and those generated.
   [[nodiscard]] const std::vector<Token>& tokens() const { return tokens_; }
   [[nodiscard]] std::int64_t longest() const { return longest_; }
-  // How many of tokens() the model must see.
-  [[nodiscard]] std::int64_t known() const { return std::min(std::ssize(tokens_), longest_); }
+  // How many tokens the model must see. The last may be an anticipated one, which tokens() lacks.
+  [[nodiscard]] std::int64_t known() const {
+    return std::min(std::ssize(tokens_) + (awaits_token() ? 1 : 0), longest_);
+  }
   // The position whose logits are needed next: for the completion, or first to score the prompt.
   [[nodiscard]] std::int64_t next_output() const {
     return (request_.score_prompt ? std::ssize(completion_.prompt_logprobs) : prompt_length_ - 1) +
-           std::ssize(completion_.tokens);
+           std::ssize(completion_.tokens) + residence.anticipated.outputs;
   }
   [[nodiscard]] std::int64_t prompt_length() const { return prompt_length_; }
   // Its next step takes one known token, which it drew.
   [[nodiscard]] bool is_decoding() const {
-    return completion_.tokens.size() > request_.forced.size() && known() == residence.model.cached + 1;
+    const bool has_drawn = awaits_token() || completion_.tokens.size() > request_.forced.size();
+    return has_drawn && known() == residence.model.cached + 1;
   }
   [[nodiscard]] Clock::time_point submitted() const { return submitted_; }
   [[nodiscard]] Clock::time_point first_token() const { return first_token_; }
@@ -82,8 +92,18 @@ class Sequence {
   [[nodiscard]] Piece unseen(const Reach& reach, std::int64_t known, const std::vector<Token>& drafts) const;
   // The model's next `count` known tokens, then the drafts.
   [[nodiscard]] Piece piece(std::int64_t count, const std::vector<Token>& drafts) const;
+  // How many of that piece's outputs score the prompt. They are its first.
+  [[nodiscard]] std::int64_t outputs_for_prompt(const Piece& piece) const {
+    return std::max<std::int64_t>(prompt_length_ - 1 - (piece.end() - std::ssize(piece.outputs)), 0);
+  }
   // What that piece's outputs need beyond the plain draw. `first_output` is their place in the pass.
   void add_extras(const Piece& piece, std::int64_t first_output, std::vector<ExtraDraw>& extras) const;
+  // Whether its next piece can be made without what that one gives, if that has no drafts.
+  [[nodiscard]] bool can_anticipate(const Piece& piece) const {
+    return piece.outputs.empty() || (!request_.masks && !edits_.penalize());
+  }
+  // Until accept(), it then stands as if that piece had run and had not stopped it.
+  void anticipate(const Piece& piece, std::int64_t first_output);
   // Takes what that piece gave, for as long as its drafts were right. Returns the count of new tokens.
   std::int64_t accept(const Piece& piece, const PassResults& results, std::int64_t layers);
   // The rows of those tokens. Apart from accept(), so that it can overlap the next pass.
@@ -102,6 +122,7 @@ class Sequence {
   std::vector<PagePool::Key> page_keys;  // Of the full pages, as far as they were needed.
 
  private:
+  [[nodiscard]] bool awaits_token() const { return residence.anticipated.drawn_by >= 0; }
   // The first position whose logits lack their mask.
   [[nodiscard]] std::int64_t unmasked() const;
   // Each takes the draw at next_output().

@@ -17,7 +17,7 @@ constexpr std::int64_t kMaxOutputs = 512;
 constexpr std::size_t kBytesAlone = 768 << 20;
 constexpr std::size_t kBytesInBatch = 4 * kBytesAlone;
 
-// Logits and their staged copy take at most a tenth of what is free.
+// Logits and their adjusted copy take at most a tenth of what is free.
 std::int64_t outputs_that_fit(const ModelSizes& sizes, Device device) {
   if (!device.is_cuda()) return kMaxOutputs;
   const std::size_t rows = obtainable_bytes(device) / 10 / (2 * sizeof(float) * sizes.vocabulary);

@@ -22,6 +22,8 @@ class TokenEdits {
 
   // Whether there are or will be any.
   [[nodiscard]] bool apply() const { return penalizes_ || !list_.empty(); }
+  // Whether they change with each token.
+  [[nodiscard]] bool penalize() const { return penalizes_; }
   // For a token of the completion.
   void count(Token token);
   [[nodiscard]] const std::vector<TokenEdit>& list() const { return list_; }

@@ -221,6 +221,27 @@ TEST_P(Engines, ArrivalsCancellationsAndInterruptionsChangeNoBit) {
   EXPECT_GT(interruptions, 0);
 }
 
+TEST_P(Engines, InterruptionsOfEarlyStepsChangeNoBit) {
+  const std::vector<Request> requests = mixed_requests(6, 6);
+  std::mt19937 random(5);
+  Engine engine(model(), {.page_size = 16, .graphs = true, .poll = [&] {
+                            if (random() % 40 == 0) throw std::logic_error("interrupted");
+                          }});
+  for (const Request& request : requests) engine.submit(request);
+  std::vector<Completion> got(requests.size());
+  int interruptions = 0;
+  while (!engine.idle()) {
+    try {
+      drain(engine, got);
+    } catch (const std::logic_error&) {
+      ++interruptions;
+    }
+  }
+  EXPECT_GT(interruptions, 0);
+  EXPECT_GT(engine.stats().early_steps, 0);
+  expect_same(got, alone(requests));
+}
+
 TEST_P(Engines, ACacheThatGrowsKeepsItsContentAndItsGraphs) {
   const std::vector<Request> requests(2, {.prompt = {4, 5}, .max_tokens = 8});
   Engine engine(model(), {.page_size = 2048});
