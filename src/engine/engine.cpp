@@ -81,6 +81,7 @@ class Engine::State {
       if (options_.poll) options_.poll();
       model_->require_whole();
       if (weights_version_ != model_->weights_version()) restart();
+      skip_if_deserted();
       if (in_flight_.empty()) launch(true);
       if (in_flight_.size() == 1) launch_early();
       if (in_flight_.empty()) {
@@ -205,6 +206,13 @@ class Engine::State {
   void copy_states(const std::vector<StateCopy>& copies) {
     runner_.copy_states(copies);
     if (draft_runner_) draft_runner_->copy_states(copies);
+  }
+
+  // A step whose requests have all ended has nothing to report.
+  void skip_if_deserted() {
+    if (in_flight_.empty() || std::ranges::any_of(in_flight_.front().turns, &Turn::sequence)) return;
+    runner_.wait(in_flight_.front().ticket);
+    in_flight_.pop_front();
   }
 
   void launch(bool polls) try {

@@ -223,9 +223,12 @@ TEST_P(Engines, ArrivalsCancellationsAndInterruptionsChangeNoBit) {
 
 TEST_P(Engines, InterruptionsOfEarlyStepsChangeNoBit) {
   const std::vector<Request> requests = mixed_requests(6, 6);
-  std::mt19937 random(5);
+  std::int64_t polls = 0;
+  std::int64_t next_interruption = 1;
   Engine engine(model(), {.page_size = 16, .graphs = true, .poll = [&] {
-                            if (random() % 40 == 0) throw std::logic_error("interrupted");
+                            if (++polls < next_interruption) return;
+                            next_interruption = 2 * polls + 7;
+                            throw std::logic_error("interrupted");
                           }});
   for (const Request& request : requests) engine.submit(request);
   std::vector<Completion> got(requests.size());

@@ -70,7 +70,7 @@ def test_a_page_that_an_early_row_fills_is_reused_unless_that_row_is_dropped(sto
     [got] = engine.complete(requests)
     assert promised([got]) == promised(alone(LLAMA, requests))
     assert got.reused_tokens == (0 if stops else 16)
-    assert engine.stats().steps == 4
+    assert counts(engine) == ((3, 1) if stops else (4, 2))
 
 
 def random_request(rng):
