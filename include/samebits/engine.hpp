@@ -131,7 +131,7 @@ struct EngineOptions {
   // Room in the cache, rounded up to whole pages. With zero it grows to what the requests need, within 80% of
   // a GPU's free memory or half of the host's.
   std::int64_t cache_tokens = 0;
-  std::int64_t page_size = 64;  // A multiple of 16, up to 4,096. Prefixes are reused in whole pages.
+  std::int64_t page_size = 64;  // A multiple of 16, up to 4,096. Prefixes are shared in whole pages.
   bool reuse_prefixes = true;   // A model with recurrent layers saves states for it.
   // How long a prompt that arrives may hold up the requests that decode, in seconds, as estimated for an
   // H100. Zero sets no bound.

@@ -150,9 +150,10 @@ class Engine::State {
   }
 
   [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
-    // A row whose mask is late is taken back like a draft.
+    // A row whose mask is late is taken back like a draft, and so are the rows past a saved state.
+    const std::int64_t least_drafts = options_.reuse_prefixes ? Scheduler::kMostRowsPastSave : 1;
     return {room.pages, options_.page_size, room.states,
-            std::max(static_cast<int>(options_.draft_tokens), 1)};
+            static_cast<int>(std::max(options_.draft_tokens, least_drafts))};
   }
 
   // Of both models.
@@ -203,9 +204,9 @@ class Engine::State {
     demand_has_changed_ = false;
   }
 
-  void copy_states(const std::vector<StateCopy>& copies) {
-    runner_.copy_states(copies);
-    if (draft_runner_) draft_runner_->copy_states(copies);
+  void copy_in_cache(const std::vector<CacheCopy>& copies) {
+    runner_.copy_in_cache(copies);
+    if (draft_runner_) draft_runner_->copy_in_cache(copies);
   }
 
   // A step whose requests have all ended has nothing to report.
@@ -219,9 +220,9 @@ class Engine::State {
     polls_ = polls;
     if (demand_has_changed_) grow_cache();
     Schedule schedule = scheduler_.next_step(step_size_.rows());
-    copy_states(schedule.copies.before);
+    copy_in_cache(schedule.copies.before);
     if (!schedule.turns.empty()) in_flight_.push_back(launch_pass(std::move(schedule.turns)));
-    copy_states(schedule.copies.after);
+    copy_in_cache(schedule.copies.after);
   } catch (...) {
     restart();
     throw;

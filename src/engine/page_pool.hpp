@@ -14,7 +14,7 @@ using Page = std::int32_t;
 
 class PagePool {
  public:
-  // Names a page's content: a digest of its tokens and of all before them.
+  // Names a page's content: its tokens and all before them.
   using Key = std::string;
 
   explicit PagePool(std::optional<std::uint64_t> shuffle_seed) : shuffle_seed_(shuffle_seed) {}
@@ -34,7 +34,7 @@ class PagePool {
   // For a page from find().
   void share(Page page);
   void release(Page page);
-  // Lets others find a full page, unless one with the same key came first.
+  // Lets others find a page, unless one with the same key came first.
   void publish(Page page, const Key& key);
 
  private:

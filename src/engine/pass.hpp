@@ -31,9 +31,18 @@ struct Piece {
   [[nodiscard]] std::int64_t end() const { return position + std::ssize(tokens); }
 };
 
-struct StateCopy {
+struct CacheCopy {
+  enum class Of : std::uint8_t { state, page };
+
+  Of of;
   std::int32_t from;
   std::int32_t to;
+};
+
+// To be made in order, before and after a step's pass.
+struct CacheCopies {
+  std::vector<CacheCopy> before;
+  std::vector<CacheCopy> after;
 };
 
 struct Pass {

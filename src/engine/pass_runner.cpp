@@ -125,8 +125,11 @@ void PassRunner::add_extras(const std::vector<ExtraDraw>& extras) {
   on_host_[last_].has_run.record(stream_.get());
 }
 
-void PassRunner::copy_states(std::span<const StateCopy> copies) {
-  for (const auto& [from, to] : copies) cache_.copy_state(from, to, stream_.get());
+void PassRunner::copy_in_cache(std::span<const CacheCopy> copies) {
+  for (const auto& [of, from, to] : copies) {
+    of == CacheCopy::Of::page ? cache_.copy_page(from, to, stream_.get())
+                              : cache_.copy_state(from, to, stream_.get());
+  }
 }
 
 TensorView PassRunner::logits_of(std::int64_t outputs) const {

@@ -51,7 +51,7 @@ class PassRunner {
   // Queues more for some of the last pass's outputs. It may be called again if it throws, after drain().
   void add_extras(const std::vector<ExtraDraw>& extras);
   // Queues them, in order.
-  void copy_states(std::span<const StateCopy> copies);
+  void copy_in_cache(std::span<const CacheCopy> copies);
   // They are valid until the next call.
   PassResults wait(Ticket pass);
   // Waits for all that was queued, even of a pass whose launch failed.

@@ -1,6 +1,7 @@
 #include "engine/scheduler.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
 #include <utility>
 
@@ -32,8 +33,10 @@ Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, co
 
 std::int64_t Scheduler::pages_for(std::int64_t positions) const { return ceil_div(positions, page_size_); }
 
-std::int64_t Scheduler::prompt_pages(const Sequence& sequence) const {
-  return (sequence.prompt_length() - 1) / page_size_;
+std::int64_t Scheduler::offered(const Sequence& sequence) const {
+  const std::int64_t length = sequence.prompt_length();
+  if (!saves_states_ || length <= page_size_) return (length - 1) / page_size_ * page_size_;
+  return (length - kLeastRowsPastSave) / kSaveSpacing * kSaveSpacing;
 }
 
 std::int64_t Scheduler::missing_pages(const Sequence& sequence) const {
@@ -56,8 +59,7 @@ Scheduler::Demand Scheduler::demand() const {
          ++sequence, ++demand.sequences) {
       demand.largest = std::max(demand.largest, pages_for(sequence->longest()));
       demand.together += pages_for(sequence->longest());
-      if (saves_states_ && sequence->residence.model.cached < prompt_pages(*sequence) * page_size_)
-        demand.saves += 2;
+      if (saves_states_ && sequence->residence.model.cached < offered(*sequence)) demand.saves += 2;
     }
   }
   return demand;
@@ -91,6 +93,8 @@ void Scheduler::restart() {
   blank.grow(pool_.size());
   pool_ = std::move(blank);
   states_.forget();
+  copies_ = {};
+  being_published_.clear();
 }
 
 const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) const {
@@ -103,6 +107,13 @@ const PagePool::Key& Scheduler::key_of(Sequence& sequence, std::int64_t page) co
     keys.push_back(hash.digest());
   }
   return keys[page];
+}
+
+PagePool::Key Scheduler::key_up_to(Sequence& sequence, std::int64_t length) const {
+  const std::int64_t full = length / page_size_;
+  PagePool::Key key = full == 0 ? root_key(sequence.request().cache_salt) : key_of(sequence, full - 1);
+  const auto rest = std::span(sequence.tokens()).subspan(full * page_size_, length % page_size_);
+  return key.append(reinterpret_cast<const char*>(rest.data()), rest.size_bytes());
 }
 
 void Scheduler::extend(Sequence& sequence, std::int64_t positions) {
@@ -149,12 +160,31 @@ std::vector<Page> Scheduler::find_prefix(Sequence& sequence) const {
   return found;
 }
 
+std::int64_t Scheduler::find_saved(Sequence& sequence, std::int64_t pages) const {
+  const std::int64_t most = std::min(sequence.reusable(), (pages + 1) * page_size_ - 1);
+  for (std::int64_t length = most - most % kSaveSpacing; length > 0; length -= kSaveSpacing) {
+    const PagePool::Key key = key_up_to(sequence, length);
+    if (states_.has(key) && pool_.find(key)) return length;
+  }
+  return 0;
+}
+
+Page Scheduler::copy_of(Page page) {
+  // It becomes the last to be taken. If it is taken all the same, it needs no copy.
+  pool_.share(page);
+  pool_.release(page);
+  const Page own = pool_.take();
+  const bool is_written = std::ranges::find(being_published_, page) == being_published_.end();
+  if (own != page) (is_written ? copies_.before : copies_.after).push_back({CacheCopy::Of::page, page, own});
+  return own;
+}
+
 bool Scheduler::is_on_its_way(Sequence& sequence, std::int64_t page) {
-  if (!reuse_prefixes_ || page >= sequence.reusable() / page_size_) return false;
-  return std::ranges::any_of(running_, [&](Sequence& other) {
-    return other.residence.published <= page && page < prompt_pages(other) &&
-           key_of(other, page) == key_of(sequence, page);
-  });
+  return reuse_prefixes_ && std::ranges::any_of(running_, [&](Sequence& other) {
+           const std::int64_t length = std::min((page + 1) * page_size_, offered(other));
+           return other.residence.published <= page && page * page_size_ < length &&
+                  length <= sequence.reusable() && key_up_to(other, length) == key_up_to(sequence, length);
+         });
 }
 
 bool Scheduler::admit_next() {
@@ -164,23 +194,28 @@ bool Scheduler::admit_next() {
   const std::int64_t shared = std::ssize(reused);
   if (is_on_its_way(sequence, shared)) return false;
   // Recurrent layers can go on only from a saved state.
-  while (saves_states_ && !reused.empty() && !states_.has(key_of(sequence, std::ssize(reused) - 1)))
-    reused.pop_back();
+  const std::int64_t length = saves_states_ ? find_saved(sequence, shared) : shared * page_size_;
+  reused.resize(length / page_size_);
   const std::int64_t held = std::ranges::count_if(reused, [this](Page page) { return pool_.is_held(page); });
   if (pages_for(sequence.known()) - held > pool_.available()) return false;
 
   for (const Page page : reused) pool_.share(page);
-  const std::int64_t pages = std::ssize(reused);
-  const Reach reach{pages * page_size_, pages * page_size_};
-  sequence.residence = {
-      .pages = std::move(reused),
-      .state = saves_states_ && pages > 0 ? states_.resume(key_of(sequence, pages - 1)) : states_.take(),
-      .model = reach,
-      .drafter = reach,
-      .published = pages};
+  const Reach reach{length, length};
+  Residence& residence = sequence.residence;
+  residence = {.pages = std::move(reused),
+               .model = reach,
+               .drafter = reach,
+               .published = length < offered(sequence) ? length / page_size_ : pages_for(length)};
+  if (saves_states_ && length > 0) {
+    const PagePool::Key key = key_up_to(sequence, length);
+    residence.state = states_.resume(key, copies_);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    if (length % page_size_ > 0) residence.pages.push_back(copy_of(pool_.find(key).value()));
+  } else {
+    residence.state = states_.take();
+  }
   // Where it parts from another prompt, a third is likely to. Its own end is where a chat goes on.
-  if (saves_states_)
-    sequence.residence.saves = {std::min(shared, prompt_pages(sequence)), prompt_pages(sequence)};
+  if (saves_states_) residence.saves = {std::min(shared * page_size_, offered(sequence)), offered(sequence)};
   sequence.note_reuse(reach.cached);
   extend(sequence, sequence.known());
   running_.splice(running_.end(), waiting_, waiting_.begin());
@@ -188,30 +223,36 @@ bool Scheduler::admit_next() {
 }
 
 std::optional<std::int64_t> Scheduler::next_save(Sequence& sequence) const {
-  for (const std::int64_t pages : sequence.residence.saves) {
-    if (pages * page_size_ > sequence.residence.model.cached && states_.has_room() &&
-        !states_.has(key_of(sequence, pages - 1)))
-      return pages;
+  for (const std::int64_t length : sequence.residence.saves) {
+    if (length > sequence.residence.model.cached && states_.has_room() &&
+        !states_.has(key_up_to(sequence, length)))
+      return length;
   }
   return std::nullopt;
 }
 
 void Scheduler::publish(Sequence& sequence, std::int64_t end) {
   Residence& residence = sequence.residence;
-  std::int64_t full = std::min(end, std::ssize(sequence.tokens())) / page_size_;
-  if (saves_states_) full = std::min(full, prompt_pages(sequence));  // No state is saved past those.
-  for (; reuse_prefixes_ && residence.published < full; ++residence.published)
-    pool_.publish(residence.pages[residence.published], key_of(sequence, residence.published));
+  // Recurrent layers have no use for what lies past the last saved state.
+  const std::int64_t limit = saves_states_ ? offered(sequence) : std::numeric_limits<std::int64_t>::max();
+  for (; reuse_prefixes_ && residence.published * page_size_ < limit; ++residence.published) {
+    const std::int64_t length = std::min((residence.published + 1) * page_size_, limit);
+    if (length > std::min(end, std::ssize(sequence.tokens()))) return;
+    const Page page = residence.pages[residence.published];
+    pool_.publish(page, key_up_to(sequence, length));
+    if (length % page_size_ > 0) being_published_.push_back(page);
+  }
 }
 
 void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns) {
   Residence& residence = sequence.residence;
   sequence.collect_masks();
-  if (sequence.ready() == residence.model.cached || states_.is_on_its_way(residence.state)) return;
+  if (sequence.ready() == residence.model.cached) return;
   const std::int64_t rows = std::max<std::int64_t>(budget.rows - later, 1);
   const std::int64_t outputs = std::max<std::int64_t>(budget.outputs - later, 1);
   const std::optional<std::int64_t> save = next_save(sequence);
-  const std::int64_t wanted = std::min({save ? *save * page_size_ : sequence.ready(),
+  const bool stops_to_save = save && *save + kMostRowsPastSave < sequence.ready();
+  const std::int64_t wanted = std::min({stops_to_save ? *save : sequence.ready(),
                                         residence.model.cached + rows, sequence.next_output() + outputs});
   Turn turn{&sequence, budget.stall.take(sequence, wanted - residence.model.cached), 0};
   const std::int64_t end = residence.model.cached + turn.count;
@@ -226,7 +267,8 @@ void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
   budget.rows -= turn.count + turn.draft_room;
   budget.outputs -= std::max<std::int64_t>(end - sequence.next_output(), 0) + turn.draft_room;
   publish(sequence, end);  // Each layer writes the whole step's keys before any row reads them.
-  if (save && end == *save * page_size_) states_.save(residence.state, key_of(sequence, *save - 1));
+  residence.saving = save <= end ? save : std::nullopt;
+  if (residence.saving) states_.save(residence.state, key_up_to(sequence, *residence.saving), copies_);
   turns.push_back(std::move(turn));
 }
 
@@ -241,13 +283,19 @@ Schedule Scheduler::next_step(std::int64_t most_rows) {
     take_turn(*sequence, std::ssize(running_) - ++seen, budget, turns);
   }
   while (preemptions_ == preemptions_before && !waiting_.empty() && has_room() &&
-         budget.stall.has_room(waiting_.front()) && admit_next())
-    take_turn(running_.back(), 0, budget, turns);
+         budget.stall.has_room(waiting_.front())) {
+    const std::size_t late_copies = copies_.after.size();
+    if (!admit_next()) break;
+    // One that goes on from what this step computes starts with the next.
+    if (copies_.after.size() == late_copies) take_turn(running_.back(), 0, budget, turns);
+  }
   // Attention starts with a step's last rows. With the longest requests there, short ones fill its tail.
   std::ranges::stable_sort(turns, {}, [](const Turn& turn) {
     return std::pair(turn.count > 1, turn.sequence->residence.model.cached + turn.count);
   });
-  return {std::move(turns), states_.end_step()};
+  states_.end_step();
+  being_published_.clear();
+  return {std::move(turns), std::exchange(copies_, {})};
 }
 
 }  // namespace samebits

@@ -26,7 +26,7 @@ struct Turn {
 
 struct Schedule {
   std::vector<Turn> turns;  // Those that decode come first.
-  StateCopies copies;
+  CacheCopies copies;
 };
 
 struct CacheRoom {
@@ -38,6 +38,12 @@ struct CacheRoom {
 
 class Scheduler {
  public:
+  // A recurrent state is saved a little before a prompt's end, which a chat template may rewrite. The pass
+  // need not stop there, as it can leave the rest as drafts.
+  static constexpr std::int64_t kLeastRowsPastSave = 8;
+  static constexpr std::int64_t kSaveSpacing = 4;
+  static constexpr std::int64_t kMostRowsPastSave = kLeastRowsPastSave + kSaveSpacing - 1;
+
   // `capacity` bounds a step's pieces and outputs.
   Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
             bool is_recurrent);
@@ -80,11 +86,14 @@ class Scheduler {
   };
 
   [[nodiscard]] std::int64_t pages_for(std::int64_t positions) const;
-  // Its prompt's full pages, but for the last token, whose logits every request needs.
-  [[nodiscard]] std::int64_t prompt_pages(const Sequence& sequence) const;
+  // How much of its prompt others could reuse: up to its last save, or else the full pages before its last
+  // token, whose logits every request needs.
+  [[nodiscard]] std::int64_t offered(const Sequence& sequence) const;
   // Those that it lacks for its known tokens.
   [[nodiscard]] std::int64_t missing_pages(const Sequence& sequence) const;
   const PagePool::Key& key_of(Sequence& sequence, std::int64_t page) const;
+  // Of the page that holds the last of its first `length` tokens, as far as that one.
+  PagePool::Key key_up_to(Sequence& sequence, std::int64_t length) const;
   void extend(Sequence& sequence, std::int64_t positions);
   void evict(Sequence& sequence);
   void preempt_youngest();
@@ -92,11 +101,15 @@ class Scheduler {
   bool make_room(Sequence& sequence);
   // The published pages that it starts with.
   std::vector<Page> find_prefix(Sequence& sequence) const;
+  // The longest start of it that has a saved state, given that many published full pages.
+  std::int64_t find_saved(Sequence& sequence, std::int64_t pages) const;
+  // A page of its own that starts as this published one does.
+  Page copy_of(Page page);
   // Whether a running sequence is yet to compute that page of this one's, for its own prompt.
   bool is_on_its_way(Sequence& sequence, std::int64_t page);
   // Whether the first waiting sequence now runs.
   bool admit_next();
-  // Of the counts of pages after which it would save its state, the first that is worth a stop.
+  // Of the lengths at which it would save its state, the first that is still to do.
   std::optional<std::int64_t> next_save(Sequence& sequence) const;
   // Leaves a row for each of the `later` sequences, if it can. It adds no turn if this one has to wait.
   void take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns);
@@ -111,6 +124,8 @@ class Scheduler {
   std::optional<std::uint64_t> shuffle_seed_;
   PagePool pool_;
   StatePool states_;
+  CacheCopies copies_;                 // Of the step that is being scheduled.
+  std::vector<Page> being_published_;  // Likewise. They are not full.
   std::list<Sequence> running_;
   std::list<Sequence> waiting_;                                         // Each is younger than all that run.
   std::unordered_map<RequestId, std::list<Sequence>::iterator> by_id_;  // In either list.

@@ -51,7 +51,7 @@ Piece Sequence::unseen(const Reach& reach, std::int64_t known, const std::vector
               .before = {token_at(reach.cached - 1), token_at(reach.cached - 2)},
               .state = residence.state,
               .settled_before = reach.settled,
-              .settled_after = std::min(known, unmasked())};
+              .settled_after = residence.saving.value_or(std::min(known, unmasked()))};
   while (piece.end() < known + std::ssize(drafts)) piece.tokens.push_back(token_at(piece.end()));
   return piece;
 }

@@ -35,8 +35,9 @@ struct Residence {
   Reach model;
   Reach drafter;
   Anticipation anticipated;
-  std::int64_t published = 0;       // Pages that were offered for reuse.
-  std::vector<std::int64_t> saves;  // The counts of pages after which to save its recurrent state, ascending.
+  std::int64_t published = 0;          // Pages that were offered for reuse.
+  std::vector<std::int64_t> saves;     // The lengths at which to save its recurrent state, ascending.
+  std::optional<std::int64_t> saving;  // Its latest turn's. That leaves the rows past it as drafts.
 };
 
 // A request and what it has produced so far.

@@ -10,15 +10,9 @@
 
 namespace samebits {
 
-// To be made in order, before and after a step's pass.
-struct StateCopies {
-  std::vector<StateCopy> before;
-  std::vector<StateCopy> after;
-};
-
 class StatePool {
  public:
-  using Key = PagePool::Key;  // That of the prefix's last page.
+  using Key = PagePool::Key;  // That of the prefix's last page, which need not be full.
 
   void grow(std::int64_t states) { slots_.grow(states); }
   // Drops the saved ones. None may be running.
@@ -32,19 +26,16 @@ class StatePool {
 
   // With any content.
   std::int32_t take() { return slots_.take(); }
-  // A copy of a saved one.
-  std::int32_t resume(const Key& key);
-  // Whether that copy comes only after this step's pass, which makes the saved one.
-  [[nodiscard]] bool is_on_its_way(std::int32_t state) const;
+  // A copy of a saved one. That comes only after this step's pass, if that makes the saved one.
+  std::int32_t resume(const Key& key, CacheCopies& copies);
   // As it will be after this step's pass.
-  void save(std::int32_t state, const Key& key);
+  void save(std::int32_t state, const Key& key, CacheCopies& copies);
   void release(std::int32_t state) { slots_.release(state); }
 
-  StateCopies end_step();
+  void end_step();
 
  private:
   PagePool slots_{std::nullopt};
-  StateCopies copies_;
   std::vector<std::int32_t> being_saved_;  // They are held through the step, so that nothing takes them.
 };
 

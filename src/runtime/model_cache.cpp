@@ -7,16 +7,21 @@ namespace samebits {
 ModelCache::ModelCache(const Layout& layout, Device device, const CacheShape& largest) : layout_(layout) {
   for (const Layout::CachePart& part : layout.cache_parts()) {
     parts_.emplace_back(part.dtype, part.shape(largest), device);
-    CacheShape with_another = largest;
-    ++with_another.states;
-    rows_per_state_.push_back(part.shape(with_another)[0] - part.shape(largest)[0]);
+    const auto rows_for_another = [&](std::int64_t CacheShape::*count) {
+      CacheShape larger = largest;
+      ++(larger.*count);
+      return part.make ? 0 : part.shape(larger)[0] - part.shape(largest)[0];
+    };
+    rows_per_state_.push_back(rows_for_another(&CacheShape::states));
+    rows_per_page_.push_back(rows_for_another(&CacheShape::pages));
   }
 }
 
-void ModelCache::copy_state(std::int64_t from, std::int64_t to, Stream stream) const {
+void ModelCache::copy_rows(const std::vector<std::int64_t>& rows_per_item, std::int64_t from, std::int64_t to,
+                           Stream stream) const {
   for (std::size_t index = 0; index < parts_.size(); ++index) {
     const TensorView& part = parts_[index].view();
-    const std::int64_t rows = rows_per_state_[index];
+    const std::int64_t rows = rows_per_item[index];
     if (rows > 0) copy(part.slice(0, from * rows, rows), part.slice(0, to * rows, rows), stream);
   }
 }

@@ -148,6 +148,8 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
     everything = {"max_streams": 7, "chunk": 19, "reuse_prefixes": True, "graphs": True, "shuffle_pages": 2}
     graphs = ("padded steps", _padding) if llm.info.device == "cpu" else ("graphs", _replays)
     recurrent = llm.info.recurrent
+    # A saved state is of use only while all of its pages stay.
+    snug = {"cache_tokens": _tight_cache(prompts) * (2 if recurrent else 1)}
     sparse = [Mode("QSA blocks", llm, plain, _sparsity(llm), record_blocks=True)]
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
@@ -160,6 +162,6 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         Mode("n-gram drafts", llm, plain | ngrams, _rejections if recurrent else _drafts("drafted_tokens")),
         Mode("model drafts", llm, plain | ngrams | {"draft_model": draft._model}, _drafts("accepted_tokens")),
         Mode("teacher-forced", llm, plain, _forcing, teacher_forced=True),
-        Mode("combined", llm, paged | tight | ngrams | everything, _mixture),
+        Mode("combined", llm, paged | snug | ngrams | everything, _mixture),
         *(sparse if llm.info.indexed_layers else []),
     ]

@@ -107,8 +107,8 @@ def test_each_request_has_its_solo_bits_and_memory_is_flat(make, device, saved):
     assert stats.preemptions > 50
     assert happened["completed"] > 1500
     assert min(happened["cancelled before a token"], happened["cancelled after a token"]) > 30
-    assert happened["had a guess rejected"] > 30
-    assert (happened["reused a prefix"] > 30) == (make is small_dense)
+    assert happened["had a guess rejected"] > 20
+    assert happened["reused a prefix"] > (30 if make is small_dense else 10)
     assert (stats.graph_replays > 0) == (device == "cuda")
 
     steady = [(old, new) for old, new in itertools.pairwise(memory[1:]) if old.set_up == new.set_up]

@@ -117,7 +117,7 @@ def test_no_schedule_and_no_late_mask_changes_a_bit(make, device, saved):
     model, rng, happened = load(folder, device), random.Random(2), collections.Counter()
     for options in (
         {"graphs": True},
-        {"chunk": 7, "cache_tokens": 64 if make else 80, "draft_tokens": 3, "graphs": False},
+        {"chunk": 7, "cache_tokens": 96 if make else 80, "draft_tokens": 3, "graphs": False},
         {"max_streams": 4, "draft_tokens": 2, "draft_model": model, "graphs": True},
     ):
         engine = engine_for(model, **options)

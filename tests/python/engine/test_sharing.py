@@ -25,7 +25,7 @@ def test_samples_of_one_prompt_compute_its_pages_once(make, options, device, sav
     engine.complete([Request(text(20), max_tokens=1)])
     got = engine.complete(requests)
     assert promised(got) == promised(alone(folder, requests))
-    assert reused(got) == [16, 48, 48, 48]
+    assert reused(got) == ([12, 40, 40, 40] if make else [16, 48, 48, 48])
 
 
 def test_samples_hold_one_copy_of_their_prompt(device):
@@ -41,7 +41,7 @@ def test_samples_hold_one_copy_of_their_prompt(device):
 def test_only_equal_salts_share(make, device, saved):
     engine = engine_for(load(saved(make) if make else LLAMA, device))
     got = engine.complete([Request(text(20), max_tokens=1, cache_salt=salt) for salt in ["", "a", "b"] * 2])
-    assert reused(got) == [0, 0, 0, 16, 16, 16]
+    assert reused(got) == [0] * 3 + [12 if make else 16] * 3
     assert promised(got) == promised(got[:1]) * 6
 
 
@@ -56,9 +56,30 @@ def test_each_turn_of_a_hybrids_chat_goes_on_from_the_last(make, drafts, device,
         got += engine.complete(requests[-1:])
         prompt = prompt + got[-1].tokens + text(5, turn)
     assert promised(got) == promised(alone(saved(make), requests))
-    assert (reused(got), engine.stats().saved_states) == ([0, 16, 32], 3)
+    assert (reused(got), engine.stats().saved_states) == ([0, 12, 28], 3)
     # The draft model's state was restored too, or it would guess wrong.
     assert [each.accepted_tokens for each in got] == [9 if drafts else 0] * 3
+
+
+@pytest.mark.parametrize("make", [qwen3_5, short_qwen4_exp])
+def test_a_hybrid_saves_within_one_pass_and_before_what_a_template_rewrites(make, device, saved):
+    engine = engine_for(load(saved(make), device))
+    # They save before, on and after a page boundary, and leave 8 to 11 rows to be replayed.
+    for length, save in [(17, 8), (23, 12), (24, 16), (30, 20), (43, 32)]:
+        prompt, steps = text(length, length), engine.stats().steps
+        requests = [Request(prompt, max_tokens=3), Request(prompt[:-8] + text(9, 1), max_tokens=3)]
+        got = engine.complete(requests[:1])
+        assert engine.stats().steps - steps == 3
+        got += engine.complete(requests[1:])
+        assert promised(got) == promised(alone(saved(make), requests))
+        assert reused(got) == [0, save]
+
+
+def test_a_hybrid_stops_to_save_before_a_long_forced_answer(device, saved):
+    requests = [Request(text(30), forced=text(20, n), max_tokens=21) for n in (1, 2)]
+    got = engine_for(load(saved(qwen3_5), device)).complete(requests)
+    assert promised(got) == promised(alone(saved(qwen3_5), requests))
+    assert reused(got) == [0, 20]
 
 
 def test_a_hybrid_saves_its_state_where_prompts_part(device, saved):
@@ -94,7 +115,7 @@ def test_saved_states_are_bounded_and_the_oldest_go_first(device, saved):
     full = engine.stats().cache_bytes
     engine.complete(requests[18:])
     assert (engine.stats().saved_states, engine.stats().cache_bytes) == (16, full)
-    assert reused(engine.complete([requests[-1], requests[0]])) == [16, 0]
+    assert reused(engine.complete([requests[-1], requests[0]])) == [8, 0]
 
 
 def steps_until_first_token(engine, request):

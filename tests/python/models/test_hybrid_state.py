@@ -90,7 +90,7 @@ def test_a_prefix_is_reused_by_default(saved):
     llm = samebits.LLM(saved(qwen3_5))
     assert llm.info.recurrent
     ([_], first), ([again], second) = (answers(llm, PROMPTS[0] + PROMPTS[1][:9], 1) for _ in range(2))
-    assert (second, again.reused_tokens) == (first, 64)
+    assert (second, again.reused_tokens) == (first, 60)
 
 
 def test_blocks_need_sparse_attention(saved):
