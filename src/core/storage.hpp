@@ -11,13 +11,17 @@
 
 namespace samebits {
 
+class GrowingTensor;
+
 // Owns memory on one device, and hands it out as views.
 class Storage {
  public:
   // Rows that start on such boundaries can be loaded by TMA, with no copy to a workspace.
   static constexpr std::int64_t kRowAlignment = 16;
 
-  explicit Storage(Device device) : device_(device) {}
+  // A GPU's driver rounds each allocation up to whole pages. Where there are many, as for weights, that
+  // adds up, so a `compact` storage lays them end to end. No work may be using it when it is freed.
+  explicit Storage(Device device, bool compact = false) : device_(device), compact_(compact) {}
 
   static std::int64_t aligned_columns(DType dtype, std::int64_t columns) {
     return round_up(columns, kRowAlignment / size_of(dtype));
@@ -44,7 +48,11 @@ class Storage {
   }
 
  private:
+  void* take_from_arena(std::size_t bytes);
+
   Device device_;
+  bool compact_;
+  std::shared_ptr<GrowingTensor> arena_;
   std::vector<std::shared_ptr<const void>> owners_;
   std::size_t bytes_ = 0;
 };

@@ -269,7 +269,6 @@ class Engine::State {
 
   // Whether the step after it can be made without its results.
   [[nodiscard]] bool can_anticipate(const Step& step) const {
-    if (std::getenv("NO_AHEAD") != nullptr) return false;  // TEMP
     bool can = options_.graphs == true && options_.draft_tokens == 0 && !draft_runner_ &&
                !runner_.looks_tokens_up() && !step.awaits_masks;
     step.for_each(

@@ -60,7 +60,8 @@ class RouteOrder final : public Hook {
       : ids_(storage.packed(DType::i32, {rows, kMaxExpertsPerToken})),
         weights_(storage.packed(DType::f32, {rows, kMaxExpertsPerToken})) {}
 
-  void before_experts(Executor& execute, MoeTokens& tokens) override {
+  void before_experts(Executor& execute, const Route& route, MoeTokens& tokens) override {
+    execute(route);
     reverse(execute, tokens.ids, ids_);
     reverse(execute, tokens.weights, weights_);
   }

@@ -14,7 +14,7 @@
 #include "checkpoint/checkpoint.hpp"
 #include "formats/input.hpp"
 #include "formats/placer.hpp"
-#include "samebits/moe.hpp"
+#include "ops/moe/routed/op.hpp"
 
 namespace samebits {
 
@@ -67,8 +67,8 @@ struct Product {
   std::optional<TensorView> plain_matrix;  // Its weight, if other ops can take that: one 16-bit matrix.
 };
 
-// Placed experts. They read the plain form of their input.
-using ExpertProducts = std::function<void(OpRunner& execute, const MoeTokens& tokens)>;
+// Placed experts, which run `route` first. They read the plain form of their input.
+using ExpertProducts = std::function<void(OpRunner& execute, const Route& route, const MoeTokens& tokens)>;
 
 class Format {
  public:
@@ -104,7 +104,7 @@ class Format {
 // Runs a mixture-of-experts op that has all but its tokens.
 template <class Op>
 ExpertProducts expert_products(Op prepared) {
-  return [prepared](OpRunner& execute, const MoeTokens& tokens) {
+  return [prepared](OpRunner& execute, const Route& route, const MoeTokens& tokens) {
     // How many are taken at once. Each further part of a pass reads every expert again, while the workspace
     // grows with a part.
     constexpr std::int64_t kManyTokens = 8192;
@@ -115,7 +115,7 @@ ExpertProducts expert_products(Op prepared) {
     op.tokens.capacity = kManyTokens;
     if (tokens.x.shape[0] > kFewTokens && plan(op).workspace_bytes > kRoomyWorkspace)
       op.tokens.capacity = kFewTokens;
-    execute(op);
+    execute(RoutedExperts{route, op});
   };
 }
 

@@ -5,6 +5,11 @@
 
 namespace samebits {
 
+Input Input::rows(std::int64_t first, std::int64_t count) const {
+  if (!forms.quantized) return {forms, plain.slice(0, first, count)};
+  return {forms, plain.slice(0, first, count), values.slice(0, first, count), scales.slice(0, first, count)};
+}
+
 void complete(OpRunner& execute, const Input& input) {
   if (!input.forms.quantized) return;
   execute(
@@ -39,17 +44,16 @@ void produce(OpRunner& execute, SwiGlu op, const Input& input) {
                          .ue8m0 = input.forms.ue8m0});
 }
 
-void produce(OpRunner& execute, OutputGate op, const Input& input) {
+void produce(OpRunner& execute, FusedAttention op, const Input& input) {
+  op.attention.out = input.plain.reshape(op.attention.q.shape);
   if (input.forms.plain) {
-    op.out = input.plain.reshape(op.attended.shape);
     execute(op);
     return complete(execute, input);
   }
-  execute(OutputGateQuantize{.attended = op.attended,
-                             .gate = op.gate,
-                             .q = input.values,
-                             .scale = input.scales,
-                             .ue8m0 = input.forms.ue8m0});
+  op.q = input.values;
+  op.scale = input.scales;
+  op.ue8m0 = input.forms.ue8m0;
+  execute(op);
 }
 
 void produce(OpRunner& execute, GatedDeltaNet op, const Input& input) {

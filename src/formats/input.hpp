@@ -5,10 +5,10 @@
 #include <optional>
 
 #include "core/op_runner.hpp"
+#include "ops/attention/paged/fused.hpp"
 #include "samebits/activation.hpp"
 #include "samebits/deltanet.hpp"
 #include "samebits/norm.hpp"
-#include "samebits/output_gate.hpp"
 
 namespace samebits {
 
@@ -27,6 +27,8 @@ struct Input {
   TensorView plain;  // [rows, K]. It has room even where nothing reads this form.
   TensorView values;
   TensorView scales;
+
+  [[nodiscard]] Input rows(std::int64_t first, std::int64_t count) const;
 };
 
 // Makes the other forms from the plain one.
@@ -35,7 +37,7 @@ void complete(OpRunner& execute, const Input& input);
 // Each op comes without its output, and has the bits that it would have with complete() after it.
 void produce(OpRunner& execute, RmsNorm op, const Input& input);
 void produce(OpRunner& execute, SwiGlu op, const Input& input);
-void produce(OpRunner& execute, OutputGate op, const Input& input);
+void produce(OpRunner& execute, FusedAttention op, const Input& input);
 void produce(OpRunner& execute, GatedDeltaNet op, const Input& input);
 
 }  // namespace samebits

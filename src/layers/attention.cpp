@@ -66,18 +66,19 @@ class Attention final : public Sublayer {
     const auto gate = config_.gated ? std::optional(q_and_gate.slice(2, size, size)) : std::nullopt;
 
     in_.multiply(pass.execute, x, projected);
-    pass.execute(RopeCacheWrite{.q = q,
-                                .k = heads_of(projected, k_column(), config_.kv_heads, size),
-                                .v = heads_of(projected, k_column() + kv_size(), config_.kv_heads, size),
-                                .positions = batch.positions,
-                                .table = pass[rope_table_],
-                                .slots = batch.slots,
-                                .k_cache = pass[keys_],
-                                .v_cache = pass[values_],
-                                .q_norm = q_norm_,
-                                .k_norm = k_norm_,
-                                .epsilon = config_.qk_norm.value_or(NormConfig{}).epsilon});
+    const RopeCacheWrite rope{.q = q,
+                              .k = heads_of(projected, k_column(), config_.kv_heads, size),
+                              .v = heads_of(projected, k_column() + kv_size(), config_.kv_heads, size),
+                              .positions = batch.positions,
+                              .table = pass[rope_table_],
+                              .slots = batch.slots,
+                              .k_cache = pass[keys_],
+                              .v_cache = pass[values_],
+                              .q_norm = q_norm_,
+                              .k_norm = k_norm_,
+                              .epsilon = config_.qk_norm.value_or(NormConfig{}).epsilon};
     if (indexer_) {
+      pass.execute(rope);
       const std::int64_t own_columns = k_column() + 2 * kv_size();
       const Indexer::Lists lists =
           indexer_->choose(pass, projected.slice(1, own_columns, projected.shape[1] - own_columns),
@@ -91,19 +92,27 @@ class Attention final : public Sublayer {
                                    .gate = gate});
       return out_.apply(pass, attended, out);
     }
+    const Input input = pass.input(attended, out_.reads());
     for (const RequestGroup& group : batch.groups) {
-      pass.execute(PagedAttention{.q = q.slice(0, group.first_row, group.rows),
-                                  .k_cache = pass[keys_],
-                                  .v_cache = pass[values_],
-                                  .qo_indptr = group.qo_indptr,
-                                  .kv_indptr = group.kv_indptr,
-                                  .kv_indices = batch.kv_indices,
-                                  .kv_last_page_len = group.kv_last_page_len,
-                                  .out = heads.slice(0, group.first_row, group.rows),
-                                  .max_kv_length = group.max_kv_length});
+      const auto own = [&](const TensorView& rows) { return rows.slice(0, group.first_row, group.rows); };
+      FusedAttention op{.attention = {.q = own(q),
+                                      .k_cache = pass[keys_],
+                                      .v_cache = pass[values_],
+                                      .qo_indptr = group.qo_indptr,
+                                      .kv_indptr = group.kv_indptr,
+                                      .kv_indices = batch.kv_indices,
+                                      .kv_last_page_len = group.kv_last_page_len,
+                                      .max_kv_length = group.max_kv_length},
+                        .gate = gate ? std::optional(own(*gate)) : std::nullopt,
+                        .constant_past = true};
+      if (batch.groups.size() == 1 && takes_new_tokens(op.attention, rope.table)) {
+        op.new_tokens = {rope.k, rope.v, rope.table, q_norm_, k_norm_, rope.epsilon};
+      } else if (&group == &batch.groups.front()) {
+        pass.execute(rope);
+      }
+      produce(pass.execute, op, input.rows(group.first_row, group.rows));
     }
-    if (!gate) return out_.apply(pass, attended, out);
-    out_.apply_after(pass, OutputGate{.attended = heads, .gate = *gate}, attended, out);
+    out_.multiply(pass.execute, input, out);
   }
 
  private:

@@ -107,7 +107,7 @@ void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
 }
 
 Decoder::LoadedLayer Decoder::load_layer(const WeightLoader& shared, std::int64_t index) const {
-  Storage storage(device());
+  Storage storage(device(), true);
   const Placer& placer = shared.placer;
   const WeightLoader weights{shared.checkpoint,
                              formats_,

@@ -46,12 +46,12 @@ class Experts final : public Sublayer {
       tokens.shared = pass[shared_out_];
       tokens.shared_gate = logits.slice(1, config_.experts, 1);
     }
-    pass.execute(Route{.logits = logits.slice(1, 0, config_.experts),
-                       .weights = tokens.weights,
-                       .ids = tokens.ids,
-                       .renormalize = config_.renormalize});
-    pass.execute.notify(&Hook::before_experts, tokens);
-    routed_(pass.execute, tokens);
+    const Route route{.logits = logits.slice(1, 0, config_.experts),
+                      .weights = tokens.weights,
+                      .ids = tokens.ids,
+                      .renormalize = config_.renormalize};
+    pass.execute.notify(&Hook::before_experts, route, tokens);
+    routed_(pass.execute, route, tokens);
   }
 
  private:

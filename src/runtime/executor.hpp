@@ -10,6 +10,7 @@
 
 #include "core/op_runner.hpp"
 #include "samebits/moe.hpp"
+#include "samebits/router.hpp"
 #include "samebits/tensor.hpp"
 
 namespace samebits {
@@ -23,8 +24,8 @@ class Hook {
 
   // It may throw, to abandon the work.
   virtual void before_op() {}
-  // These two may point the views elsewhere.
-  virtual void before_experts(Executor& /*execute*/, MoeTokens& /*tokens*/) {}
+  // These two may point the views elsewhere. The route has not yet run.
+  virtual void before_experts(Executor& /*execute*/, const Route& /*route*/, MoeTokens& /*tokens*/) {}
   virtual void on_layer_output(Executor& /*execute*/, std::int64_t /*layer*/, TensorView& /*output*/) {}
   // Once that output has joined the residual.
   virtual void after_layer(Executor& /*execute*/, std::int64_t /*layer*/, const TensorView& /*residual*/) {}

@@ -1,5 +1,7 @@
 #include "runtime/linear.hpp"
 
+#include <ranges>
+
 namespace samebits {
 
 InputForms Linear::reads() const {
@@ -20,10 +22,11 @@ const TensorView* Linear::plain_matrix() const {
 }
 
 void Linear::multiply(OpRunner& execute, const Input& input, const TensorView& out) const {
-  std::int64_t column = 0;
-  for (const Product& product : products) {
+  // Narrow products come last in a layout, and run first: a wide one loads its weights meanwhile.
+  std::int64_t column = outputs();
+  for (const Product& product : std::views::reverse(products)) {
+    column -= product.outputs;
     product.multiply(execute, input, out.slice(1, column, product.outputs));
-    column += product.outputs;
   }
 }
 

@@ -6,7 +6,9 @@
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
 #include "core/portable.hpp"
+#include "ops/attention/paged/fused.hpp"
 #include "samebits/attention.hpp"
+#include "samebits/fp8.hpp"
 
 namespace samebits::bench {
 namespace {
@@ -69,7 +71,30 @@ Problem make_walking_problem(Rotation rotation, Work work, OpOn op_on) {
           }};
 }
 
-Problem make(Pools& pools, const Batch& batch, bool long_prompt) {
+// As a decoding layer in FP8 calls it. The last token of each request is written, with the same bits each
+// time.
+template <class OpOn>
+Problem make_fused_problem(Pools& pools, const Batch& batch, Rotation rotation, Work work, OpOn op_on) {
+  const Dims heads{batch.requests, batch.kv_heads, batch.head_size};
+  const std::int64_t width = std::int64_t{batch.heads} * batch.head_size;
+  const TensorView norm = pools.random(DType::bf16, {batch.head_size})[0];
+  const FusedAttention first{
+      .q = pools.scratch(DType::e4m3, {batch.requests, width})[0],
+      .scale = pools.scratch(DType::f32, {batch.requests, fp8_blocks(width)})[0],
+      .constant_past = true,
+      .new_tokens = NewTokens{pools.random(DType::bf16, heads)[0], pools.random(DType::bf16, heads)[0],
+                              pools.random(DType::f32, {batch.context, batch.head_size})[0], norm, norm}};
+  return make_problem(pools, rotation, work, {{op_on(0).out}}, [=](int copy) {
+    FusedAttention op = first;
+    op.attention = op_on(copy);
+    return op;
+  });
+}
+
+enum class Kind : std::uint8_t { plain, long_prompt, fused };
+
+Problem make(Pools& pools, const Batch& batch, Kind kind = Kind::plain) {
+  const bool long_prompt = kind == Kind::long_prompt;
   const auto [kv_heads, context, requests, rows_each, heads, head_size] = batch;
   const std::int32_t pages_each = context / kPageSize;
   const Dims cache{requests * pages_each, kPageSize, kv_heads, head_size};
@@ -94,6 +119,7 @@ Problem make(Pools& pools, const Batch& batch, bool long_prompt) {
     op.v_cache = v[copy];
     return op;
   };
+  if (kind == Kind::fused) return make_fused_problem(pools, batch, rotation, work, op_on);
   Problem problem = long_prompt ? make_walking_problem(rotation, work, op_on)
                                 : make_problem(pools, rotation, work, {{first.out}}, op_on);
   problem.matches_twin = [=] {
@@ -115,7 +141,7 @@ std::vector<Case> cases() {
     list.push_back({.family = family,
                     .name = fmt::format("{}/{}", family, shape),
                     .benchmarked = benchmarked_decodes.contains(shape),
-                    .make = [=](Pools& pools) { return make(pools, batch, false); }});
+                    .make = [=](Pools& pools) { return make(pools, batch); }});
   };
   for (const std::int32_t kv_heads : {8, 4}) {
     for (std::int32_t context = 256; context <= 65536; context *= 2) {
@@ -133,7 +159,9 @@ std::vector<Case> cases() {
       list.push_back({.family = "attention_prefill",
                       .name = fmt::format("attention_prefill/b{}_q{}_ctx{}_kv{}", batch.requests,
                                           batch.rows_each, batch.context, kv_heads),
-                      .make = [=](Pools& pools) { return make(pools, batch, batch.requests == 1); }});
+                      .make = [=](Pools& pools) {
+                        return make(pools, batch, batch.requests == 1 ? Kind::long_prompt : Kind::plain);
+                      }});
     };
     for (const std::int32_t context : {256, 1024, 4096}) {
       for (const std::int32_t requests : {4, 16, 64}) {
@@ -149,13 +177,13 @@ std::vector<Case> cases() {
                     .name = fmt::format("attention_prefill/b1_ctx{}", context),
                     .benchmarked = true,
                     .make = [=](Pools& pools) {
-                      return make(pools, {8, context, 1, context}, true);
+                      return make(pools, {8, context, 1, context}, Kind::long_prompt);
                     }});
   }
   const auto add_hybrid = [&](const std::string& name, const Batch& batch) {
     list.push_back({.family = kHybridShapes,
                     .name = fmt::format("{}_ctx{}_d256", name, batch.context),
-                    .make = [=](Pools& pools) { return make(pools, batch, false); }});
+                    .make = [=](Pools& pools) { return make(pools, batch); }});
   };
   for (const std::int32_t context : {1024, 4096, 8192, 16384}) {
     for (const std::int32_t requests : {1, 16})
@@ -168,7 +196,26 @@ std::vector<Case> cases() {
   return list;
 }
 
+// Around the batches at which splitting stops paying.
+std::vector<Case> fused_cases() {
+  std::vector<Case> list;
+  for (const std::int32_t kv_heads : {8, 4}) {
+    for (std::int32_t context = 256; context <= 8192; context *= 2) {
+      for (const std::int32_t requests : {1, 2, 4, 8, 16, 24, 32, 48, 64}) {
+        list.push_back(
+            {.family = std::string(FusedAttention::kName),
+             .name = fmt::format("{}/b{}_ctx{}_kv{}", FusedAttention::kName, requests, context, kv_heads),
+             .make = [=](Pools& pools) {
+               return make(pools, {kv_heads, context, requests, 1}, Kind::fused);
+             }});
+      }
+    }
+  }
+  return list;
+}
+
 const Registration kCases(PagedAttention::kName, cases);
+const Registration kFusedCases(FusedAttention::kName, fused_cases);
 
 }  // namespace
 }  // namespace samebits::bench

@@ -83,7 +83,7 @@ std::vector<Case> cases_of(std::string_view op, std::string_view size_name, std:
                            std::string_view family = {}) {
   std::vector<Case> list;
   for (const int size : sizes) {
-    for (const int rows : {1, 8, 32, 128, 512, 4096}) {
+    for (const int rows : {1, 8, 32, 64, 128, 192, 256, 512, 4096}) {
       list.push_back({.family = std::string(family.empty() ? op : family),
                       .name = fmt::format("{}/m{}_{}{}", op, rows, size_name, size),
                       .make = [=](Pools& pools) { return make(pools, rows, size); }});

@@ -55,6 +55,19 @@ constexpr std::array kShapes{
     // A decode step with several chunks of scales, and the limits on experts and slots.
     Shape{.layer = {1, 1152, 384, 6, 4, bf16, bf16, Routes::uniform, swiglu, bf16}, .fused = true},
     Shape{{40, 16, 24, kMaxExperts, kMaxExpertsPerToken, f16, f16, Routes::awkward, gelu_tanh}, f32},
+    // A few tokens with skipped routes, and slots for several warpgroups.
+    Shape{.layer = {.tokens = 3,
+                    .hidden = 136,
+                    .intermediate = 200,
+                    .experts = 264,
+                    .top = 10,
+                    .routes = Routes::awkward,
+                    .activation = gelu,
+                    .shared = f32,
+                    .shared_gate = true,
+                    .unaligned = true},
+          .bias = f16,
+          .ue8m0 = true},
     // Rows that take several blocks of threads.
     Shape{{3, 2312, 16, 2, 2, f32}},
     Shape{{3, 16, 2312, 2, 1}},

@@ -1,4 +1,6 @@
 // The ops that end in the activation quantizer.
+#include "families/rowwise/fused_quantize.hpp"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -17,14 +19,9 @@
 #include "samebits/output_gate.hpp"
 
 namespace samebits::contract {
-namespace {
 
 using enum DType;
-using enum Activation::Kind;
 
-constexpr float kEpsilon = 1e-6F;
-
-// The quantizer's outputs, for an input that is within its bound of float64 before it is narrowed to `dtype`.
 std::vector<Expectation> quantized(const Expectation& input, DType dtype, std::int64_t width, bool ue8m0) {
   const std::vector<double> error = bound_after_narrowing(input, dtype);
   // Rounding up to a power of two is not continuous, so the scale is bounded by those of the extreme inputs.
@@ -51,11 +48,18 @@ std::vector<Expectation> quantized(const Expectation& input, DType dtype, std::i
   return {scale, q};
 }
 
-std::vector<Operand> with_outputs(std::vector<Operand> operands, std::int64_t rows, std::int64_t width) {
+std::vector<Operand> with_quantized_outputs(std::vector<Operand> operands, std::int64_t rows,
+                                            std::int64_t width) {
   operands.push_back(output("q", e4m3, {rows, width}).by_row().spaced(8));
   operands.push_back(output("scale", f32, {rows, fp8_blocks(width)}).by_row().spaced(1));
   return operands;
 }
+
+namespace {
+
+using enum Activation::Kind;
+
+constexpr float kEpsilon = 1e-6F;
 
 // Each op's way to finish with the plain quantizer.
 template <class Op>
@@ -98,7 +102,7 @@ Case norm_case(const NormShape& shape) {
   if (shape.delta) operands.push_back(input("delta", *shape.delta, dims).by_row());
   if (shape.has_out) operands.push_back(output("out", shape.dtype, dims).by_row().spaced(16, 8));
   return {.name = fmt::format("m{}_d{}", shape.rows, shape.width),
-          .operands = with_outputs(operands, shape.rows, shape.width),
+          .operands = with_quantized_outputs(operands, shape.rows, shape.width),
           .bind =
               [shape](const Views& v) {
                 return RmsNormQuantize{v["x"],        v["weight"], v["q"],   v["scale"], v.find("delta"),
@@ -139,8 +143,8 @@ Case swiglu_case(std::int64_t rows, std::int64_t width, DType dtype, bool ue8m0,
                                   {3 * width, 1e-30F},
                                   {5 * width - 1, kInfinity}});
   return {.name = fmt::format("{}m{}_i{}", prefix, rows, width),
-          .operands = with_outputs({gate.by_row().spaced(8), input("up", dtype, {rows, width}).by_row()},
-                                   rows, width),
+          .operands = with_quantized_outputs(
+              {gate.by_row().spaced(8), input("up", dtype, {rows, width}).by_row()}, rows, width),
           .bind =
               [=](const Views& v) {
                 return SwiGluQuantize{v["gate"], v["up"], v["q"], v["scale"], activation, ue8m0};
@@ -172,7 +176,7 @@ void ignore_the_activation(SwiGluQuantize op, Session& session) {
 Case output_gate_case(const Dims& shape, DType dtype, bool ue8m0) {
   const std::int64_t width = shape[1] * shape[2];
   return {.name = fmt::format("m{}_h{}_d{}", shape[0], shape[1], shape[2]),
-          .operands = with_outputs(output_gate_inputs(shape, dtype), shape[0], width),
+          .operands = with_quantized_outputs(output_gate_inputs(shape, dtype), shape[0], width),
           .bind =
               [=](const Views& v) {
                 return OutputGateQuantize{v["attended"], gate_half(v), v["q"], v["scale"], ue8m0};

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 #include "core/divisor.hpp"
 #include "core/matrix.hpp"
@@ -18,6 +19,12 @@ namespace samebits::moe {
 
 inline constexpr int kMaxPieces = 8;
 inline constexpr std::int64_t kMaxCapacity = 1 << 16;
+
+// Every format's variant for a few tokens. It can also choose among this many experts.
+inline constexpr std::string_view kByRoute = "by_route";
+inline constexpr int kMaxOwnChoices = 512;
+// Beyond this, reading an expert again for each of its routes never pays.
+inline constexpr int kFewTokens = 16;
 
 struct Sizes {
   std::int64_t experts;
@@ -60,11 +67,14 @@ struct Call {
     return (tokens() < capacity ? tokens() : capacity) * slots.value;
   }
 
+  [[nodiscard]] bool is_few_tokens() const { return tokens() <= std::min(capacity, kFewTokens); }
+
   // -1 for a slot that is skipped.
+  [[nodiscard]] SAMEBITS_HD int expert_in(int id, int slot) const {
+    return id >= 0 && id < whole_experts ? (id - pieces.divide(slot)) * pieces.value + slot : -1;
+  }
   [[nodiscard]] SAMEBITS_HD int expert_of(int token, int slot) const {
-    const int choice = pieces.divide(slot);
-    const int id = ids.row<const std::int32_t>(token)[choice];
-    return id >= 0 && id < whole_experts ? (id - choice) * pieces.value + slot : -1;
+    return expert_in(ids.row<const std::int32_t>(token)[pieces.divide(slot)], slot);
   }
   [[nodiscard]] SAMEBITS_HD int expert_of(int route) const {
     const int token = slots.divide(route);

@@ -27,19 +27,20 @@ struct Segments {
   std::int64_t column_stride;
 };
 
-// For a whole warp. It takes 32 segments at a time: each lane works out the two factors of one, which leaves
-// a multiply and an fma for each in the ordered chain.
+// For a whole warp, which reads past L1, since it may have looked before. It takes 32 segments at a time:
+// each lane works out the two factors of one, which leaves a multiply and an fma for each in the ordered
+// chain.
 __device__ __forceinline__ MergedSums merge_segments(Segments at, int segments) {
   const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
   at.level_and_weight += lane * at.pair_stride;
   MergedSums total;
   for (int left = segments; left > 0; left -= kWarpSize, at.level_and_weight += kWarpSize * at.pair_stride) {
-    const float2 part = lane < left ? *at.level_and_weight : float2{kEmptyLevel, 0.0F};
+    const float2 part = lane < left ? __ldcg(at.level_and_weight) : float2{kEmptyLevel, 0.0F};
     float2 values[kWarpSize] = {};
 #pragma unroll
     for (int i = 0; i < kWarpSize; ++i, at.columns += at.column_stride) {
       if (i % 8 == 0 && i >= left) break;
-      if (i < left) values[i] = *at.columns;
+      if (i < left) values[i] = __ldcg(at.columns);
     }
     total.saw_keys |= lane < left && part.x != -INFINITY;
 

@@ -49,6 +49,17 @@ class TileProducer {
     if (which_ == 0) source_.look_up(tile_);
   }
 
+  // Starts so many tiles beside the kernel before. One that it may still write, past `settled`, or that has
+  // no stage yet, only goes to L2.
+  __device__ __forceinline__ void start_early(int tiles, int settled) {
+    int filled = 0;
+#pragma unroll 1
+    for (; filled < min(tiles, stages_) && tile_ + kTileKeys <= settled; ++filled) fill_next();
+#pragma unroll 1
+    for (int i = 0; filled + i < tiles; ++i) prefetch(i);
+  }
+  __device__ __forceinline__ void prefetch(int i) { source_.prefetch(tile_ + i * kTileKeys, which_ + i); }
+
   __device__ __forceinline__ void fill_all() {
     while (tile_ < end_) fill_next();
     ptx::wait_for_all_copies();

@@ -39,6 +39,7 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
   int steps_taken = 0;
   if (!IsWeights && p.steps_before_next_kernel < 0) ptx::allow_next_kernel();
   if (!IsWeights || !p.constant_weights) ptx::wait_for_prior_kernels();
+  Pacer pacer(p.pace, blockIdx.x);
   for_each_tile(p, [&](TileCorner tile) {
     const int first_row = IsWeights ? tile.column : tile.row;
     // Not a clamp and a comparison: ptxas 13.0 fuses those into one instruction, and inverts the comparison.
@@ -52,7 +53,11 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
       if (!IsWeights && steps_taken == p.steps_before_next_kernel) ptx::allow_next_kernel();
       ptx::Barrier& full = barriers[stage.index].full;
       std::byte* target = shared + stage.index * p.stage_bytes + operand.stage_offset;
-      if (steps_taken >= p.stages) barriers[stage.index].empty.wait(stage.lap ^ 1);
+      if (steps_taken >= p.stages) {
+        barriers[stage.index].empty.wait(stage.lap ^ 1);
+      } else if (IsWeights) {
+        pacer.await_step();
+      }
       if (operand.sharers == 1) {
         each_box(step, [&](int offset, const CUtensorMap& map, const ptx::BoxCorner& corner) {
           ptx::load_box(target + offset, map, corner, full, operand.eviction);
@@ -67,6 +72,7 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
       if (IsWeights && steps_taken == p.stages - 1) {
 #pragma unroll 1
         for (int ahead = step + 1; ahead < min(p.steps, step + 1 + p.prefetch_steps); ++ahead) {
+          pacer.await_step();
           each_box(ahead, [](int, const CUtensorMap& map, const ptx::BoxCorner& corner) {
             ptx::prefetch_box(map, corner);
           });

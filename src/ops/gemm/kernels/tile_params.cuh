@@ -8,6 +8,7 @@
 
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
+#include "core/pacer.cuh"
 #include "ops/gemm/kernels/tile_schedule.hpp"
 #include "ptx/stage_ring.cuh"
 #include "ptx/tma.cuh"
@@ -81,6 +82,7 @@ struct TileParams : Pipeline {
 
   int prefetch_steps;            // Of weights, into L2, beyond those that fit in the stages.
   int steps_before_next_kernel;  // Until it may start; negative to let it start at once.
+  Pace pace;                     // Of the weights that first fill the ring.
 };
 
 struct TileLaunch {

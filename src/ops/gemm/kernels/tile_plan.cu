@@ -8,6 +8,7 @@ namespace samebits::gemm {
 namespace {
 
 constexpr int kPrefetchBytes = 32 * 1024;  // For each block.
+constexpr int kNormSharedBytes = 6 * 1024;
 constexpr int kMaxScaleChunks = 8;
 constexpr int kHalfSharedBytes = 113 * 1024;  // Each block also takes 1 KiB for the system.
 
@@ -96,11 +97,18 @@ TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int 
 
   const std::int64_t steps = ceil_div(problem.k_blocks(), shape.k_blocks);
   const int all_steps = static_cast<int>(std::min<std::int64_t>(steps * tiling.waves, 1 << 30));
-  const int shared_bytes = plan_pipeline(p, problem, shape, all_steps, shared_budget(schedule.half_ring));
+  // The norm of a decoding batch has blocks on every SM, which must not keep this kernel from starting.
+  const bool leaves_room =
+      problem.constant_weights && !schedule.half_ring && problem.a.rows > 16 && problem.a.rows <= 256;
+  const int budget = shared_budget(schedule.half_ring) - (leaves_room ? kNormSharedBytes : 0);
+  const int shared_bytes = plan_pipeline(p, problem, shape, all_steps, budget);
+  const auto blocks = static_cast<unsigned>(p.clusters * p.cluster);
+  if (problem.constant_weights && problem.a.rows <= 64)
+    p.pace = Pace::of(std::size_t{blocks} * weight_bytes / p.b.sharers);
   // A neighbour that started early would spend its prefetch while this kernel still keeps DRAM busy.
   p.steps_before_next_kernel = schedule.half_ring ? std::max(0, all_steps - p.stages) : -1;
   p.prefetch_steps = !schedule.half_ring && problem.a.rows <= 16 ? kPrefetchBytes / weight_bytes : 0;
-  return {p, static_cast<unsigned>(p.clusters * p.cluster), static_cast<std::size_t>(shared_bytes)};
+  return {p, blocks, static_cast<std::size_t>(shared_bytes)};
 }
 
 }  // namespace samebits::gemm

@@ -93,5 +93,7 @@ inline Call call_of(const Route& op) {
 
 void run_twin(const Route& op);
 std::span<const Variant<Route>> kernels();
+// Whether softmax_kernel.cuh can take it.
+bool is_plain_softmax(const Route& op);
 
 }  // namespace samebits::router

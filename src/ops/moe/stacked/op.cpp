@@ -5,8 +5,10 @@
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "core/kernel_set.hpp"
 #include "ops/gemm/kernels/grouped_product.hpp"
 #include "ops/gemm/problem.hpp"
+#include "ops/moe/stacked/kernels/by_route.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {
@@ -63,6 +65,10 @@ struct StackedTraits {
   static std::string_view choose(const Op& op) {
     const Sizes sizes = layer_of(op).sizes();
     const Call call = call_of(op.tokens, sizes);
+    if constexpr (kHasCuda) {
+      if (call.tokens() == 1 && !is_portable(op.tokens.out.device) && fits_by_route(layer_of(op)))
+        return kByRoute;
+    }
     const std::int64_t narrower = std::min(2 * sizes.intermediate, sizes.hidden);  // Of the two products.
     return grouped::schedule_for({call.routes(), narrower, call.experts()}, op.tokens.out.device);
   }

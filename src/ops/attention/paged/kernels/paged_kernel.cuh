@@ -5,9 +5,13 @@
 //   narrow:  warps 4-7 copy tiles of 64 keys --> stages --> warps 0-3 share 16 queries
 //   wide:    all 8 warps copy                --> stages --> each of them, or each pair, takes 16 queries
 //
+// For FusedAttention, a narrow block also starts with RoPE and the cache write, and ends a walk with the gate
+// and the quantizer.
+//
 // Shared memory: [the bundle] [queries] [barriers] [what slices exchange] [stages of keys and values].
 // Barriers: a stage's `keys` and `values` end once all their copies have landed. Numbered barrier 1 joins the
 // multiplying warps at each exchange and after each tile; in a narrow block they then arrive at `empty`.
+// Numbered barrier 2 joins the loaders once they have cached new tokens.
 #pragma once
 
 #include <cstddef>
@@ -18,12 +22,20 @@
 #include "ops/attention/kernels/merge.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/kernels/tile_ring.cuh"
+#include "ops/attention/paged/kernels/epilogue.cuh"
+#include "ops/attention/paged/kernels/prologue.cuh"
 #include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/prefetch.cuh"
 #include "ptx/registers.cuh"
 
 namespace samebits::attention {
+
+// What turns a row's sums into its output. Those of a row without keys are zero, so the filler can do.
+__device__ __forceinline__ float output_factor(int length, float level, float weight) {
+  return length > 0 ? normaliser(level, weight) : filler(length);
+}
 
 // The sums of single segments, in the workspace.
 struct Partials {
@@ -73,6 +85,21 @@ class PagedLoader {
   __device__ __forceinline__ void look_up(int tile_start) {
     const int position = tile_start + coord_.lane * kTileKeys + coord_.warp * kWarpKeys;
     page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
+  }
+
+  // Starts a tile on its way to L2.
+  __device__ __forceinline__ void prefetch(int tile_start, unsigned which) const {
+    constexpr int kLineBytes = 128;
+    constexpr int kLines = Shape::kHeadChunks * kChunkBytes / kLineBytes;
+    const int position = tile_start + coord_.warp * kWarpKeys;
+    const int offset = page_size_.remainder(position);
+    const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
+#pragma unroll
+    for (int i = coord_.lane; i < kWarpKeys * kLines; i += kWarpSize) {
+      if (position + i / kLines >= end_ || !cache_.has_page(page)) break;
+      ptx::prefetch_to_l2(cache_.k.at(page, offset + i / kLines, kv_head_) + i % kLines * kLineBytes);
+      ptx::prefetch_to_l2(cache_.v.at(page, offset + i / kLines, kv_head_) + i % kLines * kLineBytes);
+    }
   }
 
   template <class Between>
@@ -135,10 +162,14 @@ struct Schedule {
   Divisor page_size;
   Divisor kv_heads;
   bool split;
-  ptx::Eviction eviction = eviction_of_keys(split);
+  ptx::Eviction eviction;
   Divisor pieces;
   Partials partials;
   int stages = 0;
+  // If not zero, the index arrays are read beside the kernel before, and so many tiles are started.
+  int early_tiles = 0;
+  Prologue prologue;  // Of a narrow block.
+  Epilogue epilogue;  // Of a narrow walk.
 };
 
 struct Bundle {
@@ -164,7 +195,8 @@ class PagedBlock {
         bundle_index_(schedule.bundles - 1 - schedule.kv_heads.divide(static_cast<int>(blockIdx.x))) {}
 
   __device__ __forceinline__ void run() {
-    if (!find_bundle()) return;
+    if (!Shape::kHasLoaders || schedule_.early_tiles == 0) ptx::wait_for_prior_kernels();
+    if (!find_bundle()) return wait_if_early();
     const Request& request = bundle_.request;
     const int last_row =
         min(schedule_.group.divide(bundle_.first_query + Shape::kQueries - 1), request.rows - 1);
@@ -185,6 +217,8 @@ class PagedBlock {
     if (Shape::only_loads()) return;
     if (schedule_.split) {
       record_lengths();
+    } else if (Shape::kHasLoaders && schedule_.epilogue.exists()) {
+      finish_heads(total);
     } else {
       store_output(total);
     }
@@ -193,6 +227,12 @@ class PagedBlock {
  private:
   using Half = typename Shape::Half;
   using Loader = PagedLoader<Shape>;
+  static constexpr DType kDType = std::is_same_v<Half, Bf16> ? DType::bf16 : DType::f16;
+
+  // Only a narrow block does anything before this.
+  static __device__ __forceinline__ void wait_if_early() {
+    if (Shape::kHasLoaders) ptx::wait_for_prior_kernels();
+  }
 
   // All threads search the requests at once, so that this costs one trip to memory.
   __device__ __forceinline__ bool find_bundle() {
@@ -223,13 +263,26 @@ class PagedBlock {
     return true;
   }
 
-  // Rows outside [first, end), shared out among the bundles.
+  // Rows outside [first, end), shared out among the bundles. The last come first, as padding leaves them
+  // idle.
   __device__ __forceinline__ void fill_unowned(int first, int end, int length) const {
 #pragma unroll 1
-    for (std::int64_t i = bundle_index_; i < call_.rows - (end - first); i += schedule_.bundles) {
+    for (std::int64_t i = schedule_.bundles - 1 - bundle_index_; i < call_.rows - (end - first);
+         i += schedule_.bundles) {
+      wait_if_early();
       const std::int64_t row = i < first ? i : i + (end - first);
       if (schedule_.split) {
         if (kv_head_ == 0 && threadIdx.x == 0) schedule_.partials.lengths[row] = length;
+        continue;
+      }
+      if (Shape::kHasLoaders && schedule_.epilogue.exists()) {
+        const RawVec8 raw = narrowed(filled_vec(filler(length)), kDType);
+        for_each_vec(call_.group, static_cast<int>(threadIdx.x), Shape::kBlockThreads,
+                     [&](int head, bool exists, int column) {
+                       schedule_.epilogue.finish(call_.out, kDType, exists ? static_cast<int>(row) : -1,
+                                                 kv_head_ * call_.group + head, Shape::kHeadSize, column,
+                                                 raw);
+                     });
         continue;
       }
 #pragma unroll 1
@@ -244,17 +297,26 @@ class PagedBlock {
 
   __device__ __forceinline__ void walk(int segment, int end, Sums<Shape>& total) {
     const int start = segment_start(segment, Shape::kHeadSize);
-    if (start >= end) return;
+    if (start >= end) return wait_if_early();
     TileProducer<Shape, Loader> producer(memory_.block, schedule_.stages,
                                          Loader(call_, schedule_.page_size, bundle_.request, kv_head_, end),
                                          start, end, schedule_.eviction);
-    if constexpr (!Shape::kHasLoaders) {
-      fetch_queries();  // While the page numbers are on their way.
+    if (Shape::only_loads())
+      producer.start_early(schedule_.early_tiles, bundle_.request.tokens - bundle_.request.rows);
+    const bool has_prologue = Shape::kHasLoaders && schedule_.prologue.exists();
+    if (has_prologue) {
+      run_prologue(start, end);
+    } else {
+      wait_if_early();
+    }
+    if (Shape::only_loads()) return producer.fill_all();
+    if (!has_prologue) fetch_queries();  // While the page numbers are on their way.
+    if constexpr (Shape::kHasLoaders) {
+      ptx::wait_for_all_copies();
+      Shape::sync();
+    } else {
 #pragma unroll 1
       for (int i = 1; i < schedule_.stages; ++i) producer.fill_next();
-    } else if (Shape::only_loads()) {
-      fetch_queries();
-      return producer.fill_all();
     }
 
     TileQueue<Shape> tiles(memory_.block, schedule_.stages);
@@ -282,6 +344,51 @@ class PagedBlock {
         total.merge_in(part);
       }
     }
+  }
+
+  // The multiplying warps finish the queries, and the loaders the new keys and values from `start` to `end`,
+  // which they then read back like any others. Blocks that need the same token write the same bits.
+  __device__ __forceinline__ void run_prologue(int start, int end) const {
+    const Prologue& prologue = schedule_.prologue;
+    const Request& request = bundle_.request;
+    const bool loads = Shape::only_loads();
+    const int settled = request.tokens - request.rows;
+    const int first_token = max(start, settled);
+    const int heads = loads ? 2 * max(end - first_token, 0) : live_queries();
+    // For the places past the last query.
+#pragma unroll 1
+    for (int i = coord_.thread; i < Shape::kQueries * Shape::kHeadChunks && !loads; i += Shape::kThreads)
+      memory_.block.q.chunks[0][i] = {};
+    if (!loads) Shape::sync();
+    const Matrix& norm = loads ? prologue.k_norm : prologue.q_norm;
+    if (heads > 0) prologue.prefetch(norm, loads ? first_token : settled, coord_.thread);
+    ptx::wait_for_prior_kernels();
+    for_each_vec(heads, coord_.thread, Shape::kThreads, [&](int i, bool exists, int column) {
+      const int query = bundle_.first_query + i;
+      const int row = loads ? first_token - settled + i / 2 : schedule_.group.divide(query);
+      const int position = exists ? settled + row : -1;
+      const bool is_value = loads && i % 2 == 1;
+      const std::int64_t at = request.first_row + row;
+      const std::byte* source =
+          !loads     ? call_.q.at(at, kv_head_ * call_.group + schedule_.group.remainder(query))
+          : is_value ? prologue.v.row(at, kv_head_)
+                     : prologue.k.row(at, kv_head_);
+      const int page =
+          loads && exists ? call_.kv_indices[request.first_page + schedule_.page_size.divide(position)] : -1;
+      const uint4 vec = prologue.template finish<Shape::kHeadSize>(
+          source, kDType, column, exists ? Shape::kHeadSize : 0, norm, !is_value, position);
+      if (!loads && exists) *memory_.block.q.at(0, i, column / kVecSize) = vec;
+      if (call_.cache.has_page(page)) {
+        const Pages& pages = is_value ? call_.cache.v : call_.cache.k;
+        *reinterpret_cast<uint4*>(pages.at(page, schedule_.page_size.remainder(position), kv_head_) +
+                                  column * 2) = vec;
+      }
+    });
+    if (loads && heads > 0) ptx::sync_numbered<Shape::kThreads>(2);
+  }
+
+  [[nodiscard]] __device__ int live_queries() const {
+    return min(Shape::kQueries, bundle_.request.rows * call_.group - bundle_.first_query);
   }
 
   __device__ __forceinline__ void fetch_queries() const {
@@ -338,13 +445,44 @@ class PagedBlock {
     }
   }
 
+  // Calls visit(head, exists, column) for the vectors of so many heads, in whole warps.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_vec(int heads, int thread, int threads,
+                                                      const Visit& visit) {
+#pragma unroll 1
+    for (int vec = thread; vec < round_up(heads * Shape::kHeadChunks, kWarpSize); vec += threads)
+      visit(vec / Shape::kHeadChunks, vec < heads * Shape::kHeadChunks, vec % Shape::kHeadChunks * kVecSize);
+  }
+
+  // The heads change hands in the queries' place, so that each thread has whole vectors.
+  __device__ __forceinline__ void finish_heads(const Sums<Shape>& total) const {
+    auto& heads = memory_.block.q.chunks;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const float factor = output_factor(lengths_[which], total.level[which], total.weight[2 * which]);
+#pragma unroll
+      for (int piece = 0; piece < Sums<Shape>::kPieces; ++piece) {
+        const float* sums = &total.value[piece][2 * which];
+        reinterpret_cast<std::uint32_t*>(heads[coord_.query(which)])[coord_.column(piece) / 2] =
+            narrow_pair<Half>(normalise(sums[0], factor), normalise(sums[1], factor));
+      }
+    }
+    Shape::sync();
+    for_each_vec(live_queries(), coord_.thread, Shape::kThreads, [&](int i, bool exists, int column) {
+      const int own = bundle_.first_query + i;
+      const uint4 words = heads[i][column / kVecSize];
+      schedule_.epilogue.finish(call_.out, kDType,
+                                exists ? bundle_.request.first_row + schedule_.group.divide(own) : -1,
+                                kv_head_ * call_.group + schedule_.group.remainder(own), Shape::kHeadSize,
+                                column, {{words.x, words.y, words.z, words.w}});
+    });
+  }
+
   __device__ __forceinline__ void store_output(const Sums<Shape>& total) const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       if (!is_live(which)) continue;
-      // The sums of a row without keys are zero, so the filler can stand as its factor.
-      const float factor = lengths_[which] > 0 ? normaliser(total.level[which], total.weight[2 * which])
-                                               : filler(lengths_[which]);
+      const float factor = output_factor(lengths_[which], total.level[which], total.weight[2 * which]);
       std::byte* out = call_.out.at(row(which), head(which));
       const auto store_pairs = [&](const auto& pack) {
 #pragma unroll
@@ -379,9 +517,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
   ptx::allow_next_kernel();
   auto& memory = *reinterpret_cast<PagedMemory<Shape>*>(attention_memory);
   init_ring(memory.block);  // The search for the bundle has the barrier.
-  PagedBlock<Shape> block(call, schedule, memory);
-  ptx::wait_for_prior_kernels();
-  block.run();
+  PagedBlock<Shape>(call, schedule, memory).run();
 }
 
 // Merges the segments in order. One block for each query.
@@ -398,8 +534,7 @@ static __global__ void __launch_bounds__(kMaxMergeThreads, 4)
   const MergedSums total =
       merge_segments({partials.levels_and_weights + first, 1, columns, head_size / kMergedColumns},
                      segment_count(max(length, 0), head_size));
-  // The sums of a row without keys are zero, so the filler can stand as its factor.
-  const float factor = length > 0 ? normaliser(total.level, total.weight) : filler(length);
+  const float factor = output_factor(length, total.level, total.weight);
   store_merged(call.out.at(heads.divide(query), heads.remainder(query)), call.out_dtype,
                {normalise(total.values.x, factor), normalise(total.values.y, factor)});
 }

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "core/launch.cuh"
+#include "ops/attention/paged/fused.hpp"
+#include "ops/attention/paged/kernels/fused_merge.cuh"
 #include "ops/attention/paged/kernels/paged_kernel.cuh"
 #include "ops/attention/paged/op.hpp"
 
@@ -34,13 +36,22 @@ bool fits_grid(const PagedAttention& op) {
   return bundling<Wide>(op).blocks <= std::numeric_limits<int>::max();
 }
 
+struct Fusion {
+  bool constant_past = false;
+  Prologue prologue;
+  Epilogue epilogue;
+};
+
+// If it splits, the sums that it returns are still to be merged.
 template <bool Wide, bool Split>
-void launch_variant(const PagedAttention& op, const Launch& launch) {
+Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& launch) {
   const Call call(op);
   const Bundling work = bundling<Wide>(op);
   Schedule schedule{static_cast<int>(work.bundles),   work.slack,
                     Divisor::of(call.group),          Divisor::of(call.cache.page_size),
                     Divisor::of(call.cache.kv_heads), Split};
+  // A narrow block reads its keys just once.
+  schedule.eviction = Wide ? eviction_of_keys(Split) : ptx::Eviction::first;
   std::int64_t pieces = 1;
   if (Split) {
     // As many as are resident at once. Their shares follow the live length, not max_kv_length.
@@ -49,6 +60,9 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
     pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
     schedule.pieces = Divisor::of(static_cast<int>(pieces));
   }
+  schedule.early_tiles = fusion.constant_past ? 2 : 0;
+  schedule.prologue = fusion.prologue;
+  schedule.epilogue = fusion.epilogue;
   with_shape<Wide>(op.q, [&]<class Shape>(Shape) {
     constexpr std::size_t kReservedBytes = 1024;  // By the driver, for each block.
     static_assert(Shape::kBlocksPerSm * (sizeof(PagedMemory<Shape>) + kReservedBytes) <=
@@ -60,11 +74,72 @@ void launch_variant(const PagedAttention& op, const Launch& launch) {
         {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, call,
         schedule);
   });
-  if (Split) {
-    launch_kernel<merge_partials>({dim3(call.rows * call.heads), dim3(call.cache.head_size / kMergedColumns)},
-                                  launch.stream, call, schedule.partials, Divisor::of(call.heads));
-  }
+  return schedule.partials;
 }
+
+Grid merge_grid(const Call& call) {
+  return {dim3(call.rows * call.heads), dim3(call.cache.head_size / kMergedColumns)};
+}
+
+template <bool Wide, bool Split>
+void launch_variant(const PagedAttention& op, const Launch& launch) {
+  const Call call(op);
+  const Partials partials = attend<Wide, Split>(op, {}, launch);
+  if (Split)
+    launch_kernel<merge_partials>(merge_grid(call), launch.stream, call, partials, Divisor::of(call.heads));
+}
+
+void launch_in_turn(const FusedAttention& op, const Launch& launch) {
+  Launch unforced = launch;
+  unforced.variant = {};
+  run(op.attention, unforced);
+  run_epilogue(op, launch);
+}
+
+Prologue prologue_of(const FusedAttention& op) {
+  if (!op.new_tokens) return {};
+  const auto& [k, v, table, q_norm, k_norm, epsilon] = *op.new_tokens;
+  return {as_head_rows(k),
+          as_head_rows(v),
+          as_matrix(table),
+          q_norm ? as_matrix(*q_norm) : Matrix{},
+          k_norm ? as_matrix(*k_norm) : Matrix{},
+          epsilon};
+}
+
+// A block may hold a single head, which must then be whole groups of the quantizer.
+bool fuses_epilogue(const FusedAttention& op) { return !op.q || op.attention.q.shape[2] % kFp8Block == 0; }
+
+Epilogue epilogue_of(const FusedAttention& op) {
+  Epilogue epilogue;
+  if (!fuses_epilogue(op)) return epilogue;
+  if (op.gate) {
+    const Heads gate(*op.gate);
+    epilogue.gate = {.data = gate.data, .row_bytes = gate.head_bytes};
+    epilogue.gate_row_bytes = gate.row_bytes;
+  }
+  if (op.q && op.scale) epilogue.quantized = {as_matrix(*op.q), as_matrix(*op.scale), op.ue8m0};
+  return epilogue;
+}
+
+void launch_fused_walk(const FusedAttention& op, const Launch& launch) {
+  attend<false, false>(op.attention, {op.constant_past, prologue_of(op), epilogue_of(op)}, launch);
+  if (!fuses_epilogue(op)) run_epilogue(op, launch);
+}
+
+void launch_fused_split(const FusedAttention& op, const Launch& launch) {
+  const Call call(op.attention);
+  const Partials partials = attend<false, true>(op.attention, {op.constant_past, prologue_of(op)}, launch);
+  const auto merge = [&]<class Half>(Half) {
+    launch_kernel<merge_with_epilogue<Half>>(merge_grid(call), launch.stream, call, partials,
+                                             Divisor::of(call.heads), epilogue_of(op), op.constant_past,
+                                             call.rows * call.heads <= kMergesPerSm * usable_sms(launch));
+  };
+  call.out_dtype == DType::bf16 ? merge(Bf16{}) : merge(F16{});
+  if (!fuses_epilogue(op)) run_epilogue(op, launch);
+}
+
+bool fits_fused(const FusedAttention& op) { return fits_grid<false>(op.attention); }
 
 std::size_t partials_bytes(const PagedAttention& op) { return Partials::bytes(Call(op)); }
 
@@ -99,3 +174,15 @@ std::string_view choose_paged_attention(const PagedAttention& op) {
 }
 
 }  // namespace samebits::attention
+
+std::span<const samebits::Variant<samebits::FusedAttention>> samebits::fused_attention_kernels() {
+  using namespace attention;
+  static constexpr std::array<Variant<FusedAttention>, 3> kVariants{{
+      {"in_turn", launch_in_turn, [](const FusedAttention& op) { return !op.new_tokens; },
+       [](const FusedAttention& op) { return plan(op.attention).workspace_bytes; }},
+      {"split", launch_fused_split, fits_fused,
+       [](const FusedAttention& op) { return partials_bytes(op.attention); }},
+      {"walk", launch_fused_walk, fits_fused},
+  }};
+  return kVariants;
+}

@@ -6,11 +6,10 @@
 
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
+#include "ops/attention/rope/kernels/rotation.cuh"
 #include "ops/attention/rope/op.hpp"
-#include "ops/attention/rope/order.hpp"
 #include "ops/rowwise/kernels/row_grid.cuh"
 #include "ops/rowwise/kernels/vec8.cuh"
-#include "ops/rowwise/norm/kernels/sums.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
@@ -43,106 +42,6 @@ struct Operands {
   float epsilon;
 };
 
-// What rotates a lane's vector. With `Vector`, the rotary size is a multiple of 16, so a vector lies on one
-// side of each boundary, and its partner is another lane's vector.
-template <bool Vector>
-class Rotation {
- public:
-  // Before the wait for prior kernels.
-  __device__ __forceinline__ Rotation(const Operands& op, int column, bool rotates, int guess)
-      : table_(op.table), column_(column), half_(rotates ? op.half : 0) {
-    aim(guess);
-    if (pair_of(column) < pairs_) ptx::prefetch_to_l2(row_ + column);
-    ptx::hoisted(row_ + pair_of(column));
-    ptx::hoisted(row_ + half_ + pair_of(column));
-  }
-
-  __device__ __forceinline__ void start_loads() {
-    if constexpr (Vector) {
-      cosines_ = widen(load_raw<true>(row_ + pair_of(column_), DType::f32, 0, pairs_ - pair_of(column_)),
-                       DType::f32);
-      sines_ =
-          widen(load_raw<true>(row_ + half_ + pair_of(column_), DType::f32, 0, pairs_ - pair_of(column_)),
-                DType::f32);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        const int pair = pair_of(column_ + i);
-        cosines_[i] = pair < pairs_ ? row_[pair] : 0;
-        sines_[i] = pair < pairs_ ? row_[half_ + pair] : 0;
-      }
-    }
-  }
-
-  // After start_loads(), which served the guess.
-  __device__ __forceinline__ void confirm(int position) {
-    const bool is_past_table = position >= static_cast<int>(table_.rows);
-    if (__builtin_expect(position != position_ || is_past_table, 0)) {
-      aim(position);
-      start_loads();
-      if (is_past_table) cosines_ = filled_vec(float_from_bits(kNanF32));
-    }
-  }
-
-  // For a whole warp.
-  [[nodiscard]] __device__ __forceinline__ Vec8 apply(const RawVec8& raw, DType dtype) const {
-    Vec8 x = widen(raw, dtype);
-    Vec8 partner = widen(partner_of(raw), dtype);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      const int column = Vector ? column_ : column_ + i;
-      if (position_ < 0 || column >= 2 * half_) continue;
-      // The high half's formula is the low half's with the sine negated.
-      rotate_pair(x[i], partner[i], cosines_[i], column < half_ ? sines_[i] : -sines_[i]);
-    }
-    return x;
-  }
-
- private:
-  __device__ __forceinline__ void aim(int position) {
-    position_ = position;
-    row_ = table_.row<float>(position);
-    pairs_ = static_cast<unsigned>(position) < static_cast<unsigned>(table_.rows) ? half_ : 0;
-  }
-  // At least half_ for a column that does not rotate.
-  [[nodiscard]] __device__ __forceinline__ int pair_of(int column) const {
-    return column < half_ ? column : column - half_;
-  }
-  [[nodiscard]] __device__ __forceinline__ int to_partner(int column) const {
-    return column < half_ ? half_ : -half_;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ RawVec8 partner_of(const RawVec8& raw) const {
-    RawVec8 partner{};
-    if constexpr (Vector) {
-      const int lane = threadIdx.x + (to_partner(column_) >> 3);
-#pragma unroll
-      for (int i = 0; i < kVecSize / 2; ++i) partner.words[i] = __shfl_sync(kAllLanes, raw.words[i], lane);
-    } else {
-      __shared__ std::uint16_t values[kRowGridThreads * kVecSize];
-      std::uint16_t* own = values + threadIdx.x * kVecSize;
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) own[i] = raw.words[i / 2] >> (i % 2 * 16);
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        partner.words[i / 2] |= std::uint32_t{own[i + to_partner(column_ + i)]} << (i % 2 * 16);
-      }
-      __syncwarp();
-    }
-    return partner;
-  }
-
-  Matrix table_;
-  int column_;
-  int half_;
-  int position_;
-  const float* row_;
-  int pairs_;  // Zero if the table has no such row.
-  Vec8 cosines_;
-  Vec8 sines_;
-};
-
 template <DType Type, int Heads, bool Vector>
 __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __grid_constant__ Operands op) {
   ptx::allow_next_kernel();
@@ -168,7 +67,7 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
   // The table's row hangs on the position, which would make two trips to memory after the wait. What is read
   // here may be stale, so it is only a guess, and it is read past L1.
   const int guess = *static_cast<const volatile std::int32_t*>(position_at);
-  Rotation<Vector> rotation(op, column, which != kValues, guess);
+  Rotation<Vector> rotation(op.table, column, which != kValues ? op.half : 0, guess);
   ptx::wait_for_prior_kernels();
 
   RawVec8 raw[Heads];
@@ -186,11 +85,8 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
     const Vec8 weights = widen(raw_weight, part.weight_dtype);
 #pragma unroll
     for (int i = 0; i < Heads; ++i) {
-      const Vec8 x = widen(raw[i], Type);
-      const float sum = tree_over_lanes(chain_of_squares(x), lanes);
-      // The head size is a power of two, so this product has the bits of the quotient.
-      const float inverse = inverse_rms(sum * op.per_column, 1, op.epsilon);
-      if (has_norm) raw[i] = narrowed(normalized(x, inverse, weights), Type);
+      const RawVec8 normed = normalized_head(raw[i], Type, weights, lanes, op.per_column, op.epsilon);
+      if (has_norm) raw[i] = normed;
     }
   }
 

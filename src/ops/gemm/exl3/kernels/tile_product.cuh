@@ -30,6 +30,10 @@ SAMEBITS_HD constexpr int staged_pitch(int half_bits) {
   return std::min(kHadamardSize * half_bits + 32, int{kMaxPlainBoxBytes});
 }
 
+// Eight warps cannot hide the latency of decoding, so an SM takes two blocks where registers allow.
+template <int Rows, class Group>
+inline constexpr int kTilesPerSm = Rows == 32 && std::is_same_v<Group, Widths<8, 6>> ? 2 : 1;
+
 // A short tile is bound by the count of the math warps' instructions, so the copy engine brings the weights
 // too, and one barrier serves several k-blocks.
 template <int Rows, class Group>
@@ -39,7 +43,8 @@ class ShortMainloop {
   static constexpr int kInputBytes = kStageKBlocks * Rows * kKBlockRowBytes;
   static constexpr int kWeightBytes = kStageKBlocks * 4 * staged_pitch(Group::kWidest);
   static constexpr int kStages =
-      std::min<int>(6, (224 * 1024 - sizeof(typename TileSums<Rows>::Totals)) / (kInputBytes + kWeightBytes));
+      std::min<int>(6, (224 * 1024 / kTilesPerSm<Rows, Group> - sizeof(typename TileSums<Rows>::Totals)) /
+                           (kInputBytes + kWeightBytes));
   static constexpr int kReaders = kMathThreads;  // That arrive once they are done with a stage.
 
   struct Memory {
@@ -297,6 +302,7 @@ __device__ __forceinline__ void load_tiles(const TileParams& p, int first_task, 
       }
     }
   }
+  ptx::allow_next_kernel();
 }
 
 template <int Rows, class Group, class Mainloop>
@@ -325,7 +331,7 @@ __device__ __forceinline__ void multiply_tiles(const TileParams& p, int first_ta
 }
 
 template <int Rows, class Group, bool Shared>
-__global__ void __launch_bounds__(kTileThreads<kTallRows>, 1)
+__global__ void __maxnreg__((kTilesPerSm<Rows, Group> == 2 ? 96 : 168))
     tile_product(const __grid_constant__ TileLaunch<Shared> all) {
   using Mainloop = TileMainloop<Rows, Group>;
   static_assert(kMathWarps * kTileSize == kHadamardSize,
@@ -376,7 +382,7 @@ void launch_tile_product(Jobs jobs, const Launch& launch) {
   };
   for_each_width_group(jobs, Shared ? kMaxJobs : 1, [&]<class Group>(Group, Jobs some) {
     using Mainloop = TileMainloop<Rows, Group>;
-    const int rounds = items_in_block(some, usable_sms(launch), 1, tasks_of);
+    const int rounds = items_in_block(some, usable_sms(launch) * kTilesPerSm<Rows, Group>, 1, tasks_of);
     TileLaunch<Shared> all;
     for (const Job& job : some) {
       const auto& [problem, buffers] = job;
@@ -386,8 +392,12 @@ void launch_tile_product(Jobs jobs, const Launch& launch) {
                Divisor::of(column_blocks_of(job)), tasks_of(job), blocks},
               blocks);
     }
-    launch_kernel<tile_product<Rows, Group, Shared>>(
-        {all.blocks(), kTileThreads<Rows>, sizeof(typename Mainloop::Memory)}, launch.stream, all);
+    // Asking for over half of the shared memory spreads the blocks one to an SM.
+    const bool spread = kTilesPerSm<Rows, Group> > 1 && static_cast<int>(all.blocks()) <= usable_sms(launch);
+    const std::size_t bytes =
+        std::max(sizeof(typename Mainloop::Memory), spread ? kMaxSharedBytes / 2 + 1024 : 0);
+    launch_kernel<tile_product<Rows, Group, Shared>>({all.blocks(), kTileThreads<Rows>, bytes}, launch.stream,
+                                                     all);
   });
 }
 

@@ -12,7 +12,7 @@ inline constexpr int kWeightKBlockBytes = kSplitColumns * gemm::kKBlockBytes;
 inline constexpr int kSplitGroup = 4;
 
 // Shared memory holds the block's weights, its activations, the partial sums that it owns, the scales of all
-// K blocks and two barriers, in that order.
+// K blocks, two barriers and a flag, in that order.
 struct SplitLayout {
   int blocks;       // Of K, in all.
   int own_blocks;   // Of K, that one thread block multiplies; whole groups.

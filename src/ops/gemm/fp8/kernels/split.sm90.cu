@@ -8,12 +8,14 @@
 //   block 0: K blocks 0..7  --+-->  block 0: the chains of weight rows 0..7
 //   block 1: K blocks 8..15 --+-->  block 1: the chains of weight rows 8..15
 //
-// Shared memory: [its weights] [its activations] [the partial sums that it owns] [all K's scales] [barriers].
+// Shared memory: [its weights] [its activations] [the partial sums that it owns] [all K's scales] [barriers]
+// [whether the kernel before has ended].
 // Barriers, each used once: the cluster's, so that no block sends to one that is not ready; `weights_landed`
 // and `partials_landed`, which count bytes; and a __syncthreads() for the activations and scales.
 #include <cuda.h>
 
 #include "core/launch.cuh"
+#include "core/pacer.cuh"
 #include "core/tensor_map.cuh"
 #include "ops/gemm/fp8/kernels/split.hpp"
 #include "ptx/async_copy.cuh"
@@ -31,6 +33,7 @@ struct SplitParams {
   CUtensorMap weights;
   gemm::Problem problem;
   SplitLayout layout;
+  Pace pace;
 };
 
 // One thread block: 64 weight rows, up to Tokens rows of a, and one range of K.
@@ -52,18 +55,16 @@ class SplitBlock {
         weights_landed_(reinterpret_cast<ptx::Barrier*>(shared + layout_.barrier_offset)),
         partials_landed_(weights_landed_ + 1) {}
 
-  // Everything that does not depend on the kernel before.
+  // Everything that does not depend on the kernel before. The weights are paced for as long as that runs.
   __device__ __forceinline__ void fetch_weights() {
+    const int unpaced = p_.pace.step_ns == 0 ? blocks_ : 1;
+    Pacer pacer(p_.pace, blockIdx.z * gridDim.x + blockIdx.x);
     if (thread_ < 32 && ptx::elect_one()) {
       weights_landed_->init(1);
       partials_landed_->init(1);
       ptx::publish_barriers();
-#pragma unroll 1
-      for (int block = 0; block < blocks_; ++block) {
-        ptx::load_box(weights_ + block * kWeightKBlockBytes, p_.weights,
-                      {(first_block_ + block) * kKBlockBytes, first_column_, 0}, *weights_landed_,
-                      ptx::Eviction::first);
-      }
+      *has_waited() = 0;
+      for (int block = 0; block < min(blocks_, unpaced); ++block) fetch_k_block(block);
       weights_landed_->arrive_expecting(blocks_ > 0 ? blocks_ * kWeightKBlockBytes : 0);
       partials_landed_->arrive_expecting(ceil_div(layout_.blocks, kSplitGroup) * outputs_ * sizeof(float4));
     }
@@ -84,6 +85,20 @@ class SplitBlock {
       target_barriers_[half] = ptx::computed_once(ptx::cluster_address(partials_landed_, owner));
     }
     ptx::cluster_wait();
+    if (thread_ < 32 && ptx::elect_one()) {
+      pacer.await_step(has_waited());
+#pragma unroll 1
+      for (int block = unpaced; block < blocks_; ++block) {
+        pacer.await_step(has_waited());
+        fetch_k_block(block);
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void wait_for_activations() const {
+    ptx::wait_for_prior_kernels();
+    if (thread_ == 32) *has_waited() = 1;
   }
 
   // Eight threads fetch one token's 128 bytes of a block, into the swizzle that wgmma expects.
@@ -182,6 +197,16 @@ class SplitBlock {
     return weight_scales_ + (1 + token) * layout_.scale_pitch;
   }
 
+  [[nodiscard]] __device__ __forceinline__ volatile int* has_waited() const {
+    return reinterpret_cast<volatile int*>(partials_landed_ + 1);
+  }
+
+  __device__ __forceinline__ void fetch_k_block(int block) const {
+    ptx::load_box(weights_ + block * kWeightKBlockBytes, p_.weights,
+                  {(first_block_ + block) * kKBlockBytes, first_column_, 0}, *weights_landed_,
+                  ptx::Eviction::first);
+  }
+
   __device__ __forceinline__ void start_group(Group& sums, int first) const {
     ptx::wgmma_fence();
 #pragma unroll
@@ -242,7 +267,7 @@ __global__ void __launch_bounds__(ptx::kWarpgroupThreads) split_gemm(const __gri
   SplitBlock<Tokens> block(p, ptx::computed_once(shared_memory));
   if (!p.problem.constant_weights) ptx::wait_for_prior_kernels();
   block.fetch_weights();
-  ptx::wait_for_prior_kernels();
+  block.wait_for_activations();
   block.fetch_activations();
   ptx::allow_next_kernel();
   block.multiply_and_send();
@@ -252,11 +277,14 @@ __global__ void __launch_bounds__(ptx::kWarpgroupThreads) split_gemm(const __gri
 }  // namespace
 
 void launch_split(const gemm::Problem& problem, int splits, const Launch& launch) {
-  const SplitParams p{make_tensor_map(boxes_of(problem.b, kSplitColumns, kKBlockBytes)), problem,
-                      split_layout(problem, splits)};
+  SplitParams p{make_tensor_map(boxes_of(problem.b, kSplitColumns, kKBlockBytes)), problem,
+                split_layout(problem, splits)};
   const Grid grid{
       dim3(splits, ceil_div(problem.a.rows, kSplitTokens), ceil_div(problem.b.rows, kSplitColumns)),
       ptx::kWarpgroupThreads, static_cast<std::size_t>(p.layout.bytes), static_cast<unsigned>(splits)};
+  const std::size_t resident = std::min<std::size_t>(grid.blocks.x * grid.blocks.y * grid.blocks.z,
+                                                     usable_sms(launch) * (kMaxSharedBytes / p.layout.bytes));
+  p.pace = problem.constant_weights ? Pace::of(resident * kWeightKBlockBytes) : Pace{};
   if (p.layout.tokens <= 8) return launch_kernel<split_gemm<8>>(grid, launch.stream, p);
   launch_kernel<split_gemm<kSplitTokens>>(grid, launch.stream, p);
 }

@@ -18,7 +18,7 @@ SplitLayout split_layout(const gemm::Problem& problem, int splits) {
       layout.activation_offset + layout.own_blocks * round_up(layout.tokens, 8) * gemm::kKBlockBytes;
   layout.scale_offset = layout.partial_offset + groups * (layout.tokens << layout.log2_rows) * 16;
   layout.barrier_offset = layout.scale_offset + (1 + layout.tokens) * layout.scale_pitch * 4;
-  layout.bytes = layout.barrier_offset + 16;
+  layout.bytes = layout.barrier_offset + 24;
   return layout;
 }
 

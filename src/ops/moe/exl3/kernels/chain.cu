@@ -63,6 +63,16 @@ void launch_either(bool condition, int items, const Layer& layer, Stream stream)
 
 }  // namespace
 
+void launch_combine(const Layer& layer, Stream stream) {
+  if (!layer.fc2.split && moe::LaneCombiner::takes(layer.call, layer.packing)) {
+    const moe::LaneCombiner combiner(layer.call);
+    return launch_kernel<combine_in_lanes_kernel>({combiner.blocks(layer.call), moe::LaneCombiner::kThreads},
+                                                  stream, layer, combiner);
+  }
+  launch_either<combine_kernel<true>, combine_kernel<false>>(layer.fc2.split, combine_items(layer), layer,
+                                                             stream);
+}
+
 void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch) {
   const bool few = layer.call.routes() <= moe::FewRoutes::kMax;
   if (!few) moe::launch_packing(layer.call, layer.packing, launch.stream);
@@ -72,13 +82,7 @@ void launch_chain(const Layer& layer, const ProductLauncher& launch_product, con
   launch_either<activation_kernel<true>, activation_kernel<false>>(
       layer.fc1.split, RouteRun::items(layer, layer.activation_runs), layer, launch.stream);
   launch_product(layer, layer.fc2, launch);
-  if (!layer.fc2.split && moe::LaneCombiner::takes(layer.call, layer.packing)) {
-    const moe::LaneCombiner combiner(layer.call);
-    return launch_kernel<combine_in_lanes_kernel>({combiner.blocks(layer.call), moe::LaneCombiner::kThreads},
-                                                  launch.stream, layer, combiner);
-  }
-  launch_either<combine_kernel<true>, combine_kernel<false>>(layer.fc2.split, combine_items(layer), layer,
-                                                             launch.stream);
+  launch_combine(layer, launch.stream);
 }
 
 }  // namespace samebits::exl3_moe

@@ -99,6 +99,9 @@ void launch_mma_product(const Layer& layer, const Product& product, const Launch
 
 using ProductLauncher = std::function<void(const Layer&, const Product&, const Launch&)>;
 
+// The last phase alone. It may read the packing before the kernel before it has ended.
+void launch_combine(const Layer& layer, Stream stream);
+
 // A dependent launch for each phase.
 void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch);
 

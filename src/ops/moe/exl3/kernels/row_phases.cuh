@@ -44,20 +44,22 @@ __device__ __forceinline__ Vec8 load_floats(const float* source) {
   return widen(load_raw<true>(source, DType::f32, 0, 1), DType::f32);
 }
 
-// One side of one of an expert's layers. A skipped route reads expert 0, and stores nothing.
+// One side of one of an expert's layers. A skipped route reads expert 0, and stores nothing. Gate's can stand
+// for up's too.
 template <int Projection, bool IsInput>
 class Transform {
  public:
-  __device__ __forceinline__ Transform(const Experts& experts, const RoutePlace& place) {
+  __device__ __forceinline__ Transform(const Experts& experts, const RoutePlace& place,
+                                       int projection = Projection) {
     constexpr bool kIsHidden = IsInput == (Projection != kDown);
     const std::int64_t expert = max(place.expert, 0);
-    const std::int64_t index = expert * kProjections + Projection;
+    const std::int64_t index = expert * kProjections + projection;
     entry_ = experts.table[index];
     scales_ = kIsHidden ? experts.hidden_scales + index * experts.hidden
                         : experts.intermediate_scales + index * experts.intermediate;
     if (!IsInput && experts.bias != nullptr)
       bias_ = experts.bias + expert * (2 * experts.intermediate + experts.hidden) +
-              Projection * experts.intermediate;
+              projection * experts.intermediate;
   }
 
   [[nodiscard]] __device__ __forceinline__ int intermediate() const { return entry_.intermediate; }
@@ -67,9 +69,10 @@ class Transform {
     return load_raw<true>(scales_ + column, DType::f16, 0, 1);
   }
 
+  template <exl3::InputLayout Layout = exl3::InputLayout::sorted_rows>
   [[nodiscard]] __device__ __forceinline__ uint4 of_input(const Vec8& values, const RawVec8& suh) const {
-    return exl3::transform_input<exl3::InputLayout::sorted_rows>(values, widen(suh, DType::f16),
-                                                                 exl3::hadamard_scale(entry_.input_exponent));
+    return exl3::transform_input<Layout>(values, widen(suh, DType::f16),
+                                         exl3::hadamard_scale(entry_.input_exponent));
   }
 
   [[nodiscard]] __device__ __forceinline__ Vec8 of_output(Vec8 totals, const RawVec8& svh,

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "ops/moe/exl3/kernels/by_route.hpp"
 #include "ops/moe/exl3/kernels/layer.hpp"
 #include "ops/moe/exl3/op.hpp"
 
@@ -31,6 +32,10 @@ constexpr Variant<Exl3Moe> on_mma_tiles(std::string_view name) {
   return variant<Rows, Splits, launch_chain_of<launch_mma_product<Rows>>>(name, Sets::portable);
 }
 
+constexpr Variant<Exl3Moe> kByRoute{
+    moe::kByRoute, [](const Exl3Moe& op, const Launch& launch) { launch_by_route(op, {}, launch); },
+    fits_by_route, workspace_bytes, Sets::hopper};
+
 }  // namespace
 
 std::span<const Variant<Exl3Moe>> kernel_variants() {
@@ -44,6 +49,7 @@ std::span<const Variant<Exl3Moe>> kernel_variants() {
                                         variant<kShortRows, none, launch_grid>("grid_32"),
                                         variant<kShortRows, fc1, launch_grid>("grid_32_split_fc1"),
                                         variant<kShortRows, both, launch_grid>("grid_32_split"),
+                                        kByRoute,
                                         on_mma_tiles<64, none>("mma_64"),
                                         on_mma_tiles<32, none>("mma_32"),
                                         on_mma_tiles<32, fc1>("mma_32_split_fc1"),

@@ -97,6 +97,35 @@ __device__ __forceinline__ Choice choose(const Call& call, const float* source, 
   return {expert, lane < call.chosen ? source[expert - lane * Count] : 0.0F};
 }
 
+struct Chosen {
+  int expert;
+  float weight;
+};
+
+// For a whole warp: lane j gets slot j. `source` is the lane's first logit.
+template <int Count, class Logit>
+__device__ __forceinline__ Chosen choose_by_softmax(const Call& call, const Logit* source, bool is_padding,
+                                                    int lane) {
+  const auto [expert, logit] = choose<Count>(call, source, lane);
+  const bool has_slot = lane < call.chosen;
+  const float largest = __shfl_sync(kAllLanes, logit, 0);
+  const bool live = !is_padding && is_valid_row(largest);
+  const int id = live ? expert : is_padding ? -1 : lane;
+  const float score = score_of(Scoring::softmax, logit, largest);
+  const float chosen_sum = sum_of_lanes<Route::kMaxChosen>(has_slot ? score : 0.0F);
+  // Idle lanes leave first, or their zeros would take the division's slow path.
+  if (!has_slot) return {};
+  const float weight = weight_of(call, score, chosen_sum, 1.0F);
+  return {id, live ? weight : 0.0F};
+}
+
+// The expert of that alone, for a row that is no padding.
+template <int Count, class Logit>
+__device__ __forceinline__ int choose_id(const Call& call, const Logit* source, int lane) {
+  const auto [expert, logit] = choose<Count>(call, source, lane);
+  return is_valid_row(__shfl_sync(kAllLanes, logit, 0)) ? expert : lane;
+}
+
 template <int Count, class Logit>
 __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
     route_softmax(const __grid_constant__ Call call) {
@@ -111,18 +140,8 @@ __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
   if (row >= call.rows) return;
   ptx::wait_for_prior_kernels();
 
-  const std::uint8_t flag = call.padding_flag(row);
-  const auto [expert, logit] = choose<Count>(call, source, lane);
-  const bool has_slot = lane < call.chosen;
-  const bool is_padding = flag != 0;
-  const float largest = __shfl_sync(kAllLanes, logit, 0);
-  const bool live = !is_padding && is_valid_row(largest);
-  const float score = score_of(Scoring::softmax, logit, largest);
-  const float chosen_sum = sum_of_lanes<Route::kMaxChosen>(has_slot ? score : 0.0F);
-  // Idle lanes leave first, or their zeros would take the division's slow path.
-  if (!has_slot) return;
-  const float weight = weight_of(call, score, chosen_sum, 1.0F);
-  slot.store(live ? expert : is_padding ? -1 : lane, live ? weight : 0.0F);
+  const Chosen own = choose_by_softmax<Count>(call, source, call.padding_flag(row) != 0, lane);
+  if (lane < call.chosen) slot.store(own.expert, own.weight);
 }
 
 }  // namespace samebits::router

@@ -42,12 +42,12 @@ void launch_any(const Route& op, const Launch& launch) {
 
 bool allows_vectors(const Route& op) { return whole_aligned_vecs(op.logits.shape[1], as_matrix(op.logits)); }
 
+}  // namespace
+
 bool is_plain_softmax(const Route& op) {
   return op.scoring == Scoring::softmax && op.renormalize && !op.bias && !op.hash &&
          op.top_groups == op.groups && allows_vectors(op);
 }
-
-}  // namespace
 
 std::span<const Variant<Route>> kernels() {
   static constexpr Variant<Route> kVariants[] = {

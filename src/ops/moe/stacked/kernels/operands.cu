@@ -1,3 +1,4 @@
+#include "core/pacer.cuh"
 #include "ops/moe/stacked/kernels/operands.hpp"
 #include "ops/rowwise/activation/order.hpp"
 #include "ops/rowwise/kernels/row_grid.cuh"
@@ -58,29 +59,36 @@ __device__ __forceinline__ void reset_claims(const PackedOperand& target) {
 // first rows of the first token's experts. Its ids are complete once the packing lets this kernel start.
 // Only Hopper's kernels start early.
 struct Prefetch {
+  static constexpr int kRowsAtOnce = 4;
+
   gemm::Stack weights;
   int rows = 0;
   int row_bytes = 0;
-  int blocks_per_slot = 0;
+  int routes = 0;
+  int blocks_per_route = 0;
+  Pace pace;
 
   static Prefetch of(const Call& call, const gemm::Stack& weights) {
-    constexpr int kMaxTokens = 32;
+    constexpr int kMaxTokens = 256;
     constexpr int kBlocks = 128;
-    constexpr int kBytes = 8 << 20;  // What DRAM delivers in that time.
+    constexpr int kBytes = 12 << 20;  // What DRAM delivers in that time.
     const int row_bytes = static_cast<int>(weights.first.columns * size_of(weights.first.dtype)) / 16 * 16;
     if (call.tokens() > kMaxTokens || row_bytes == 0 || is_portable(current_gpu())) return {};
-    const int slots = call.slots.value;
-    return {weights, std::min(static_cast<int>(weights.first.rows), kBytes / slots / row_bytes), row_bytes,
-            kBlocks / slots};
+    const int routes = std::min(call.routes(), 16);
+    return {weights,          std::min(static_cast<int>(weights.first.rows), kBytes / routes / row_bytes),
+            row_bytes,        routes,
+            kBlocks / routes, Pace::of(std::size_t{kBlocks} * kRowsAtOnce * row_bytes)};
   }
 
   __device__ __forceinline__ void run(const Call& call, int block) const {
-    const int slot = block / blocks_per_slot;
-    const int expert = call.expert_of(0, slot);
-    if (expert < 0) return;
-    const int first = static_cast<int>(threadIdx.x) * blocks_per_slot + block % blocks_per_slot;
-    for (int row = first; row < rows; row += static_cast<int>(blockDim.x) * blocks_per_slot)
+    const int expert = call.expert_of(block / blocks_per_route);
+    if (expert < 0 || threadIdx.x >= kRowsAtOnce) return;
+    Pacer pacer(pace, block);
+    for (int row = block % blocks_per_route * kRowsAtOnce + static_cast<int>(threadIdx.x); row < rows;
+         row += blocks_per_route * kRowsAtOnce) {
+      pacer.await_step();
       ptx::prefetch_bytes(weights[expert].row(row), row_bytes);
+    }
   }
 };
 
@@ -150,7 +158,7 @@ __global__ void __launch_bounds__(kRowGridThreads)
 void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target,
                    const gemm::Stack& weights, Stream stream) {
   const Prefetch prefetch = Prefetch::of(call, weights);
-  const int blocks = call.tokens() + prefetch.blocks_per_slot * call.slots.value;
+  const int blocks = call.tokens() + prefetch.blocks_per_route * prefetch.routes;
   launch_kernel<gather_routes>(row_grid(blocks, vecs_of(target)), stream, call, packing.places, target,
                                whole_aligned_vecs(call.x.columns, call.x), prefetch);
 }

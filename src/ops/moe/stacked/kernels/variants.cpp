@@ -2,7 +2,10 @@
 #include "ops/moe/stacked/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
+#include <vector>
+
 #include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/moe/stacked/kernels/by_route.hpp"
 #include "ops/moe/stacked/kernels/operands.hpp"
 #include "samebits/fp8.hpp"
 
@@ -111,7 +114,15 @@ std::size_t workspace_bytes(const Op& op) {
 
 template <class Op>
 std::span<const Variant<Op>> stacked_variants() {
-  return grouped::variants_of<Op, launch_layer>(workspace_bytes);
+  static const std::vector<Variant<Op>> all = [] {
+    const auto packed = grouped::variants_of<Op, launch_layer>(workspace_bytes);
+    std::vector list(packed.begin(), packed.end());
+    list.push_back(
+        {kByRoute, [](const Op& op, const Launch& launch) { launch_by_route(layer_of(op), {}, launch); },
+         [](const Op& op) { return fits_by_route(layer_of(op)); }, workspace_bytes<Op>, Sets::hopper});
+    return list;
+  }();
+  return all;
 }
 
 template std::span<const Variant<Fp8Moe>> stacked_variants();

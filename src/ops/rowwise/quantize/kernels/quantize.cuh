@@ -108,7 +108,6 @@ class GroupLane {
     }
   }
 
- private:
   static __device__ __forceinline__ std::uint32_t largest_in_group(std::uint32_t largest) {
     if constexpr (2 * Lanes == kWarpLanes) {
       // These two overlap, where four shuffles would each wait for the last.
@@ -124,6 +123,7 @@ class GroupLane {
     }
   }
 
+ private:
   E4m3* q_;
   float* scale_;
   int columns_left_;
