@@ -137,7 +137,8 @@ class ShortMainloop {
   }
 
  private:
-  static constexpr int kAtOnce = 2;  // Steps in one wgmma group.
+  static constexpr int kAtOnce =
+      2 / kTilesPerSm<Rows, Group>;  // Steps in one wgmma group, as registers allow.
 
   [[nodiscard]] __device__ __forceinline__ int first_unit(const TileTask& task) const {
     return task.column_block * p_.weights.half_bits * (kHadamardSize / kPlainUnit);
