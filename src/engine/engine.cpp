@@ -245,7 +245,7 @@ class Engine::State {
     if (!step.awaits_masks) launch_extras(step);
     const std::size_t bytes =
         runner_.bytes_for_rows() + (draft_runner_ ? draft_runner_->bytes_for_rows() : 0);
-    step_size_.note_step(PassShape::of(pass).rows, bytes, scheduler_.size() == 1);
+    step_size_.note_step(pass.rows(), bytes, scheduler_.size() == 1);
     return step;
   }
 

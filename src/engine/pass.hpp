@@ -50,6 +50,12 @@ struct Pass {
   bool wants_logits = false;
   bool wants_experts = false;
   bool wants_blocks = false;
+
+  [[nodiscard]] std::int64_t rows() const {
+    std::int64_t count = 0;
+    for (const Piece& piece : pieces) count += std::ssize(piece.tokens);
+    return count;
+  }
 };
 
 // On the host, in the order of the pieces. What was not wanted has no columns.

@@ -22,12 +22,26 @@ void put_index(const TensorView& array, std::int64_t index, std::int64_t value) 
   put(array, index, static_cast<std::int32_t>(value));
 }
 
+// Only full pages are shared, and such a page has the same place in every list.
+bool reads_page_being_filled(const Pass& pass, std::int64_t page_size) {
+  for (const Piece& writer : pass.pieces) {
+    for (std::int64_t i = writer.position / page_size; i < writer.end() / page_size; ++i) {
+      const auto reads = [&](const Piece& reader) {
+        return (i + 1) * page_size <= reader.position && reader.pages[i] == writer.pages[i];
+      };
+      if (std::ranges::any_of(pass.pieces, reads)) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
-PassShape PassShape::of(const Pass& pass) {
-  PassShape shape{.pieces = std::ssize(pass.pieces)};
+PassShape PassShape::of(const Pass& pass, std::int64_t page_size) {
+  PassShape shape{.rows = pass.rows(),
+                  .pieces = std::ssize(pass.pieces),
+                  .constant_past = !reads_page_being_filled(pass, page_size)};
   for (const Piece& piece : pass.pieces) {
-    shape.rows += std::ssize(piece.tokens);
     shape.outputs += std::ssize(piece.outputs);
     shape.context = std::max(shape.context, piece.end());
   }
@@ -86,6 +100,7 @@ PassArrays::PassArrays(const TensorView& block, const PassShape& shape) {
   }
   batch.kv_indices = block.slice(0, words, block.elements() - words);
   batch.max_kv_length = shape.context;
+  batch.constant_past = shape.constant_past;
 }
 
 std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {

@@ -95,7 +95,7 @@ bool PassRunner::takes_graph(const Pass& pass) const {
 }
 
 PassRunner::Ticket PassRunner::launch(const Pass& pass) {
-  const PassShape used = PassShape::of(pass);
+  const PassShape used = PassShape::of(pass, settings_.largest_cache.page_size);
   const bool graphed = takes_graph(pass);
   const PassShape shape = graphed ? GraphCache::padded(used, settings_.capacity) : used;
   make_room(shape);

@@ -104,8 +104,8 @@ class Attention final : public Sublayer {
                                       .kv_last_page_len = group.kv_last_page_len,
                                       .max_kv_length = group.max_kv_length},
                         .gate = gate ? std::optional(own(*gate)) : std::nullopt,
-                        .constant_past = true};
-      if (batch.groups.size() == 1 && takes_new_tokens(op.attention, rope.table)) {
+                        .constant_past = batch.constant_past};
+      if (batch.constant_past && batch.groups.size() == 1 && takes_new_tokens(op.attention, rope.table)) {
         op.new_tokens = {rope.k, rope.v, rope.table, q_norm_, k_norm_, rope.epsilon};
       } else if (&group == &batch.groups.front()) {
         pass.execute(rope);

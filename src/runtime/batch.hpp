@@ -33,6 +33,8 @@ struct Batch {
   std::int64_t max_kv_length = 0;
   // The same requests: those that decode, and then the others. Each group can take its own best schedule.
   std::vector<RequestGroup> groups;
+  // False if a request's prefix has a page that another request fills in this very batch.
+  bool constant_past = false;
 
   // For each request: which recurrent state is its own, how many tokens that has taken in, and how many it is
   // to have taken in afterwards. Later ones are drafts, which may be taken back.

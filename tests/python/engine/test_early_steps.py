@@ -1,4 +1,4 @@
-"""Steps that are queued before the results of the one before have arrived. With `graphs`, a CPU takes them too."""
+"""Steps that are queued before the last one's results have arrived. With `graphs`, a CPU takes them too."""
 
 import random
 from collections import Counter

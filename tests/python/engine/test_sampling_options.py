@@ -1,4 +1,4 @@
-"""Penalties, biases, masks, min-p, top log-probabilities and cuts, against plain arithmetic and any schedule."""
+"""Penalties, biases, masks, min-p, top log-probabilities and cuts: their arithmetic, in any schedule."""
 
 import collections
 import math

@@ -28,6 +28,17 @@ def test_samples_of_one_prompt_compute_its_pages_once(make, options, device, sav
     assert reused(got) == ([12, 40, 40, 40] if make else [16, 48, 48, 48])
 
 
+@pytest.mark.parametrize("chunk", [12, 15, 16, 31, 62, 126, 512])
+@pytest.mark.parametrize("length", [17, 33, 65, 129])
+def test_a_page_is_reused_in_the_step_that_fills_it(length, chunk, device):
+    engine = engine_for(load(LLAMA, device), chunk=chunk, graphs=True)
+    for seed in range(3):  # The later ones replay graphs.
+        requests = [Request(text(length, seed), max_tokens=2)] * 8
+        got = engine.complete(requests)
+        assert promised(got) == promised(alone(LLAMA, requests[:1])) * 8
+        assert reused(got) == [0] + [length - 1] * 7
+
+
 def test_samples_hold_one_copy_of_their_prompt(device):
     engine = engine_for(load(LLAMA, device), max_streams=4, cache_tokens=160)
     for _ in range(5):

@@ -4,10 +4,19 @@ import functools
 
 from samebits import _native
 
-PROMISED = (
-    "tokens logprobs sampled_logprobs top_logprobs prompt_logprobs prompt_top_logprobs choices"
-    " logits_sha256 running_hashes experts blocks"
-).split()
+PROMISED = [
+    "tokens",
+    "logprobs",
+    "sampled_logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "prompt_top_logprobs",
+    "choices",
+    "logits_sha256",
+    "running_hashes",
+    "experts",
+    "blocks",
+]
 
 
 @functools.cache

@@ -11,6 +11,7 @@
 namespace samebits {
 
 // What RopeCacheWrite takes, for rows whose positions and slots are those that attention's tables give them.
+// No other request may list those slots' pages, since its blocks would not wait for them.
 struct NewTokens {
   TensorView k;
   TensorView v;
