@@ -55,6 +55,7 @@ struct Schedule {
   int prefetch_steps = 0;  // How far ahead of their loads weights are brought into L2.
   Sets sets = Sets::hopper;
   bool deep_ring = false;  // Of the portable kernel: twice the stages.
+  bool pairs = false;      // A tile has the same columns of two projections, each in half of its width.
 
   // The height of blocks, where no group has more than `rows` rows.
   [[nodiscard]] int block_rows(std::int64_t rows) const {

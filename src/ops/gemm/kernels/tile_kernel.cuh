@@ -30,6 +30,8 @@ struct Tile {
   static constexpr int kWarpgroupStride = kRepeats * ptx::kWgmmaRows;
   static constexpr int kBandStride = ptx::kWgmmaRows;
   static constexpr int kColumns = Columns;
+  // With two, each repeat has weights of its own, which lie one after the other in a stage.
+  static constexpr int kProjections = 1;
   static constexpr int kNumKBlocks = KBlocks;
   static constexpr int kStoreColumns = kShape.store_columns();
   static constexpr int kStagedColumns = kShape.staged_columns();

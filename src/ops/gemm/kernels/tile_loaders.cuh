@@ -94,6 +94,7 @@ struct TileScales {
   int column;
   int last_column;  // Of the output.
   Matrix b_scale;
+  const float* second_scales = nullptr;  // The row of a second projection's, whose tile is one run.
 };
 
 // Run by a warp, for each tile that walk(visit) visits. Scales have a ring of their own, a chunk ahead of the
@@ -116,6 +117,7 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
     for (int block = lane * kScaleChunk; block < p.k_blocks; block += 32 * kScaleChunk) {
       ptx::prefetch_to_l2(weight_scales(0) + block);
       if (kRuns > 1) ptx::prefetch_to_l2(weight_scales(kRuns - 1) + block);
+      if (Tile::kProjections > 1) ptx::prefetch_to_l2(tile.second_scales + block);
     }
 #pragma unroll 1
     for (int first = 0; first < p.k_blocks; first += kScaleChunk, chunk.advance(p.scale_chunks)) {
@@ -126,6 +128,8 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
         ptx::copy_word_async(lines + (lane % kScaleChunk * Tile::kRunPitch + run) * 4,
                              weight_scales(run) + block);
       }
+      if (Tile::kProjections > 1 && lane < kScaleChunk && block < p.k_blocks)
+        ptx::copy_word_async(lines + kScaleLineBytes + lane * 4, tile.second_scales + block);
       if (started) ptx::wait_for_prior_kernels();
       started = false;
       // A lane copies one or four scales, so the warp covers 4 or 16 rows at a time.

@@ -98,7 +98,7 @@ class Multiplier {
       for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
 #pragma unroll
         for (int repeat = 0; repeat < Bands; ++repeat) {
-          ptx::wgmma_k_block<Input>(sums[repeat], a_rows(k_block, repeat), b_rows(k_block),
+          ptx::wgmma_k_block<Input>(sums[repeat], a_rows(k_block, repeat), b_rows(k_block, repeat),
                                     step > 0 || k_block > 0);
         }
       }
@@ -204,7 +204,7 @@ class Multiplier {
     ptx::wgmma_fence();
 #pragma unroll
     for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
-      ptx::wgmma_k_block<Input>(blocks[k_block], a_rows(k_block, repeat), b_rows(k_block), false);
+      ptx::wgmma_k_block<Input>(blocks[k_block], a_rows(k_block, repeat), b_rows(k_block, repeat), false);
     }
     ptx::wgmma_commit();
   }
@@ -237,7 +237,8 @@ class Multiplier {
       return reinterpret_cast<const Floats<Tile::kNumKBlocks>*>(chunk +
                                                                 scale_offsets_[2 * repeat + half])[stage];
     };
-    return {{row(0), row(1)}, reinterpret_cast<const decltype(Scales::runs)*>(chunk)[stage]};
+    const auto* runs = reinterpret_cast<const decltype(Scales::runs)*>(chunk);
+    return {{row(0), row(1)}, runs[stage + repeat % Tile::kProjections * kStagesInChunk]};
   }
 
   __device__ __forceinline__ void release_scales() {
@@ -280,12 +281,12 @@ class Multiplier {
     if (index >= first_to_release_) ptx::arrive_at(first_empty_ + index * sizeof(StageBarriers));
   }
 
-  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows b_rows(int k_block) const {
-    return b_ + k_block * Tile::kColumns * kKBlockBytes;
+  [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows b_rows(int k_block, int repeat) const {
+    return b_.skip_rows((k_block * Tile::kProjections + repeat % Tile::kProjections) * Tile::kColumns);
   }
 
   [[nodiscard]] __device__ __forceinline__ ptx::SwizzledRows a_rows(int k_block, int repeat) const {
-    return b_rows(Tile::kNumKBlocks)
+    return b_rows(Tile::kNumKBlocks, 0)
         .skip_rows(first_row_ + k_block * p_.tile_rows + repeat * Tile::kBandStride);
   }
 

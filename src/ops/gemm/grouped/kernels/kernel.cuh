@@ -23,13 +23,18 @@ class StageFiller {
   __device__ __forceinline__ StageFiller(const Params& p, std::byte* first, ptx::StageBarriers* barriers)
       : p_(p), first_(first), barriers_(barriers) {}
 
-  __device__ __forceinline__ void load(const CUtensorMap& map, int step, int row, int rows, int group,
+  // A box from each of `Maps` neighbouring maps.
+  template <int Maps = 1>
+  __device__ __forceinline__ void load(const CUtensorMap* maps, int step, int row, int rows, int group,
                                        ptx::Eviction eviction) {
     ptx::StageBarriers& barriers = barriers_[stage_.index];
     barriers.empty.wait(stage_.lap ^ 1);
-    ptx::load_box(first_ + stage_.index * p_.stage_bytes, map, {step * gemm::kKBlockBytes, row, group},
-                  barriers.full, eviction);
-    barriers.full.arrive_expecting(rows * gemm::kKBlockBytes);
+#pragma unroll
+    for (int i = 0; i < Maps; ++i) {
+      ptx::load_box(first_ + stage_.index * p_.stage_bytes + i * rows * gemm::kKBlockBytes, maps[i],
+                    {step * gemm::kKBlockBytes, row, group}, barriers.full, eviction);
+    }
+    barriers.full.arrive_expecting(Maps * rows * gemm::kKBlockBytes);
     stage_.advance(p_.stages);
   }
 
@@ -78,7 +83,7 @@ __device__ __forceinline__ ChosenTile tile_at(const Params& p, int index, int bl
           joined > 1};
 }
 
-template <int Columns>
+template <int Columns, int Projections>
 __device__ __forceinline__ void load_weights(const Params& p, StageFiller ring, TileQueue& queue) {
   // The next tile is claimed this many steps before it is needed, which hides the trip to L2.
   constexpr int kClaimLead = 3;
@@ -99,7 +104,7 @@ __device__ __forceinline__ void load_weights(const Params& p, StageFiller ring, 
     const auto load_steps = [&](int first, int end) {
 #pragma unroll 1
       for (int step = first; step < end; ++step) {
-        ring.load(map, step, tile.column, Columns, tile.group, eviction);
+        ring.load<Projections>(&map, step, tile.column, Columns, tile.group, eviction);
         const int ahead = step + p.prefetch_steps;
         if (ahead > step && ahead < p.steps)
           ptx::prefetch_box(map, {ahead * gemm::kKBlockBytes, tile.column, tile.group}, eviction);
@@ -127,7 +132,7 @@ __device__ __forceinline__ void load_rows(const Params& p, StageFiller ring, Til
     const int row = tile.row;
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step)
-      ring.load(p.a_maps[box], step, row, box_rows, 0, ptx::Eviction::normal);
+      ring.load(&p.a_maps[box], step, row, box_rows, 0, ptx::Eviction::normal);
   });
 }
 
@@ -180,9 +185,9 @@ __device__ __forceinline__ void compute_tiles(const Params& p, std::byte* shared
   if (Tile::kStoreColumns > 0) ptx::wait_for_store_reads();
 }
 
-template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
-    grouped_gemm(const __grid_constant__ Params p) {
+// The math warps call compute(shared memory, barriers, queue, warp).
+template <class Tile, class Compute>
+__device__ __forceinline__ void run_block(const Params& p, const Compute& compute) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   std::byte* shared = ptx::computed_once(shared_memory);
   auto* barriers = reinterpret_cast<ptx::StageBarriers*>(shared + p.barrier_offset);
@@ -203,25 +208,37 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
 
   if (warp < Tile::kMathWarps) {
     if constexpr (Tile::kMovesRegisters) ptx::grow_registers<Tile::kMathRegisters>();
-    compute_tiles<Tile>(p, shared, barriers, queue, warp);
+    compute(shared, barriers, queue, warp);
   } else {
     if constexpr (Tile::kMovesRegisters) ptx::shrink_registers<Tile::kLoadingRegisters>();
     if (warp == Tile::kMathWarps) {
-      if (ptx::elect_one()) load_weights<Tile::kColumns>(p, {p, shared, barriers}, queue);
+      if (ptx::elect_one()) load_weights<Tile::kColumns, Tile::kProjections>(p, {p, shared, barriers}, queue);
     } else if (warp == Tile::kMathWarps + 1) {
-      if (ptx::elect_one()) load_rows(p, {p, shared + Tile::kColumns * gemm::kKBlockBytes, barriers}, queue);
+      constexpr int kWeightBytes = Tile::kProjections * Tile::kColumns * gemm::kKBlockBytes;
+      if (ptx::elect_one()) load_rows(p, {p, shared + kWeightBytes, barriers}, queue);
     } else if constexpr (Tile::kScaled) {
       if (warp == Tile::kMathWarps + 2) {
         gemm::load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages, [&](const auto& load) {
           queue.for_each<true>([&](const GroupTile& tile, int rows) {
             const Projection& projection = p.projections[tile.projection];
             load({tile.row, rows, tile.column, static_cast<int>(projection.out.columns) - 1,
-                  projection.scale[tile.group]});
+                  projection.scale[tile.group],
+                  Tile::kProjections > 1
+                      ? p.projections[1].scale[tile.group].template row<const float>(tile.column / kFp8Block)
+                      : nullptr});
           });
         });
       }
     }
   }
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
+    grouped_gemm(const __grid_constant__ Params p) {
+  run_block<Tile>(p, [&](std::byte* shared, ptx::StageBarriers* barriers, TileQueue& queue, int warp) {
+    compute_tiles<Tile>(p, shared, barriers, queue, warp);
+  });
 }
 
 template <class Input>

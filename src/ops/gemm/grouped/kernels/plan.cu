@@ -24,12 +24,15 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   const gemm::TileShape& shape = schedule.shape;
   const BlockList& list = product.list;
   const Matrix& out = product.projections[0].out;
-  Params p{{.tile_rows = list.max_rows, .staged = shape.can_stage(out)}};
+  // Quantized output always passes through the staging memory.
+  Params p{{.tile_rows = list.max_rows, .staged = shape.can_stage(out) || out.dtype == DType::e4m3}};
   p.list = list;
   p.claims_tiles = schedule.claims_tiles;
   p.prefetch_steps = schedule.prefetch_steps;
-  p.projection_tiles = ceil_div(static_cast<int>(out.columns), shape.columns);
-  p.column_tiles = Divisor::of(p.projection_tiles * static_cast<int>(product.projections.size()));
+  const int in_tile = schedule.pairs ? 2 : 1;
+  const int columns = shape.columns / in_tile;
+  p.projection_tiles = ceil_div(static_cast<int>(out.columns), columns);
+  p.column_tiles = Divisor::of(p.projection_tiles * static_cast<int>(product.projections.size()) / in_tile);
 
   p.box_rows = Divisor::of(round_up(ceil_div(p.tile_rows, kBoxHeights), 8));
   for (int i = 0; i * p.box_rows.value < p.tile_rows; ++i) {
@@ -38,7 +41,7 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   }
   for (std::size_t i = 0; i < product.projections.size(); ++i) {
     p.projections[i] = product.projections[i];
-    p.weight_maps[i] = weight_map(p.projections[i].weight, product.groups, shape.columns);
+    p.weight_maps[i] = weight_map(p.projections[i].weight, product.groups, columns);
   }
 
   constexpr int kQueueBytes = sizeof(TileQueue);

@@ -2,9 +2,11 @@
 #include "ops/moe/stacked/op.hpp"
 
 #if SAMEBITS_HAS_CUDA
+#include <array>
 #include <vector>
 
 #include "ops/gemm/kernels/grouped_product.hpp"
+#include "ops/moe/stacked/kernels/activating_product.hpp"
 #include "ops/moe/stacked/kernels/by_route.hpp"
 #include "ops/moe/stacked/kernels/operands.hpp"
 #include "samebits/fp8.hpp"
@@ -12,26 +14,31 @@
 namespace samebits::moe {
 namespace {
 
-// FC2's operand and sums take the place of FC1's.
+// FC2's operand and sums take the place of FC1's. If FC1 has no sums, its operand lies in their place.
 class Buffers {
  public:
   Buffers(WorkspaceCursor& workspace, const StackedLayer& layer, const Call& call)
       : layer_(layer), rows_(call.routes() + kSpareRows) {
     const Sizes sizes = layer.sizes();
     const std::int64_t widest = padded(std::max(sizes.hidden, sizes.intermediate));
-    values_ = workspace.take<std::byte>(rows_ * widest * static_cast<std::int64_t>(size_of(layer.format())));
-    scales_ = workspace.take<std::byte>(layer.format() == DType::e4m3 ? rows_ * scale_row_bytes(widest) : 0);
-    sums_ = workspace.take<std::byte>(
-        call.routes() * std::max(2 * padded(sizes.intermediate), padded(sizes.hidden)) * kF32Bytes);
-    claimed_ = workspace.take<int>(1);
+    const std::int64_t values_bytes = rows_ * widest * static_cast<std::int64_t>(size_of(layer.format()));
+    values_[0] = workspace.take<std::byte>(values_bytes);
+    for (std::byte*& scales : scales_)
+      scales = workspace.take<std::byte>(layer.format() == DType::e4m3 ? rows_ * scale_row_bytes(widest) : 0);
+    values_[1] = sums_ = workspace.take<std::byte>(
+        std::max(values_bytes,
+                 call.routes() * std::max(2 * padded(sizes.intermediate), padded(sizes.hidden)) * kF32Bytes));
+    claimed_ = workspace.take<int>(2);
   }
 
-  [[nodiscard]] PackedOperand operand(std::int64_t width) const {
+  [[nodiscard]] PackedOperand operand(std::int64_t width, bool among_sums = false) const {
     const DType format = layer_.format();
-    return {{values_, rows_, width, padded(width) * static_cast<std::int64_t>(size_of(format)), format},
-            {scales_, rows_, fp8_blocks(width), scale_row_bytes(width)},
-            layer_.ue8m0,
-            claimed_};
+    const int place = among_sums ? 1 : 0;
+    return {
+        {values_.at(place), rows_, width, padded(width) * static_cast<std::int64_t>(size_of(format)), format},
+        {scales_.at(place), rows_, fp8_blocks(width), scale_row_bytes(width)},
+        layer_.ue8m0,
+        claimed_ + place};
   }
 
   // Number `index` of `count` results that lie side by side.
@@ -52,8 +59,8 @@ class Buffers {
 
   const StackedLayer& layer_;
   std::int64_t rows_;
-  std::byte* values_;
-  std::byte* scales_;
+  std::array<std::byte*, 2> values_{};
+  std::array<std::byte*, 2> scales_{};
   std::byte* sums_;
   int* claimed_;
 };
@@ -72,23 +79,31 @@ void launch_part(const StackedLayer& layer, const Call& call, const grouped::Sch
   WorkspaceCursor workspace(launch.workspace.data());
   const Packing packing = Packing::in(workspace, call, block_rows);
   const Buffers buffers(workspace, layer, call);
-  const auto multiply = [&](const PackedOperand& a, std::span<const grouped::Projection> projections) {
+  const auto product = [&](const PackedOperand& a, std::span<const grouped::Projection> projections) {
     const grouped::BlockList list{packing.blocks, packing.block_count, Packing::max_blocks(call, block_rows),
                                   block_rows,     a.claimed,           true};
-    grouped::launch_product({a.values, a.scale, projections, call.experts(), list}, schedule, launch);
+    return grouped::Product{a.values, a.scale, projections, call.experts(), list};
   };
   const Sizes sizes = layer.sizes();
-  const PackedOperand x = buffers.operand(sizes.hidden);
-  const Matrix gate = buffers.sums(sizes.intermediate, 0, 2);
-  const Matrix up = buffers.sums(sizes.intermediate, 1, 2);
+  const PackedOperand x = buffers.operand(sizes.hidden, schedule.pairs);
   const PackedOperand activated = buffers.operand(sizes.intermediate);
   const Matrix down = buffers.sums(sizes.hidden);
 
   launch_packing(call, packing, launch.stream);
   launch_gather(call, packing, x, gemm::as_stack(layer.gate.weight), launch.stream);
-  multiply(x, std::array{projection_of(layer.gate, gate), projection_of(layer.up, up)});
-  launch_activation(call, packing, gate, up, activated, launch.stream);
-  multiply(activated, std::array{projection_of(layer.down, down)});
+  if (schedule.pairs) {
+    const std::array both{projection_of(layer.gate, activated.values),
+                          projection_of(layer.up, activated.values)};
+    launch_activating_product(product(x, both), call.activation, activated, launch);
+  } else {
+    const std::array both{projection_of(layer.gate, buffers.sums(sizes.intermediate, 0, 2)),
+                          projection_of(layer.up, buffers.sums(sizes.intermediate, 1, 2))};
+    grouped::launch_product(product(x, both), schedule, launch);
+    launch_activation(call, packing, both[0].out, both[1].out, activated, launch.stream);
+  }
+  constexpr grouped::Schedule kAfterPairs{.shape = grouped::kMiddleTile, .claims_tiles = true};
+  grouped::launch_product(product(activated, std::array{projection_of(layer.down, down)}),
+                          schedule.pairs ? kAfterPairs : schedule, launch);
   launch_combine(call, packing, down, launch.stream);
 }
 
@@ -120,6 +135,13 @@ std::span<const Variant<Op>> stacked_variants() {
     list.push_back(
         {kByRoute, [](const Op& op, const Launch& launch) { launch_by_route(layer_of(op), {}, launch); },
          [](const Op& op) { return fits_by_route(layer_of(op)); }, workspace_bytes<Op>, Sets::hopper});
+    list.push_back({kActivatingSchedule.name,
+                    [](const Op& op, const Launch& launch) { launch_layer(op, kActivatingSchedule, launch); },
+                    [](const Op& op) {
+                      const Call call = call_of(op.tokens, layer_of(op).sizes());
+                      return call.fc1.data == nullptr && call.activated.data == nullptr;
+                    },
+                    workspace_bytes<Op>, Sets::hopper});
     return list;
   }();
   return all;
