@@ -82,9 +82,25 @@ auto progress(bool every_case) {
   };
 }
 
+// Calls visit(label, section, key) with each case's place in the record of hashes.
+template <class Visit>
+void for_each_place(const std::vector<Spec>& specs, Record& record, const Visit& visit) {
+  for (const Spec& spec : specs) {
+    Section& section = record[fmt::format("numerics version {}", spec.since)];
+    for (const Case& shape : spec.cases)
+      visit(fmt::format("{}/{}", spec.title(), shape.name), section,
+            fmt::format("{}/{}", spec.op, shape.name));
+  }
+}
+
 int check(const Arguments& arguments) {
+  const std::vector<Spec> specs = all_specs();
   Record hashes = parse_record(embedded::kHashes);
-  Section& recorded = hashes[fmt::format("numerics version {}", kNumericsVersion)];
+  Section recorded;
+  for_each_place(specs, hashes,
+                 [&](const std::string& label, const Section& section, const std::string& key) {
+                   if (section.contains(key)) recorded[label] = section.at(key);
+                 });
   const bool recording = !arguments.hashes_path.empty();
   const Options options{.device = choose_device(arguments.device),
                         .filter = arguments.filter,
@@ -98,14 +114,16 @@ int check(const Arguments& arguments) {
       refuse("--record-hashes needs a GPU with Hopper's kernels");
     require_writable(arguments.hashes_path);
   }
-  const Report report = run_contract(all_specs(), options);
+  const Report report = run_contract(specs, options);
   fmt::print("{}", arguments.json ? as_json(report) : as_text(report));
 
   // A stale record of resources says nothing about the bits.
   const auto is_resources = [](const Failure& failure) { return failure.gate == Gate::resources; };
   if (recording && std::ranges::all_of(report.failures, is_resources)) {
-    if (arguments.filter.empty()) recorded.clear();
-    for (const auto& [label, hash] : report.hashes) recorded[label] = hash;
+    if (arguments.filter.empty()) hashes.clear();
+    for_each_place(specs, hashes, [&](const std::string& label, Section& section, const std::string& key) {
+      if (report.hashes.contains(label)) section[key] = report.hashes.at(label);
+    });
     write_record(hashes, arguments.hashes_path);
     fmt::print(stderr, "Recorded {} hashes in {}.\n", report.hashes.size(), arguments.hashes_path);
   } else if (recording) {

@@ -21,11 +21,29 @@ struct Registration {
 constexpr Registration kRegistrations[] = {SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_ENTRY)
                                                SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_ENTRY)};
 
+Spec in_version_before(Spec spec) {
+  spec.faults.clear();
+  spec.baselines.clear();
+  spec.is_superseded = true;
+  --spec.since;
+  for (Case& shape : spec.cases) {
+    shape.bind = [bind = shape.bind, version = spec.since](const Views& views) {
+      Call call = bind(views);
+      call.set_numerics(version);
+      return call;
+    };
+  }
+  return spec;
+}
+
 }  // namespace
 
 std::vector<Spec> all_specs() {
   std::vector<Spec> specs;
-  for (const Registration& registration : kRegistrations) specs.push_back(registration.make());
+  for (const Registration& registration : kRegistrations) {
+    specs.push_back(registration.make());
+    if (specs.back().had_earlier_order) specs.push_back(in_version_before(specs.back()));
+  }
   return specs;
 }
 

@@ -8,7 +8,8 @@
 
 namespace samebits::contract {
 
-// Of the public ops, and then of the internal ones.
+// Of the public ops, and then of the internal ones. An op whose order has changed is followed by its old
+// self.
 std::vector<Spec> all_specs();
 // Throws InvalidArgument if there is no such op.
 Spec spec_named(std::string_view op);

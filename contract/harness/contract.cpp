@@ -13,7 +13,7 @@ namespace samebits::contract {
 namespace {
 
 std::string label_of(const Spec& spec, const Case& shape) {
-  return fmt::format("{}/{}", spec.op, shape.name);
+  return fmt::format("{}/{}", spec.title(), shape.name);
 }
 
 bool is_chosen(const Spec& spec, const Case& shape, const Options& options) {
@@ -25,7 +25,7 @@ void check_registration(const Spec& spec) {
   const auto cases_named = [&](const std::string& name) {
     return std::ranges::count(spec.cases, name, &Case::name);
   };
-  if (spec.faults.empty()) refuse("{} has no planted fault", spec.op);
+  if (spec.faults.empty() && !spec.is_superseded) refuse("{} has no planted fault", spec.op);
   for (const Case& shape : spec.cases) {
     if (cases_named(shape.name) > 1) refuse("two cases are named {}", label_of(spec, shape));
   }
@@ -80,7 +80,7 @@ class Run {
   // Returns false if the GPU is lost.
   bool check_op(const Spec& spec) {
     const auto start = std::chrono::steady_clock::now();
-    summary_ = {.op = std::string(spec.op)};
+    summary_ = {.op = spec.title()};
     used_baselines_.clear();
     bool alive = true;
     for (const Case& shape : spec.cases) {

@@ -18,7 +18,7 @@ namespace samebits {
 
 // A numerics version names the orders of roundings, and a result keeps its bits within one. This is the
 // newest.
-inline constexpr int kNumericsVersion = 1;
+inline constexpr int kNumericsVersion = 2;
 
 // How to run an op. Only `numerics` changes a bit of the result.
 struct Launch {
@@ -48,6 +48,6 @@ Plan run(const Op& op, const Launch& launch = {});
 
 // Every variant that can take this call.
 template <class Op>
-std::vector<std::string_view> variants(const Op& op);
+std::vector<std::string_view> variants(const Op& op, int numerics = kNumericsVersion);
 
 }  // namespace samebits

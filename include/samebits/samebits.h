@@ -29,7 +29,7 @@ extern "C" {
 // Changes only if a program built before would be misread. New ops, and new fields of a struct, keep it.
 #define SAMEBITS_ABI_VERSION 1
 // Names the orders of roundings. A call gives the bits of the version that it asks for, or is refused.
-#define SAMEBITS_NUMERICS_VERSION 1
+#define SAMEBITS_NUMERICS_VERSION 2
 
 // Of the library that is loaded, which may be newer than this header.
 const char* samebits_version(void);  // Such as "0.1.0".

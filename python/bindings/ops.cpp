@@ -47,7 +47,8 @@ void with_op_named(std::string_view name, const Use& use) {
 
 class BoundOp {
  public:
-  // `names` are those of the struct's values and of the variant; `written` lists places among them.
+  // `names` are those of the struct's values, of the variant, and of the numerics version if the op has
+  // several; `written` lists places among them.
   BoundOp(std::string_view name, std::vector<std::string> names, std::vector<std::size_t> written)
       : names_(std::move(names)), written_(std::move(written)) {
     with_op_named(name, [&]<class Op>() { bind_to(Op::kName, kValueCount<Op>, &BoundOp::call_as<Op>); });
@@ -76,7 +77,9 @@ class BoundOp {
   };
 
   void bind_to(std::string_view name, std::size_t values, Call caller) {
-    if (names_.size() != values + 1) refuse("{} takes {} values and a variant", name, values);
+    takes_numerics_ = names_.size() == values + 2;
+    if (!takes_numerics_ && names_.size() != values + 1)
+      refuse("{} takes {} values and a variant", name, values);
     name_ = name;
     call_ = caller;
   }
@@ -103,9 +106,13 @@ class BoundOp {
   bool launch(const FilledOp& filled, Arguments& arguments) {
     std::optional<std::string_view> variant;
     arguments.read(variant);
+    std::optional<int> numerics;
+    if (takes_numerics_) arguments.read(numerics);
     if (!arguments.unreadable().empty()) return false;
     const Device device = arguments.device();
-    const Launch how{.stream = torch::current_stream(device), .variant = variant.value_or("")};
+    const Launch how{.stream = torch::current_stream(device),
+                     .variant = variant.value_or(""),
+                     .numerics = numerics.value_or(kNumericsVersion)};
     // Planning repeats the op's checks, so a call of a known form skips it. Only a size is remembered, and
     // the op refuses one that is too small before it launches anything.
     Planned& known = planned_.at(arguments.form() % planned_.size());
@@ -148,6 +155,7 @@ class BoundOp {
   std::vector<std::string> names_;
   std::vector<std::size_t> written_;
   Call call_ = nullptr;
+  bool takes_numerics_ = false;
   std::array<Planned, 64> planned_{};
 };
 

@@ -120,7 +120,9 @@ samebits_status samebits_variants(const samebits_header* op, const char** names,
     if (capacity > 0) require_pointer(function, "names", static_cast<const void*>(names));
     check_versions({"op", &function}, op);
     std::vector<std::string_view> found;
-    with_any_op(function, op, [&](const auto& mirror) { found = samebits::variants(mirror); });
+    with_any_op(function, op, [&](const auto& mirror) {
+      found = samebits::variants(mirror, static_cast<int>(op->numerics_version));
+    });
     *count = found.size();
     for (std::size_t i = 0; i < std::min(capacity, found.size()); ++i) names[i] = lasting_text(found[i]);
   });

@@ -3,10 +3,10 @@
 //
 //   Device check(const Op&)                   refuses bad arguments, and says where the tensors live
 //   bool is_empty(const Op&)                  there is nothing to write
-//   void twin(const Op&)                      the CPU backend
-//   std::span<const Variant<Op>> kernels()    the GPU variants; only linked in a CUDA build
-//   TuningKey key(const Op&)                  optional; what to look up in the table of swept winners
-//   std::string_view choose(const Op&)        optional; for calls that the table does not cover
+//   void twin(const Op&)                      the CPU backend; if its order has changed, it takes the version
+//   too std::span<const Variant<Op>> kernels()    the GPU variants; only linked in a CUDA build TuningKey
+//   key(const Op&)                  optional; what to look up in the table of swept winners std::string_view
+//   choose(const Op&)        optional; for calls that the table does not cover
 //
 // If choose() names no variant that can take the call in the GPU's kernel set, the call takes the nearest
 // swept shape's variant, or else the first that can take it.
@@ -67,7 +67,8 @@ std::string_view default_variant(const Op& op, KernelSet set) {
 
 // Null stands for the twin.
 template <class Op>
-const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
+const Variant<Op>* select(const Op& op, Device device, const Launch& launch) {
+  std::string_view name = launch.variant;
   if (!device.is_cuda()) {
     if (name.empty() || name == kTwinVariant) return nullptr;
     refuse_variant(Op::kName, name, device, {kTwinVariant});
@@ -77,9 +78,12 @@ const Variant<Op>* select(const Op& op, Device device, std::string_view name) {
     if (name.empty()) name = default_variant(op, set);
   }
   for (const Variant<Op>& kernel : kernels_of<Op>()) {
-    if ((name.empty() || kernel.name == name) && kernel.takes(op, set)) return &kernel;
+    if ((!name.empty() && kernel.name != name) || !kernel.takes(op, set)) continue;
+    if (kernel.since <= launch.numerics) return &kernel;
+    if (launch.variant.empty())
+      return select(op, device, {.variant = kernel.stand_in, .numerics = launch.numerics});
   }
-  refuse_variant(Op::kName, name, device, variants(op));
+  refuse_variant(Op::kName, name, device, variants(op, launch.numerics));
 }
 
 template <class Op>
@@ -92,13 +96,14 @@ Plan describe(const Op& op, Device device, const Variant<Op>* kernel) {
 }  // namespace detail
 
 template <class Op>
-std::vector<std::string_view> variants(const Op& op) {
+std::vector<std::string_view> variants(const Op& op, int numerics) {
+  check_numerics_version(numerics);
   const Device device = OpTraits<Op>::check(op);
   if (!device.is_cuda()) return {kTwinVariant};
   std::vector<std::string_view> names;
   const KernelSet set = kernel_set(device);
   for (const Variant<Op>& kernel : detail::kernels_of<Op>()) {
-    if (kernel.takes(op, set)) names.push_back(kernel.name);
+    if (kernel.since <= numerics && kernel.takes(op, set)) names.push_back(kernel.name);
   }
   return names;
 }
@@ -113,7 +118,7 @@ template <class Op>
 Plan plan(const Op& op, const Launch& launch) {
   check_numerics_version(launch.numerics);
   const Device device = OpTraits<Op>::check(op);
-  return detail::describe(op, device, detail::select(op, device, launch.variant));
+  return detail::describe(op, device, detail::select(op, device, launch));
 }
 
 template <class Op>
@@ -121,12 +126,16 @@ Plan run(const Op& op, const Launch& launch) {
   check_numerics_version(launch.numerics);
   const IeeeDefaults ieee;  // The host works out scales for kernels too.
   const Device device = OpTraits<Op>::check(op);
-  const Variant<Op>* kernel = detail::select(op, device, launch.variant);
+  const Variant<Op>* kernel = detail::select(op, device, launch);
   const Plan chosen = detail::describe(op, device, kernel);
   detail::check_launch(Op::kName, chosen, launch);
   if (OpTraits<Op>::is_empty(op)) return chosen;
   if (kernel == nullptr) {
-    OpTraits<Op>::twin(op);
+    if constexpr (requires { OpTraits<Op>::twin(op, launch.numerics); }) {
+      OpTraits<Op>::twin(op, launch.numerics);
+    } else {
+      OpTraits<Op>::twin(op);
+    }
   } else {
     const CurrentDevice current(device);
     Launch named = launch;
@@ -142,4 +151,4 @@ Plan run(const Op& op, const Launch& launch) {
   template Plan plan(const Op&, const Launch&);            \
   template Plan run(const Op&, const Launch&);             \
   template std::optional<TuningKey> tuning_key(const Op&); \
-  template std::vector<std::string_view> variants(const Op&)
+  template std::vector<std::string_view> variants(const Op&, int)

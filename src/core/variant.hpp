@@ -26,6 +26,9 @@ struct Variant {
   bool (*supports)(const Op&) = nullptr;                // Null: every valid call.
   std::size_t (*workspace_bytes)(const Op&) = nullptr;  // Null: none.
   Sets sets = Sets::both;
+  int since = 1;  // The oldest numerics version that it computes.
+  // What dispatch takes in its place in an older one. That must take the same calls, in no more workspace.
+  std::string_view stand_in;
 
   [[nodiscard]] bool takes(const Op& op, KernelSet set) const {
     const Sets other = set == KernelSet::hopper ? Sets::portable : Sets::hopper;

@@ -79,6 +79,7 @@
 
 // X(the struct, its kName), for each op that is declared in its own folder. Only the contract needs them all.
 #define SAMEBITS_FOR_EACH_INTERNAL_OP(X) \
+  X(HardwareExp2, hardware_exp2) \
   X(FusedAttention, fused_attention) \
   X(RoutedExperts, routed_experts) \
   X(AdjustLogits, adjust_logits) \

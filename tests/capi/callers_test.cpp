@@ -88,16 +88,16 @@ TEST_F(CCaller, OfAnotherAbiOrNumericsVersionIsRefused) {
     expect_refused_with(*header, {}, SAMEBITS_ABI_MISMATCH, "was not set up with SAMEBITS_INIT");
     expect_refused_with(header->abi_version, 2, SAMEBITS_ABI_MISMATCH,
                         "is for ABI 2, but this library has ABI 1");
-    expect_refused_with(header->numerics_version, 2, SAMEBITS_NUMERICS_MISMATCH,
-                        "asks for numerics version 2");
+    expect_refused_with(header->numerics_version, 3, SAMEBITS_NUMERICS_MISMATCH,
+                        "asks for numerics version 3");
     expect_refused_with(header->size, header->size + 8, SAMEBITS_ABI_MISMATCH, "from a later release");
     expect_refused_with(header->size, header->size - 8, SAMEBITS_ABI_MISMATCH, "had in no release");
   }
   expect_refused_with(plan.header.kind, SAMEBITS_KIND_LAUNCH, SAMEBITS_INVALID_ARGUMENT,
                       "plan was set up as kind 1");
   std::int64_t segments = 0;
-  expect_failure(samebits_attention_segments(2, 100, 128, &segments), SAMEBITS_NUMERICS_MISMATCH,
-                 "version 2");
+  expect_failure(samebits_attention_segments(3, 100, 128, &segments), SAMEBITS_NUMERICS_MISMATCH,
+                 "version 3");
 }
 
 TEST_F(CCaller, WhoIgnoresAFailedInitIsRefusedLater) {

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "core/fields.hpp"
 #include "families/families.hpp"
 
@@ -13,7 +15,7 @@ TEST(AllOps, HaveRegistrationsUnderTheirOwnNames) {
   const std::vector<std::string_view> listed{SAMEBITS_FOR_EACH_PUBLIC_OP(SAMEBITS_NAME)
                                                  SAMEBITS_FOR_EACH_INTERNAL_OP(SAMEBITS_NAME)};
   for (const std::string_view op : listed) EXPECT_EQ(contract::spec_named(op).op, op);
-  EXPECT_EQ(contract::all_specs().size(), listed.size());
+  EXPECT_EQ(std::ranges::count(contract::all_specs(), false, &contract::Spec::is_superseded), listed.size());
 }
 
 TEST(Fields, AreTiedInOrder) {

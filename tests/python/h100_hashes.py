@@ -18,7 +18,10 @@ from support.hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_
 from support.moe_checkpoints import exl3_per_rank, exl3_qwen2_moe, fused, qwen2_moe, ragged_moe
 from support.running import command_json
 
-RECORDED = DATA / "h100_hashes.json"
+RECORDS = {
+    version: DATA / f"h100_hashes_{version}.json" for version in range(1, samebits.NUMERICS_VERSION + 1)
+}
+RECORDED = RECORDS[samebits.NUMERICS_VERSION]
 CUT = "smollm2-cut"
 SEEDED = {
     "exl3-seeded": seeded_llama,
@@ -44,7 +47,7 @@ SEEDED_TOKENS = [token % 256 for token in CUT_TOKENS[:300]]
 
 
 class Case:
-    def __init__(self, model, quant, cut_folder, scratch):
+    def __init__(self, model, quant, cut_folder, scratch, numerics=samebits.NUMERICS_VERSION):
         self.name = f"{model} --quant {quant}" if quant else model
         if model == CUT:
             self._folder, tokens = cut_folder, CUT_TOKENS
@@ -53,7 +56,7 @@ class Case:
         else:
             source = vector_model(model) if model in VECTOR_MODELS else MODELS / model
             self._folder, tokens = Checkpoint(source).save(scratch / model), expected(source)[0]
-        self._quant = ["--quant", quant] if quant else []
+        self._options = ["--numerics", numerics, *(["--quant", quant] if quant else [])]
         self._tokens = scratch / f"{model}.json"
         self._tokens.write_text(json.dumps(tokens))
         self.out = scratch / "logits.safetensors"
@@ -64,12 +67,12 @@ class Case:
     def logits(self, device, chunk):
         files = ["--tokens", self._tokens, "--out", self.out]
         return command_json(
-            "logits", self._folder, *files, "--chunk", chunk, "--device", device, *self._quant
+            "logits", self._folder, *files, "--chunk", chunk, "--device", device, *self._options
         )
 
     def run(self, device):
         prompt = ["--prompt", "Why is the sky blue?", "--max-tokens", 48]
-        return command_json("run", self._folder, *prompt, "--device", device, *self._quant)
+        return command_json("run", self._folder, *prompt, "--device", device, *self._options)
 
 
 def _difference(got, wanted):

@@ -38,7 +38,8 @@ Problem make(Pools& pools, std::int64_t tokens, std::int64_t experts, std::int64
     return {pools.random(DType::e4m3, {experts, n, k}, 1, kFp8Values)[0],
             pools.random(DType::f32, {experts, fp8_blocks(n), fp8_blocks(k)}, 1, kFp8Scales)[0]};
   };
-  const Op first{.tokens = {.x = pools.random(DType::bf16, {tokens, kHidden})[0],
+  constexpr Gaussian kInput{0, 0.02F};  // Gates then have a deviation near 1, as in a model.
+  const Op first{.tokens = {.x = pools.random(DType::bf16, {tokens, kHidden}, 1, kInput)[0],
                             .weights = pools.random(DType::f32, {tokens, kSlots}, 1, kFp8Scales)[0],
                             .out = pools.scratch(DType::f32, {tokens, kHidden})[0],
                             .capacity = std::max(tokens, MoeTokens().capacity)},

@@ -184,8 +184,7 @@ Spec paged_attention_spec() {
           {"the scale taken from the hidden size", Gate::accuracy, "chunk_h6_kv2_d64_f16", scale_by_heads},
           {"the scale one ulp away", Gate::bits, "chunk_h6_kv2_d64_f16", round_scale_otherwise}}};
   for (const Shape& shape : shapes) spec.cases.push_back(case_of(shape));
-  spec.products = Products::sixteen_bit;
-  return spec;
+  return as_attention(std::move(spec));
 }
 
 }  // namespace samebits::contract

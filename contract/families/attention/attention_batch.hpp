@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "harness/case.hpp"
+#include "harness/spec.hpp"
+#include "ops/attention/order.hpp"
 
 namespace samebits::contract {
 
@@ -43,5 +44,13 @@ class PagedBatch {
   std::int64_t rows_ = 2;
   std::int64_t pages_ = 1;
 };
+
+// For an op that weighs keys.
+inline Spec as_attention(Spec spec) {
+  spec.products = Products::sixteen_bit;
+  spec.since = attention::kOrderSince;
+  spec.had_earlier_order = true;
+  return spec;
+}
 
 }  // namespace samebits::contract

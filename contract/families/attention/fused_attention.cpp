@@ -179,22 +179,22 @@ Spec fused_attention_spec() {
   for (int i = 0; i < 40; ++i) many.push_back({1, 30 + 11 * i});
   const Case normed = new_tokens_case("h8_kv2_d128", edges, DType::bf16, {8, 2, 128}, {1024, 128, 1e6},
                                       DType::bf16, {.quantizes = true});
-  return {FusedAttention::kName,
-          {normed,
-           new_tokens_case("h9_kv3_d64", edges, DType::f16, {9, 3, 64}, {600, 64}, {}, {.quantizes = true}),
-           new_tokens_case("h16_kv2_d256", edges, DType::bf16, {16, 2, 256}, {1024, 64, 1e7}, DType::f32,
-                           {true, true}),
-           new_tokens_case("h32_kv8_d128", many, DType::f16, {32, 8, 128}, {512, 32}, DType::f16, {}), both,
-           gated, case_of(cases, "edges_h4_kv1_d128_bf16", {.quantizes = true, .ue8m0 = true}, true),
-           case_of(cases, "mixed_h9_kv3_d64_bf16", {.quantizes = true}),
-           case_of(cases, "non_finite_h2_kv2_d128_f16", {true, true}),
-           case_of(cases, "many_h3_kv1_d128_bf16", {}),
-           case_of(cases, "decode_h32_kv8_d128_bf16", {.quantizes = true})},
-          {{"the gated output quantized from f32", Gate::bits, both.name, run_apart<false>},
-           {"the norms' weights swapped", Gate::bits, normed.name, swap_the_norms},
-           {"the gate dropped", Gate::accuracy, gated.name, drop_the_gate}},
-          {{.name = "each step on its own", .routine = run_apart<true>}},
-          Products::sixteen_bit};
+  return as_attention(
+      {FusedAttention::kName,
+       {normed,
+        new_tokens_case("h9_kv3_d64", edges, DType::f16, {9, 3, 64}, {600, 64}, {}, {.quantizes = true}),
+        new_tokens_case("h16_kv2_d256", edges, DType::bf16, {16, 2, 256}, {1024, 64, 1e7}, DType::f32,
+                        {true, true}),
+        new_tokens_case("h32_kv8_d128", many, DType::f16, {32, 8, 128}, {512, 32}, DType::f16, {}), both,
+        gated, case_of(cases, "edges_h4_kv1_d128_bf16", {.quantizes = true, .ue8m0 = true}, true),
+        case_of(cases, "mixed_h9_kv3_d64_bf16", {.quantizes = true}),
+        case_of(cases, "non_finite_h2_kv2_d128_f16", {true, true}),
+        case_of(cases, "many_h3_kv1_d128_bf16", {}),
+        case_of(cases, "decode_h32_kv8_d128_bf16", {.quantizes = true})},
+       {{"the gated output quantized from f32", Gate::bits, both.name, run_apart<false>},
+        {"the norms' weights swapped", Gate::bits, normed.name, swap_the_norms},
+        {"the gate dropped", Gate::accuracy, gated.name, drop_the_gate}},
+       {{.name = "each step on its own", .routine = run_apart<true>}}});
 }
 
 }  // namespace samebits::contract

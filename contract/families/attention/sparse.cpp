@@ -1,6 +1,7 @@
 // The planted faults and the baseline of sparse attention and its halves.
 #include <algorithm>
 
+#include "families/attention/attention_batch.hpp"
 #include "families/attention/sparse_cases.hpp"
 #include "families/attention/sparse_lookup.hpp"
 #include "families/families.hpp"
@@ -91,16 +92,14 @@ Spec sparse_attention_spec() {
              {"counts baked into the graph", Gate::graphs, kEdges, bake_counts},
              {"the gate dropped", Gate::accuracy, kEdges, drop_gate<SparseAttention>}},
             {{"pages looked up in the loop", "", look_pages_up, true, has_bf16_heads_of_256}}};
-  spec.products = Products::sixteen_bit;
-  return spec;
+  return as_attention(std::move(spec));
 }
 
 Spec sparse_partials_spec() {
   Spec spec{SparsePartials::kName,
             sparse_partials_cases(),
             {{"first_segment ignored", Gate::bits, "mixed_h18_kv1_d64_w1600_f16_s1+9", start_at_segment_0}}};
-  spec.products = Products::sixteen_bit;
-  return spec;
+  return as_attention(std::move(spec));
 }
 
 Spec merge_partials_spec() {

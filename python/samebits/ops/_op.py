@@ -45,6 +45,7 @@ def declare(
     names: Mapping[str, str] | None = None,
     types: Mapping[str, str] | None = None,
     fp8: Sequence[str] = (),
+    versioned: bool = False,
 ) -> Callable[..., None]:
     """Registers `torch.ops.samebits.<name>`, and returns a function of its arguments, all by position.
 
@@ -55,10 +56,12 @@ def declare(
     - `names` renames fields, such as "gate.scale" to "gate_scale". The other options take the new names.
     - `types` narrows an optional tensor to "Tensor" or "NoneType", or a size to a constant "int".
     - `fp8` names the tensors that the custom op also takes as bytes.
+    - `versioned` says that its order has changed, so the numerics version comes last.
     """
     struct = struct or name
     fields = schema(struct, writes, names or {}, types or {})
-    _LIBRARY.define(f"{name}({fields}, str? variant) -> ()", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    options = "str? variant, int? numerics=None" if versioned else "str? variant"
+    _LIBRARY.define(f"{name}({fields}, {options}) -> ()", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
     custom_op = getattr(torch.ops.samebits, name).default
     parameters = custom_op._schema.arguments
     parameter_names = [parameter.name for parameter in parameters]
@@ -67,7 +70,7 @@ def declare(
     run = _native.BoundOp(struct, parameter_names, written).call
 
     def run_dispatched(*values: Any) -> None:
-        typed = list(values)
+        typed = [*values, None][: len(parameters)]  # The dispatcher leaves out a default.
         for place in fp8_places:
             if values[place] is not None and values[place].dtype == torch.uint8:
                 typed[place] = values[place].view(torch.float8_e4m3fn)
@@ -77,7 +80,7 @@ def declare(
         # One meta tensor brings a call here, and real outputs would then be left unwritten.
         tensors = [
             (field, tensor)
-            for field, value in zip(parameter_names, values, strict=True)
+            for field, value in zip(parameter_names, values, strict=False)
             for tensor in (value if isinstance(value, list) else [value])
             if isinstance(tensor, Tensor)
         ]

@@ -14,7 +14,7 @@ __all__ = ["cache_write", "paged_attention"]
 
 
 _cache_write = declare("cache_write", writes=["k_cache", "v_cache"])
-_attention = declare("paged_attention", writes=["out"])
+_attention = declare("paged_attention", writes=["out"], versioned=True)
 
 
 def cache_write(
@@ -41,13 +41,14 @@ def paged_attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     variant: str | None = None,
+    numerics: int | None = None,
 ) -> Tensor:
     """Causal attention for `q` [rows, heads, head_size]. `scale` is 1 / sqrt(head_size) if None.
 
     Request b owns the rows from `qo_indptr[b]`, which are its last tokens and are in the cache already, and
     the pages that `kv_indices` lists from `kv_indptr[b]`. Rows that no request owns get zeros.
     `max_kv_length` bounds every request's tokens: it sizes the launch and changes no bit, but a row past it
-    gets NaN.
+    gets NaN. `numerics` is the numerics version, by default the newest.
     """
     out = like(q, out_dtype, out)
     _attention(
@@ -62,5 +63,6 @@ def paged_attention(
         max_kv_length,
         scale,
         variant,
+        numerics,
     )
     return out

@@ -25,8 +25,8 @@ __all__ = [
 ]
 
 
-_attention = declare("sparse_attention", writes=["out"])
-_partials = declare("sparse_partials", writes=["weights", "values"])
+_attention = declare("sparse_attention", writes=["out"], versioned=True)
+_partials = declare("sparse_partials", writes=["weights", "values"], versioned=True)
 _merge = declare("merge_partials", writes=["out"])
 _expand = declare("expand_blocks", writes=["out", "counts"], names={"list": "out"}, types={"ratio": "int"})
 _resolve = declare("resolve_slots", writes=["out"], names={"slots": "out"})
@@ -55,14 +55,15 @@ def sparse_attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     variant: str | None = None,
+    numerics: int | None = None,
 ) -> Tensor:
     """Attention of each row of `q` over its list in `slots` [rows, width], times any `sigmoid(gate)`.
 
     A slot of -1, and the places from `counts[row]` on, are holes. Listing tokens 0 to t gives the bits of
-    `paged_attention`.
+    `paged_attention` in the same version of `numerics`.
     """
     out = like(q, out_dtype, out)
-    _attention(q, k_cache, v_cache, slots, counts, scale, out, gate, variant)
+    _attention(q, k_cache, v_cache, slots, counts, scale, out, gate, variant, numerics)
     return out
 
 
@@ -88,6 +89,7 @@ def sparse_partials(
     scale: float | None = None,
     out: tuple[Tensor, Tensor] | None = None,
     variant: str | None = None,
+    numerics: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The first half of `sparse_attention`, over some of the lists' segments.
 
@@ -97,7 +99,7 @@ def sparse_partials(
     leading = [size(q, 0), size(q, 1), segments]
     weights = sized(q, [*leading, 2], torch.float32, weights)
     values = sized(q, [*leading, size(q, 2)], torch.float32, values)
-    _partials(q, k_cache, v_cache, slots, counts, scale, weights, values, first_segment, variant)
+    _partials(q, k_cache, v_cache, slots, counts, scale, weights, values, first_segment, variant, numerics)
     return weights, values
 
 

@@ -8,8 +8,12 @@
 
 #include "core/portable.hpp"
 #include "numerics/formats.hpp"
+#include "numerics/hardware_exp2.hpp"
 
 namespace samebits::attention {
+
+// The numerics version in which this order began. Before it, only the weights differ.
+inline constexpr int kOrderSince = 2;
 
 // A row's level is looked at once in this many keys.
 inline constexpr int kTileKeys = 64;
@@ -82,13 +86,27 @@ SAMEBITS_HD float merge(float total, float total_factor, float part, float part_
   return fmaf(part, part_factor, total * total_factor);
 }
 
-// Scores to weights, in six instructions each: 2^(logit - level) times 2^-9 for bf16, or 2^6 for f16, which
-// puts the largest possible weight just inside that type's range. Narrowed to Half, a logit of -infinity, or
-// one that is 118 below the level, weighs +0.
+// Scores to weights, which must then be narrowed to Half: 2^(logit - level) times 2^-9 for bf16, or 2^6 for
+// f16, which puts the largest possible weight just inside that type's range.
 template <class Half>
 class Weigher {
  public:
   SAMEBITS_HD Weigher(float level, float to_logit)
+      : to_logit_(to_logit), offset_((std::is_same_v<Half, F16> ? 6.0F : -9.0F) - level) {}
+
+  SAMEBITS_HD float operator()(float score) const { return hardware_exp2(fmaf(score, to_logit_, offset_)); }
+
+ private:
+  float to_logit_;
+  float offset_;
+};
+
+// The same in numerics version 1, in six instructions. Narrowed to Half, a logit of -infinity, or one that is
+// 118 below the level, weighs +0.
+template <class Half>
+class CubicWeigher {
+ public:
+  SAMEBITS_HD CubicWeigher(float level, float to_logit)
       : slope_(to_logit * -0x1p-8F), offset_((level + (256.0F - kBinadesBelowLevel)) * 0x1p-8F) {}
 
   SAMEBITS_HD float operator()(float score) const {

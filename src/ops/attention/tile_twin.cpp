@@ -10,9 +10,8 @@
 namespace samebits::attention {
 namespace {
 
-template <class Half>
-SAMEBITS_CPU_CLONES void weigh(const float* scores, int keys, float level, float to_logit, Half* weights) {
-  const Weigher<Half> weigher(level, to_logit);
+template <class Weigh, class Half>
+SAMEBITS_CPU_CLONES void weigh(const Weigh weigher, const float* scores, int keys, Half* weights) {
   for (int key = 0; key < keys; ++key) weights[key] = narrow<Half>(weigher(scores[key]));
 }
 
@@ -40,10 +39,11 @@ void QuerySums::merge_in(std::int64_t query, float part_level, float part_weight
 }
 
 template <class Half>
-TileTwin<Half>::TileTwin(std::int64_t queries, std::int64_t head_size, float scale)
+TileTwin<Half>::TileTwin(std::int64_t queries, std::int64_t head_size, float scale, int numerics)
     : queries_(queries),
       size_(head_size),
       to_logit_(logit_scale(scale)),
+      numerics_(numerics),
       q_(queries * size_),
       k_(kTileKeys * size_),
       v_transposed_(size_ * kTileKeys),
@@ -89,7 +89,9 @@ void TileTwin<Half>::add_keys(std::int64_t first, std::int64_t count, int keys, 
       sums.weight[query] *= factor;
       for (std::int64_t i = 0; i < size_; ++i) sums.value[query * size_ + i] *= factor;
     }
-    weigh(scores, keys, level, to_logit_, &weights_[query * kTileKeys]);
+    Half* weights = &weights_[query * kTileKeys];
+    numerics_ >= kOrderSince ? weigh(Weigher<Half>(level, to_logit_), scores, keys, weights)
+                             : weigh(CubicWeigher<Half>(level, to_logit_), scores, keys, weights);
   }
   const tensor_core::Rows<Half> weights{&weights_[first * kTileKeys], count, kTileKeys};
   tensor_core::chains<Half>(weights, {v_transposed_.data(), size_, kTileKeys}, keys, sums.values_of(first),

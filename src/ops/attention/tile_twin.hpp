@@ -25,7 +25,7 @@ struct QuerySums {
 template <class Half>
 class TileTwin {
  public:
-  TileTwin(std::int64_t queries, std::int64_t head_size, float scale);
+  TileTwin(std::int64_t queries, std::int64_t head_size, float scale, int numerics);
 
   void set_query(std::int64_t query, const std::byte* q);
   void set_key(int key, const std::byte* k, const std::byte* v);
@@ -40,6 +40,7 @@ class TileTwin {
   std::int64_t queries_;
   std::int64_t size_;
   float to_logit_;
+  int numerics_;
   std::vector<Half> q_;
   std::vector<Half> k_;
   std::vector<Half> v_transposed_;

@@ -27,9 +27,9 @@ TEST(AttentionOrder, SegmentsAreWholeTilesThatGrow) {
 }
 
 template <class Half>
-void check_weights(double binades) {
+void check_cubic_weights(double binades) {
   constexpr float kLevel = 37.0F;
-  const Weigher<Half> weigher(kLevel, 1.0F);
+  const CubicWeigher<Half> weigher(kLevel, 1.0F);
   double worst = 0;
   // Every fraction that the weigher can tell apart.
   for (const float whole : {-100.0F, -1.0F, 7.5F}) {
@@ -47,13 +47,36 @@ void check_weights(double binades) {
   for (const float vanishing : {kLevel - 118.0F, -1e30F, -INFINITY}) {
     EXPECT_EQ(narrow<Half>(weigher(vanishing)).bits, 0);
   }
-  EXPECT_EQ(narrow<Half>(Weigher<Half>(kEmptyLevel, 1.0F)(-INFINITY)).bits, 0);
+  EXPECT_EQ(narrow<Half>(CubicWeigher<Half>(kEmptyLevel, 1.0F)(-INFINITY)).bits, 0);
   EXPECT_TRUE(std::isfinite(widen(narrow<Half>(weigher(kLevel + kHeadroom + 0.5F)))));
 }
 
-TEST(AttentionOrder, WeightsArePowersOfTwoToFourDigits) {
-  check_weights<Bf16>(-9);
-  check_weights<F16>(6);
+TEST(AttentionOrder, WeightsOfVersion1ArePowersOfTwoToFourDigits) {
+  check_cubic_weights<Bf16>(-9);
+  check_cubic_weights<F16>(6);
+}
+
+template <class Half>
+void check_weights(double binades, double roundoff) {
+  constexpr float kLevel = 37.0F;
+  const Weigher<Half> weigher(kLevel, 1.0F);
+  const auto weight = [&](float score) { return widen(narrow<Half>(weigher(score))); };
+  double worst = 0;
+  for (const float whole : {-19.0F, -1.0F, 7.5F}) {
+    for (int i = 0; i < 1 << 16; ++i) {
+      const float above = whole + static_cast<float>(i) * 0x1p-16F;
+      worst = std::max(worst, std::abs(weight(kLevel + above) / std::exp2(above + binades) - 1));
+    }
+  }
+  EXPECT_LT(worst, roundoff + 3e-7);
+  for (const float vanishing : {kLevel - 118.0F, -1e30F, -INFINITY}) EXPECT_EQ(bits_of(weight(vanishing)), 0);
+  EXPECT_EQ(narrow<Half>(Weigher<Half>(kEmptyLevel, 1.0F)(-INFINITY)).bits, 0);
+  EXPECT_TRUE(std::isfinite(weight(kLevel + kHeadroom + 0.5F)));
+}
+
+TEST(AttentionOrder, WeightsAreRoundedPowersOfTwo) {
+  check_weights<Bf16>(-9, 0x1p-8);
+  check_weights<F16>(6, 0x1p-11);
 }
 
 TEST(AttentionOrder, LevelsRiseOnlyPastTheHeadroom) {

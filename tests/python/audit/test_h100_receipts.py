@@ -1,4 +1,4 @@
-"""The CPU confirms the receipts that an H100 wrote."""
+"""The CPU and the GPU confirm the receipts that an H100 wrote."""
 
 import pytest
 
@@ -6,9 +6,9 @@ import samebits
 from h100_receipts import MODELS, RECEIPTS, RUNS
 
 
-@pytest.mark.parametrize("stored", [RECEIPTS, RECEIPTS / "format-2"], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("stored", ["", "format-2", "numerics-2"])
 @pytest.mark.parametrize("name", sorted({*RUNS, *(path.stem for path in RECEIPTS.rglob("*.json"))}))
-def test_the_cpu_confirms_a_receipt(name, stored, tmp_path):
-    receipt = samebits.Receipt.load(stored / f"{name}.json")
+def test_a_device_confirms_a_receipt(name, stored, device, tmp_path):
+    receipt = samebits.Receipt.load(RECEIPTS / stored / f"{name}.json")
     folder = MODELS[receipt.model]().save(tmp_path)
-    assert samebits.replay(receipt, folder, device="cpu").differences == []
+    assert samebits.replay(receipt, folder, device=device).differences == []

@@ -26,7 +26,7 @@ def three_gpus(monkeypatch):
 
 def test_it_describes_this_build_and_machine():
     info = command_json("info")
-    assert (info["version"], info["numerics_version"], info["abi_version"]) == (samebits.__version__, 1, 1)
+    assert (info["version"], info["numerics_version"], info["abi_version"]) == (samebits.__version__, 2, 1)
     assert info["cpu_instruction_set"] in {"portable", "avx2", "avx512"}
     cpu, *gpus = info["devices"]
     assert (cpu["profile"], cpu["independent_of"]) == ("hopper", [*WITHIN_A_PROFILE, "processor"])

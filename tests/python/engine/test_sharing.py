@@ -39,6 +39,12 @@ def test_a_page_is_reused_in_the_step_that_fills_it(length, chunk, device):
         assert reused(got) == [0] + [length - 1] * 7
 
 
+def test_a_prompt_does_not_take_the_schedules_of_decoding(device):
+    engine = engine_for(load(LLAMA, device))
+    engine.complete([Request(text(200), max_tokens=1)])
+    assert engine.stats().variants["fused_attention"] == ["twin" if device == "cpu" else "in_turn"]
+
+
 def test_samples_hold_one_copy_of_their_prompt(device):
     engine = engine_for(load(LLAMA, device), max_streams=4, cache_tokens=160)
     for _ in range(5):

@@ -182,17 +182,17 @@ def test_pieces_load_under_any_of_their_schemes(scheme, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "options", "weights", "op"),
+    ("make", "options", "weights"),
     [
-        (qwen2_moe, [], "bf16", "dense_moe"),
-        (ragged_moe, ["--quant", "fp8"], "fp8", "fp8_moe"),
-        (exl3_per_rank, [], "exl3", "exl3_moe"),
+        (qwen2_moe, [], "bf16"),
+        (ragged_moe, ["--quant", "fp8"], "fp8"),
+        (exl3_per_rank, [], "exl3"),
     ],
 )
-def test_generation_follows_the_logits(make, options, weights, op, tmp_path):
+def test_generation_follows_the_logits(make, options, weights, tmp_path):
     model = [make().save(tmp_path / "model"), "--device", "cpu", *options]
     run = command_json("run", *model, "--prompt", "Hi", "--max-tokens", 6)
-    assert (run["weights"], run["variants"][op], run["variants"]["route"]) == (weights, ["twin"], ["twin"])
+    assert (run["weights"], run["variants"]["routed_experts"]) == (weights, ["twin"])
 
     tokens, out = tmp_path / "tokens.json", tmp_path / "logits.safetensors"
     tokens.write_text(json.dumps(run["prompt_tokens"] + run["tokens"][:-1]))

@@ -1,35 +1,37 @@
-"""Numerics version 1 is frozen: other tests hold the twins to the records, and these pin the records."""
+"""Numerics versions are frozen: other tests hold the twins to the records, and these pin the records."""
 
 import json
 from pathlib import Path
 
+import pytest
+
 import samebits
+from h100_hashes import RECORDS
 
 ROOT = Path(__file__).parents[3]
-FROZEN = ROOT / "tests/python/numerics_1.txt"
 
 
-def recorded_hashes():
-    ops = json.loads((ROOT / "contract/records/h100-hashes.json").read_text())["numerics version 1"]
-    models = json.loads((ROOT / "tests/data/h100_hashes.json").read_text())
-    assert models["numerics_version"] == 1
+def recorded_hashes(version):
+    ops = json.loads((ROOT / "contract/records/h100-hashes.json").read_text())[f"numerics version {version}"]
+    models = json.loads(RECORDS[version].read_text())
+    assert models["numerics_version"] == version
     return ops | {
         f"{model}/{kind}": digest for model, each in models["sha256"].items() for kind, digest in each.items()
     }
 
 
-def frozen_starts():
-    lines = [line for line in FROZEN.read_text().splitlines() if not line.startswith("#")]
-    return {name: start for start, name in (line.split(" ", 1) for line in lines)}
+def frozen_starts(version):
+    lines = (ROOT / f"tests/python/numerics_{version}.txt").read_text().splitlines()
+    return {name: start for start, name in (line.split(" ", 1) for line in lines if not line.startswith("#"))}
 
 
-def test_no_frozen_hash_was_changed_or_dropped():
-    recorded = recorded_hashes()
-    changed = [
-        name for name, start in frozen_starts().items() if not recorded.get(name, "").startswith(start)
-    ]
-    assert changed == []
+@pytest.mark.parametrize("version", RECORDS)
+def test_no_frozen_hash_was_changed_or_dropped(version):
+    recorded = recorded_hashes(version)
+    frozen = frozen_starts(version)
+    assert [name for name, start in frozen.items() if not recorded.get(name, "").startswith(start)] == []
 
 
 def test_every_op_has_frozen_hashes():
-    assert set(samebits._native.OP_NAMES) - {name.split("/")[0] for name in frozen_starts()} == set()
+    frozen = {name.split("/")[0] for version in RECORDS for name in frozen_starts(version)}
+    assert set(samebits._native.OP_NAMES) - frozen == set()

@@ -63,8 +63,8 @@ __device__ __forceinline__ bool has_non_finite(std::uint32_t pair) {
 template <class Shape>
 class TileMath {
  public:
-  __device__ TileMath(BlockMemory<Shape>& memory, float scale)
-      : memory_(memory), to_logit_(logit_scale(scale)) {}
+  __device__ TileMath(BlockMemory<Shape>& memory, float scale, int numerics)
+      : memory_(memory), to_logit_(logit_scale(scale)), numerics_(numerics) {}
 
   __device__ __forceinline__ void add(const TileQueue<Shape>& tiles, Stage<Shape>& stage,
                                       const int (&seen)[2], bool starts_segment, Sums<Shape>& sums) const {
@@ -199,9 +199,10 @@ class TileMath {
   }
 
   // Two neighbouring pieces of scores have the layout of one left operand.
-  __device__ __forceinline__ void weigh(Stage<Shape>& stage, const float (&scores)[kScorePieces][4],
-                                        const float (&level)[2], ptx::Matrices (&weights)[kKeySteps]) const {
-    const Weigher<Half> weighers[2] = {{level[0], to_logit_}, {level[1], to_logit_}};
+  template <class Weigh>
+  __device__ __forceinline__ void weigh_by(const float (&scores)[kScorePieces][4], const float (&level)[2],
+                                           ptx::Matrices (&weights)[kKeySteps]) const {
+    const Weigh weighers[2] = {{level[0], to_logit_}, {level[1], to_logit_}};
 #pragma unroll
     for (int keys = 0; keys < kSliceKeySteps; ++keys) {
 #pragma unroll
@@ -209,6 +210,15 @@ class TileMath {
         const float* pair = &scores[2 * keys + i / 2][i % 2 * 2];
         weights[keys].pairs[i] = narrow_pair<Half>(weighers[i % 2](pair[0]), weighers[i % 2](pair[1]));
       }
+    }
+  }
+
+  __device__ __forceinline__ void weigh(Stage<Shape>& stage, const float (&scores)[kScorePieces][4],
+                                        const float (&level)[2], ptx::Matrices (&weights)[kKeySteps]) const {
+    if (numerics_ >= kOrderSince) {
+      weigh_by<Weigher<Half>>(scores, level, weights);
+    } else {
+      weigh_by<CubicWeigher<Half>>(scores, level, weights);
     }
     if constexpr (Shape::kSlices > 1) {
       // The slices exchange weights in the place of the keys, which are dead since the barrier of
@@ -252,6 +262,7 @@ class TileMath {
   BlockMemory<Shape>& memory_;
   ThreadCoord<Shape> coord_;
   float to_logit_;
+  int numerics_;
 };
 
 }  // namespace samebits::attention

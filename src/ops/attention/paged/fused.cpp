@@ -119,11 +119,11 @@ struct OpTraits<FusedAttention> {
     return check.finish();
   }
   static bool is_empty(const FusedAttention& op) { return op.attention.q.shape[0] == 0; }
-  static void twin(const FusedAttention& op) {
+  static void twin(const FusedAttention& op, int numerics) {
     PagedAttention attention = op.attention;
     Tensor queries;
     if (op.new_tokens) attention.q = queries = cache_new_tokens(attention, *op.new_tokens);
-    run(attention);
+    run(attention, {.numerics = numerics});
     run_epilogue(op, {});
   }
   static auto kernels() { return fused_attention_kernels(); }
@@ -136,7 +136,8 @@ struct OpTraits<FusedAttention> {
   // tokens.
   static std::string_view choose(const FusedAttention& op) {
     const std::string_view chosen = plan(op.attention).variant;
-    return op.new_tokens ? chosen.substr(0, chosen.find('_')) : chosen;
+    const std::string_view narrow = chosen.substr(0, chosen.find('_'));
+    return op.new_tokens || chosen == narrow ? narrow : "in_turn";
   }
 };
 

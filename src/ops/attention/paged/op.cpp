@@ -39,7 +39,7 @@ struct OpTraits<PagedAttention> {
   }
 
   static bool is_empty(const PagedAttention& op) { return op.q.shape[0] == 0; }
-  static void twin(const PagedAttention& op) { attention::paged_attention_twin(op); }
+  static void twin(const PagedAttention& op, int numerics) { attention::paged_attention_twin(op, numerics); }
   static std::span<const Variant<PagedAttention>> kernels() { return attention::paged_attention_kernels(); }
   // Lengths and batches change at every step, so a shape stands for all those up to a power of two.
   static TuningKey key(const PagedAttention& op) {

@@ -98,7 +98,7 @@ struct Call {
   DType out_dtype;
 };
 
-void paged_attention_twin(const PagedAttention& op);
+void paged_attention_twin(const PagedAttention& op, int numerics);
 std::span<const Variant<PagedAttention>> paged_attention_kernels();
 std::string_view choose_paged_attention(const PagedAttention& op);
 

@@ -93,7 +93,7 @@ struct OpTraits<SparseAttention> {
     return check.device();
   }
   static bool is_empty(const SparseAttention& op) { return op.out.elements() == 0; }
-  static void twin(const SparseAttention& op) { sparse::attention_twin(op); }
+  static void twin(const SparseAttention& op, int numerics) { sparse::attention_twin(op, numerics); }
   static auto kernels() { return sparse::attention_variants(); }
   static TuningKey key(const SparseAttention& op) {
     const ListedQueries& queries = op.queries;
@@ -127,7 +127,7 @@ struct OpTraits<SparsePartials> {
     return check.device();
   }
   static bool is_empty(const SparsePartials& op) { return op.sums.values.elements() == 0; }
-  static void twin(const SparsePartials& op) { sparse::partials_twin(op); }
+  static void twin(const SparsePartials& op, int numerics) { sparse::partials_twin(op, numerics); }
   static auto kernels() { return sparse::partials_variants(); }
 };
 

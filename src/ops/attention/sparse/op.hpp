@@ -139,8 +139,8 @@ struct Output {
   bool is_gated;
 };
 
-void attention_twin(const SparseAttention& op);
-void partials_twin(const SparsePartials& op);
+void attention_twin(const SparseAttention& op, int numerics);
+void partials_twin(const SparsePartials& op, int numerics);
 void merge_twin(const MergePartials& op);
 
 std::span<const Variant<SparseAttention>> attention_variants();

@@ -15,11 +15,11 @@ using attention::QuerySums;
 template <class Half>
 class ListTwin {
  public:
-  ListTwin(const Queries& queries, int row, int kv_head)
+  ListTwin(const Queries& queries, int row, int kv_head, int numerics)
       : queries_(queries),
         row_(row),
         kv_head_(kv_head),
-        tile_(queries.group, queries.cache.head_size, queries.scale) {
+        tile_(queries.group, queries.cache.head_size, queries.scale, numerics) {
     for (int query = 0; query < queries.group; ++query)
       tile_.set_query(query, queries.q.at(row, kv_head * queries.group + query));
   }
@@ -63,7 +63,7 @@ class ListTwin {
 
 // Calls visit(twin, row, first_head) on several threads.
 template <class Visit>
-void for_each_list(const ListedQueries& op, const Visit& visit) {
+void for_each_list(const ListedQueries& op, int numerics, const Visit& visit) {
   const Queries queries(op);
   const int kv_heads = queries.cache.kv_heads;
   parallel_for(std::int64_t{queries.rows()} * kv_heads, 1, [&](std::int64_t first, std::int64_t end) {
@@ -71,9 +71,9 @@ void for_each_list(const ListedQueries& op, const Visit& visit) {
       const auto row = static_cast<int>(item / kv_heads);
       const auto kv_head = static_cast<int>(item % kv_heads);
       if (op.q.dtype == DType::bf16) {
-        visit(ListTwin<Bf16>(queries, row, kv_head), row, kv_head * queries.group);
+        visit(ListTwin<Bf16>(queries, row, kv_head, numerics), row, kv_head * queries.group);
       } else {
-        visit(ListTwin<F16>(queries, row, kv_head), row, kv_head * queries.group);
+        visit(ListTwin<F16>(queries, row, kv_head, numerics), row, kv_head * queries.group);
       }
     }
   });
@@ -90,10 +90,10 @@ void store(const Output& output, int row, int head, bool has_keys, const QuerySu
 
 }  // namespace
 
-void attention_twin(const SparseAttention& op) {
+void attention_twin(const SparseAttention& op, int numerics) {
   const Queries queries(op.queries);
   const Output output(op.out, op.gate);
-  for_each_list(op.queries, [&](auto twin, int row, int first_head) {
+  for_each_list(op.queries, numerics, [&](auto twin, int row, int first_head) {
     QuerySums part;
     QuerySums total;
     total.clear(queries.group, queries.cache.head_size);
@@ -109,9 +109,9 @@ void attention_twin(const SparseAttention& op) {
   });
 }
 
-void partials_twin(const SparsePartials& op) {
+void partials_twin(const SparsePartials& op, int numerics) {
   const Partials partials(op.sums, op.first_segment);
-  for_each_list(op.queries, [&](auto twin, int row, int first_head) {
+  for_each_list(op.queries, numerics, [&](auto twin, int row, int first_head) {
     QuerySums part;
     for (int segment = 0; segment < partials.segments; ++segment) {
       const bool has_keys = twin.sum_segment(partials.first_segment + segment, part);

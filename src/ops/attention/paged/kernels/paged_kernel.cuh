@@ -166,6 +166,7 @@ struct Schedule {
   Divisor pieces;
   Partials partials;
   int stages = 0;
+  int numerics = 0;
   // If not zero, the index arrays are read beside the kernel before, and so many tiles are started.
   int early_tiles = 0;
   Prologue prologue;  // Of a narrow block.
@@ -320,7 +321,7 @@ class PagedBlock {
     }
 
     TileQueue<Shape> tiles(memory_.block, schedule_.stages);
-    const TileMath<Shape> math(memory_.block, call_.scale);
+    const TileMath<Shape> math(memory_.block, call_.scale, schedule_.numerics);
     const int keys_seen_by_all =
         call_.keys_up_to(bundle_.request, schedule_.group.divide(bundle_.first_query));
     for (int tile = start; tile < end; ++segment) {

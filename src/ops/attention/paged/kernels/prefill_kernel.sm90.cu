@@ -1,20 +1,23 @@
-// Paged attention on wgmma, for head sizes 128 and 256. A block takes queries of one request that read one KV
-// head, and walks all their segments.
+// Paged attention on wgmma, for head sizes 128 and 256. In each of its rounds, a block takes a bundle of one
+// request's queries that read one KV head, and walks all their segments. The loaders run on into the next.
 //
 //   warps 8-11: each copies every third or  --> stages of keys   --> warpgroups 0 and 1: the scores of tile t
 //   fourth tile, into a stage of its own    --> stages of values --> beside the value sums of tile t - 1
 //
-// Shared memory: [half of q, at head size 256] [keys] [values] [ones] [non-finite notes] [barriers].
-// Barriers: a stage of keys or of values is `full` after its warp's 32 lanes, and `empty` after the 8 math
-// warps. Numbered barriers 1 and 2 are the warpgroups' turns, and 3 publishes the shared queries.
+// Shared memory: [queries and heads] [keys] [values] [ones] [non-finite notes] [barriers] [the rounds' work].
+// Barriers: a stage of keys or of values is `full` after its warp's 32 lanes and any boxes' bytes, and
+// `empty` after the 8 math warps. Numbered barriers 1 and 2 are the warpgroups' turns, and 3 guards the
+// shared queries.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 
 #include "core/launch.cuh"
+#include "core/tensor_map.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/paged/kernels/prefill_block.cuh"
 #include "ops/attention/paged/kernels/prefill_math.cuh"
@@ -24,8 +27,8 @@
 
 namespace samebits::attention::prefill {
 
-// A loading warp copies whole tiles by itself, so it can wait for each to land while the others keep memory
-// busy. Unlike TMA, cp.async takes any strides and can stop at a request's last token.
+// A loading warp fills a stage of its own. Tiles that all queries see go by TMA. For those at the edge,
+// cp.async can stop at a request's last token, and the warp waits for them while the others keep memory busy.
 template <class Half, int HeadSize>
 class Loader {
  public:
@@ -34,24 +37,19 @@ class Loader {
 
   __device__ __forceinline__ void run() const {
     if (kStages < kLoadingWarps && stage_ >= kStages) return;
-    const BlockWork& work = memory_.work;
-    const Cache& cache = p_.call.cache;
+    unsigned tile = stage_;
+    unsigned first_tile = 0;
+    int walk = 0;
 #pragma unroll 1
-    for (int tile = stage_; tile * kTileKeys < work.keys; tile += kStages) {
-      const int start = tile * kTileKeys;
-      const int slot = locate(start + lane_ % kRuns * kRunKeys);
-
-      memory_.k_ring.wait_until_empty(tile);
-      // NaN keys break exactly the rows that attend to a page outside the cache.
-      copy(cache.k, slot, work.keys - start, ~0U, memory_.k[stage_]);
-      ptx::publish_to_async_readers();
-      memory_.k_ring.mark_full(tile);
-
-      memory_.v_ring.wait_until_empty(tile);
-      copy(cache.v, slot, work.keys - start, 0, memory_.v[stage_]);
-      if (min(work.keys, start + kTileKeys) > work.common_keys) remove_non_finite(start);
-      ptx::publish_to_async_readers();
-      memory_.v_ring.mark_full(tile);
+    for (int round = 0; round < p_.rounds.value; ++round) {
+      const Work& work = memory_.work[round];
+      if (work.kv_head < 0 || work.keys == 0) continue;
+      ++walk;
+      const unsigned end_tile = first_tile + ceil_div(work.keys, kTileKeys);
+#pragma unroll 1
+      for (; tile < end_tile; tile += kStages)
+        load(work, walk, tile, static_cast<int>(tile - first_tile) * kTileKeys);
+      first_tile = end_tile;
     }
   }
 
@@ -72,17 +70,64 @@ class Loader {
            ((chunk() ^ key) & 7);
   }
 
-  [[nodiscard]] __device__ __forceinline__ int locate(int position) const {
-    if (position >= memory_.work.keys) return kNoSlot;
+  [[nodiscard]] __device__ __forceinline__ int locate(const Work& work, int position) const {
+    if (position >= work.keys) return kNoSlot;
     const int index = p_.page_size.divide(position);
-    const int page = p_.call.kv_indices[memory_.work.request.first_page + index];
+    const int page = p_.call.kv_indices[work.request.first_page + index];
     return p_.call.cache.has_page(page) ? position + (page - index) * p_.page_size.value : kNoSlot;
+  }
+
+  __device__ __forceinline__ void load(const Work& work, int walk, unsigned tile, int start) const {
+    const Cache& cache = p_.call.cache;
+    const int slot = locate(work, start + lane_ % kRuns * kRunKeys);
+    const bool in_boxes =
+        __all_sync(kAllLanes, p_.box_keys > 0 && start + kTileKeys <= work.common_keys && slot != kNoSlot);
+
+    memory_.k_ring.wait_until_empty(tile);
+    if (in_boxes) {
+      load_boxes(p_.k_map, work.kv_head * static_cast<int>(cache.k.head_bytes), slot, memory_.k[stage_],
+                 memory_.k_ring.full(tile));
+    } else {
+      // NaN keys break exactly the rows that attend to a page outside the cache.
+      copy(cache.k, work.kv_head, slot, work.keys - start, ~0U, memory_.k[stage_]);
+      ptx::publish_to_async_readers();
+      memory_.k_ring.full(tile).arrive();
+    }
+
+    memory_.v_ring.wait_until_empty(tile);
+    if (in_boxes) {
+      load_boxes(p_.v_map, work.kv_head * static_cast<int>(cache.v.head_bytes), slot, memory_.v[stage_],
+                 memory_.v_ring.full(tile));
+    } else {
+      copy(cache.v, work.kv_head, slot, work.keys - start, 0, memory_.v[stage_]);
+      if (min(work.keys, start + kTileKeys) > work.common_keys) remove_non_finite(walk, start);
+      ptx::publish_to_async_readers();
+      memory_.v_ring.full(tile).arrive();
+    }
+  }
+
+  __device__ __forceinline__ void load_boxes(const CUtensorMap& map, int head_offset, int slots,
+                                             std::byte* tile, ptx::Barrier& full) const {
+#pragma unroll 1
+    for (int key = 0; key < kTileKeys; key += p_.box_keys) {
+      const int slot = __shfl_sync(kAllLanes, slots, key / kRunKeys);
+      if (ptx::elect_one()) {
+#pragma unroll
+        for (int panel = 0; panel < HeadSize / kPanelColumns; ++panel) {
+          ptx::load_box(
+              tile + panel * kPanelBytes + key * kRowBytes, map,
+              {head_offset + panel * kRowBytes, p_.page_size.remainder(slot), p_.page_size.divide(slot)},
+              full);
+        }
+      }
+    }
+    full.arrive_expecting(WgmmaShape<HeadSize>::kTileBytes / kWarpSize);
   }
 
   // Lane r has the first slot of run r. A run without one is filled with `missing`, and in the others keys
   // from `live_keys` on become zeros.
-  __device__ __forceinline__ void copy(const Pages& pages, int slots, int live_keys, std::uint32_t missing,
-                                       std::byte* tile) const {
+  __device__ __forceinline__ void copy(const Pages& pages, int kv_head, int slots, int live_keys,
+                                       std::uint32_t missing, std::byte* tile) const {
 #pragma unroll 1
     for (int run = 0; run < kRuns; ++run, tile += kRunKeys * kRowBytes, live_keys -= kRunKeys) {
       const int slot = __shfl_sync(kAllLanes, slots, run);
@@ -94,7 +139,7 @@ class Loader {
       }
       const int page = p_.page_size.divide(slot);
       const std::byte* source =
-          pages.at(page, slot - page * p_.page_size.value + first_key(), kv_head_) + chunk() * kChunkBytes;
+          pages.at(page, slot - page * p_.page_size.value + first_key(), kv_head) + chunk() * kChunkBytes;
 #pragma unroll
       for (int step = 0; step < kRunKeys; step += kKeysInCopy) {
         const int key = first_key() + step;
@@ -106,7 +151,7 @@ class Loader {
   }
 
   // For values that some queries must not see: 0 x inf would be NaN. Each lane looks at what it copied.
-  __device__ __forceinline__ void remove_non_finite(int start) const {
+  __device__ __forceinline__ void remove_non_finite(int walk, int start) const {
 #pragma unroll 2
     for (int key = first_key(); key < kTileKeys; key += kKeysInCopy) {
       uint4* values = place(memory_.v[stage_], key);
@@ -120,7 +165,7 @@ class Loader {
         std::uint16_t& bits = reinterpret_cast<std::uint16_t*>(values)[i];
         if (!has_non_finite<Half>(bits)) continue;
         bits = 0;
-        atomicMin(&memory_.first_non_finite[chunk() * 8 + i], start + key);
+        memory_.non_finite.add(walk, chunk() * 8 + i, start + key);
       }
     }
   }
@@ -129,59 +174,64 @@ class Loader {
   Memory<HeadSize>& memory_;
   int stage_;
   int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
-  int kv_head_ = own_kv_head(p_.call);
 };
 
 namespace {
 
 constexpr int kMathRegisters = 232;
 constexpr int kLoadingRegisters = 40;
-constexpr int kNowhere = std::numeric_limits<int>::max();
 
 template <class Half, int HeadSize>
 __device__ __forceinline__ void prepare(Memory<HeadSize>& memory) {
   constexpr int kStages = WgmmaShape<HeadSize>::kStages;
   const unsigned thread = threadIdx.x;
   if (thread < sizeof(memory.ones) / 4) memory.ones[thread] = narrow_pair<Half>(1.0F, 1.0F);
-  if (thread < HeadSize) memory.first_non_finite[thread] = kNowhere;
+  if (thread < HeadSize) {
+    for (auto& notes : memory.non_finite.notes) notes[thread] = 0;
+  }
+  if (thread < NonFiniteNotes<HeadSize>::kWalks) memory.non_finite.noted[thread] = 0;
+  if (thread < kMaxRounds) memory.work[thread].kv_head = -1;
   if (thread < 2 * kStages) {
     ptx::StageBarriers& barriers =
         (thread < kStages ? memory.k_ring : memory.v_ring).stages[thread % kStages];
     barriers.full.init(kWarpSize);
     barriers.empty.init(kMathWarps);
+    ptx::publish_barriers();
   }
   ptx::publish_to_async_readers();
+  __syncthreads();
 }
 
-// Writes the block's work on the request, if it has this bundle. `index` is the request's.
+// Writes the block's work for a round, if that lies in request `index`. Later rows take longer, so they come
+// first, and every other round is dealt backwards, which evens out the blocks' sums.
 template <int HeadSize>
-__device__ __forceinline__ bool claim(const Params& p, int index, int bundle, BlockWork& work) {
+__device__ __forceinline__ void claim(const Params& p, int index, int round, Work& work) {
   constexpr int kQueries = WgmmaShape<HeadSize>::kQueries;
+  const auto item =
+      static_cast<int>(round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
+  const int bundle = p.bundles - 1 - p.kv_heads.divide(item);
   const Request request = p.call.request(index);
   const std::int64_t first_bundle =
       (std::int64_t{request.first_row} * p.call.group + std::int64_t{index} * p.slack) / kQueries;
   const std::int64_t queries = std::int64_t{request.rows} * p.call.group;
   if (!p.call.rows_in_order(index) || bundle < first_bundle || (bundle - first_bundle) * kQueries >= queries)
-    return false;
+    return;
   const int first = static_cast<int>(bundle - first_bundle) * kQueries;
   const int last = min(first + kQueries, static_cast<int>(queries)) - 1;
-  work = {request, first, p.call.keys_up_to(request, p.group.divide(last)),
+  work = {request, p.kv_heads.remainder(item), first, p.call.keys_up_to(request, p.group.divide(last)),
           p.call.keys_up_to(request, p.group.divide(first))};
-  return true;
 }
 
 // The block's part of the rows before `first_owned` and from `end_owned` on.
 template <int HeadSize>
-__device__ __forceinline__ void fill_rows(const Params& p, int bundle, int first_owned, int end_owned,
-                                          float value) {
-  const Call& call = p.call;
+__device__ __forceinline__ void fill_rows(const Call& call, int first_owned, int end_owned, float value) {
   const int owned = end_owned - first_owned;
 #pragma unroll 1
-  for (std::int64_t i = bundle; i < call.rows - owned; i += p.bundles) {
+  for (std::int64_t i = blockIdx.x; i < call.rows - owned; i += gridDim.x) {
 #pragma unroll 1
-    for (int head = static_cast<int>(threadIdx.x) / kWarpgroupColumns; head < call.group;
+    for (int head = static_cast<int>(threadIdx.x) / kWarpgroupColumns; head < call.heads;
          head += kThreads / kWarpgroupColumns) {
-      std::byte* out = call.out.at(i < first_owned ? i : i + owned, own_kv_head(call) * call.group + head);
+      std::byte* out = call.out.at(i < first_owned ? i : i + owned, head);
 #pragma unroll
       for (int first = 0; first < HeadSize; first += kWarpgroupColumns)
         store_float(out, call.out_dtype, first + threadIdx.x % kWarpgroupColumns, value);
@@ -189,26 +239,24 @@ __device__ __forceinline__ void fill_rows(const Params& p, int bundle, int first
   }
 }
 
-// Whether the block has queries. All threads search the requests at once, so this costs one trip to memory.
+// False if the requests are out of order. All threads search them at once, so this costs one trip to memory.
 template <int HeadSize>
-__device__ __forceinline__ bool find_work(const Params& p, BlockWork& work) {
+__device__ __forceinline__ bool find_work(const Params& p, Work* work) {
   const Call& call = p.call;
-  // Later rows take longer, so they start first.
-  const int bundle = p.bundles - 1 - static_cast<int>(blockIdx.x / call.cache.kv_heads);
   const int first_owned = call.qo_indptr[0];
   const int end_owned = call.qo_indptr[call.requests];
   bool in_order = true;
-  bool claimed = false;
 #pragma unroll 1
-  for (int index = static_cast<int>(threadIdx.x); index < call.requests; index += kThreads) {
-    in_order &= call.rows_in_order(index);
-    claimed |= claim<HeadSize>(p, index, bundle, work);
+  for (int i = static_cast<int>(threadIdx.x); i < call.requests * p.rounds.value; i += kThreads) {
+    const int round = p.rounds.remainder(i);
+    in_order &= call.rows_in_order(p.rounds.divide(i));
+    claim<HeadSize>(p, p.rounds.divide(i), round, work[round]);
   }
   in_order = __syncthreads_and(in_order) != 0;
   const bool any_owned = in_order && call.requests > 0;
-  fill_rows<HeadSize>(p, bundle, any_owned ? first_owned : 0, any_owned ? end_owned : 0,
+  fill_rows<HeadSize>(call, any_owned ? first_owned : 0, any_owned ? end_owned : 0,
                       filler(in_order ? kPaddingRow : kInvalidRow));
-  return __syncthreads_or(claimed && in_order) != 0;
+  return in_order;
 }
 
 template <class Half, int HeadSize>
@@ -218,9 +266,11 @@ __global__ void __launch_bounds__(kThreads, 1) attend_by_warpgroups(const __grid
   // The shuffle tells the compiler that this is the same in all lanes.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
   ptx::allow_next_kernel();
+  if (p.box_keys > 0 && warp >= kMathWarps && ptx::elect_one())
+    ptx::prefetch_tensor_map(warp % 2 == 0 ? p.k_map : p.v_map);
   prepare<Half>(memory);
   ptx::wait_for_prior_kernels();
-  if (!find_work<HeadSize>(p, memory.work)) return;  // Its barriers also publish what was prepared.
+  if (!find_work<HeadSize>(p, memory.work)) return;
 
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoadingRegisters>();
@@ -243,9 +293,9 @@ std::int64_t bundles(const Call& call) {
 }
 
 template <int HeadSize>
-void launch_at_head_size(const Params& p, DType dtype, const Launch& launch) {
+void launch_at_head_size(const Params& p, int blocks, DType dtype, const Launch& launch) {
   static_assert(sizeof(Memory<HeadSize>) <= kMaxSharedBytes, "the stages must fit in shared memory");
-  const Grid grid{dim3(p.bundles * p.call.cache.kv_heads), dim3(kThreads), sizeof(Memory<HeadSize>)};
+  const Grid grid{dim3(blocks), dim3(kThreads), sizeof(Memory<HeadSize>)};
   if (dtype == DType::bf16) {
     launch_kernel<attend_by_warpgroups<Bf16, HeadSize>>(grid, launch.stream, p);
   } else {
@@ -253,18 +303,42 @@ void launch_at_head_size(const Params& p, DType dtype, const Launch& launch) {
   }
 }
 
+// The heads of a token are part of the innermost axis, whatever lies between them.
+std::optional<BoxLayout> boxes_of(const Cache& cache, const Pages& pages) {
+  const std::int64_t span = (cache.kv_heads - 1) * pages.head_bytes + cache.head_size * 2;
+  const auto [least, most] = std::minmax({pages.token_bytes, pages.page_bytes});
+  if (cache.pages == 0 || pages.head_bytes < 0 || span > std::numeric_limits<int>::max() || least <= 0 ||
+      most >= std::int64_t{1} << 40 || (pages.token_bytes | pages.page_bytes) % kChunkBytes != 0)
+    return std::nullopt;
+  const auto of = [](std::int64_t size) { return static_cast<std::uint64_t>(size); };
+  return BoxLayout{pages.data,
+                   {of(span), of(cache.page_size), of(cache.pages)},
+                   {of(pages.token_bytes), of(pages.page_bytes)},
+                   {kRowBytes, static_cast<std::uint32_t>(std::gcd(cache.page_size, kTileKeys)), 1}};
+}
+
 void launch_blocks(const PagedAttention& op, const Launch& launch, bool in_turns) {
   const Call call(op);
-  const Params p{call,
-                 Divisor::of(call.group),
-                 Divisor::of(call.cache.page_size),
-                 static_cast<int>(bundles(call)),
-                 slack(call),
-                 in_turns};
+  const int items = static_cast<int>(bundles(call)) * call.cache.kv_heads;
+  const int sms = usable_sms(launch);
+  const int blocks = std::min(items, sms * ceil_div(items, sms * kMaxRounds));
+  Params p{.call = call,
+           .group = Divisor::of(call.group),
+           .page_size = Divisor::of(call.cache.page_size),
+           .kv_heads = Divisor::of(call.cache.kv_heads),
+           .bundles = static_cast<int>(bundles(call)),
+           .slack = slack(call),
+           .rounds = Divisor::of(ceil_div(items, blocks)),
+           .in_turns = in_turns};
+  if (const auto k = boxes_of(call.cache, call.cache.k), v = boxes_of(call.cache, call.cache.v); k && v) {
+    p.k_map = make_tensor_map(*k);
+    p.v_map = make_tensor_map(*v);
+    p.box_keys = static_cast<int>(k->box[1]);
+  }
   if (call.cache.head_size == 128) {
-    launch_at_head_size<128>(p, op.q.dtype, launch);
+    launch_at_head_size<128>(p, blocks, op.q.dtype, launch);
   } else {
-    launch_at_head_size<256>(p, op.q.dtype, launch);
+    launch_at_head_size<256>(p, blocks, op.q.dtype, launch);
   }
 }
 
@@ -273,7 +347,8 @@ void launch_blocks(const PagedAttention& op, const Launch& launch, bool in_turns
 bool supports(const PagedAttention& op) {
   const Call call(op);
   return (call.cache.head_size == 128 || call.cache.head_size == 256) &&
-         bundles(call) * call.cache.kv_heads <= std::numeric_limits<int>::max();
+         std::max<std::int64_t>(bundles(call) * call.cache.kv_heads, call.requests) <=
+             std::numeric_limits<int>::max() / (2 * kMaxRounds);
 }
 
 void launch_freely(const PagedAttention& op, const Launch& launch) { launch_blocks(op, launch, false); }

@@ -60,6 +60,7 @@ Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& la
     pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
     schedule.pieces = Divisor::of(static_cast<int>(pieces));
   }
+  schedule.numerics = launch.numerics;
   schedule.early_tiles = fusion.constant_past ? 2 : 0;
   schedule.prologue = fusion.prologue;
   schedule.epilogue = fusion.epilogue;
@@ -151,9 +152,10 @@ std::span<const Variant<PagedAttention>> paged_attention_kernels() {
       {"walk", launch_variant<false, false>, fits_grid<false>},
       {"split_wide", launch_variant<true, true>, fits_grid<true>, partials_bytes},
       {"walk_wide", launch_variant<true, false>, fits_grid<true>},
-      only_in<PagedAttention>(Sets::hopper, {"walk_wgmma", prefill::launch_freely, prefill::supports}),
-      only_in<PagedAttention>(Sets::hopper,
-                              {"walk_wgmma_turns", prefill::launch_in_turns, prefill::supports}),
+      {"walk_wgmma", prefill::launch_freely, prefill::supports, nullptr, Sets::hopper, kOrderSince,
+       "walk_wide"},
+      {"walk_wgmma_turns", prefill::launch_in_turns, prefill::supports, nullptr, Sets::hopper, kOrderSince,
+       "walk_wide"},
   }};
   return kVariants;
 }

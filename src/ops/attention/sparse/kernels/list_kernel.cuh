@@ -141,6 +141,7 @@ struct Job {
   // One, or all: how many rows come before the next KV head. Rows of one request then find more in L2.
   Divisor rows_in_turn;
   int stages = 0;
+  int numerics = 0;
 
   [[nodiscard]] std::int64_t blocks() const {
     return std::int64_t{queries.rows()} * kv_heads.value * bundles.value;
@@ -232,7 +233,7 @@ class ListBlock {
 
     if (blockIdx.y == 0) prefetch_gates();
     attention::TileQueue<Shape> tiles(memory_, job_.stages);
-    const attention::TileMath<Shape> math(memory_, job_.queries.scale);
+    const attention::TileMath<Shape> math(memory_, job_.queries.scale, job_.numerics);
     bool met_keys = false;
     int segment = turns.lead;
     int tile = range.lead;
@@ -395,6 +396,7 @@ void launch_lists(Job job, const typename List::Table& table, const Launch& laun
   job.pieces = Divisor::of(static_cast<int>(pieces));
   const attention::Ring ring = attention::ring_on<Shape, attention::BlockMemory<Shape>>(current_gpu());
   job.stages = ring.stages;
+  job.numerics = launch.numerics;
   launch_kernel<attend_to_lists<Shape, List>>(
       {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, job, table);
 }
