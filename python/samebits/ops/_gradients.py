@@ -1,4 +1,4 @@
-"""There is no backward pass yet. Autograd is told so, since it would otherwise leave a gradient out."""
+"""The ops have no backward pass. Autograd is told so, since it would otherwise leave a gradient out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -7,8 +7,9 @@ from samebits.transformers import attention, quantizer
 from samebits.transformers.loading import from_pretrained
 from samebits.transformers.patching import patch
 from samebits.transformers.report import Report
+from samebits.transformers.scoring import logprobs
 
-__all__ = ["Report", "from_pretrained", "patch"]
+__all__ = ["Report", "from_pretrained", "logprobs", "patch"]
 
 attention.register()
 quantizer.register()

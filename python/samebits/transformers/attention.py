@@ -77,7 +77,7 @@ def why_unsupported(model: Any) -> str:
     return ""
 
 
-def _refuse_unsupported(module: nn.Module, mask: object, dropout: float, options: dict[str, Any]) -> None:
+def refuse_unsupported(module: nn.Module, mask: object, dropout: float, options: dict[str, Any]) -> None:
     if isinstance(mask, OtherMask):
         raise InvalidArgument(f"samebits attention is causal, with padding: it cannot honour {mask.kind}")
     if not isinstance(mask, Layout):
@@ -111,7 +111,7 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The function for AttentionInterface. A padding token's output is zero."""
-    _refuse_unsupported(module, attention_mask, dropout, options)
+    refuse_unsupported(module, attention_mask, dropout, options)
     layout = attention_mask
     batch, heads, tokens, size = query.shape
     if key.shape[2] != layout.keys:
@@ -161,7 +161,7 @@ class Attention(Module):
     ) -> tuple[Tensor, None]:
         cache = options.pop(CACHE, None) if past_key_values is None else past_key_values
         dropout = self.attention_dropout if self.training else 0.0
-        _refuse_unsupported(self, attention_mask, dropout, options)  # Before the cache changes.
+        refuse_unsupported(self, attention_mask, dropout, options)  # Before the cache changes.
         x = hidden_states.flatten(0, 1)
         q, k, v = (f(x).unflatten(1, (-1, self.head_dim)) for f in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:

@@ -23,10 +23,10 @@ def as_keywords(decoder: nn.Module, args: tuple[Any, ...], keywords: dict[str, A
 
 
 def prepare_inputs(
-    decoder: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    decoder: Any, args: tuple[Any, ...], keywords: dict[str, Any], packs_recurrent: bool = False
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A hook before the forward pass. Left to itself, a decoder counts padding as positions, and with a cache
-    it runs packed sequences as one."""
+    it runs packed sequences as one. `packs_recurrent` says that its recurrent layers keep those apart."""
     keywords = as_keywords(decoder, args, keywords)
     if keywords.get("output_attentions") or decoder.config.output_attentions:
         raise InvalidArgument("output_attentions is not supported: samebits never stores attention's weights")
@@ -44,7 +44,7 @@ def prepare_inputs(
         require_covering(mask, tokens.shape[0], past, tokens.shape[1])
 
     if packing := _packing(keywords, tokens, past):
-        _pack(decoder, keywords, packing, past, tokens.device)
+        _pack(decoder, keywords, packing, past, tokens.device, packs_recurrent)
     elif keywords.get("position_ids") is None:
         if _is_padding(mask) and _counts_from_zero(decoder):
             counts = (mask != 0).to(tokens.device).cumsum(1)
@@ -68,7 +68,7 @@ def _of_new_tokens(columns: Tensor, tokens: Tensor, past: int | Tensor) -> Tenso
     return columns[:, torch.arange(tokens.shape[1], device=tokens.device) + past]
 
 
-def _live_tokens(mask: Any, tokens: Tensor, past: int | Tensor) -> Tensor | None:
+def live_tokens(mask: Any, tokens: Tensor, past: int | Tensor) -> Tensor | None:
     """None for a mask that attention will refuse."""
     if isinstance(mask, dict):
         mask = mask.get("full_attention")
@@ -87,7 +87,7 @@ def _packing(keywords: dict[str, Any], tokens: Tensor, past: int | Tensor) -> Pa
     is_stated = any(keywords.get(name) is not None for name in BOUNDARIES)
     if not is_stated and (positions is None or tokens.shape[1] < 2):
         return None
-    live = _live_tokens(keywords.get("attention_mask"), tokens, past)
+    live = live_tokens(keywords.get("attention_mask"), tokens, past)
     if live is None:
         return None
     if positions is not None:
@@ -102,12 +102,18 @@ def _packing(keywords: dict[str, Any], tokens: Tensor, past: int | Tensor) -> Pa
 
 
 def _pack(
-    decoder: Any, keywords: dict[str, Any], packing: Packing, past: int | Tensor, device: torch.device
+    decoder: Any,
+    keywords: dict[str, Any],
+    packing: Packing,
+    past: int | Tensor,
+    device: torch.device,
+    packs_recurrent: bool,
 ) -> None:
     if past or isinstance(keywords.get("attention_mask"), Layout | dict):
         raise InvalidArgument(_NOT_CONTINUED)
     kinds = getattr(decoder.config, "layer_types", None) or ()
-    if "linear_attention" in kinds or any(isinstance(module, nn.Conv1d) for module in decoder.modules()):
+    is_recurrent = "linear_attention" in kinds or any(isinstance(m, nn.Conv1d) for m in decoder.modules())
+    if is_recurrent and not packs_recurrent:
         raise InvalidArgument("packed sequences would run as one in the model's recurrent layers")
     if keywords.get("position_ids") is None:
         if not _counts_from_zero(decoder):

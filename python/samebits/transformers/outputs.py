@@ -27,7 +27,7 @@ class FrozenOutput(Tensor):
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if function in _BACKWARD and not all(root.requires_grad for root in tensors_in(args[:1])):
-                raise NoGradient("samebits has no backward pass, so a model that it has patched is frozen")
+                raise NoGradient("the model is frozen, and has no backward pass: patch with trainable=True")
             result = function(*args, **(kwargs or {}))
             keeps = torch.is_grad_enabled() or function is Tensor.detach  # nn.Parameter relies on that.
             return _frozen(result) if keeps and function not in _UNWRAPPED else result

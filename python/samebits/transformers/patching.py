@@ -30,6 +30,8 @@ from samebits.transformers.recording import record_routers
 from samebits.transformers.report import Report
 from samebits.transformers.resizing import resize_token_embeddings
 from samebits.transformers.state import check_before_loading
+from samebits.transformers.training.patching import patch_trainable
+from samebits.transformers.training.recognition import is_trainable
 
 # The decoders whose own code only adds each sublayer's output to the residual, with their attention.
 _EXACT = {
@@ -44,12 +46,17 @@ _NO_ARITHMETIC = (nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList)
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 
 
-def patch(model: PreTrainedModel, quant: str | None = None) -> Report:
+def patch(model: PreTrainedModel, quant: str | None = None, trainable: bool = False) -> Report:
     """Moves a bf16 or f16 model onto samebits, in place, and says which modules were moved.
 
     `quant="fp8"` also quantizes the matrices of its layers. A second call moves only what is new, and
     reports on the whole model.
+
+    With `trainable` the parameters stay as they are, may be f32, and get gradients. Each pass then rounds and
+    quantizes them anew, and a model that cannot be exact is refused.
     """
+    if trainable:
+        return patch_trainable(model, quant)
     _check(model)
     Formats.of(model.config, quant)  # A refusal must leave the model as it is.
     make_own(model)
@@ -80,6 +87,10 @@ def patch_own(model: PreTrainedModel, quant: str | None) -> Report:
 def _check(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise InvalidArgument(f"model must be a transformers PreTrainedModel, not {type(model).__name__}")
+    if is_trainable(model):
+        raise InvalidArgument(
+            "the model was patched with trainable=True: freeze it with requires_grad_(False)"
+        )
     if model.dtype not in HALF_TYPES:
         raise InvalidArgument(f"the model is {model.dtype}: load it with dtype=torch.bfloat16 or float16")
 

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from samebits.transformers.experts import Router
+from samebits.transformers.training.experts import Router as TrainableRouter
 
 
 def _record_logits(_router: Router, _args: object, output: tuple[Tensor, ...]) -> None:
@@ -16,6 +17,6 @@ def record_routers(model: nn.Module) -> None:
     """A router has transformers' own hook if the model recorded something before it was patched."""
     recording = (__name__, output_capturing.__name__)
     for module in model.modules():
-        hooks = module._forward_hooks.values()
-        if isinstance(module, Router) and not any(getattr(h, "__module__", "") in recording for h in hooks):
+        is_recorded = any(getattr(h, "__module__", "") in recording for h in module._forward_hooks.values())
+        if isinstance(module, Router | TrainableRouter) and not is_recorded:
             module.register_forward_hook(_record_logits)

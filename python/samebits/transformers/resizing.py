@@ -6,6 +6,7 @@ from torch import nn
 
 from samebits.errors import InvalidArgument
 from samebits.transformers.linear import Linear
+from samebits.transformers.training.layers import Linear as TrainableLinear
 
 
 def resize_token_embeddings(
@@ -21,14 +22,14 @@ def resize_token_embeddings(
         )
 
     head = model.get_output_embeddings()
-    if not isinstance(head, Linear):
+    if not isinstance(head, Linear | TrainableLinear):
         return resize()
     embeddings = model.get_input_embeddings()
     if new_num_tokens in (None, len(embeddings.weight)) and not len(embeddings.weight) % (
         pad_to_multiple_of or 1
     ):
         return embeddings
-    if type(head) is not Linear or head.format != "16-bit":
+    if type(head) not in (Linear, TrainableLinear) or head.format != "16-bit":
         raise InvalidArgument("the embeddings cannot be resized, since the head is quantized or sharded")
     plain = nn.Linear(head.in_features, head.out_features, head.bias is not None, "meta")
     plain._parameters.update(head._parameters)

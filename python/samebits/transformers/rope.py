@@ -13,11 +13,11 @@ from samebits.transformers.module import Module
 from samebits.transformers.padding import in_graph
 
 
-def why_unsupported(config: Any) -> str:
+def why_unsupported(config: Any, may_be_partial: bool = False) -> str:
     options = getattr(config, "rope_parameters", None) or {}
     if (kind := options.get("rope_type", "default")) not in ("default", "llama3"):
         return f"samebits has no RoPE of type {kind}"
-    if options.get("partial_rotary_factor", 1) != 1:
+    if options.get("partial_rotary_factor", 1) != 1 and not may_be_partial:
         return "it rotates only part of a head"
     return ""
 
