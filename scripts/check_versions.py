@@ -1,8 +1,8 @@
 """Tests the ends of the version ranges in pyproject.toml: check_versions.py [PACKAGE_FOLDER]
 
-scripts/test has the oldest torch and transformers. This runs, each in an environment of its own, the oldest
-of the other dependencies, and then the newest of all, which is what pip installs. PACKAGE_FOLDER holds the
-built package, by default that of build/default.
+scripts/test has the oldest torch, transformers and TRL. This runs, each in an environment of its own, the
+oldest of the other dependencies, and then the newest of all, which is what pip installs. PACKAGE_FOLDER holds
+the built package, by default that of build/default.
 """
 
 import subprocess
@@ -38,6 +38,9 @@ OVER_TORCH = [
     "text/test_text.py",
     "text/test_tokenizer_hash.py",
     "transformers",
+    "trl/test_grpo.py::test_two_steps_have_no_gap",
+    "trl/test_grpo.py::test_a_resumed_run_goes_on_as_if_it_had_not_stopped",
+    "trl/test_grpo_refusals.py",
 ]
 
 
@@ -67,7 +70,7 @@ def check(end: str, packages: list[str], tests: list[str], package_folder: Path)
 def main(package_folder: Path) -> int:
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras, tools = settings["project"]["optional-dependencies"], settings["dependency-groups"]["test"]
-    core, extra = settings["project"]["dependencies"] + extras["server"], extras["transformers"]
+    core, extra = settings["project"]["dependencies"] + extras["server"], extras["trl"]
     return check("oldest", [*map(oldest, core), *tools], CORE, package_folder) or check(
         "newest", [*core, *extra, *tools], CORE + OVER_TORCH, package_folder
     )

@@ -1,9 +1,17 @@
 import functools
 
 import pytest
+from huggingface_hub import constants
 
 from support.fake_hub import Hub
 from support.running import skip_without_gpu
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    """TRL would report each trainer to the hub."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", id="gpu")])

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from samebits import _native
@@ -20,11 +21,26 @@ class Batcher:
     """
 
     def __init__(self, model: _native.Model, options: _native.EngineOptions) -> None:
-        self._engine = _native.Engine(model, options)
+        self._make_engine = partial(_native.Engine, model, options)
+        self._made: _native.Engine | None = self._make_engine()
         self._lock = threading.RLock()
         self._in_use = False
         self._mailboxes: dict[int, Any] = {}
         """For each request, what its progress is appended to."""
+
+    @property
+    def _engine(self) -> _native.Engine:
+        if self._made is None:
+            self._made = self._make_engine()
+        return self._made
+
+    def release(self) -> None:
+        """Drops the engine, with all that it holds. The next use makes another."""
+        with self._lock:
+            # Another engine would give their ids to new requests.
+            if self._in_use or self._mailboxes:
+                raise Error("the cache cannot be released while a call of the LLM is running")
+            self._made = None
 
     # Not a context manager: Ctrl-C could come between its methods and the block, and leave the lock held.
     def use(self, action: Callable[[_native.Engine], Result]) -> Result:

@@ -390,12 +390,16 @@ class LLM(LoadedModel):
 
         self._batcher.use_alone(write)
 
+    def release_cache(self) -> None:
+        """Gives back the memory of the cache, activations and graphs. The next call takes it anew."""
+        self._batcher.release()
+
     def weights_sha256(self) -> str:
         """The hash of the checkpoint that the weights are. An update from tensors makes it unknown."""
         return self._batcher.use(lambda _: self._model.weights_sha256())
 
     def stats(self) -> _native.EngineStats:
-        """Counts since the LLM was made."""
+        """Counts since the LLM was made, or since `release_cache`."""
         return self._batcher.use(_native.Engine.stats)
 
     def _engine(self, **options: Any) -> _native.Engine:

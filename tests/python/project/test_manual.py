@@ -40,6 +40,8 @@ NOT_RUN = {
         "build/examples/",
     ),
     "they need a build with a sanitizer": ("scripts/fuzz", "scripts/check-threads"),
+    "test_grpo.py runs it, smaller": ("python examples/grpo.py",),
+    "it needs matplotlib": ("python examples/plot_grpo.py",),
     "it runs a published model in fp32": ("python tests/python/compare_with_transformers.py",),
 }
 SHELL_PRELUDE = f"""
@@ -54,7 +56,7 @@ torchrun() {{ "{sys.executable}" -m torch.distributed.run "$@"; }}
 
 
 def stand_in():
-    return ChatCheckpoint(vocabulary=6400)  # The examples have ids up to 6,376.
+    return ChatCheckpoint(vocabulary=6400, eos_token="<|im_end|>")  # The examples have ids up to 6,376.
 
 
 @pytest.fixture

@@ -59,7 +59,8 @@ class ChatCheckpoint:
 
     END = 262
 
-    def __init__(self, vocabulary=270):
+    def __init__(self, vocabulary=270, **special_tokens):
+        self.special_tokens = special_tokens
         self.checkpoint = small_dense(vocabulary=vocabulary)
         self.checkpoint.config["eos_token_id"] = self.END
         self.checkpoint.tokenizer.add_tokens(["one two", "three", "four\n\nfive"])
@@ -67,6 +68,6 @@ class ChatCheckpoint:
 
     def save(self, folder):
         self.checkpoint.save(folder)
-        config = {"chat_template": JSON_CALLS, "bos_token": "<s>"}
+        config = {"chat_template": JSON_CALLS, "bos_token": "<s>"} | self.special_tokens
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         return folder
