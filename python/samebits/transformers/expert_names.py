@@ -9,7 +9,7 @@ from samebits.errors import InvalidArgument
 from samebits.transformers.formats import BLOCK
 from samebits.transformers.module import State
 
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _SCALE = "_scale_inv"
 
 
@@ -30,7 +30,7 @@ def by_projection(state: State, prefix: str, count: int) -> dict[str, State]:
 
 
 def _split(key: str, name: str, tensor: object, count: int) -> dict[str, object]:
-    projections = _FUSED.get(name.removesuffix(_SCALE))
+    projections = FUSED.get(name.removesuffix(_SCALE))
     if projections is None:
         return {name: tensor}
     if not isinstance(tensor, Tensor) or tensor.ndim != 3 or len(tensor) != count:

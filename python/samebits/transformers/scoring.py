@@ -15,6 +15,7 @@ from samebits.transformers.linear import Linear
 from samebits.transformers.packing import require_per_token, take_packing
 from samebits.transformers.training import layers
 from samebits.transformers.training.head import Scoring, score_rows
+from samebits.transformers.training.recognition import refuse_adapters
 
 
 class Scores(NamedTuple):
@@ -53,6 +54,7 @@ def score(
 ) -> Scores:
     """The `last` columns of `logprobs`, and what else a trainer wants. `options` go to the model."""
     head = _head_of(model)
+    refuse_adapters(model)  # One may have been added since the patch.
     if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
         raise InvalidArgument(f"temperature must be a positive number, not {temperature!r}")
     _check_tokens(input_ids, attention_mask, head.out_features)

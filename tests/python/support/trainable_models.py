@@ -75,12 +75,16 @@ class Reference:
                 self._follow(name, module, self.model.get_submodule(name))
 
     def _follow(self, name, leader, follower):
+        def with_value(own, value):
+            return own + (value.cpu().view(own.shape) - own).detach()
+
         def follow(_module, _args, output):
             if not isinstance(output, tuple):
-                return output + (self._seen[name].cpu().view(output.shape) - output).detach()
+                return with_value(output, self._seen[name])
             logits, ids = output[0], self._seen[name][2].cpu().long()
             weights = logits.softmax(1).gather(1, ids)
             renormalizes = getattr(follower, "norm_topk_prob", True)
+            logits = with_value(logits, self._seen[name][0])  # The routers' loss chooses again.
             return logits, weights / weights.sum(1, keepdim=True) if renormalizes else weights, ids
 
         def record(module, args, output):
@@ -93,9 +97,8 @@ class Reference:
 
     def __call__(self, tokens, **options):
         ids = torch.tensor([tokens])
-        if any(getattr(module, "_forward_hooks", None) for module in self.model.modules()):
-            with torch.no_grad():
-                self._patched(ids.to(self._patched.device), logits_to_keep=1)
+        with torch.no_grad():
+            self._patched(ids.to(self._patched.device), logits_to_keep=1)
         return self.model(ids, use_cache=False, **options)
 
     def log_softmax(self, tokens):

@@ -77,14 +77,14 @@ def test_bits_and_gradients(make, quant, saved, device):
     assert_close(gradients(model, loss_of(scores)), expected, BOUND)
 
 
-def _transposed_rope(context, of_q, of_k):
+def _unrotated(context, of_q, of_k):
     return of_q, of_k, None, None
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "culprit"),
     [
-        (attention._Rope, "backward", lambda _: staticmethod(_transposed_rope), "k_proj"),
+        (attention._Rope, "backward", lambda _: staticmethod(_unrotated), "k_proj"),
         (attention, "_causal_attention", lambda right: lambda s, *qkv: right(s * 1.25, *qkv), "q_proj"),
         (experts, "swiglu_gradients", lambda right: lambda *args: right(*args)[::-1], "gate_up_proj"),
         (layers.RmsNorm, "_formula", lambda _: lambda self, x, scale: x * scale, "embed_tokens"),
@@ -127,9 +127,9 @@ def test_any_batch_has_the_same_bits_and_gradients(make, saved, device):
         assert_close(gradients(model, loss_of(found)), wanted, 0.03)
 
 
-@pytest.mark.parametrize("make", [qwen2_moe, qwen3_5_moe])
+@pytest.mark.parametrize("make", [qwen2_moe, qwen3_moe, qwen3_5_moe])
 def test_labels_and_the_routers_loss(make, saved, device):
-    model, tokens = trainable(saved(make), device), SHORT_ROWS[0]
+    model, tokens = trainable(saved(make), device), ROWS[0]
     reference, ids = Reference(saved(make), model), torch.tensor([tokens], device=device)
     model.router_aux_loss_coef = reference.model.router_aux_loss_coef = 1.0
     expected = reference(tokens, labels=ids.cpu(), output_router_logits=True)

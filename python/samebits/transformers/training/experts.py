@@ -1,16 +1,20 @@
 """Routers and routed experts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from samebits import ops
+from samebits.transformers.expert_names import FUSED
 from samebits.transformers.formats import BLOCK
 from samebits.transformers.training.autograd import Gradients, with_backward, with_formula
 from samebits.transformers.training.layers import Linear, swiglu_gradients
 from samebits.transformers.training.module import Trainable
+
+_CAPACITY = 8192  # Tokens at once, as in the engine. Each further part reads every expert again.
 
 
 class Router(Linear):
@@ -101,7 +105,26 @@ class Experts(Trainable):
             experts = ops.Experts(gate, up, ops.Fp8Weight(*_quantized(down)))
         else:
             experts = ops.Experts(gate_up[:, 0], gate_up[:, 1], down)
-        return ops.moe(x, experts, ids, weights, torch.float32, shared=shared, shared_gate=shared_gate)
+        return ops.moe(
+            x,
+            experts,
+            ids,
+            weights,
+            torch.float32,
+            shared=shared,
+            shared_gate=shared_gate,
+            capacity=_CAPACITY,
+        )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """save_pretrained writes separate experts. Trainer resumes from those, and would skip them."""
+        state, count = dict(state_dict), len(self.down_proj)
+        for fused, parts in FUSED.items():
+            names = [f"{prefix}{index}.{part}.weight" for index in range(count) for part in parts]
+            if prefix + fused not in state and all(name in state for name in names):
+                rows = torch.cat([state.pop(name) for name in names])
+                state[prefix + fused] = torch.unflatten(rows, 0, (count, -1))
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     @property
     def description(self) -> str:

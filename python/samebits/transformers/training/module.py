@@ -14,7 +14,7 @@ class Trainable(Module):
     """
 
     fp8 = False
-    f32_vectors: frozenset[str] = frozenset()  # Those that a 16-bit model held in f32, which stay f32.
+    unrounded: frozenset[str] = frozenset()  # The vectors that a 16-bit model held in another dtype.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -28,7 +28,7 @@ class Trainable(Module):
     def vector(self, name: str) -> Tensor:
         """A parameter that is no matrix, rounded."""
         master: Tensor = getattr(self, name)
-        keeps = name in self.f32_vectors and self.model_dtype in HALF_TYPES
+        keeps = name in self.unrounded and self.model_dtype in HALF_TYPES
         return master if keeps else master.to(self.dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # A compiler may leave a rounding out.

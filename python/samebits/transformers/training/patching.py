@@ -70,7 +70,7 @@ def _change_class(module: nn.Module, kind: type[Module], dtype: torch.dtype) -> 
         module.model_dtype = dtype
         if dtype in HALF_TYPES:
             own = module.named_parameters(recurse=False)
-            module.f32_vectors = frozenset(name for name, held in own if held.dtype == torch.float32)
+            module.unrounded = frozenset(name for name, held in own if held.dtype != dtype)
 
 
 def _add_hooks(model: Any) -> None:

@@ -56,6 +56,7 @@ def new_classes(model: Any) -> dict[str, type[Module]]:
     """By the modules' names. It changes nothing."""
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"model must be a transformers PreTrainedModel, not {type(model).__name__}")
+    refuse_adapters(model)
     for path, module in model.named_modules():
         if cause := _why_no_gradient(module):
             raise _refusal(f"{path} {cause}")
@@ -70,9 +71,13 @@ def new_classes(model: Any) -> dict[str, type[Module]]:
     return {path: kind for path, kind in classes.items() if kind is not None}
 
 
+def refuse_adapters(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if "base_layer" in module._modules:  # As in each of PEFT's layers.
+            raise InvalidArgument(f"{path} has an unmerged adapter, which the engine does not run")
+
+
 def _why_no_gradient(module: nn.Module) -> str:
-    if hasattr(module, "base_layer"):  # As each of PEFT's layers has.
-        return "has an unmerged adapter, which the engine does not run"
     if isinstance(module, Module) and not isinstance(module, Trainable):
         if getattr(module, "format", "16-bit") != "16-bit":
             return f"holds {module.format} weights, which have no gradient"

@@ -129,7 +129,6 @@ class Sequences:
         return [total[:count] for total in totals[:per_token]] + totals[per_token:]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def prepare_trainable_inputs(
     decoder: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
