@@ -82,7 +82,7 @@ def test_a_model_that_would_compute_otherwise(options, cause, saved, tmp_path):
 
 def test_another_architecture(tmp_path):
     sizes = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=256)
-    with refused("gpt2"):
+    with refused("the model cannot be trained with the engine's bits"):
         make_trainer(transformers.AutoModelForCausalLM.from_config(sizes), tmp_path)
 
 
