@@ -13,7 +13,7 @@ namespace samebits {
 // The library defines these, and this file sees no OpTraits for them.
 extern template Plan plan(const SwiGlu&, const Launch&);
 extern template Plan run(const SwiGlu&, const Launch&);
-extern template std::vector<std::string_view> variants(const SwiGlu&);
+extern template std::vector<std::string_view> variants(const SwiGlu&, int);
 
 namespace {
 

@@ -12,6 +12,7 @@ from samebits.transformers.padding import Layout, OtherMask, make_layout
 from samebits.transformers.versions import CACHE
 
 NAME = "samebits"
+_NUMERICS = "_samebits_numerics"
 
 _HEAD_SIZES = (64, 128, 256)
 # What models hand to every attention function, though none has a use for it.
@@ -95,6 +96,12 @@ def refuse_unsupported(module: nn.Module, mask: object, dropout: float, options:
             raise InvalidArgument(f"samebits attention cannot honour {name}")
 
 
+def use_numerics(model: nn.Module, version: int) -> None:
+    """Of the ops that a patched model calls, only attention differs between versions."""
+    for module in filter(is_attention, model.modules()):
+        vars(module)[_NUMERICS] = version
+
+
 def _pages(cached: Tensor, layout: Layout) -> Tensor:
     """From [batch, heads, columns, size] to [pages, page size, heads, size], with the padding taken out."""
     return cached.transpose(1, 2)[layout.key_rows, layout.key_columns].contiguous()
@@ -127,6 +134,7 @@ def attend(
         layout.last_page_lengths,
         layout.longest,
         scale=None if scaling == size**-0.5 else scaling,
+        numerics=vars(module).get(_NUMERICS),
     )
     if layout.query_places is not None:
         out = out[layout.query_places]

@@ -13,6 +13,8 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeAttention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeAttention
 
+from samebits._native import NUMERICS_VERSION
+from samebits.engine.checks import whole_number
 from samebits.errors import InvalidArgument
 from samebits.transformers import attention, replacements, rope
 from samebits.transformers.attention import Attention
@@ -46,7 +48,9 @@ _NO_ARITHMETIC = (nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList)
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 
 
-def patch(model: PreTrainedModel, quant: str | None = None, trainable: bool = False) -> Report:
+def patch(
+    model: PreTrainedModel, quant: str | None = None, trainable: bool = False, numerics: int | None = None
+) -> Report:
     """Moves a bf16 or f16 model onto samebits, in place, and says which modules were moved.
 
     `quant="fp8"` also quantizes the matrices of its layers. A second call moves only what is new, and
@@ -54,13 +58,21 @@ def patch(model: PreTrainedModel, quant: str | None = None, trainable: bool = Fa
 
     With `trainable` the parameters stay as they are, may be f32, and get gradients. Each pass then rounds and
     quantizes them anew, and a model that cannot be exact is refused.
+
+    `numerics` is the numerics version: at first the newest, and then the last one that was given.
     """
+    if numerics is not None:
+        numerics = whole_number("numerics", numerics, 1, NUMERICS_VERSION)
     if trainable:
-        return patch_trainable(model, quant)
-    _check(model)
-    Formats.of(model.config, quant)  # A refusal must leave the model as it is.
-    make_own(model)
-    return patch_own(model, quant)
+        report = patch_trainable(model, quant)
+    else:
+        _check(model)
+        Formats.of(model.config, quant)  # A refusal must leave the model as it is.
+        make_own(model)
+        report = patch_own(model, quant)
+    if numerics is not None:
+        attention.use_numerics(model, numerics)
+    return report
 
 
 def patch_own(model: PreTrainedModel, quant: str | None) -> Report:

@@ -130,6 +130,30 @@ def test_exl3_pieces_are_added_in_order(device):
     assert torch.equal(in_pieces, apart)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attention_takes_a_numerics_version(compiled, device):
+    q, k, v = (normal(*shape, 2, 128).bfloat16().to(device) for shape in ([200], [1, 256], [1, 256]))
+    tables = [ints(each).to(device) for each in ([0, 200], [0, 1], [0], [200])]
+    slots, counts = ints([list(range(200))] * 200).to(device), ints(list(range(1, 201))).to(device)
+
+    def attend(numerics):
+        options = {"out_dtype": float32, "numerics": numerics}
+        sums = sb.sparse_partials(q, k, v, slots, counts, segments=2, numerics=numerics)
+        return (
+            sb.paged_attention(q, k, v, *tables, 200, **options),
+            sb.sparse_attention(q, k, v, slots, counts, **options),
+            sb.merge_partials(*sums, out_dtype=float32),
+        )
+
+    attend_here = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    old, new = attend_here(1), attend_here(None)
+    assert not torch.equal(old[0], new[0])
+    assert all(torch.equal(each, old[0]) for each in old)
+    assert all(torch.equal(each, attend(2)[0]) for each in new)
+    with pytest.raises(sb.InvalidArgument, match="no numerics version 3"):
+        attend(3)
+
+
 def test_host_functions():
     assert sb.exl3_unpack_signs(torch.tensor([5], dtype=torch.int16)).tolist() == [-1, 1, -1] + [1] * 13
     assert sb.exl3_input_exponent(torch.tensor([0.1, -0.2]).half()) == 2

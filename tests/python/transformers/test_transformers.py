@@ -84,6 +84,18 @@ def test_patching_a_loaded_model_equals_loading_and_the_engine(make, quant, save
     assert_same_bits(alone(load(folder, device, quant=quant)), expected)
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_an_older_numerics_version_has_the_engines_bits(trainable, saved, device):
+    folder, tokens = saved(llama), [position * 7 % 200 for position in range(100)]
+    model = load_unpatched(folder).to(device).requires_grad_(False)
+    samebits.transformers.patch(model, trainable=trainable, numerics=1)
+    samebits.transformers.patch(model, trainable=trainable)
+    assert_same_bits(alone(model, tokens), logits_of(folder, tokens, numerics=1))
+    assert (alone(model, tokens) != logits_of(folder, tokens)).any()
+    with pytest.raises(samebits.InvalidArgument, match="numerics must be at most"):
+        samebits.transformers.patch(model, trainable=trainable, numerics=99)
+
+
 @pytest.mark.parametrize("make", [seeded_llama, exl3_moe])
 def test_transformers_itself_loads_exl3(make, saved):
     model, info = load_unpatched(saved(make), output_loading_info=True)
