@@ -11,6 +11,7 @@ Session::Session(Device device) : device_(device), current_(device) { stream_ = 
 
 void Session::run(const Call& call, std::string_view variant) {
   Launch launch{.stream = stream(), .variant = variant, .max_sms = max_sms_};
+  launch.follows_small_kernel = max_sms_ > 0;  // So that some trials of each variant take the hint.
   if (const std::size_t bytes = call.plan(launch).workspace_bytes; bytes > 0)
     launch.workspace = workspace(bytes);
   call.run(launch);

@@ -30,6 +30,9 @@ struct Launch {
   // Schedule as if the GPU had only this many SMs. Zero means all of them.
   int max_sms = 0;
   int numerics = kNumericsVersion;  // From 1 to the newest.
+  // A hint that the kernel before is small, as between a model's products. A GEMM that loads its constant
+  // weights beside that one then stays out of its way.
+  bool follows_small_kernel = false;
 };
 
 struct Plan {

@@ -11,7 +11,8 @@ void Executor::execute(const AnyOp& any) {
   any.run(any.op, {.stream = stream_,
                    .workspace = {workspace_.as<std::byte>(), reserved_},
                    .variant = planned.variant,
-                   .numerics = numerics_});
+                   .numerics = numerics_,
+                   .follows_small_kernel = true});
   variants_.emplace(any.name, planned.variant);
 }
 

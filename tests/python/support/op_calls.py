@@ -152,7 +152,8 @@ def _recorded(case):
     with _Recorder() as seen:
         case.call(*case.arguments)
     options, tensors, written = {}, {}, []
-    for parameter, value in zip(seen.op._schema.arguments[:-1], seen.args, strict=False):
+    fields = [each for each in seen.op._schema.arguments if each.name not in ("variant", "numerics")]
+    for parameter, value in zip(fields, seen.args, strict=False):
         name = parameter.name
         items = {f"{name}[{i}]": item for i, item in enumerate(value)} if isinstance(value, list) else {}
         own = {key: item for key, item in (items or {name: value}).items() if torch.is_tensor(item)}

@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
 template <class Input, int MaxRows, int Columns, int KBlocks>
 void launch_tiles(const Problem& problem, const TileSchedule& schedule, const Launch& launch) {
   using Chosen = Tile<Input, MaxRows, Columns, KBlocks>;
-  const auto [params, blocks, shared_bytes] = plan_tiles(problem, schedule, usable_sms(launch));
+  const auto [params, blocks, shared_bytes] = plan_tiles(problem, schedule, launch);
   launch_kernel<tile_gemm<Chosen>>(
       {blocks, Chosen::kThreads, shared_bytes, static_cast<unsigned>(params.cluster)}, launch.stream, params);
 }

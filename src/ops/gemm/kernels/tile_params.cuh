@@ -91,7 +91,7 @@ struct TileLaunch {
   std::size_t shared_bytes;
 };
 
-TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms);
+TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, const Launch& launch);
 
 using ptx::Stage;
 using ptx::StageBarriers;

@@ -77,9 +77,9 @@ int plan_pipeline(Pipeline& p, const Problem& problem, const TileShape& shape, i
   return shared_bytes;
 }
 
-TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int sms) {
+TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, const Launch& launch) {
   const TileShape& shape = schedule.shape;
-  const Tiling tiling = tiling_of(problem, schedule, sms);
+  const Tiling tiling = tiling_of(problem, schedule, usable_sms(launch));
   const int weight_bytes = shape.columns * shape.k_blocks * kKBlockBytes;  // In one stage.
   TileParams p{{.tile_rows = tiling.tile_rows, .cluster = tiling.cluster.size(), .staged = tiling.staged}};
   p.out = problem.out;
@@ -97,14 +97,13 @@ TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, int 
 
   const std::int64_t steps = ceil_div(problem.k_blocks(), shape.k_blocks);
   const int all_steps = static_cast<int>(std::min<std::int64_t>(steps * tiling.waves, 1 << 30));
+  const bool gives_way = problem.constant_weights && launch.follows_small_kernel;
   // The norm of a decoding batch has blocks on every SM, which must not keep this kernel from starting.
-  const bool leaves_room =
-      problem.constant_weights && !schedule.half_ring && problem.a.rows > 16 && problem.a.rows <= 256;
+  const bool leaves_room = gives_way && !schedule.half_ring && problem.a.rows > 16 && problem.a.rows <= 256;
   const int budget = shared_budget(schedule.half_ring) - (leaves_room ? kNormSharedBytes : 0);
   const int shared_bytes = plan_pipeline(p, problem, shape, all_steps, budget);
   const auto blocks = static_cast<unsigned>(p.clusters * p.cluster);
-  if (problem.constant_weights && problem.a.rows <= 64)
-    p.pace = Pace::of(std::size_t{blocks} * weight_bytes / p.b.sharers);
+  if (gives_way && problem.a.rows <= 64) p.pace = Pace::of(std::size_t{blocks} * weight_bytes / p.b.sharers);
   // A neighbour that started early would spend its prefetch while this kernel still keeps DRAM busy.
   p.steps_before_next_kernel = schedule.half_ring ? std::max(0, all_steps - p.stages) : -1;
   p.prefetch_steps = !schedule.half_ring && problem.a.rows <= 16 ? kPrefetchBytes / weight_bytes : 0;

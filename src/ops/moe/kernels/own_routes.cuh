@@ -20,9 +20,11 @@ __device__ __forceinline__ OwnRoute own_route(const Call& call, const router::Ca
   if (routing.logits.data == nullptr) return {call.expert_of(token, slot), call.weight_of(token, slot)};
 
   const float* logits = routing.logits.row<const float>(token);
-  const router::Chosen own = routing.experts <= 8 * kWarpLanes
-                                 ? router::choose_by_softmax<8>(routing, logits + lane * 8, false, lane)
-                                 : router::choose_by_softmax<16>(routing, logits + lane * 16, false, lane);
+  OwnRoute own{};
+  const auto keep = [&](int expert, float weight) { own = {expert, weight}; };
+  routing.experts <= 8 * kWarpLanes
+      ? router::choose_by_softmax<8>(routing, logits + lane * 8, 0, lane, keep)
+      : router::choose_by_softmax<16>(routing, logits + lane * 16, 0, lane, keep);
   if (publishes && lane < routing.chosen) routing.slot(token, lane).store(own.expert, own.weight);
   const int choice = call.pieces.divide(slot);
   return {call.expert_in(__shfl_sync(kAllLanes, own.expert, choice), slot),

@@ -303,7 +303,8 @@ __device__ __forceinline__ void load_tiles(const TileParams& p, int first_task, 
       }
     }
   }
-  ptx::allow_next_kernel();
+  // After taller tiles, an early start costs the call about a microsecond.
+  if constexpr (Rows <= 32) ptx::allow_next_kernel();
 }
 
 template <int Rows, class Group, class Mainloop>
@@ -331,8 +332,10 @@ __device__ __forceinline__ void multiply_tiles(const TileParams& p, int first_ta
   }
 }
 
+// Two blocks' 18 warps put five on a scheduler, which leaves each the registers of two blocks of ten.
 template <int Rows, class Group, bool Shared>
-__global__ void __maxnreg__((kTilesPerSm<Rows, Group> == 2 ? 96 : 168))
+__global__ void __launch_bounds__((kTilesPerSm<Rows, Group> == 2 ? 10 * 32 : kTileThreads<kTallRows>),
+                                  (kTilesPerSm<Rows, Group>))
     tile_product(const __grid_constant__ TileLaunch<Shared> all) {
   using Mainloop = TileMainloop<Rows, Group>;
   static_assert(kMathWarps * kTileSize == kHadamardSize,

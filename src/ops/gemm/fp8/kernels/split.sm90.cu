@@ -284,7 +284,8 @@ void launch_split(const gemm::Problem& problem, int splits, const Launch& launch
       ptx::kWarpgroupThreads, static_cast<std::size_t>(p.layout.bytes), static_cast<unsigned>(splits)};
   const std::size_t resident = std::min<std::size_t>(grid.blocks.x * grid.blocks.y * grid.blocks.z,
                                                      usable_sms(launch) * (kMaxSharedBytes / p.layout.bytes));
-  p.pace = problem.constant_weights ? Pace::of(resident * kWeightKBlockBytes) : Pace{};
+  if (problem.constant_weights && launch.follows_small_kernel)
+    p.pace = Pace::of(resident * kWeightKBlockBytes);
   if (p.layout.tokens <= 8) return launch_kernel<split_gemm<8>>(grid, launch.stream, p);
   launch_kernel<split_gemm<kSplitTokens>>(grid, launch.stream, p);
 }

@@ -97,26 +97,21 @@ __device__ __forceinline__ Choice choose(const Call& call, const float* source, 
   return {expert, lane < call.chosen ? source[expert - lane * Count] : 0.0F};
 }
 
-struct Chosen {
-  int expert;
-  float weight;
-};
-
-// For a whole warp: lane j gets slot j. `source` is the lane's first logit.
-template <int Count, class Logit>
-__device__ __forceinline__ Chosen choose_by_softmax(const Call& call, const Logit* source, bool is_padding,
-                                                    int lane) {
+// For a whole warp: lane j calls take(expert, weight) if there is a slot j. `source` is its first logit.
+template <int Count, class Logit, class Take>
+__device__ __forceinline__ void choose_by_softmax(const Call& call, const Logit* source,
+                                                  std::uint8_t padding_flag, int lane, const Take& take) {
   const auto [expert, logit] = choose<Count>(call, source, lane);
   const bool has_slot = lane < call.chosen;
+  const bool is_padding = padding_flag != 0;
   const float largest = __shfl_sync(kAllLanes, logit, 0);
   const bool live = !is_padding && is_valid_row(largest);
-  const int id = live ? expert : is_padding ? -1 : lane;
   const float score = score_of(Scoring::softmax, logit, largest);
   const float chosen_sum = sum_of_lanes<Route::kMaxChosen>(has_slot ? score : 0.0F);
   // Idle lanes leave first, or their zeros would take the division's slow path.
-  if (!has_slot) return {};
+  if (!has_slot) return;
   const float weight = weight_of(call, score, chosen_sum, 1.0F);
-  return {id, live ? weight : 0.0F};
+  take(live ? expert : is_padding ? -1 : lane, live ? weight : 0.0F);
 }
 
 // The expert of that alone, for a row that is no padding.
@@ -140,8 +135,8 @@ __global__ void __launch_bounds__(kMaxSoftmaxWarps* kWarpLanes)
   if (row >= call.rows) return;
   ptx::wait_for_prior_kernels();
 
-  const Chosen own = choose_by_softmax<Count>(call, source, call.padding_flag(row) != 0, lane);
-  if (lane < call.chosen) slot.store(own.expert, own.weight);
+  choose_by_softmax<Count>(call, source, call.padding_flag(row), lane,
+                           [&](int expert, float weight) { slot.store(expert, weight); });
 }
 
 }  // namespace samebits::router
