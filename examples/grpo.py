@@ -1,4 +1,4 @@
-"""Teaches a small model to answer sums with the bare number, by GRPO on the rollouts' own bits.
+"""Teaches a small model to answer sums correctly and briefly, by GRPO on the rollouts' own bits.
 
 It fails unless the trainer's log-probabilities equal the rollouts' for every token of every step.
 """
