@@ -102,6 +102,11 @@ def use_numerics(model: nn.Module, version: int) -> None:
         vars(module)[_NUMERICS] = version
 
 
+def numerics_of(model: nn.Module) -> int | None:
+    """None stands for the newest."""
+    return next((vars(module).get(_NUMERICS) for module in model.modules() if is_attention(module)), None)
+
+
 def _pages(cached: Tensor, layout: Layout) -> Tensor:
     """From [batch, heads, columns, size] to [pages, page size, heads, size], with the padding taken out."""
     return cached.transpose(1, 2)[layout.key_rows, layout.key_columns].contiguous()

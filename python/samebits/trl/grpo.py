@@ -50,7 +50,12 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
             with naming("the reference model that beta needs"):
                 refusals.check_model(self.ref_model, self.accelerator.mixed_precision)
                 # As the policy, so that equal weights have no divergence, and sync_ref_model can mix them.
-                patch(self.ref_model.requires_grad_(False), quant, trainable=True)
+                patch(
+                    self.ref_model.requires_grad_(False),
+                    quant,
+                    trainable=True,
+                    numerics=self._rollouts.llm.numerics,
+                )
         self._batches_drawn: Counter[str] = Counter()
         self._last_logprobs = torch.empty(0)
 

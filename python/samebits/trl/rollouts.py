@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from samebits.engine.blank import blank_llm
 from samebits.engine.request import Request
 from samebits.engine.results import Generation
+from samebits.transformers.attention import numerics_of
 
 
 class Rollouts:
@@ -22,6 +23,7 @@ class Rollouts:
             dict(model.named_parameters()),
             device=str(model.device),
             quant=quant,
+            numerics=numerics_of(model),
         )
 
     @contextmanager

@@ -14,12 +14,13 @@ import transformers
 from trl.chat_template_utils import qwen3_chat_template
 
 import samebits
+import samebits.transformers
 from support.chat_models import save_chat_model
 from support.conversations import ChatCheckpoint
 from support.grpo import batches, logged, make_trainer
 from support.manual import ROOT
 from support.moe_checkpoints import qwen3_moe
-from support.patched_models import llama
+from support.patched_models import llama, load_unpatched
 from support.small_checkpoints import small_dense, small_hybrid
 
 GAP = "logprob_gap"
@@ -49,6 +50,15 @@ def test_two_steps_have_no_gap(make, quant, dtype, device, saved, tmp_path):
     assert trainer._rollouts.llm.info.fp8 == (quant == "fp8")
     assert len({len(answer) for batch in batches(trainer) for answer in batch}) > 1
     assert len(logged(trainer, "aux_loss")) == (2 if make is qwen3_moe else 0)
+
+
+def test_rollouts_take_the_models_numerics_version(saved, tmp_path):
+    model = load_unpatched(saved(llama))
+    samebits.transformers.patch(model, trainable=True, numerics=1)
+    trainer = make_trainer(model, tmp_path, beta=0.1)
+    trainer.train()
+    assert (trainer._rollouts.llm.numerics, logged(trainer, GAP)) == (1, [0, 0])
+    assert logged(trainer, "kl")[0] == 0
 
 
 def test_the_reward_rises(saved, tmp_path):
