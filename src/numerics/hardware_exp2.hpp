@@ -17,10 +17,12 @@ inline constexpr int kFractionBits = 23;
 inline constexpr int kStepBits = 12;
 inline constexpr int kSteps = 1 << kStepBits;
 
+// NOLINTBEGIN(bugprone-dynamic-static-initializers): they are defined as constexpr.
 // The first fraction of each step, and two that no fraction reaches.
 extern const std::array<std::int32_t, kSteps + 2> kFirstFractions;
 // The step at the start of each of kSteps equal spans of fractions. At most two more begin within one.
 extern const std::array<std::int32_t, kSteps> kFirstSteps;
+// NOLINTEND(bugprone-dynamic-static-initializers)
 
 }  // namespace exp2_model
 

@@ -175,8 +175,8 @@ Spec fused_attention_spec() {
   const Case gated = case_of(cases, "chunk_h6_kv2_d64_f16", {.gates = true});
   // New tokens at either end of a tile and of a segment, across both, in several bundles, and past the table.
   const std::vector<Request> edges{{1, 1}, {1, 64}, {1, 65}, {1, 129}, {3, 130}, {0, 20}, {9, 258}, {1, 700}};
-  std::vector<Request> many;
-  for (int i = 0; i < 40; ++i) many.push_back({1, 30 + 11 * i});
+  std::vector<Request> many(40);
+  for (int i = 0; i < std::ssize(many); ++i) many[i] = {1, 30 + 11 * i};
   const Case normed = new_tokens_case("h8_kv2_d128", edges, DType::bf16, {8, 2, 128}, {1024, 128, 1e6},
                                       DType::bf16, {.quantizes = true});
   return as_attention(

@@ -162,7 +162,7 @@ struct Schedule {
   Divisor page_size;
   Divisor kv_heads;
   bool split;
-  ptx::Eviction eviction;
+  ptx::Eviction eviction = ptx::Eviction::normal;
   Divisor pieces;
   Partials partials;
   int stages = 0;
