@@ -15,7 +15,9 @@ def test_the_schemas_are_those_recorded():
     ops = [getattr(torch.ops.samebits, name.removeprefix("samebits::")).default for name in names]
     _, *recorded = Path(__file__).with_name("schemas.txt").read_text().splitlines()
     # PyTorch prints "Tensor!" with a name that it makes up for the memory.
-    assert {re.sub(r"\([$\w]+![^)]*\)", "!", str(op._schema)) for op in ops} == set(recorded)
+    schemas = {re.sub(r"\([$\w]+![^)]*\)", "!", str(op._schema)) for op in ops}
+    # A saved call leaves out this last argument, which has a default.
+    assert {each.replace(", int? numerics=None)", ")") for each in schemas} == set(recorded)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """GRPO on tiny models. As a program, it is one of several processes: grpo.py MODEL OUT"""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -65,3 +66,4 @@ if __name__ == "__main__":
     result["weights"] = torch.cat([each.flatten()[:8] for each in trainer.model.parameters()]).tolist()
     (out / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
     trainer.accelerator.end_training()
+    os._exit(0)  # One of Gloo's threads may wake as Python shuts down, which aborts the process.

@@ -43,6 +43,7 @@ def weights(model):
 def test_two_steps_have_no_gap(make, quant, dtype, device, saved, tmp_path):
     options = {"temperature": 0.7, "model_init_kwargs": {"dtype": dtype}, "learning_rate": 1e-2}
     trainer = make_trainer(saved(make), tmp_path, device, given={"quant": quant}, **options)
+    trainer.eos_token_ids += range(1, 256, 4)  # So that even the first step's four answers differ in length.
     before = weights(trainer.model)
     trainer.train()
     assert logged(trainer, GAP) == [0, 0]
