@@ -17,12 +17,25 @@ inline constexpr int kFractionBits = 23;
 inline constexpr int kStepBits = 12;
 inline constexpr int kSteps = 1 << kStepBits;
 
-// NOLINTBEGIN(bugprone-dynamic-static-initializers): they are defined as constexpr.
-// The first fraction of each step, and two that no fraction reaches.
-extern const std::array<std::int32_t, kSteps + 2> kFirstFractions;
-// The step at the start of each of kSteps equal spans of fractions. At most two more begin within one.
-extern const std::array<std::int32_t, kSteps> kFirstSteps;
-// NOLINTEND(bugprone-dynamic-static-initializers)
+// Fractions are cut into kSteps equal spans, each of which meets at most one exact mantissa.
+inline constexpr int kSpanBits = kFractionBits - kStepBits;
+
+// One word, so that a vector of them is one gather.
+struct Span {
+  std::uint32_t bits;
+
+  // From the span's start: where the even `step` begins, and how many of the span's fractions it has.
+  static constexpr Span of(int step, int offset, int fractions) {
+    return {static_cast<std::uint32_t>(step << 16 | offset << 2 | fractions)};
+  }
+  [[nodiscard]] int step_at(int offset) const {
+    const int past = offset - static_cast<int>(bits >> 2 & 0x3FFF);
+    return static_cast<int>(bits >> 16) + (past >> 31) + (past >= static_cast<int>(bits & 3) ? 1 : 0);
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-dynamic-static-initializers): it is defined as constexpr.
+extern const std::array<Span, kSteps> kSpans;
 
 }  // namespace exp2_model
 
@@ -35,17 +48,20 @@ SAMEBITS_HD float hardware_exp2(float x) {
 #else
   using namespace exp2_model;
   constexpr std::int32_t kFractions = (1 << kFractionBits) - 1;
-  const bool in_range = x >= -126.0F && x < 128.0F;
-  const auto magnitude = static_cast<std::int32_t>((in_range ? std::fabs(x) : 0.0F) * 0x1p23F);
-  // The hardware negates a fraction by flipping its bits.
-  const std::int32_t fixed = x >= 0 ? magnitude : (magnitude & kFractions) == 0 ? -magnitude : ~magnitude;
+  // In integers and masks, so that loops over it are vectorised.
+  const auto size = static_cast<std::int32_t>(bits_of(x) & 0x7FFFFFFF);
+  const std::int32_t negative = static_cast<std::int32_t>(bits_of(x)) >> 31;
+  const auto limit = static_cast<std::int32_t>(negative != 0 ? bits_of(126.0F) + 1 : bits_of(128.0F));
+  const std::int32_t in_range = (size - limit) >> 31;
+  const auto magnitude = static_cast<std::int32_t>(float_from_bits(size & in_range) * 0x1p23F);
+  // The hardware negates a fraction by flipping its bits, unless it is zero.
+  const std::int32_t fixed = (magnitude ^ negative) + ((magnitude & kFractions) == 0 ? -negative : 0);
   const std::int32_t fraction = fixed & kFractions;
-  const std::int32_t first = kFirstSteps[fraction >> (kFractionBits - kStepBits)];
-  const std::int32_t step = first + (fraction >= kFirstFractions[first + 1] ? 1 : 0) +
-                            (fraction >= kFirstFractions[first + 2] ? 1 : 0);
-  const float power =
-      float_from_bits(bits_of(1.0F) + (fixed - fraction) + (step << (kFractionBits - kStepBits)));
-  return in_range ? power : x < 0 ? 0.0F : x * INFINITY;
+  const int step = Span{kSpans[fraction >> kSpanBits].bits}.step_at(fraction & ((1 << kSpanBits) - 1));
+  const std::uint32_t power = bits_of(1.0F) + (fixed - fraction) + (step << kSpanBits);
+  const std::uint32_t beyond =
+      size > static_cast<std::int32_t>(bits_of(INFINITY)) ? kNanF32 : bits_of(INFINITY) & ~negative;
+  return float_from_bits((power & in_range) | (beyond & ~in_range));
 #endif
 }
 

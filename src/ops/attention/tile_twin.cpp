@@ -11,7 +11,7 @@ namespace samebits::attention {
 namespace {
 
 template <class Weigh, class Half>
-SAMEBITS_CPU_CLONES void weigh(const Weigh weigher, const float* scores, int keys, Half* weights) {
+SAMEBITS_CPU_CLONES void weigh(const Weigh weigher, const float* scores, int keys, Half* __restrict weights) {
   for (int key = 0; key < keys; ++key) weights[key] = narrow<Half>(weigher(scores[key]));
 }
 
