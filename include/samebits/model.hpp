@@ -55,7 +55,7 @@ struct ModelInfo {
   std::int64_t experts_per_token = 0;
   std::int64_t indexed_layers = 0;    // Those with sparse attention.
   std::int64_t blocks_per_token = 0;  // The most that each of them chooses.
-  bool recurrent = false;             // A sequence has state beside its pages, so prefixes are not reused.
+  bool recurrent = false;             // A sequence has state beside its pages.
   bool layers_in_files = false;       // Each is read for each pass: see LoadOptions::copy_weights.
   std::string config;                 // What config.json means, as JSON: see docs/models.md.
 };
