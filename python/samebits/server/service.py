@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from samebits.engine.llm import LLM
 from samebits.errors import InvalidArgument
@@ -61,8 +61,9 @@ class Exchange(Response):
         service, status = self._service, int(HTTPStatus.OK)
         try:
             with service.admission.share() as share:
-                content = await service.admission.read(share, Request(scope, receive))
-                await _unless_disconnected(self._answer(content, share, send), receive)
+                request = Request(scope, receive)
+                content = await service.admission.read(share, request)
+                await _unless_disconnected(self._answer(content, share, _checked(send, request)), receive)
         except ClientDisconnect:
             status = _DISCONNECTED
         except Exception as error:
@@ -118,6 +119,19 @@ async def _send_whole(content: bytes, send: Send) -> None:
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
     await send({"type": "http.response.start", "status": HTTPStatus.OK.value, "headers": headers})
     await send({"type": "http.response.body", "body": content})
+
+
+def _checked(send: Send, request: Request) -> Send:
+    """Sending to a client that has left raises nothing, and after the last piece it is too late to ask."""
+
+    async def checked_send(message: Message) -> None:
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            await send({"type": "http.response.body", "more_body": True})  # Waits for the earlier pieces.
+            if await request.is_disconnected():
+                raise ClientDisconnect
+        await send(message)
+
+    return checked_send
 
 
 async def _unless_disconnected(work: Awaitable[None], receive: Receive) -> None:

@@ -98,6 +98,16 @@ def test_a_client_that_never_reads_on_is_dropped(folder):
         assert client.metrics()["queued_choices"] == 0
 
 
+def test_a_client_that_leaves_a_finished_answer_unread_counts_as_disconnected(folder):
+    with served(folder) as client:
+        with client.send_without_reading(COMPLETIONS, HUGE):
+            wait_for(client, "generated_tokens_total", 32 * 400)
+        wait_for(client, "queued_choices", 0)
+        assert [name for name in client.metrics() if name.startswith("requests_total")] == [
+            "requests_total 499"
+        ]
+
+
 def test_a_slow_step_or_a_slow_reader_is_not_taken_for_a_dead_client(folder, monkeypatch):
     gate, body = Gate(monkeypatch), HUGE | {"stream": False}
     with served(folder, client_timeout=1) as client, client.send_without_reading(COMPLETIONS, body) as slow:
