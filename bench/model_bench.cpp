@@ -62,7 +62,8 @@ void require_finite(const Completion& completion) {
 // One case on an engine of its own, with default options. A failed check throws.
 class Trial {
  public:
-  Trial(const Model& model, const ModelCase& which) : model_(model), case_(which), engine_(model) {
+  Trial(const Model& model, const ModelCase& which)
+      : model_(model), case_(which), engine_(model, {.chunk = which.chunk}) {
     std::mt19937 random(0);
     for (Request& request : batch_) {
       request = {.prompt = std::vector<Token>(timed_prompt()), .max_tokens = max_tokens()};
@@ -184,6 +185,7 @@ const Model& ModelBench::model_for(const RandomModel& wanted) {
   model_.reset();
   const RandomCheckpoint& checkpoint = checkpoint_.emplace(wanted.config, wanted.format, 0, options_.device);
   model_name_ = wanted.name;
+  options_.cache = wanted.cache;
   weight_bytes_ = checkpoint.device_bytes();
   return model_.emplace(model_of(wanted.config, checkpoint.tensors(), options_));
 }

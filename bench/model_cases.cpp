@@ -57,6 +57,8 @@ ModelShape qwen3_5_35b_a3b() {
 
 const char* family_of(const ModelCase& which) {
   const ModelShape& config = which.model.config;
+  if (config.is_latent())
+    return which.phase == ModelCase::Phase::decode ? "model_latent" : "model_latent_prefill";
   if (!config.is_hybrid()) return config.mixture.experts > 0 ? "model_moe" : "model_dense";
   return which.phase == ModelCase::Phase::decode ? "model_hybrid" : "model_hybrid_prefill";
 }
@@ -74,6 +76,23 @@ ModelShape flash_next(std::int64_t layers) {
   config.hyper_rank = 320;
   config.ngrams = {.layers = {1}, .width = 2560};
   return config;
+}
+
+RandomModel glm_5_cut() {
+  ModelShape config{
+      .architecture = "glm_moe_dsa",
+      .layers = 8,
+      .vocabulary = 154880,
+      .hidden = 6144,
+      .intermediate = 12288,
+      .heads = 64,
+      .head_size = 256,
+      .rope = {.positions = 202752, .theta = 1e6},
+      .mixture = {.experts = 256, .experts_per_token = 8, .intermediate = 2048, .dense_layers = {0, 1, 2}},
+      .latent = {.query_rank = 2048, .plain_size = 192, .index_heads = 32}};
+  config.options["hybrid_tr3_tail"]["format"] = "exl3-trellis";
+  config.options["quantization_config"] = {{"quant_method", "fp8"}, {"weight_block_size", {128, 128}}};
+  return {"glm_5_8_layers_exl3_experts_nvfp4", config, WeightFormat::exl3_and_fp8, CacheFormat::nvfp4};
 }
 
 Case case_of(const ModelCase& which) {
@@ -111,6 +130,10 @@ std::vector<Case> model_cases() {
   cases.push_back(case_of({large, decode, 1, 8192, 3282.71}));
   cases.push_back(case_of({large, prefill, 1, 32768, 517897.41}));
   cases.push_back(case_of({large, decode, 1, 262144, 3344.82}));
+
+  cases.push_back(case_of({glm_5_cut(), decode, 1, 8192, 1550}));
+  cases.push_back(case_of({glm_5_cut(), decode, 1, 131072, 1630}));
+  cases.push_back(case_of({glm_5_cut(), prefill, 1, 65536, 803000, 3072}));
   return cases;
 }
 

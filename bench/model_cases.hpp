@@ -14,10 +14,14 @@ struct RandomModel {
   std::string name;
   ModelShape config;
   WeightFormat format;
+  CacheFormat cache = CacheFormat::sixteen_bit;
 };
 
 // Qwen3.8-Flash-Next, or its first layers.
 ModelShape flash_next(std::int64_t layers = 48);
+
+// GLM-5's first 8 layers, with mixed EXL3 experts, the rest in FP8, and an NVFP4 cache.
+RandomModel glm_5_cut();
 
 struct ModelCase {
   enum class Phase : std::uint8_t { decode, prefill };
@@ -26,7 +30,8 @@ struct ModelCase {
   Phase phase;
   std::int64_t streams;
   std::int64_t context;
-  double limit_us;  // On an H100.
+  double limit_us;         // On an H100.
+  std::int64_t chunk = 0;  // Zero is the default.
 
   // Of one step.
   [[nodiscard]] std::int64_t tokens() const { return phase == Phase::decode ? streams : streams * context; }

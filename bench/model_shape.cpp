@@ -5,18 +5,29 @@
 namespace samebits::bench {
 
 Json ModelShape::config() const {
-  Json config{
-      {"model_type", architecture},
-      {"num_hidden_layers", layers},
-      {"vocab_size", vocabulary},
-      {"hidden_size", hidden},
-      {"intermediate_size", intermediate},
-      {"num_attention_heads", heads},
-      {"num_key_value_heads", kv_heads},
-      {"head_dim", head_size},
-      {"max_position_embeddings", rope.positions},
-      {"rope_theta", rope.theta},
-      {"partial_rotary_factor", static_cast<double>(rope.rotary_size) / static_cast<double>(head_size)}};
+  Json config{{"model_type", architecture},
+              {"num_hidden_layers", layers},
+              {"vocab_size", vocabulary},
+              {"hidden_size", hidden},
+              {"intermediate_size", intermediate},
+              {"num_attention_heads", heads},
+              {"num_key_value_heads", kv_heads},
+              {"head_dim", head_size},
+              {"max_position_embeddings", rope.positions},
+              {"rope_theta", rope.theta}};
+  if (is_latent()) {
+    config.update({{"q_lora_rank", latent.query_rank},
+                   {"qk_nope_head_dim", latent.plain_size},
+                   {"v_head_dim", head_size},
+                   {"index_n_heads", latent.index_heads},
+                   {"first_k_dense_replace", mixture.dense_layers.size()},
+                   {"n_routed_experts", mixture.experts},
+                   {"num_experts_per_tok", mixture.experts_per_token},
+                   {"moe_intermediate_size", mixture.intermediate}});
+    config.update(options);
+    return config;
+  }
+  config["partial_rotary_factor"] = static_cast<double>(rope.rotary_size) / static_cast<double>(head_size);
   if (mixture.experts > 0) {
     config.update({{"num_experts", mixture.experts},
                    {"num_experts_per_tok", mixture.experts_per_token},

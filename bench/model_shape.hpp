@@ -1,4 +1,4 @@
-// The sizes of a Qwen model, from which both its config and its random tensors are made.
+// The sizes of a Qwen or GLM-5 model, from which both its config and its random tensors are made.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +36,12 @@ struct ModelShape {
     std::int64_t width = 0;
   };
 
+  struct Latent {
+    std::int64_t query_rank = 0;  // Zero without latent attention. Its values have `head_size`.
+    std::int64_t plain_size = 0;
+    std::int64_t index_heads = 0;
+  };
+
   std::string architecture;
   std::int64_t layers = 0;
   std::int64_t vocabulary = 0;
@@ -51,8 +57,10 @@ struct ModelShape {
   std::int64_t indexer_blocks = 0;
   std::int64_t hyper_rank = 0;
   Ngrams ngrams;
+  Latent latent;
   Json options = Json::object();  // Any others of config.json.
 
+  [[nodiscard]] bool is_latent() const { return latent.query_rank > 0; }
   [[nodiscard]] bool is_hybrid() const { return !delta_net.layers.empty(); }
   [[nodiscard]] std::int64_t sparse_layers() const {
     return mixture.experts > 0 ? layers - std::ssize(mixture.dense_layers) : 0;

@@ -19,6 +19,8 @@
 #include "ops/gemm/exl3/trellis.hpp"
 #include "samebits/hyper_connections.hpp"
 #include "samebits/indexer.hpp"
+#include "samebits/latent_attention.hpp"
+#include "samebits/token_indexer.hpp"
 
 #if SAMEBITS_HAS_CUDA
 #include "core/cuda_check.hpp"
@@ -85,7 +87,24 @@ class Inventory {
     config_.mixture.is_sparse(index) ? mixture(prefix + "mlp.") : mlp(prefix + "mlp.", config_.intermediate);
   }
 
+  void latent_attention(const std::string& prefix) {
+    const auto [rank, plain_size, index_heads] = config_.latent;
+    matrix(prefix + "q_a_proj", rank, config_.hidden, 1);
+    norm(prefix + "q_a_layernorm", rank);
+    matrix(prefix + "q_b_proj", config_.heads * (plain_size + kLatentRotarySize), rank, 1);
+    matrix(prefix + "kv_a_proj_with_mqa", kLatentRowSize, config_.hidden, 1);
+    norm(prefix + "kv_a_layernorm", kLatentSize);
+    matrix(prefix + "kv_b_proj", config_.heads * (plain_size + config_.head_size), kLatentSize, 1);
+    matrix(prefix + "o_proj", config_.hidden, config_.heads * config_.head_size, kResidualGain);
+    matrix(prefix + "indexer.wq_b", index_heads * kTokenKeySize, rank, 1);
+    matrix(prefix + "indexer.wk", kTokenKeySize, config_.hidden, 1);
+    plain(prefix + "indexer.weights_proj", index_heads, config_.hidden);
+    norm(prefix + "indexer.k_norm", kTokenKeySize);
+    add(prefix + "indexer.k_norm.bias", {kTokenKeySize}, kNormDeviation);
+  }
+
   void attention(const std::string& prefix) {
+    if (config_.is_latent()) return latent_attention(prefix);
     const std::int64_t q_size = config_.heads * config_.head_size;
     norm(prefix + "q_norm", config_.head_size);
     norm(prefix + "k_norm", config_.head_size);
@@ -146,17 +165,22 @@ class Inventory {
     const ModelShape::Mixture& mixture = config_.mixture;
     plain(prefix + "gate", mixture.experts, config_.hidden);
     for (std::int64_t expert = 0; expert < mixture.experts; ++expert) {
-      mlp(fmt::format("{}experts.{}.", prefix, expert), mixture.intermediate, true);
+      const int bits = kExl3ExpertsBits + (format_ == WeightFormat::exl3_and_fp8 && expert % 2 == 1 ? 1 : 0);
+      mlp(fmt::format("{}experts.{}.", prefix, expert), mixture.intermediate, bits);
+    }
+    if (config_.is_latent()) {
+      add(prefix + "gate.e_score_correction_bias", {mixture.experts}, 1e-4F);
+      return mlp(prefix + "shared_experts.", mixture.intermediate);
     }
     if (mixture.shared_intermediate == 0) return;
     mlp(prefix + "shared_expert.", mixture.shared_intermediate);
     plain(prefix + "shared_expert_gate", 1, config_.hidden);
   }
 
-  void mlp(const std::string& prefix, std::int64_t width, bool is_routed = false) {
-    matrix(prefix + "gate_proj", width, config_.hidden, 1, is_routed);
-    matrix(prefix + "up_proj", width, config_.hidden, 1, is_routed);
-    matrix(prefix + "down_proj", config_.hidden, width, kResidualGain, is_routed);
+  void mlp(const std::string& prefix, std::int64_t width, int routed_bits = 0) {
+    matrix(prefix + "gate_proj", width, config_.hidden, 1, routed_bits);
+    matrix(prefix + "up_proj", width, config_.hidden, 1, routed_bits);
+    matrix(prefix + "down_proj", config_.hidden, width, kResidualGain, routed_bits);
   }
 
   [[nodiscard]] bool has_streams() const { return config_.hyper_rank > 0; }
@@ -175,11 +199,11 @@ class Inventory {
   }
 
   // In a quantized model, its outputs are `gain` times as large as its inputs.
-  void matrix(const std::string& module, std::int64_t n, std::int64_t k, float gain, bool is_routed = false) {
+  void matrix(const std::string& module, std::int64_t n, std::int64_t k, float gain, int routed_bits = 0) {
     if (format_ == WeightFormat::bf16) return plain(module, n, k);
     if (format_ == WeightFormat::exl3) return exl3(module, n, k, gain, kExl3Bits);
+    if (format_ != WeightFormat::fp8 && routed_bits > 0) return exl3(module, n, k, gain, routed_bits);
     if (format_ == WeightFormat::exl3_experts) {
-      if (is_routed) return exl3(module, n, k, gain, kExl3ExpertsBits);
       return add(module + ".weight", {n, k}, gain / std::sqrt(static_cast<float>(k)));
     }
     const float scale = gain / kFp8Deviation / std::sqrt(static_cast<float>(k));

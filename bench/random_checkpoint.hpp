@@ -1,4 +1,4 @@
-// A Qwen model's tensors, made up in memory. They overlap in a few pools, so even a large model takes little
+// A model's tensors, made up in memory. They overlap in a few pools, so even a large model takes little
 // time and room.
 #pragma once
 
@@ -20,6 +20,7 @@ enum class WeightFormat : std::uint8_t {
   fp8,
   exl3,
   exl3_experts,  // Only the routed experts are quantized.
+  exl3_and_fp8,  // The routed experts have 3 and 4 bits in turn, and the rest is FP8.
 };
 
 inline constexpr int kExl3Bits = 4;

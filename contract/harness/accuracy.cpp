@@ -64,11 +64,12 @@ void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Pi
     const auto piece = std::ranges::find_if(results, [&](const Piece& result) {
       return shape.operands[result.operand].name == expected.operand;
     });
-    if (piece == results.end() || piece->values.view().elements() != std::ssize(expected.exact)) {
+    std::vector<double> got;
+    if (piece != results.end()) got = expected.read ? expected.read(piece->values) : values_of(piece->values);
+    if (piece == results.end() || got.size() != expected.exact.size()) {
       refuse("the reference's {} matches no whole written operand", expected.operand);
     }
     const DType dtype = piece->values.view().dtype;
-    const std::vector<double> got = values_of(piece->values);
     const auto [bounds, index] = worst_error(got, expected, dtype);
     summary.worst_error = std::max(summary.worst_error, bounds);
     report.note(Gate::accuracy, subject,

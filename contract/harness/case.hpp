@@ -79,6 +79,7 @@ struct Expectation {
   std::vector<double> exact;
   std::vector<double> bound;       // Empty: zero.
   std::vector<double> in_16_bits;  // If given, what a sum kept in f16 gives. It must miss the bound widely.
+  std::function<std::vector<double>(const TensorView&)> read;  // If its bytes stand for other values.
 };
 
 // Indices [first, first + count) of axis 0 or 1 of an operand.

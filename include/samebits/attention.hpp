@@ -6,6 +6,10 @@
 // 16, head_size is 64, 128 or 256, and there are fewer than 2^31 slots (pages x page_size). Unused slots may
 // hold anything.
 //
+// An FP8 cache is u8, with head_size + 8 bytes on its last axis and heads on 8-byte boundaries. A write
+// quantizes each head by itself, and attention widens it to the dtype of q: see docs/orders/cache-formats.md.
+// Where a tensor must have the dtype of the caches, it may then be bf16 or f16.
+//
 // In every 16- or 32-bit float view here, the last axis is contiguous and each head starts on a 16-byte
 // boundary. The other strides are free, so q, k and v may be column ranges of one fused buffer.
 #pragma once
@@ -18,6 +22,15 @@
 #include "samebits/tensor.hpp"
 
 namespace samebits {
+
+// How a model keeps its keys and values.
+enum class CacheFormat : std::uint8_t {
+  sixteen_bit,
+  fp8,
+  nvfp4,  // For latent attention alone.
+};
+
+inline constexpr int kFp8HeadTailBytes = 8;
 
 // Copies row i of k and v to slot slots[i] = page * page_size + offset. A slot outside the cache, such as -1,
 // marks a padding row, which writes nothing. The other slots of one call must be distinct.

@@ -22,4 +22,14 @@ struct DenseGemm {
   bool constant_weights = false;   // As in Fp8Gemm.
 };
 
+// out[:, h] = a[:, h] b[h]^T for each head h, with the bits of DenseGemm. N and K are multiples of 8, and
+// every row of the three starts on a 16-byte boundary. Their other strides are free.
+struct HeadGemm {
+  static constexpr std::string_view kName = "head_gemm";
+
+  TensorView a;    // [rows, heads, K] bf16 or f16
+  TensorView b;    // [heads, N, K], the dtype of a
+  TensorView out;  // [rows, heads, N] f32 or the dtype of a, written
+};
+
 }  // namespace samebits

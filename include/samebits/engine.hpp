@@ -139,8 +139,8 @@ struct EngineOptions {
   // Queues steps early, pads decoding steps to a few shapes, and on a GPU replays a graph for each. By
   // default, on a GPU only.
   std::optional<bool> graphs;
-  // How many tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the
-  // same device, or else by looking up the request's own n-grams.
+  // The most tokens to guess for a request in each step, up to 16: with `draft_model`, which must be on the
+  // same device, or with `draft_head`, or else by looking up the request's own n-grams.
   std::int64_t draft_tokens = 0;
   std::optional<Model> draft_model;
   // These two are for checking the promise.
@@ -149,6 +149,11 @@ struct EngineOptions {
   // Called before each op, so that a long step can be abandoned.
   std::function<void()> poll;
   int numerics = kNumericsVersion;
+
+  bool draft_head = false;  // The model must have been loaded with it.
+  // Guesses only as many of draft_tokens as should pay on an H100, for the batch and for how often each
+  // request's guesses were right.
+  bool adapt_drafts = false;
 };
 
 struct EngineStats {

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "samebits/attention.hpp"
 #include "samebits/device.hpp"
 #include "samebits/tensor.hpp"
 
@@ -40,12 +41,14 @@ struct LoadOptions {
   std::optional<bool> copy_weights;
   PlantedFault fault = PlantedFault::none;
   std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
+  CacheFormat cache = CacheFormat::sixteen_bit;  // Like `quant`, it changes the bits.
+  bool draft_head = false;  // Loads the checkpoint's own (MTP), for EngineOptions::draft_head.
 };
 
 struct ModelInfo {
   std::string architecture;
   Device device;
-  DType dtype = DType::bf16;  // Of activations and the cache.
+  DType dtype = DType::bf16;  // Of activations, and of a cache of 16 bits.
   bool fp8 = false;           // Some weights are block FP8.
   bool exl3 = false;          // The checkpoint is EXL3.
   std::int64_t vocabulary = 0;
@@ -53,11 +56,12 @@ struct ModelInfo {
   std::int64_t layers = 0;
   std::int64_t sparse_layers = 0;  // Those with experts.
   std::int64_t experts_per_token = 0;
-  std::int64_t indexed_layers = 0;    // Those with sparse attention.
-  std::int64_t blocks_per_token = 0;  // The most that each of them chooses.
-  bool recurrent = false;             // A sequence has state beside its pages.
-  bool layers_in_files = false;       // Each is read for each pass: see LoadOptions::copy_weights.
-  std::string config;                 // What config.json means, as JSON: see docs/models.md.
+  std::int64_t indexed_layers = 0;  // Those with an indexer.
+  std::int64_t blocks_per_token =
+      0;                   // The most that each of them chooses. In latent attention a block is a token.
+  bool recurrent = false;  // A sequence has state beside its pages.
+  bool layers_in_files = false;  // Each is read for each pass: see LoadOptions::copy_weights.
+  std::string config;            // What config.json means, as JSON: see docs/models.md.
 };
 
 class LoadedModel;

@@ -18,11 +18,21 @@ struct Llama3Scaling {
   std::int64_t original_positions = 8192;  // original_max_position_embeddings
 };
 
+// The "yarn" rope_type of a transformers config.
+struct YarnScaling {
+  double factor = 1;
+  std::int64_t original_positions = 0;  // original_max_position_embeddings
+  double beta_fast = 32;
+  double beta_slow = 1;
+  double attention_factor = 0;  // It multiplies the table. Zero means 1 + 0.1 ln(factor).
+};
+
 struct RopeConfig {
   std::int64_t positions = 0;    // At most 2^24.
   std::int64_t rotary_size = 0;  // Even.
   double theta = 10000;
   std::optional<Llama3Scaling> llama3;
+  std::optional<YarnScaling> yarn;  // Not with llama3.
 };
 
 // An f32 [positions, rotary_size] tensor on the CPU: each row is its cosines, then its sines. A row's bits

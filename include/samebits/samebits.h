@@ -261,6 +261,12 @@ enum {
   SAMEBITS_KIND_GREEDY_CHOICE = 142,
   SAMEBITS_KIND_SAMPLE = 143,
   SAMEBITS_KIND_MOE_COMBINE = 144,
+  SAMEBITS_KIND_HEAD_GEMM = 145,
+  SAMEBITS_KIND_LATENT_CACHE_WRITE = 146,
+  SAMEBITS_KIND_LATENT_ATTENTION = 147,
+  SAMEBITS_KIND_TOKEN_KEY_WRITE = 148,
+  SAMEBITS_KIND_TOKEN_SCORES = 149,
+  SAMEBITS_KIND_TOKEN_SELECT = 150,
 };
 
 // ---- activation.hpp ---------------------------------------------------------------------------------------
@@ -301,6 +307,10 @@ samebits_status samebits_swiglu(
 // strides are free, so they may be separate, or interleaved by page or by token. page_size is a multiple of
 // 16, head_size is 64, 128 or 256, and there are fewer than 2^31 slots (pages x page_size). Unused slots may
 // hold anything.
+//
+// An FP8 cache is u8, with head_size + 8 bytes on its last axis and heads on 8-byte boundaries. A write
+// quantizes each head by itself, and attention widens it to the dtype of q: see docs/orders/cache-formats.md.
+// Where a tensor must have the dtype of the caches, it may then be bf16 or f16.
 //
 // In every 16- or 32-bit float view here, the last axis is contiguous and each head starts on a 16-byte
 // boundary. The other strides are free, so q, k and v may be column ranges of one fused buffer.
@@ -468,6 +478,17 @@ typedef struct samebits_dense_gemm_args {
 } samebits_dense_gemm_args;
 samebits_status samebits_dense_gemm(
     const samebits_dense_gemm_args* op, const samebits_launch* launch, samebits_plan* ran);
+
+// out[:, h] = a[:, h] b[h]^T for each head h, with the bits of dense_gemm. N and K are multiples of 8, and
+// every row of the three starts on a 16-byte boundary. Their other strides are free.
+typedef struct samebits_head_gemm_args {
+  samebits_header header;
+  samebits_tensor a;    // [rows, heads, K] bf16 or f16
+  samebits_tensor b;    // [heads, N, K], the dtype of a
+  samebits_tensor out;  // [rows, heads, N] f32 or the dtype of a, written
+} samebits_head_gemm_args;
+samebits_status samebits_head_gemm(
+    const samebits_head_gemm_args* op, const samebits_launch* launch, samebits_plan* ran);
 
 // ---- embedding.hpp ----------------------------------------------------------------------------------------
 
@@ -840,6 +861,101 @@ typedef struct samebits_index_select_args {
 samebits_status samebits_index_select(
     const samebits_index_select_args* op, const samebits_launch* launch, samebits_plan* ran);
 
+// ---- token_lists.hpp --------------------------------------------------------------------------------------
+// From chosen blocks to the tokens that a row attends to, and from tokens to their slots in a paged cache.
+// Lists keep their logical order, duplicates and holes: no address decides a place. Rows may have any even
+// spacing.
+
+// Token t of request b lies in slot kv_indices[kv_indptr[b] + t / page_size] * page_size + t % page_size. It
+// has slot -1 if t is negative or past the request's pages, or if the request, its kv_indptr or the page is
+// out of range.
+typedef struct samebits_page_table {
+  samebits_tensor requests;    // [rows] i32: whose tokens each row lists
+  samebits_tensor kv_indptr;   // [requests + 1] i32
+  samebits_tensor kv_indices;  // [any] i32
+  int64_t page_size;
+  int64_t pages;               // In the cache, which has fewer than 2^31 slots.
+} samebits_page_table;
+
+// Where each row stands, for an op that takes the sizes of a PageTable from its cache.
+typedef struct samebits_row_places {
+  samebits_tensor positions;   // [rows] i32. A negative one marks padding.
+  samebits_tensor requests;    // [rows] i32
+  samebits_tensor kv_indptr;   // [requests + 1] i32
+  samebits_tensor kv_indices;  // [any] i32
+} samebits_row_places;
+
+// A row at position t can see n = (t + 1) / ratio whole blocks. Its list is the tokens of its first min(K, n)
+// blocks, then the tail n * ratio to t, then -1. A block outside [0, n) gives holes of -1, and a negative
+// position an empty list.
+typedef struct samebits_expand_blocks_args {
+  samebits_header header;
+  samebits_tensor blocks;            // [rows, K] i32
+  samebits_tensor positions;         // [rows] i32
+  samebits_tensor list;              // [rows, (K + 1) * ratio - 1] i32, written
+  samebits_tensor counts;  // Optional: [rows] i32, written: how many places its blocks and tail take
+  int64_t ratio;                     // Tokens in a block, from 1 to 1024. Default: 4.
+  const samebits_page_table* table;  // Optional: If given, the list holds slots, as after resolve_slots.
+} samebits_expand_blocks_args;
+samebits_status samebits_expand_blocks(
+    const samebits_expand_blocks_args* op, const samebits_launch* launch, samebits_plan* ran);
+
+typedef struct samebits_resolve_slots_args {
+  samebits_header header;
+  samebits_tensor tokens;  // [rows, width] i32
+  samebits_tensor slots;   // [rows, width] i32, written
+  samebits_page_table table;
+} samebits_resolve_slots_args;
+samebits_status samebits_resolve_slots(
+    const samebits_resolve_slots_args* op, const samebits_launch* launch, samebits_plan* ran);
+
+// ---- latent_attention.hpp ---------------------------------------------------------------------------------
+// Multi-head latent attention (MLA), in its absorbed form. A token has one row in the cache for all heads: a
+// latent of 512 values, and then 64 rotary ones. The whole row is its key, and the latent is its value.
+//
+// A latent cache is [pages, page_size, width], and its dtype and width say how a row is stored: bf16 or f16
+// and 576, u8 and 656 for FP8, or u8 and 432 for NVFP4. docs/orders/cache-formats.md has the bytes. Rows
+// start on 16-byte boundaries, as does every head here, and there are fewer than 2^31 slots.
+
+// Norms each row's latent as rms_norm does, rotates its last 64 values, and stores it in slots[i] = page *
+// page_size + offset. It rotates the queries' rotary values too. Positions are as for rope, and slots as for
+// cache_write.
+typedef struct samebits_latent_cache_write_args {
+  samebits_header header;
+  samebits_tensor latent;     // [rows, 576] bf16 or f16
+  samebits_tensor weight;     // [512] f32, bf16 or f16
+  samebits_tensor q;          // [rows, heads, 64], the dtype of latent
+  samebits_tensor positions;  // [rows] i32
+  samebits_tensor table;      // [any, 64] f32, from samebits_make_rope_table()
+  samebits_tensor slots;      // [rows] i32
+  samebits_tensor cache;      // written
+  samebits_tensor q_out;      // The shape and dtype of q, written
+  float epsilon;              // Default: 1e-6.
+  samebits_bool interleaved;  // Columns 2i and 2i + 1 turn together. Otherwise i and i + 32 do. Default: 1.
+} samebits_latent_cache_write_args;
+samebits_status samebits_latent_cache_write(
+    const samebits_latent_cache_write_args* op, const samebits_launch* launch, samebits_plan* ran);
+
+// out = softmax(scale * q k^T) v, over the tokens up to a row's own, or over those that it lists. A list of
+// tokens 0 to t gives the bits of the first.
+//
+// A token without a slot, such as -1, is a hole: it keeps its place and weighs nothing. A row with nothing
+// else gets zeros, as padding does. One whose position is max_kv_length or more gets NaN.
+typedef struct samebits_latent_attention_args {
+  samebits_header header;
+  samebits_tensor q;       // [rows, heads, 576] bf16 or f16; the dtype of the cache, unless that is u8
+  samebits_tensor cache;
+  samebits_row_places places;
+  samebits_tensor out;  // [rows, heads, 512] f32 or the dtype of q, written. It may be q's first 512 columns.
+  // It sizes the grid and the workspace, and changes no bit of a row within it. From 1 to 2^24.
+  int64_t max_kv_length;
+  float scale;  // Positive. It follows from the heads before they were absorbed, so it has no default.
+  // [rows, K] i32. A row at position t takes its first min(K, t + 1).
+  samebits_tensor tokens;  // Optional.
+} samebits_latent_attention_args;
+samebits_status samebits_latent_attention(
+    const samebits_latent_attention_args* op, const samebits_launch* launch, samebits_plan* ran);
+
 // ---- moe.hpp ----------------------------------------------------------------------------------------------
 // Mixture-of-experts layers. A route is one of a token's k choices, and computes
 //
@@ -1207,45 +1323,60 @@ typedef struct samebits_merge_partials_args {
 samebits_status samebits_merge_partials(
     const samebits_merge_partials_args* op, const samebits_launch* launch, samebits_plan* ran);
 
-// ---- token_lists.hpp --------------------------------------------------------------------------------------
-// From chosen blocks to the tokens that a row attends to, and from tokens to their slots in a paged cache.
-// Lists keep their logical order, duplicates and holes: no address decides a place. Rows may have any even
-// spacing.
+// ---- token_indexer.hpp ------------------------------------------------------------------------------------
+// The indexer of DeepSeek's sparse attention (DSA), which chooses single tokens for latent_attention.
+//
+// The index cache is [pages, page_size, 128] of bf16 or f16, with a key for each token. Keys and query heads
+// start on 16-byte boundaries. See docs/orders/token-indexer.md.
+// Limit on token index heads: 64.
 
-// Token t of request b lies in slot kv_indices[kv_indptr[b] + t / page_size] * page_size + t % page_size. It
-// has slot -1 if t is negative or past the request's pages, or if the request, its kv_indptr or the page is
-// out of range.
-typedef struct samebits_page_table {
-  samebits_tensor requests;    // [rows] i32: whose tokens each row lists
-  samebits_tensor kv_indptr;   // [requests + 1] i32
-  samebits_tensor kv_indices;  // [any] i32
-  int64_t page_size;
-  int64_t pages;               // In the cache, which has fewer than 2^31 slots.
-} samebits_page_table;
-
-// A row at position t can see n = (t + 1) / ratio whole blocks. Its list is the tokens of its first min(K, n)
-// blocks, then the tail n * ratio to t, then -1. A block outside [0, n) gives holes of -1, and a negative
-// position an empty list.
-typedef struct samebits_expand_blocks_args {
+// Stores LayerNorm(k) with its first 64 values rotated, and rotates the first 64 of each query head in place.
+// Positions are as for rope, and slots as for cache_write.
+typedef struct samebits_token_key_write_args {
   samebits_header header;
-  samebits_tensor blocks;            // [rows, K] i32
-  samebits_tensor positions;         // [rows] i32
-  samebits_tensor list;              // [rows, (K + 1) * ratio - 1] i32, written
-  samebits_tensor counts;  // Optional: [rows] i32, written: how many places its blocks and tail take
-  int64_t ratio;                     // Tokens in a block, from 1 to 1024. Default: 4.
-  const samebits_page_table* table;  // Optional: If given, the list holds slots, as after resolve_slots.
-} samebits_expand_blocks_args;
-samebits_status samebits_expand_blocks(
-    const samebits_expand_blocks_args* op, const samebits_launch* launch, samebits_plan* ran);
+  samebits_tensor q;            // [rows, heads, 128], the dtype of the cache, updated in place
+  samebits_tensor k;            // [rows, 128], the dtype of the cache
+  samebits_tensor weight;       // [128] f32, bf16 or f16
+  samebits_tensor bias;         // [128] f32, bf16 or f16
+  samebits_tensor positions;    // [rows] i32
+  samebits_tensor table;        // [any, 64] f32, from samebits_make_rope_table()
+  samebits_tensor slots;        // [rows] i32
+  samebits_tensor index_cache;  // written
+  float epsilon;                // Default: 1e-6.
+  samebits_bool interleaved;    // Columns 2i and 2i + 1 turn together. Otherwise i and i + 32 do.
+} samebits_token_key_write_args;
+samebits_status samebits_token_key_write(
+    const samebits_token_key_write_args* op, const samebits_launch* launch, samebits_plan* ran);
 
-typedef struct samebits_resolve_slots_args {
+// For each token up to a row's own, the sum over the heads of weight * max(0, q . key); or -infinity if the
+// token has no slot. `lengths` says how many scores that makes, and the others are left as they were. It is 0
+// for padding, and for a row whose scores would not fit.
+typedef struct samebits_token_scores_args {
   samebits_header header;
-  samebits_tensor tokens;  // [rows, width] i32
-  samebits_tensor slots;   // [rows, width] i32, written
-  samebits_page_table table;
-} samebits_resolve_slots_args;
-samebits_status samebits_resolve_slots(
-    const samebits_resolve_slots_args* op, const samebits_launch* launch, samebits_plan* ran);
+  samebits_tensor q;        // [rows, heads, 128], the dtype of the cache; heads is a multiple of 8, up to 64
+  samebits_tensor weights;  // [rows, heads] f32, bf16 or f16
+  samebits_tensor index_cache;
+  samebits_row_places places;
+  samebits_tensor scores;   // [rows, 1 to 2^20] f32, written
+  samebits_tensor lengths;  // [rows] i32, written
+} samebits_token_scores_args;
+samebits_status samebits_token_scores(
+    const samebits_token_scores_args* op, const samebits_launch* launch, samebits_plan* ran);
+
+// top_k of token_scores: each row's k best tokens, ascending, and then -1. Rows are scored a piece at a time,
+// so the workspace stays under 65 MiB for the scores, plus what top_k needs for one piece.
+typedef struct samebits_token_select_args {
+  samebits_header header;
+  samebits_tensor q;       // As in token_scores.
+  samebits_tensor weights;
+  samebits_tensor index_cache;
+  samebits_row_places places;
+  samebits_tensor tokens;  // [rows, k] i32, written; k is at most 2048
+  // From 1 to 2^20. A row whose position is this or more gets only -1.
+  int64_t max_kv_length;
+} samebits_token_select_args;
+samebits_status samebits_token_select(
+    const samebits_token_select_args* op, const samebits_launch* launch, samebits_plan* ran);
 
 // ---- top_k.hpp --------------------------------------------------------------------------------------------
 // Exact selection of a row's largest scores. See docs/orders/top-k.md.
@@ -1317,12 +1448,22 @@ typedef struct samebits_llama3_scaling {
   int64_t original_positions;  // original_max_position_embeddings
 } samebits_llama3_scaling;
 
+// The "yarn" rope_type of a transformers config. The first four must be set.
+typedef struct samebits_yarn_scaling {
+  double factor;
+  int64_t original_positions;  // original_max_position_embeddings
+  double beta_fast;            // Usually 32.
+  double beta_slow;            // Usually 1.
+  double attention_factor;     // It multiplies the table. Zero means 1 + 0.1 ln(factor).
+} samebits_yarn_scaling;
+
 typedef struct samebits_rope_config {
   samebits_header header;
   int64_t positions;                      // At most 2^24.
   int64_t rotary_size;                    // Even.
   double theta;                           // Default: 10000.
   const samebits_llama3_scaling* llama3;  // Optional.
+  const samebits_yarn_scaling* yarn;      // Optional; not with llama3.
 } samebits_rope_config;
 
 // Writes [positions, rotary_size] values to `table` on the CPU, which has room for `capacity` of them. Each

@@ -23,6 +23,14 @@ struct PageTable {
   std::int64_t pages = 0;  // In the cache, which has fewer than 2^31 slots.
 };
 
+// Where each row stands, for an op that takes the sizes of a PageTable from its cache.
+struct RowPlaces {
+  TensorView positions;   // [rows] i32. A negative one marks padding.
+  TensorView requests;    // [rows] i32
+  TensorView kv_indptr;   // [requests + 1] i32
+  TensorView kv_indices;  // [any] i32
+};
+
 // A row at position t can see n = (t + 1) / ratio whole blocks. Its list is the tokens of its first min(K, n)
 // blocks, then the tail n * ratio to t, then -1. A block outside [0, n) gives holes of -1, and a negative
 // position an empty list.

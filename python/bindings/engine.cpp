@@ -84,7 +84,8 @@ void make_request(Request* self, Tokens prompt, Tokens forced, std::int64_t max_
 void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t chunk,
                   std::int64_t cache_tokens, std::int64_t page_size, bool reuse_prefixes, double max_stall,
                   std::optional<bool> graphs, std::int64_t draft_tokens, std::optional<Model> draft_model,
-                  std::optional<std::uint64_t> shuffle_pages, bool trace_layers, int numerics) {
+                  std::optional<std::uint64_t> shuffle_pages, bool trace_layers, int numerics,
+                  bool draft_head, bool adapt_drafts) {
   new (self) EngineOptions{.max_streams = max_streams,
                            .chunk = chunk,
                            .cache_tokens = cache_tokens,
@@ -96,7 +97,9 @@ void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t ch
                            .draft_model = std::move(draft_model),
                            .shuffle_pages = shuffle_pages,
                            .trace_layers = trace_layers,
-                           .numerics = numerics};
+                           .numerics = numerics,
+                           .draft_head = draft_head,
+                           .adapt_drafts = adapt_drafts};
 }
 
 void make_engine(Engine* self, const Model& model, EngineOptions options) {
@@ -144,7 +147,8 @@ void bind_inputs(const nb::module_& module) {
            arg("max_stall") = options.max_stall, arg("graphs") = nb::none(),
            arg("draft_tokens") = options.draft_tokens, arg("draft_model") = nb::none(),
            arg("shuffle_pages") = nb::none(), arg("trace_layers") = options.trace_layers,
-           arg("numerics") = options.numerics);
+           arg("numerics") = options.numerics, arg("draft_head") = options.draft_head,
+           arg("adapt_drafts") = options.adapt_drafts);
 }
 
 void bind_results(const nb::module_& module) {

@@ -19,7 +19,7 @@ namespace {
 using Array = nb::ndarray<nb::ro>;
 
 Model load(const std::filesystem::path& folder, int gpu, bool fp8, std::optional<bool> copy_weights,
-           nb::handle on_progress, PlantedFault fault) {
+           nb::handle on_progress, PlantedFault fault, CacheFormat cache, bool draft_head) {
   const auto report = [&](std::size_t done, std::size_t total) {
     const nb::gil_scoped_acquire gil;
     raise_pending_signal();
@@ -30,7 +30,9 @@ Model load(const std::filesystem::path& folder, int gpu, bool fp8, std::optional
                         .quant = fp8 ? Quant::fp8 : Quant::as_stored,
                         .copy_weights = copy_weights,
                         .fault = fault,
-                        .on_progress = report});
+                        .on_progress = report,
+                        .cache = cache,
+                        .draft_head = draft_head});
 }
 
 TensorView view_of(std::string_view name, const Array& array) {
@@ -90,6 +92,10 @@ void bind_model(nb::module_& module) {
       .value("none", PlantedFault::none)
       .value("batch_rounding", PlantedFault::batch_rounding)
       .value("route_order", PlantedFault::route_order);
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("sixteen_bit", CacheFormat::sixteen_bit)
+      .value("fp8", CacheFormat::fp8)
+      .value("nvfp4", CacheFormat::nvfp4);
   nb::class_<Model>(module, "Model")
       .def_prop_ro("info", &Model::info)
       .def(
@@ -102,7 +108,8 @@ void bind_model(nb::module_& module) {
           arg("folder"), without_gil);
   module.def("check_config", Model::check_config);
   module.def("load", load, arg("folder"), arg("gpu"), arg("fp8"), arg("copy_weights").none(),
-             arg("on_progress").none(), arg("fault") = PlantedFault::none);
+             arg("on_progress").none(), arg("fault") = PlantedFault::none,
+             arg("cache") = CacheFormat::sixteen_bit, arg("draft_head") = false);
 }
 
 }  // namespace samebits

@@ -37,10 +37,10 @@ nb::object to_torch(Tensor tensor) {
 }
 
 nb::object rope_table(const nb::args& values) {
-  const auto config =
-      read_values<RopeConfig>({"positions", "rotary_size", "theta", "factor", "low_frequency_factor",
-                               "high_frequency_factor", "original_positions"},
-                              values);
+  const auto config = read_values<RopeConfig>(
+      {"positions", "rotary_size", "theta", "factor", "low_frequency_factor", "high_frequency_factor",
+       "original_positions", "factor", "original_positions", "beta_fast", "beta_slow", "attention_factor"},
+      values);
   Tensor table;
   {
     const nb::gil_scoped_release unlocked;

@@ -32,6 +32,11 @@ class ModelInfo:
     layers_in_files: bool
     config: str
 
+class CacheFormat(enum.Enum):
+    sixteen_bit = 0
+    fp8 = 1
+    nvfp4 = 2
+
 class PlantedFault(enum.Enum):
     none = 0
     batch_rounding = 1
@@ -96,6 +101,8 @@ def load(
     copy_weights: bool | None,
     on_progress: Callable[[int, int], object] | None,
     fault: PlantedFault = ...,
+    cache: CacheFormat = ...,
+    draft_head: bool = False,
 ) -> Model:
     """A negative `gpu` means the CPU."""
 
@@ -194,6 +201,8 @@ class EngineOptions:
         shuffle_pages: int | None = None,
         trace_layers: bool = False,
         numerics: int = ...,
+        draft_head: bool = False,
+        adapt_drafts: bool = False,
     ) -> None: ...
 
 class EngineStats:

@@ -30,6 +30,8 @@ struct Facts;
 // The struct's size in the first release that had it. Specialise this when a struct first grows.
 template <class CStruct>
 inline constexpr std::size_t kFirstSize = sizeof(CStruct);
+template <>
+inline constexpr std::size_t kFirstSize<samebits_rope_config> = offsetof(samebits_rope_config, yarn);
 
 #define SAMEBITS_FACTS(CStruct, MirrorType, name, KIND)          \
   template <>                                                    \

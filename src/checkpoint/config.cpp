@@ -36,13 +36,24 @@ Json Config::take_or(const std::string& key, const Json& fallback) {
   return value;
 }
 
-std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fallback) {
+std::int64_t Config::whole_number(const std::string& key, std::int64_t least,
+                                  std::optional<std::int64_t> fallback) {
   const Json value = take_or(key, fallback ? Json(*fallback) : Json());
-  if (!value.is_number_integer() || value.get<double>() < 1 || value.get<double>() > kMaxSize) {
-    refuse_option(key, fmt::format("must be a whole number from 1 to {}, not {}", kMaxSize, brief(value)));
+  if (!value.is_number_integer() || value.get<double>() < static_cast<double>(least) ||
+      value.get<double>() > kMaxSize) {
+    refuse_option(key,
+                  fmt::format("must be a whole number from {} to {}, not {}", least, kMaxSize, brief(value)));
   }
   means(key, value.get<std::int64_t>());
   return value.get<std::int64_t>();
+}
+
+std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fallback) {
+  return whole_number(key, 1, fallback);
+}
+
+std::int64_t Config::count(const std::string& key, std::int64_t fallback) {
+  return whole_number(key, 0, fallback);
 }
 
 std::int64_t Config::size_at_most(const std::string& key, std::int64_t limit,

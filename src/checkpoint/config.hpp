@@ -37,6 +37,7 @@ class Config {
   Json take(const std::string& key);
   // Without a fallback, the option is required.
   std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {});  // 1 to kMaxSize.
+  std::int64_t count(const std::string& key, std::int64_t fallback);                     // 0 to kMaxSize.
   std::int64_t size_at_most(const std::string& key, std::int64_t limit,
                             std::optional<std::int64_t> fallback = {});
   double positive(const std::string& key, std::optional<double> fallback = {});
@@ -55,6 +56,10 @@ class Config {
   void adopt(const std::string& key, Config& old_owner, const std::string& old_key);
   // For options that change no result. A `*` in a pattern matches anything.
   void drop(std::initializer_list<const char*> patterns);
+  // For a value that means the same as none.
+  void drop_if(const std::string& key, const Json& value) {
+    if (options_.value(key, Json()) == value) options_.erase(key);
+  }
   // Refuses any remaining option that is not null, false or empty.
   void refuse_untaken() const;
   [[noreturn]] void refuse_option(const std::string& key, std::string_view problem) const;
@@ -62,6 +67,7 @@ class Config {
  private:
   Config(Json options, std::string prefix, std::shared_ptr<Json> meaning);
 
+  std::int64_t whole_number(const std::string& key, std::int64_t least, std::optional<std::int64_t> fallback);
   Json take_or(const std::string& key, const Json& fallback);
 
   Json options_;

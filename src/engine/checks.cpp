@@ -45,7 +45,8 @@ EngineOptions checked_options(EngineOptions options, Device device) {
   check_range("cache_tokens", options.cache_tokens, 0, 1 << 30);
   check_range("page_size", options.page_size, 16, 4096);
   if (options.page_size % 16 != 0) refuse("page_size must be a multiple of 16, not {}", options.page_size);
-  check_range("draft_tokens", options.draft_tokens, options.draft_model ? 1 : 0, 16);
+  check_range("draft_tokens", options.draft_tokens, options.draft_model || options.draft_head ? 1 : 0, 16);
+  if (options.draft_model && options.draft_head) refuse("draft_model and draft_head exclude each other");
   if (options.draft_model && options.draft_model->info().device != device) {
     refuse("the draft model is on {}, but the model is on {}", to_string(options.draft_model->info().device),
            to_string(device));

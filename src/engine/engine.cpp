@@ -13,6 +13,7 @@
 #include "core/refuse.hpp"
 #include "engine/cache_size.hpp"
 #include "engine/checks.hpp"
+#include "engine/drafter.hpp"
 #include "engine/drafts.hpp"
 #include "engine/pass_runner.hpp"
 #include "engine/scheduler.hpp"
@@ -27,25 +28,36 @@ namespace samebits {
 //   the host         | launch N + 1 | wait  | accept N | hash N | return | launch N + 2 | wait |
 class Engine::State {
  public:
-  State(std::shared_ptr<const LoadedModel> model, std::shared_ptr<const LoadedModel> drafter,
+  State(std::shared_ptr<const LoadedModel> model, std::shared_ptr<const LoadedModel> draft_model,
         EngineOptions options)
       : model_(std::move(model)),
         decoder_(model_->decoder()),
-        drafter_(std::move(drafter)),
+        draft_model_(std::move(draft_model)),
         options_(checked_options(std::move(options), decoder_.device())),
         step_size_(options_, decoder_.sizes(), decoder_.device(),
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
         cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(),
                     cache_costs()),
-        scheduler_(options_, capacity_, step_costs(), cache_costs().state_bytes > 0),
-        runner_(*model_, runner_settings(capacity_, options_.draft_tokens + 1, options_.trace_layers)) {
-    // After a step that accepted all of a sequence's drafts, the draft model is one token behind.
-    const PassShape drafting{
-        .rows = capacity_.rows + capacity_.pieces, .pieces = capacity_.pieces, .outputs = capacity_.pieces};
-    if (drafter_) draft_runner_.emplace(*drafter_, runner_settings(drafting, 2, false));
+        scheduler_(options_, capacity_, step_costs(), cache_costs().state_bytes > 0,
+                   {decoder_.layout().total_work(), drafter_work()}),
+        runner_(*model_, runner_settings(capacity_), options_.trace_layers) {
+    if (options_.draft_head && !decoder_.has_draft_head())
+      refuse("draft_head needs a model that was loaded with its draft head");
+    if (drafter_layout() != nullptr) {
+      // After a step that accepted all of a sequence's drafts, a draft model is one token behind.
+      const PassShape drafting{
+          .rows = capacity_.rows + capacity_.pieces, .pieces = capacity_.pieces, .outputs = capacity_.pieces};
+      drafter_.emplace(draft_model_ ? draft_model_->decoder() : decoder_,
+                       draft_model_ ? Drafter::Kind::model : Drafter::Kind::head, runner_settings(drafting),
+                       options_.draft_tokens, runner_.stream());
+    }
     grow_cache();
   }
+
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { runner_.drain_quietly(); }  // Before the drafter's memory goes.
 
   void check(const Request& request) const {
     model_->require_whole();
@@ -98,7 +110,7 @@ class Engine::State {
     scheduler_.add_to(stats);
     stats.max_length = cache_size_.room_for(decoder_.sizes().context_limit, scheduler_.room());
     runner_.add_to(stats);
-    if (draft_runner_) draft_runner_->add_to(stats);
+    if (drafter_) drafter_->add_to(stats);
     return stats;
   }
 
@@ -113,6 +125,7 @@ class Engine::State {
     std::vector<Turn> turns;  // One whose request has ended has no sequence.
     Pass pass;
     PassRunner::Ticket ticket = 0;
+    std::int64_t number = 0;
     bool is_early = false;
     bool awaits_masks = false;  // It has yet to get its extra draws.
 
@@ -137,16 +150,25 @@ class Engine::State {
     std::int64_t first_output;
   };
 
-  PassRunner::Settings runner_settings(const PassShape& capacity, std::int64_t longest_decoding_piece,
-                                       bool trace) {
+  LayerRunner::Settings runner_settings(const PassShape& capacity) {
     return {capacity,
             cache_shape(cache_size_.largest()),
-            options_.graphs == true ? longest_decoding_piece : 0,
+            options_.graphs == true ? options_.draft_tokens + 1 : 0,
+            decoder_.sizes().vocabulary,
             options_.numerics,
-            trace,
             [this] {
               if (options_.poll && polls_) options_.poll();
             }};
+  }
+
+  // Null without a draft model or a head.
+  [[nodiscard]] const Layout* drafter_layout() const {
+    if (draft_model_) return &draft_model_->decoder().layout();
+    return options_.draft_head ? &decoder_.draft_layout() : nullptr;
+  }
+
+  [[nodiscard]] Work drafter_work() const {
+    return drafter_layout() != nullptr ? drafter_layout()->total_work() : Work{};
   }
 
   [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
@@ -156,12 +178,12 @@ class Engine::State {
             static_cast<int>(std::max(options_.draft_tokens, least_drafts))};
   }
 
-  // Of both models.
+  // Of the drafter too.
   [[nodiscard]] CacheSize::Costs cache_costs() const {
     const auto bytes_for = [this](const CacheRoom& room) {
       std::size_t bytes = 0;
-      for (const auto& model : {model_, drafter_}) {
-        if (model) bytes += ModelCache::bytes_for(model->decoder().layout(), cache_shape(room));
+      for (const Layout* layout : {&decoder_.layout(), drafter_layout()}) {
+        if (layout != nullptr) bytes += ModelCache::bytes_for(*layout, cache_shape(room));
       }
       return static_cast<std::int64_t>(bytes);
     };
@@ -169,9 +191,7 @@ class Engine::State {
   }
 
   [[nodiscard]] StallBound::Costs step_costs() const {
-    const Work work = decoder_.layout().total_work();
-    return {drafter_ ? work + drafter_->decoder().layout().total_work() : work,
-            cache_costs().page_bytes / options_.page_size};
+    return {decoder_.layout().total_work() + drafter_work(), cache_costs().page_bytes / options_.page_size};
   }
 
   // A row that it has in flight still runs, but before whatever the next owner of its pages and state queues.
@@ -191,22 +211,21 @@ class Engine::State {
     scheduler_.restart();
     weights_version_ = model_->weights_version();
     runner_.drain();
-    if (draft_runner_) draft_runner_->drain();
   }
 
   void grow_cache() {
     const CacheRoom room = cache_size_.wanted(scheduler_.demand(), scheduler_.room());
     if (room != scheduler_.room()) {
-      runner_.grow_cache(cache_shape(room));
-      if (draft_runner_) draft_runner_->grow_cache(cache_shape(room));
+      runner_.layers().grow_cache(cache_shape(room));
+      if (drafter_) drafter_->layers().grow_cache(cache_shape(room));
       scheduler_.grow(room);
     }
     demand_has_changed_ = false;
   }
 
   void copy_in_cache(const std::vector<CacheCopy>& copies) {
-    runner_.copy_in_cache(copies);
-    if (draft_runner_) draft_runner_->copy_in_cache(copies);
+    runner_.layers().copy_in_cache(copies);
+    if (drafter_) drafter_->layers().copy_in_cache(copies);
   }
 
   // A step whose requests have all ended has nothing to report.
@@ -229,24 +248,41 @@ class Engine::State {
   }
 
   Step launch_pass(std::vector<Turn> turns) {
-    if (draft_runner_) draft_with_model(*draft_runner_, turns, decoder_.sizes().vocabulary);
-    Step step{.turns = std::move(turns), .is_early = !in_flight_.empty()};
+    if (drafter_) drafter_->guess(turns);
+    if (drafter_ && runner_.layers().looks_tokens_up()) drafter_->await_guesses(turns);
+    Step step{.turns = std::move(turns), .number = launched_++, .is_early = !in_flight_.empty()};
     Pass& pass = step.pass;
     for (Turn& turn : step.turns) {
       const Sequence& sequence = *turn.sequence;
-      if (!draft_runner_) turn.drafts = look_up_drafts(sequence.tokens(), turn.draft_room);
+      if (!drafter_) turn.drafts = look_up_drafts(sequence.tokens(), turn.draft_room);
       pass.pieces.push_back(sequence.piece(turn.count, turn.drafts));
       pass.wants_logits |= sequence.wants_logits(pass.pieces.back());
       pass.wants_experts |= sequence.request().record_experts;
       pass.wants_blocks |= sequence.request().record_blocks;
     }
-    step.ticket = runner_.launch(pass);
+
+    step.ticket = runner_.launch(pass, drafter_ ? drafter_->feed(pass) : TokenFeed{});
+    if (drafter_) {  // The GPU has the pass to work on meanwhile.
+      drafter_->await_guesses(step.turns);
+      for (std::size_t i = 0; i < step.turns.size(); ++i)
+        std::ranges::copy_backward(step.turns[i].drafts, pass.pieces[i].tokens.end());
+    }
     step.awaits_masks = !collect_masks(step);
     if (!step.awaits_masks) launch_extras(step);
+    if (drafter_ && options_.draft_head) follow(*drafter_, step);
+
     const std::size_t bytes =
-        runner_.bytes_for_rows() + (draft_runner_ ? draft_runner_->bytes_for_rows() : 0);
+        runner_.layers().bytes_for_rows() + (drafter_ ? drafter_->layers().bytes_for_rows() : 0);
     step_size_.note_step(pass.rows(), bytes, scheduler_.size() == 1);
     return step;
+  }
+
+  // A step with a prompt is bound by arithmetic, so the whole head is not worth running on its rows.
+  void follow(Drafter& head, const Step& step) {
+    const bool decodes = std::ranges::all_of(step.turns, [](const Turn& turn) { return turn.count == 1; });
+    head.follow(
+        step.number, step.turns, step.pass, runner_.layers().activations().last_state(),
+        [this](std::int64_t output) { return runner_.drawn(output); }, decodes && scheduler_.plan_drafts());
   }
 
   // Whether it now has all of its own.
@@ -268,9 +304,11 @@ class Engine::State {
   }
 
   // Whether the step after it can be made without its results.
-  [[nodiscard]] bool can_anticipate(const Step& step) const {
-    bool can = options_.graphs == true && options_.draft_tokens == 0 && !draft_runner_ &&
-               !runner_.looks_tokens_up() && !step.awaits_masks;
+  [[nodiscard]] bool can_anticipate(const Step& step) {
+    bool can = options_.graphs == true && !draft_model_ && !runner_.layers().looks_tokens_up() &&
+               !step.awaits_masks &&
+               std::ranges::all_of(step.turns, [](const Turn& turn) { return turn.drafts.empty(); }) &&
+               !scheduler_.plan_drafts();
     step.for_each(
         [&](const Sequence& sequence, const Piece& piece, Place) { can &= sequence.can_anticipate(piece); });
     return can;
@@ -315,6 +353,8 @@ class Engine::State {
       const PassResults own =
           results.part(place.row, std::ssize(piece.tokens), place.output, std::ssize(piece.outputs));
       const std::int64_t tokens = sequence.accept(piece, own, decoder_.sizes().layers);
+      sequence.residence.last_row = {step.number,
+                                     place.row + sequence.residence.model.cached - 1 - piece.position};
       const std::int64_t for_prompt = sequence.outputs_for_prompt(piece);
       if (tokens > 0 || sequence.has_ended())
         advances.push_back({&sequence, tokens, place.output + for_prompt});
@@ -358,14 +398,14 @@ class Engine::State {
 
   std::shared_ptr<const LoadedModel> model_;
   const Decoder& decoder_;
-  std::shared_ptr<const LoadedModel> drafter_;
+  std::shared_ptr<const LoadedModel> draft_model_;
   EngineOptions options_;
   StepSize step_size_;
   PassShape capacity_;
   CacheSize cache_size_;
   Scheduler scheduler_;
   PassRunner runner_;
-  std::optional<PassRunner> draft_runner_;
+  std::optional<Drafter> drafter_;
 
   std::deque<Step> in_flight_;  // The oldest first. There are two only within step(), or after it has thrown.
   std::vector<Progress> progress_;  // Not yet reported.
@@ -373,14 +413,16 @@ class Engine::State {
   bool demand_has_changed_ = false;
   bool polls_ = true;  // Before each op.
   RequestId next_id_ = 0;
+  std::int64_t launched_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t early_steps_ = 0;
   std::int64_t most_streams_ = 0;
 };
 
 Engine::Engine(const Model& model, EngineOptions options) {
-  std::shared_ptr<const LoadedModel> drafter = options.draft_model ? options.draft_model->loaded_ : nullptr;
-  state_ = std::make_unique<State>(model.loaded_, std::move(drafter), std::move(options));
+  std::shared_ptr<const LoadedModel> draft_model =
+      options.draft_model ? options.draft_model->loaded_ : nullptr;
+  state_ = std::make_unique<State>(model.loaded_, std::move(draft_model), std::move(options));
 }
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

@@ -17,8 +17,11 @@ namespace samebits {
 namespace {
 
 Decoder::Options decoder_options(const LoadOptions& options) {
-  Decoder::Options result{
-      .device = options.device, .quantizes = options.quant == Quant::fp8, .on_progress = options.on_progress};
+  Decoder::Options result{.device = options.device,
+                          .quantizes = options.quant == Quant::fp8,
+                          .cache = options.cache,
+                          .draft_head = options.draft_head,
+                          .on_progress = options.on_progress};
   if (options.device.is_cuda() || options.copy_weights == true) return result;
   result.budget = options.copy_weights == false ? 0 : obtainable_bytes(options.device) / 4 * 3;
   return result;

@@ -28,6 +28,8 @@ struct Piece {
   std::int64_t settled_before = 0;
   std::int64_t settled_after = 0;
 
+  std::int64_t continues = -1;  // For a draft head's guess: the row of its last pass to go on from.
+
   [[nodiscard]] std::int64_t end() const { return position + std::ssize(tokens); }
 };
 
@@ -50,6 +52,7 @@ struct Pass {
   bool wants_logits = false;
   bool wants_experts = false;
   bool wants_blocks = false;
+  std::int64_t draws_ahead = 1;  // How many positions past its row a drawn token lies.
 
   [[nodiscard]] std::int64_t rows() const {
     std::int64_t count = 0;

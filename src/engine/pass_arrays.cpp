@@ -84,6 +84,7 @@ PassArrays::PassArrays(const TensorView& block, const PassShape& shape) {
   batch.qo_indptr = next(shape.pieces + 1);
   batch.kv_indptr = next(shape.pieces + 1);
   batch.kv_last_page_len = next(shape.pieces);
+  continued_rows = next(shape.pieces);
   const auto add_group = [&](std::int64_t first_row, std::int64_t rows, std::int64_t first_piece,
                              const TensorView& qo_indptr, std::int64_t context) {
     const std::int64_t pieces = qo_indptr.elements() - 1;
@@ -117,6 +118,7 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
     put_index(batch.kv_indptr, index, listed);
     const std::int64_t pages = ceil_div(piece.end(), page_size);
     put(batch.states, index, piece.state);
+    put_index(continued_rows, index, piece.continues);
     put_index(batch.settled_before, index, piece.settled_before);
     put_index(batch.settled_after, index, piece.settled_after);
     put_index(batch.kv_last_page_len, index, piece.end() - (pages - 1) * page_size);
@@ -134,7 +136,7 @@ std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {
       put(sample.temperatures, output, piece.sampling->temperature);
       put(sample.top_k, output, piece.sampling->top_k);
       put(sample.top_p, output, piece.sampling->top_p);
-      put_index(sample.positions, output, position + 1);
+      put_index(sample.positions, output, position + pass.draws_ahead);
       put(*sample.scored, output, piece.outputs[position - first_output]);
       put_index(output_rows, output++, row);
     }

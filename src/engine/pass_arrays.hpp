@@ -34,7 +34,7 @@ struct PassArrays {
   PassArrays(const TensorView& block, const PassShape& shape);
 
   static std::int64_t words_before_pages(const PassShape& shape) {
-    return 4 * shape.rows + 7 * shape.pieces + 3 + 8 * shape.outputs;
+    return 4 * shape.rows + 8 * shape.pieces + 3 + 8 * shape.outputs;
   }
 
   // For a block on the host. Returns how many of its words now count.
@@ -42,6 +42,7 @@ struct PassArrays {
 
   Batch batch;
   TensorView output_rows;
+  TensorView continued_rows;
   Sample sample;  // Its settings.
 };
 

@@ -8,13 +8,11 @@
 #include <vector>
 
 #include "core/event.hpp"
-#include "core/growing_tensor.hpp"
 #include "core/host_link.hpp"
 #include "engine/extra_draws.hpp"
-#include "engine/graph_cache.hpp"
+#include "engine/layer_runner.hpp"
 #include "engine/loaded_model.hpp"
 #include "engine/logits_download.hpp"
-#include "engine/pass_arrays.hpp"
 
 namespace samebits {
 
@@ -23,43 +21,31 @@ namespace samebits {
 // the host.
 class PassRunner {
  public:
-  struct Settings {
-    PassShape capacity;  // Without a context.
-    CacheShape largest_cache;
-    std::int64_t longest_graphed_piece;  // Zero: no graphs.
-    int numerics;
-    bool trace;
-    std::function<void()> poll;
-  };
-
   // Names a pass, until the second one after it is launched.
   using Ticket = std::size_t;
 
-  PassRunner(const LoadedModel& model, const Settings& settings);
+  PassRunner(const LoadedModel& model, const LayerRunner::Settings& settings, bool traces);
   PassRunner(const PassRunner&) = delete;
   PassRunner& operator=(const PassRunner&) = delete;
-  ~PassRunner();
+  ~PassRunner() { drain_quietly(); }
 
-  [[nodiscard]] const Decoder& decoder() const { return decoder_; }
-  // Whether the host must know a pass's tokens to launch it.
-  [[nodiscard]] bool looks_tokens_up() const { return decoder_.layout().find(kLookedUp) != nullptr; }
-  // The cache's content and the graphs stay.
-  void grow_cache(const CacheShape& shape);
+  [[nodiscard]] Stream stream() const { return stream_.get(); }
+  [[nodiscard]] LayerRunner& layers() { return layers_; }
 
   // Queues the pass. All but the one before must have been waited for.
-  Ticket launch(const Pass& pass);
+  Ticket launch(const Pass& pass, TokenFeed feed = {});
   // Queues more for some of the last pass's outputs. It may be called again if it throws, after drain().
   void add_extras(const std::vector<ExtraDraw>& extras);
-  // Queues them, in order.
-  void copy_in_cache(std::span<const CacheCopy> copies);
+  // Where an output of the last pass has its token, on the device.
+  [[nodiscard]] const Token* drawn(std::int64_t output) const { return drawn_[output]; }
   // They are valid until the next call.
   PassResults wait(Ticket pass);
   // Waits for all that was queued, even of a pass whose launch failed.
   void drain();
+  // For a destructor.
+  void drain_quietly();
   [[nodiscard]] const ArrivingLogits& logits(Ticket pass) const { return on_host_[pass].arriving; }
 
-  // The activations and the workspace: what grows with a pass's rows.
-  [[nodiscard]] std::size_t bytes_for_rows() const;
   void add_to(EngineStats& stats) const;
 
  private:
@@ -67,8 +53,7 @@ class PassRunner {
   struct OnHost {
     explicit OnHost(Device device);
 
-    HostBuffer arrays;
-    HostBuffer looked_up;
+    LayerRunner::Staging staging;
     HostBuffer experts;
     HostBuffer blocks;
     HostBuffer trace;
@@ -78,34 +63,19 @@ class PassRunner {
     ArrivingLogits arriving;
   };
 
-  [[nodiscard]] bool takes_graph(const Pass& pass) const;
   // With its outputs in a block laid out as draws_.
   [[nodiscard]] static Sample with_draws(Sample sample, const TensorView& block);
-  [[nodiscard]] std::int64_t array_words(std::int64_t pages) const;
-  void make_room(const PassShape& shape);
-  [[nodiscard]] TensorView logits_of(std::int64_t outputs) const;
-  void upload_looked_up(const Pass& pass, std::int64_t rows);
-  void feed_back(const Pass& pass, const TensorView& ids);
-  void draw(const PassArrays& arrays, const PassShape& shape);
+  void draw(const LayerRunner::Uploaded& pass);
   void download(const Pass& pass, const PassShape& used, const PassShape& padded);
 
   const Decoder& decoder_;
-  Settings settings_;
   std::shared_ptr<CUstream_st> stream_;
-  Executor execute_;
-  GraphCache graphs_;
-  std::size_t graphed_workspace_bytes_ = 0;  // A workspace that has grown since has moved.
-  ModelCache cache_;
-  GrowingTensor arrays_;
-
+  LayerRunner layers_;
   Storage storage_;
-  std::unique_ptr<Activations> activations_;
-  TensorView trace_;  // Without columns, unless the settings ask for it.
-  TensorView gathered_;
-  GrowingTensor logits_;
+  TensorView trace_;  // Without columns, unless it traces.
   TensorView draws_;  // The log-probabilities and then the ids, so that one copy fetches both.
   ExtraDraws extras_;
-  std::vector<const Token*> drawn_;  // Where each output of the last pass has its token, on the device.
+  std::vector<const Token*> drawn_;
 
   std::array<OnHost, 2> on_host_;
   Ticket last_ = 0;

@@ -20,10 +20,11 @@ PagePool::Key root_key(const std::string& salt) {
 }  // namespace
 
 Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
-                     bool is_recurrent)
+                     bool is_recurrent, const DraftCosts& draft_costs)
     : capacity_(capacity),
       page_size_(options.page_size),
       draft_tokens_(options.draft_tokens),
+      draft_costs_(options.adapt_drafts ? std::optional(draft_costs) : std::nullopt),
       reuse_prefixes_(options.reuse_prefixes),
       saves_states_(options.reuse_prefixes && is_recurrent),
       max_stall_(options.max_stall),
@@ -134,6 +135,25 @@ void Scheduler::preempt_youngest() {
   ++preemptions_;
 }
 
+bool Scheduler::plan_drafts() {
+  if (draft_tokens_ == 0) return false;
+  std::vector<std::int64_t> counts(running_.size(), draft_tokens_);
+  if (draft_costs_) {
+    std::vector<double> chances;
+    std::int64_t cached = 0;
+    for (const Sequence& sequence : running_) {
+      chances.push_back(sequence.request().masks ? 0 : sequence.acceptance.chance());
+      cached += sequence.known();
+    }
+    draft_costs_->cache_seconds =
+        static_cast<double>(cached * costs_.token_bytes) / Work::kCacheBytesPerSecond;
+    counts = count_drafts(chances, draft_tokens_, *draft_costs_);
+  }
+  auto count = counts.begin();
+  for (Sequence& sequence : running_) sequence.wanted_drafts = *count++;
+  return std::ranges::any_of(running_, &Sequence::wanted_drafts);
+}
+
 bool Scheduler::must_preempt() const {
   std::int64_t missing = 0;
   for (const Sequence& sequence : running_) missing += missing_pages(sequence);
@@ -217,6 +237,7 @@ bool Scheduler::admit_next() {
   // Where it parts from another prompt, a third is likely to. Its own end is where a chat goes on.
   if (saves_states_) residence.saves = {std::min(shared * page_size_, offered(sequence)), offered(sequence)};
   sequence.note_reuse(reach.cached);
+  sequence.wanted_drafts = draft_costs_ ? 0 : draft_tokens_;
   extend(sequence, sequence.known());
   running_.splice(running_.end(), waiting_, waiting_.begin());
   return true;
@@ -261,7 +282,7 @@ void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
     const std::int64_t spare_pages = std::max<std::int64_t>(pool_.available() - later, 0);
     const std::int64_t reach =
         std::min((std::ssize(residence.pages) + spare_pages) * page_size_, sequence.longest());
-    turn.draft_room = std::min({draft_tokens_, rows - 1, outputs - 1, reach - end});
+    turn.draft_room = std::min({sequence.wanted_drafts, rows - 1, outputs - 1, reach - end});
     extend(sequence, end + turn.draft_room);
   }
   budget.rows -= turn.count + turn.draft_room;
@@ -273,6 +294,7 @@ void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget
 }
 
 Schedule Scheduler::next_step(std::int64_t most_rows) {
+  plan_drafts();
   std::vector<Turn> turns;
   Budget budget{most_rows, capacity_.outputs, StallBound(max_stall_, costs_, running_)};
   const auto has_room = [&] { return budget.rows > 0 && budget.outputs > 0; };

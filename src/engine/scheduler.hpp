@@ -46,7 +46,7 @@ class Scheduler {
 
   // `capacity` bounds a step's pieces and outputs.
   Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
-            bool is_recurrent);
+            bool is_recurrent, const DraftCosts& draft_costs);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] std::size_t size() const { return by_id_.size(); }
@@ -70,6 +70,8 @@ class Scheduler {
   // Forgets all that the cache holds.
   void restart();
 
+  // Sets each running sequence's wanted_drafts, and returns whether any wants one.
+  bool plan_drafts();
   // Whether the next step would take a sequence's pages away.
   [[nodiscard]] bool must_preempt() const;
   // It has turns, unless all sequences wait for masks or end with the step in flight. Others may reuse the
@@ -117,6 +119,7 @@ class Scheduler {
   PassShape capacity_;
   std::int64_t page_size_;
   std::int64_t draft_tokens_;
+  std::optional<DraftCosts> draft_costs_;  // If it adapts the drafts.
   bool reuse_prefixes_;
   bool saves_states_;
   double max_stall_;

@@ -110,7 +110,9 @@ std::int64_t Sequence::accept(const Piece& piece, const PassResults& results, st
   const std::int64_t before = std::ssize(completion_.tokens);
   residence.anticipated = {};
   residence.model = {std::min(piece.end(), std::ssize(tokens_)), piece.settled_after};
-  completion_.drafted_tokens += piece.end() - residence.model.cached;
+  const std::int64_t drafted = piece.end() - residence.model.cached;
+  const std::int64_t accepted_before = completion_.accepted_tokens;
+  completion_.drafted_tokens += drafted;
   for (std::int64_t output = 0; output < std::ssize(piece.outputs) && !finish_; ++output) {
     if (next_output() == unmasked()) {
       residence.model.cached = next_output();
@@ -129,6 +131,7 @@ std::int64_t Sequence::accept(const Piece& piece, const PassResults& results, st
       append(draw);
     }
   }
+  acceptance.note(drafted, completion_.accepted_tokens - accepted_before);
   residence.drafter.cached = std::min(residence.drafter.cached, residence.model.cached);
   record(piece, results, layers);
 

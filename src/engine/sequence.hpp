@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/draft_count.hpp"
 #include "engine/extra_draws.hpp"
 #include "engine/pass.hpp"
 #include "engine/sha256.hpp"
@@ -28,6 +29,12 @@ struct Anticipation {
   std::int64_t drawn_by = -1;  // The pass's output that adds a token, if one does.
 };
 
+// The row of a step's pass that drew a sequence's last token.
+struct LastRow {
+  std::int64_t step = -2;  // None.
+  std::int64_t row = 0;
+};
+
 // Where a sequence lies in the cache. All of it can be given up and made again.
 struct Residence {
   std::vector<Page> pages;
@@ -35,6 +42,7 @@ struct Residence {
   Reach model;
   Reach drafter;
   Anticipation anticipated;
+  LastRow last_row;
   std::int64_t published = 0;          // Pages that were offered for reuse.
   std::vector<std::int64_t> saves;     // The lengths at which to save its recurrent state, ascending.
   std::optional<std::int64_t> saving;  // Its latest turn's. That leaves the rows past it as drafts.
@@ -120,6 +128,8 @@ class Sequence {
   Completion take_completion();
 
   Residence residence;
+  Acceptance acceptance;
+  std::int64_t wanted_drafts = 0;        // For its next step.
   std::vector<PagePool::Key> page_keys;  // Of the full pages, as far as they were needed.
 
  private:

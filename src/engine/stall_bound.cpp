@@ -4,18 +4,14 @@
 #include <ranges>
 
 namespace samebits {
-namespace {
-
-constexpr double kCacheBytesPerSecond = 2.5e12;
-
-}  // namespace
 
 StallBound::StallBound(double seconds, const Costs& costs, const std::list<Sequence>& running)
     : work_(costs.work), limit_(seconds), left_(seconds) {
   for (const Sequence& sequence : running) {
     if (!sequence.is_decoding()) continue;
     decoding_since_ = std::min(decoding_since_, sequence.first_token());
-    left_ -= work_.per_row + static_cast<double>(sequence.known() * costs.token_bytes) / kCacheBytesPerSecond;
+    left_ -= work_.per_row +
+             static_cast<double>(sequence.known() * costs.token_bytes) / Work::kCacheBytesPerSecond;
   }
   left_ = std::max(left_, limit_ / 2);  // However slow decoding is, prompts must get on.
 }

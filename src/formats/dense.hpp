@@ -17,13 +17,16 @@ class DenseFormat final : public RowFormat {
     return true;
   }
   StoredMatrix read(CheckpointReader& checkpoint, const MatrixSpec& spec) const override;
+  [[nodiscard]] Tensor widened(const StoredMatrix& matrix) const override {
+    return matrix.parts.at("weight").read_as(dtype());
+  }
   [[nodiscard]] std::int64_t block() const override { return 1; }
   // A matrix of this format, from floats that have been checked.
   [[nodiscard]] StoredMatrix matrix_of(const StoredTensor& weight) const;
+  StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const override;
 
  private:
   [[nodiscard]] Rows allocate(Storage& storage, const Dims& shape) const override;
-  StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const override;
   [[nodiscard]] std::vector<Write> writes(const StoredMatrix& source, const Rows& target) const override;
   [[nodiscard]] Product product(const Rows& rows, const std::optional<TensorView>& bias) const override;
   [[nodiscard]] ExpertProducts experts(const StackedWeights& gate, const StackedWeights& up,

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.hpp"
+#include "core/refuse.hpp"
 #include "formats/input.hpp"
 #include "formats/placer.hpp"
 #include "ops/moe/routed/op.hpp"
@@ -84,6 +85,11 @@ class Format {
   virtual std::vector<StoredExpert> read_pieces(CheckpointReader& /*checkpoint*/,
                                                 const ExpertSpec& /*expert*/) const {
     return {};
+  }
+
+  // The matrix on the CPU in the model's 16 bits, for a layer that multiplies by it in its own way.
+  [[nodiscard]] virtual Tensor widened(const StoredMatrix& matrix) const {
+    refuse("{} is {}, but must be stored in 16 bits or block FP8", matrix.spec.module, name());
   }
 
   // How many outputs share a scale or a transform.

@@ -20,13 +20,13 @@ Formats::Formats(const Scheme& scheme, DType embeddings, bool quantizes)
     : dense_(std::make_unique<DenseFormat>(embeddings == DType::f32 ? DType::bf16 : embeddings,
                                            embeddings == DType::f32, scheme.exl3 ? Exl3Format::kBlock : 1)),
       of_dense_(dense_.get()) {
-  if (scheme.exl3 && quantizes)
-    refuse("an EXL3 checkpoint is already quantized, and cannot be quantized to fp8 on load");
   quantized_.push_back(std::make_unique<Exl3Format>(scheme.exl3));
-  // Beside EXL3, an e4m3 matrix would be left over from a scheme that was not read.
-  if (scheme.exl3) return;
-  quantized_.push_back(std::make_unique<Fp8Format>(*dense_, embeddings == DType::f32, scheme.ue8m0));
-  if (quantizes) of_dense_ = quantized_.back().get();
+  // Beside EXL3 alone, an e4m3 matrix would be left over from a scheme that was not read.
+  if (scheme.exl3 && !scheme.fp8_beside_exl3 && !quantizes) return;
+  auto fp8 = std::make_unique<Fp8Format>(*dense_, embeddings == DType::f32, scheme.ue8m0);
+  most_updates_ = fp8.get();
+  if (quantizes) of_dense_ = fp8.get();
+  quantized_.push_back(std::move(fp8));
 }
 
 DType Formats::dtype_of_embeddings(const CheckpointReader& checkpoint, const std::string& module) {
@@ -55,6 +55,11 @@ bool Formats::holds(const CheckpointReader& checkpoint, const MatrixSpec& spec) 
 
 StoredMatrix Formats::read(CheckpointReader& checkpoint, const MatrixSpec& spec) const {
   return format_of(checkpoint, spec).read(checkpoint, spec);
+}
+
+Tensor Formats::read_widened(Update& update, const std::string& name, const Dims& shape) const {
+  const StoredMatrix matrix = most_updates_->read_update(update, name, shape);
+  return matrix.format->widened(matrix);
 }
 
 const Format& Formats::placed(const StoredMatrix& matrix) const {

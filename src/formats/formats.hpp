@@ -29,6 +29,9 @@ class Formats {
   // `count` of a layer's experts from `first` on, separate, fused or in pieces. They share a placed format.
   StoredExperts read_experts(CheckpointReader& checkpoint, const std::string& module,
                              const ExpertSizes& sizes, std::int64_t first, std::int64_t count) const;
+  // The tensor `name` of an update as Format::widened() gives it, from floats or from FP8 with its scales.
+  Tensor read_widened(Update& update, const std::string& name, const Dims& shape) const;
+
   // The one that a matrix is placed in, unless the model keeps it as it is stored.
   [[nodiscard]] const Format& placed(const StoredMatrix& matrix) const;
 
@@ -38,6 +41,7 @@ class Formats {
   std::unique_ptr<DenseFormat> dense_;
   std::vector<std::unique_ptr<Format>> quantized_;
   const Format* of_dense_;
+  const RowFormat* most_updates_ = dense_.get();  // It reads any update that another one does.
 };
 
 // The modules of one of the experts under `module`.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/parallel.hpp"
 #include "numerics/formats.hpp"
 
 namespace samebits {
@@ -33,7 +34,7 @@ std::optional<std::string> find_scales(const std::string& weight, const Checkpoi
   return find_scales(weight, [&](const std::string& name) { return checkpoint.holds(name); });
 }
 
-StoredTensor widened(const std::string& name, const StoredTensor& scales) {
+StoredTensor scales_in_f32(const std::string& name, const StoredTensor& scales) {
   if (std::ranges::count(kScaleTypes, scales.dtype()) == 0)
     refuse("tensor {} is {}, but must be f32 or bf16 or f16 or e8m0", name, to_string(scales.dtype()));
   if (scales.dtype() != DType::e8m0) return StoredTensor(scales.read_as(DType::f32));
@@ -70,10 +71,27 @@ StoredMatrix Fp8Format::read(CheckpointReader& checkpoint, const MatrixSpec& spe
            spec.stacked > 0 ? scale_names(name).front() : "weight_scale_inv, scale or weight_scale");
   }
   matrix.parts["scale"] =
-      widened(*scales, checkpoint.take(*scales, fp8_scale_shape(spec.shape()), kScaleTypes));
+      scales_in_f32(*scales, checkpoint.take(*scales, fp8_scale_shape(spec.shape()), kScaleTypes));
   if (spec.has_bias)
     matrix.parts["bias"] = checkpoint.take(spec.module + ".bias", {spec.outputs}, kFloatTypes);
   return matrix;
+}
+
+Tensor Fp8Format::widened(const StoredMatrix& matrix) const {
+  const Tensor codes = matrix.parts.at("weight").read();
+  const Tensor scales = matrix.parts.at("scale").read();
+  const std::int64_t columns = codes.view().shape[1];
+  Tensor wide(dtype(), codes.view().shape);
+  parallel_for(codes.view().shape[0], kFp8Block, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t row = first; row < end; ++row) {
+      const float* own = scales.as<float>() + row / kFp8Block * fp8_blocks(columns);
+      for (std::int64_t i = 0; i < columns; ++i) {
+        store_float(wide.view().data, dtype(), row * columns + i,
+                    widen(codes.as<E4m3>()[row * columns + i]) * own[i / kFp8Block]);
+      }
+    }
+  });
+  return wide;
 }
 
 Rows Fp8Format::allocate(Storage& storage, const Dims& shape) const {
@@ -90,9 +108,10 @@ StoredMatrix Fp8Format::read_update(Update& update, const std::string& name, con
   }
   if (!scales)
     refuse("tensor {} is e4m3, so {} must come in the same update", name, scale_names(name).front());
-  return {this,
-          {.outputs = shape[-2], .inputs = shape[-1]},
-          {{"weight", weight}, {"scale", widened(*scales, update.take(*scales, fp8_scale_shape(shape)))}}};
+  return {
+      this,
+      {.outputs = shape[-2], .inputs = shape[-1]},
+      {{"weight", weight}, {"scale", scales_in_f32(*scales, update.take(*scales, fp8_scale_shape(shape)))}}};
 }
 
 std::vector<Write> Fp8Format::writes(const StoredMatrix& source, const Rows& target) const {

@@ -17,11 +17,12 @@ class Fp8Format final : public RowFormat {
   [[nodiscard]] std::string_view name() const override { return "fp8"; }
   [[nodiscard]] bool holds(const CheckpointReader& checkpoint, const MatrixSpec& spec) const override;
   StoredMatrix read(CheckpointReader& checkpoint, const MatrixSpec& spec) const override;
+  [[nodiscard]] Tensor widened(const StoredMatrix& matrix) const override;
   [[nodiscard]] std::int64_t block() const override { return kFp8Block; }
+  StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const override;
 
  private:
   [[nodiscard]] Rows allocate(Storage& storage, const Dims& shape) const override;
-  StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const override;
   [[nodiscard]] std::vector<Write> writes(const StoredMatrix& source, const Rows& target) const override;
   [[nodiscard]] Product product(const Rows& rows, const std::optional<TensorView>& bias) const override;
   [[nodiscard]] ExpertProducts experts(const StackedWeights& gate, const StackedWeights& up,

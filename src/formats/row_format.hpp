@@ -28,11 +28,12 @@ class RowFormat : public Format {
                                            std::span<const StoredMatrix> neighbours) const final;
   [[nodiscard]] ExpertProducts place_experts(const Placer& placer, const StoredExperts& stored) const final;
 
+  // The tensor `name` of an update, of any shape [..., N, K], with whatever belongs to it.
+  virtual StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const = 0;
+
  private:
   // Room for [..., N, K].
   [[nodiscard]] virtual Rows allocate(Storage& storage, const Dims& shape) const = 0;
-  // The tensor `name` of an update, of any shape [..., N, K], with whatever belongs to it.
-  virtual StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const = 0;
   [[nodiscard]] virtual std::vector<Write> writes(const StoredMatrix& source, const Rows& target) const = 0;
   [[nodiscard]] virtual Product product(const Rows& rows, const std::optional<TensorView>& bias) const = 0;
   [[nodiscard]] virtual ExpertProducts experts(const StackedWeights& gate, const StackedWeights& up,

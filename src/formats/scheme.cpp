@@ -76,11 +76,11 @@ Scheme take_scheme(Config& config) {
   Config scheme = config.section("quantization_config");
   // Such a checkpoint may keep the scheme of the model that it was made from. A tensor that is still in that
   // format is refused when it is met.
-  const Json method = per_rank ? scheme.one_of("quant_method", {"exl3", "modelopt"})
+  const Json method = per_rank ? scheme.one_of("quant_method", {"exl3", "modelopt", "fp8"})
                                : scheme.one_of("quant_method", {"fp8", "compressed-tensors", "exl3"});
   if (method == "modelopt") return {.exl3 = true};
-  Scheme result{.exl3 = method == "exl3"};
-  if (result.exl3) {
+  Scheme result{.exl3 = per_rank || method == "exl3", .fp8_beside_exl3 = per_rank && method == "fp8"};
+  if (method == "exl3") {
     take_exl3(scheme);
   } else if (method == "fp8") {
     result.ue8m0 = take_fp8(scheme);

@@ -20,6 +20,29 @@ Work work_of(const AttentionConfig& config) {
           double{kIndexHeads} * kIndexHeadSize / kIndexBlockTokens / Work::kGatheringRate};
 }
 
+// An FP8 head is no whole number of memory sectors, so a page keeps each head's tokens together.
+CacheHandle declare_heads(const Scope& module, std::string_view name, const AttentionConfig& config) {
+  const CacheFormat format = module.layout().cache_format();
+  if (format == CacheFormat::nvfp4)
+    refuse("the nvfp4 cache is for latent attention, which this model lacks: use fp8");
+  const bool is_fp8 = format == CacheFormat::fp8;
+  return module.layout().cache(
+      module.name(name), is_fp8 ? DType::u8 : module.weights.dtype(), [=](const CacheShape& cache) {
+        return is_fp8
+                   ? Dims{cache.pages, config.kv_heads, cache.page_size, config.head_size + kFp8HeadTailBytes}
+                   : Dims{cache.pages, cache.page_size, config.kv_heads, config.head_size};
+      });
+}
+
+// As the ops take it.
+TensorView by_token(TensorView heads) {
+  if (heads.dtype == DType::u8) {
+    std::swap(heads.shape[1], heads.shape[2]);
+    std::swap(heads.strides[1], heads.strides[2]);
+  }
+  return heads;
+}
+
 class Attention final : public Sublayer {
  public:
   Attention(const Scope& module, const AttentionConfig& config) : config_(config) {
@@ -42,11 +65,8 @@ class Attention final : public Sublayer {
     // Old checkpoints store these, though they follow from the config.
     weights.ignore(module.name("rotary_emb.inv_freq"));
 
-    const auto pages = [config](const CacheShape& cache) {
-      return Dims{cache.pages, cache.page_size, config.kv_heads, config.head_size};
-    };
-    keys_ = module.layout().cache(module.name("keys"), weights.dtype(), pages);
-    values_ = module.layout().cache(module.name("values"), weights.dtype(), pages);
+    keys_ = declare_heads(module, "keys", config);
+    values_ = declare_heads(module, "values", config);
     rope_table_ = declare_rope_table(module.layout(), config.rope);
     module.layout().work(module.prefix, work_of(config));
     projected_ = scratch.take(weights.dtype(), in_.outputs());
@@ -59,6 +79,8 @@ class Attention final : public Sublayer {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     const TensorView attended = pass[attended_];
+    const TensorView keys = by_token(pass[keys_]);
+    const TensorView values = by_token(pass[values_]);
     const std::int64_t size = config_.head_size;
     const TensorView q_and_gate = heads_of(projected, 0, config_.heads, k_column() / config_.heads);
     const TensorView q = q_and_gate.slice(2, 0, size);
@@ -72,32 +94,29 @@ class Attention final : public Sublayer {
                               .positions = batch.positions,
                               .table = pass[rope_table_],
                               .slots = batch.slots,
-                              .k_cache = pass[keys_],
-                              .v_cache = pass[values_],
+                              .k_cache = keys,
+                              .v_cache = values,
                               .q_norm = q_norm_,
                               .k_norm = k_norm_,
                               .epsilon = config_.qk_norm.value_or(NormConfig{}).epsilon};
     if (indexer_) {
       pass.execute(rope);
       const std::int64_t own_columns = k_column() + 2 * kv_size();
-      const Indexer::Lists lists =
-          indexer_->choose(pass, projected.slice(1, own_columns, projected.shape[1] - own_columns),
-                           pass[rope_table_], pass[keys_]);
-      pass.execute(SparseAttention{.queries = {.q = q,
-                                               .k_cache = pass[keys_],
-                                               .v_cache = pass[values_],
-                                               .slots = lists.slots,
-                                               .counts = lists.counts},
-                                   .out = heads,
-                                   .gate = gate});
+      const Indexer::Lists lists = indexer_->choose(
+          pass, projected.slice(1, own_columns, projected.shape[1] - own_columns), pass[rope_table_], keys);
+      pass.execute(SparseAttention{
+          .queries =
+              {.q = q, .k_cache = keys, .v_cache = values, .slots = lists.slots, .counts = lists.counts},
+          .out = heads,
+          .gate = gate});
       return out_.apply(pass, attended, out);
     }
     const Input input = pass.input(attended, out_.reads());
     for (const RequestGroup& group : batch.groups) {
       const auto own = [&](const TensorView& rows) { return rows.slice(0, group.first_row, group.rows); };
       FusedAttention op{.attention = {.q = own(q),
-                                      .k_cache = pass[keys_],
-                                      .v_cache = pass[values_],
+                                      .k_cache = keys,
+                                      .v_cache = values,
                                       .qo_indptr = group.qo_indptr,
                                       .kv_indptr = group.kv_indptr,
                                       .kv_indices = batch.kv_indices,
@@ -136,7 +155,7 @@ class Attention final : public Sublayer {
 
 }  // namespace
 
-AttentionConfig AttentionConfig::take(Config& config, const ModelSizes& sizes, const Defaults& defaults) {
+AttentionConfig AttentionConfig::take(Config& config, ModelSizes& sizes, const Defaults& defaults) {
   const std::int64_t heads = config.size("num_attention_heads");
   // transformers reads null as "no groups", whatever the class's default.
   const char* key = "num_key_value_heads";
@@ -148,7 +167,7 @@ AttentionConfig AttentionConfig::take(Config& config, const ModelSizes& sizes, c
   const auto head_size = config.one_of("head_dim", {64, 128, 256}, implied).get<std::int64_t>();
   config.means("head_dim", head_size);
   return {heads, kv_heads, head_size,
-          take_rope(config, sizes.context_limit, head_size, defaults.partial_rotary_factor)};
+          take_rope(config, sizes, head_size, defaults.partial_rotary_factor).table};
 }
 
 std::unique_ptr<Sublayer> attention(const Scope& module, const AttentionConfig& config) {

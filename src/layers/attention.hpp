@@ -29,7 +29,7 @@ struct AttentionConfig {
   std::optional<IndexerConfig> indexer;  // It makes the attention sparse.
 
   // The heads and RoPE. The architecture sets the rest.
-  static AttentionConfig take(Config& config, const ModelSizes& sizes, const Defaults& defaults);
+  static AttentionConfig take(Config& config, ModelSizes& sizes, const Defaults& defaults);
 };
 
 std::unique_ptr<Sublayer> attention(const Scope& module, const AttentionConfig& config);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "formats/scheme.hpp"
-#include "layers/layer.hpp"
+#include "layers/draft_head.hpp"
 
 namespace samebits {
 
@@ -21,6 +21,10 @@ struct Blueprint {
   std::function<Layer(const Scope& layer, std::int64_t index)> layer;
   // Its scope is the module that holds the layers.
   std::function<std::unique_ptr<Connection>(const Scope& model)> before_head;
+
+  // If checkpoints may hold one. Its scope is the module mtp, or else the layer after the last.
+  std::function<DraftHead(const Scope& head)> draft_head;
+  bool draft_head_follows_layers = false;
 };
 
 // A config.json, as it is understood.
@@ -29,7 +33,7 @@ struct ModelConfig {
   Blueprint blueprint;
   Scheme scheme;
   bool tied_head = false;   // The embedding table is also the output matrix.
-  bool multimodal = false;  // Checkpoints may wrap the text model, beside a vision tower and a draft layer.
+  bool multimodal = false;  // Checkpoints may wrap the text model, beside a vision tower.
   Json meaning;             // See Config::meaning.
 };
 

@@ -48,7 +48,9 @@ Decoder::Decoder(ModelConfig config, StoredTensors checkpoint, const Options& op
       embeddings_(find_embeddings(config_, checkpoint_, root_)),
       formats_(config_.scheme, Formats::dtype_of_embeddings(CheckpointReader(checkpoint_), embeddings_),
                options.quantizes),
-      storage_(options.device) {
+      layout_(options.cache),
+      storage_(options.device),
+      draft_layout_(options.cache) {
   load(options);
 }
 
@@ -65,12 +67,13 @@ void Decoder::load(const Options& options) {
   // A trainer may have loaded another class than the one that saved the checkpoint.
   for (const std::string& other : possible_roots(config_)) slots_.add_prefix_alias(other, root_);
   weights.ignore(root_ + "rotary_emb.inv_freq");
-  for (const char* unused : {"model.visual.", "model.language_model.visual.", "visual.", "mtp."}) {
+  for (const char* unused : {"model.visual.", "model.language_model.visual.", "visual."}) {
     if (config_.multimodal)
       std::ranges::for_each(reader.untaken(unused), [&](const auto& name) { weights.ignore(name); });
   }
 
   load_embeddings_and_head(weights);
+  logits_work_ = layout_.total_work();
   std::size_t loaded_bytes = storage_.bytes();
   for (std::int64_t index = 0; index < sizes().layers; ++index) {
     LoadedLayer loaded = load_layer(weights, index);
@@ -82,6 +85,8 @@ void Decoder::load(const Options& options) {
     if (loaded_bytes > options.budget) layers_.clear();
   }
   before_head_ = config_.blueprint.before_head({weights, sizes(), root_});
+  layout_.work("layers", {.per_pass = static_cast<double>(sizes().layers) * Work::kLayerSeconds});
+  load_draft_head(weights, options.draft_head);
   reader.finish();
   synchronize(device());
   report();
@@ -102,8 +107,36 @@ void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
         weights.linear({{.name = kHead, .outputs = sizes().vocabulary, .as_stored = true}}, sizes().hidden);
     return;
   }
+  layout_.work(kHead, {.per_pass = Work::reading(table_.span_bytes())});
   for (const std::string& name : {head_name, root_ + "embed_tokens.weight"})
     slots_.add_alias(name, table_name);
+}
+
+// Only the first of several heads is used. What a head repeats of the model, such as its embeddings, is not.
+void Decoder::load_draft_head(const WeightLoader& shared, bool is_wanted) {
+  const Blueprint& blueprint = config_.blueprint;
+  std::vector<std::string> modules;
+  if (blueprint.draft_head_follows_layers) {
+    for (std::int64_t index = sizes().layers; shared.checkpoint.holds(layer_module(index) + "enorm.weight");
+         ++index)
+      modules.push_back(layer_module(index));
+  } else if (blueprint.draft_head && !shared.checkpoint.untaken("mtp.").empty()) {
+    modules.emplace_back("mtp.");
+  }
+
+  if (is_wanted) {
+    if (modules.empty()) refuse("the checkpoint has no draft head (MTP)");
+    std::set<std::string_view> formats_used;  // They are no part of what the model computes.
+    const WeightLoader weights{shared.checkpoint, formats_, shared.placer, draft_layout_, formats_used};
+    draft_head_ = blueprint.draft_head({weights, sizes(), modules.front()});
+    draft_layout_.work("layers", logits_work_ + Work{.per_pass = Work::kLayerSeconds});
+  }
+  for (const std::string& module : modules)
+    std::ranges::for_each(shared.checkpoint.untaken(module), [&](const auto& name) { shared.ignore(name); });
+}
+
+std::string Decoder::layer_module(std::int64_t index) const {
+  return fmt::format("{}layers.{}.", root_, index);
 }
 
 Decoder::LoadedLayer Decoder::load_layer(const WeightLoader& shared, std::int64_t index) const {
@@ -114,7 +147,7 @@ Decoder::LoadedLayer Decoder::load_layer(const WeightLoader& shared, std::int64_
                              {storage, placer.writer, placer.slots, placer.after_write},
                              shared.layout,
                              shared.formats_used};
-  Layer layer = config_.blueprint.layer({weights, sizes(), fmt::format("{}layers.{}.", root_, index)}, index);
+  Layer layer = config_.blueprint.layer({weights, sizes(), layer_module(index)}, index);
   return {std::move(storage), std::move(layer)};
 }
 
@@ -145,6 +178,16 @@ TensorView Decoder::forward(Forward& pass) const {
   before_head_->run(pass, pass.input(pass.normed, {.plain = true}));
   pass.joined();
   return pass.normed;
+}
+
+void Decoder::forward_draft_head(Forward& pass, bool only_caches) const {
+  pass.execute(Embedding{.ids = pass.batch.ids, .table = table_, .out = pass.normed});
+  draft_head_.join->run(pass);
+  for (const auto& step : draft_head_.layer.steps) {
+    step->run(pass);
+    if (only_caches) return;
+  }
+  draft_head_.last->run(pass, pass.input(pass.normed, {.plain = true}));
 }
 
 }  // namespace samebits

@@ -19,6 +19,8 @@ class Decoder {
   struct Options {
     Device device;
     bool quantizes = false;
+    CacheFormat cache = CacheFormat::sixteen_bit;
+    bool draft_head = false;
     // If the weights take more bytes, each layer is read again for each pass. That is for the CPU only.
     std::size_t budget = SIZE_MAX;
     std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
@@ -52,6 +54,13 @@ class Decoder {
     head_.apply(pass, hidden, out);
   }
 
+  // The draft head has a cache and buffers of its own, and the model's logits().
+  [[nodiscard]] bool has_draft_head() const { return draft_head_.last != nullptr; }
+  [[nodiscard]] const Layout& draft_layout() const { return draft_layout_; }
+  // As forward(), for the rows' next tokens and the states in kHeadState. If it `only_caches`, they give
+  // nothing.
+  void forward_draft_head(Forward& pass, bool only_caches) const;
+
  private:
   struct LoadedLayer {
     Storage weights;
@@ -60,6 +69,8 @@ class Decoder {
 
   void load(const Options& options);
   void load_embeddings_and_head(const WeightLoader& weights);
+  void load_draft_head(const WeightLoader& shared, bool is_wanted);
+  [[nodiscard]] std::string layer_module(std::int64_t index) const;
   [[nodiscard]] LoadedLayer load_layer(const WeightLoader& shared, std::int64_t index) const;
   [[nodiscard]] LoadedLayer load_layer_again(std::int64_t index) const;
 
@@ -78,6 +89,9 @@ class Decoder {
   std::vector<LoadedLayer> layers_;
   std::unique_ptr<Connection> before_head_;
   Linear head_;
+  Work logits_work_;
+  Layout draft_layout_;
+  DraftHead draft_head_;
 };
 
 }  // namespace samebits

@@ -18,18 +18,27 @@ class Experts final : public Sublayer {
     std::vector<WeightLoader::Module> gates{
         {.name = module.name("gate"), .outputs = config.experts, .as_stored = true}};
     if (config.shared_intermediate > 0) {
-      shared_ = mlp(module / "shared_expert", {config.shared_intermediate}, scratch);
+      shared_ = mlp(module / (config.gates_shared ? "shared_expert" : "shared_experts"),
+                    {config.shared_intermediate}, scratch);
       shared_out_ = scratch.take(DType::f32, hidden);
-      gates.push_back({.name = module.name("shared_expert_gate"), .outputs = 1, .as_stored = true});
+      if (config.gates_shared)
+        gates.push_back({.name = module.name("shared_expert_gate"), .outputs = 1, .as_stored = true});
     }
     router_ = module.weights.linear(gates, hidden);
+    if (config.biased)
+      bias_ = module.weights.f32_vector(module.name("gate.e_score_correction_bias"), config.experts);
+    const std::size_t bytes_before = module.weights.placer.storage.bytes();
     routed_ = module.weights.experts(module.name("experts"), {config.experts, hidden, config.intermediate});
     logits_ = scratch.take(DType::f32, router_.outputs());
     weights_ = scratch.take(DType::f32, config.experts_per_token);
     ids_ = module.layout().columns(kChosenExperts, module.prefix, DType::i32, config.experts_per_token);
-    module.layout().work(module.name("experts"),
-                         {static_cast<double>(3 * config.experts_per_token * hidden * config.intermediate) /
-                          Work::kExpertsRate});
+    module.layout().work(
+        module.name("experts"),
+        {.per_row = static_cast<double>(3 * config.experts_per_token * hidden * config.intermediate) /
+                    Work::kExpertsRate,
+         .all_experts = Work::reading(module.weights.placer.storage.bytes() - bytes_before),
+         .expert_share =
+             static_cast<double>(config.experts_per_token) / static_cast<double>(config.experts)});
   }
 
   [[nodiscard]] InputForms reads() const override {
@@ -44,12 +53,18 @@ class Experts final : public Sublayer {
     if (shared_) {
       shared_->run(pass, x, pass[shared_out_]);
       tokens.shared = pass[shared_out_];
-      tokens.shared_gate = logits.slice(1, config_.experts, 1);
+      if (config_.gates_shared) tokens.shared_gate = logits.slice(1, config_.experts, 1);
     }
+    const ExpertsConfig::BiasedRouter router = config_.biased.value_or(ExpertsConfig::BiasedRouter{});
     const Route route{.logits = logits.slice(1, 0, config_.experts),
                       .weights = tokens.weights,
                       .ids = tokens.ids,
-                      .renormalize = config_.renormalize};
+                      .scoring = bias_ ? Scoring::sigmoid : Scoring::softmax,
+                      .renormalize = config_.renormalize,
+                      .scale = router.scale,
+                      .bias = bias_,
+                      .groups = router.groups,
+                      .top_groups = router.top_groups};
     pass.execute.notify(&Hook::before_experts, route, tokens);
     routed_(pass.execute, route, tokens);
   }
@@ -57,6 +72,7 @@ class Experts final : public Sublayer {
  private:
   ExpertsConfig config_;
   Linear router_;  // With a shared expert, its gate is one more output.
+  std::optional<TensorView> bias_;
   std::unique_ptr<Sublayer> shared_;
   ExpertProducts routed_;
   ScratchHandle logits_;
@@ -76,6 +92,30 @@ ExpertsConfig ExpertsConfig::take(Config& config, bool renormalizes_by_default) 
       .experts_per_token = config.size_at_most("num_experts_per_tok", std::min(count, kMaxExpertsPerToken)),
       .intermediate = config.size("moe_intermediate_size"),
       .renormalize = config.flag("norm_topk_prob", renormalizes_by_default)};
+}
+
+ExpertsConfig ExpertsConfig::take_biased(Config& config, const BiasedRouter& defaults) {
+  config.adopt("num_experts", config, "n_routed_experts");
+  ExpertsConfig taken = take(config, true);
+  config.allow_only("scoring_func", "sigmoid");
+  config.allow_only("topk_method", "noaux_tc");
+  config.drop({"ep_size", "aux_loss_alpha", "seq_aux"});  // For training.
+
+  const std::int64_t groups = config.size_at_most("n_group", Route::kMaxGroups, defaults.groups);
+  const std::int64_t open = config.size_at_most("topk_group", groups, defaults.top_groups);
+  if (taken.experts % groups != 0 || (groups > 1 && taken.experts == groups))
+    config.refuse_option("n_group", fmt::format("= {} must divide the {} experts into groups of two or more",
+                                                groups, taken.experts));
+  if (taken.experts / groups * open < taken.experts_per_token)
+    config.refuse_option("topk_group", fmt::format("= {} leaves fewer experts than a token's {}", open,
+                                                   taken.experts_per_token));
+  taken.biased = {
+      static_cast<int>(groups), static_cast<int>(open),
+      static_cast<float>(config.positive_within("routed_scaling_factor", 1e-30, 1e30, defaults.scale))};
+  taken.shared_intermediate =
+      taken.intermediate * config.size_at_most("n_shared_experts", kMaxExpertsPerToken, 1);
+  taken.gates_shared = false;
+  return taken;
 }
 
 std::unique_ptr<Sublayer> experts(const Scope& module, const ExpertsConfig& config) {

@@ -7,16 +7,27 @@
 
 namespace samebits {
 
-// A mixture of experts with a softmax router, in place of an MLP.
+// A mixture of experts in place of an MLP.
 struct ExpertsConfig {
   std::int64_t experts = 0;
   std::int64_t experts_per_token = 0;
   std::int64_t intermediate = 0;
   bool renormalize = false;              // A token's chosen weights add up to one.
-  std::int64_t shared_intermediate = 0;  // If not zero, there is a shared expert, with a sigmoid gate.
+  std::int64_t shared_intermediate = 0;  // If not zero, there is a shared expert.
+  bool gates_shared = true;              // By a sigmoid. Its module's name differs too.
+
+  // In place of a softmax: sigmoids, with a bias that only steers the choice. See Route.
+  struct BiasedRouter {
+    int groups = 1;
+    int top_groups = 1;
+    float scale = 1;
+  };
+  std::optional<BiasedRouter> biased;
 
   // All but the shared expert.
   static ExpertsConfig take(Config& config, bool renormalizes_by_default);
+  // DeepSeek's and GLM's, with the shared expert.
+  static ExpertsConfig take_biased(Config& config, const BiasedRouter& defaults);
 };
 
 std::unique_ptr<Sublayer> experts(const Scope& module, const ExpertsConfig& config);

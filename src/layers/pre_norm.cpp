@@ -21,9 +21,10 @@ class PreNorm final : public Connection {
 
 }  // namespace
 
-NormConfig NormConfig::take(Config& config, bool adds_one) {
+NormConfig NormConfig::take(Config& config, bool adds_one, double default_epsilon) {
   // It becomes an f32, and stays well inside that range.
-  const auto epsilon = static_cast<float>(config.positive_within("rms_norm_eps", 1e-30, 1e30, 1e-6));
+  const auto epsilon =
+      static_cast<float>(config.positive_within("rms_norm_eps", 1e-30, 1e30, default_epsilon));
   config.means("rms_norm_eps", epsilon);
   return {epsilon, adds_one};
 }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ops/attention/rope/yarn.hpp"
+
 namespace samebits {
 namespace {
 
@@ -28,11 +30,39 @@ std::int64_t take_rotary_size(Config& options, std::int64_t head_size, std::opti
   return size;
 }
 
+RopeOptions take_yarn(Config& options, RopeConfig rope) {
+  if (rope.theta == 1) options.refuse_option("rope_theta", "must be above 1 for YaRN");
+  YarnScaling& yarn = rope.yarn.emplace();
+  yarn.factor = options.positive_within("factor", 1, kHuge);
+  yarn.original_positions = options.size("original_max_position_embeddings", rope.positions);
+  yarn.beta_slow = options.positive_within("beta_slow", kTiny, kHuge, yarn.beta_slow);
+  yarn.beta_fast = options.positive_within("beta_fast", yarn.beta_slow, kHuge, yarn.beta_fast);
+  options.allow_only("truncate", true);
+
+  // As in transformers, a weight of zero counts as absent, and the table needs both or neither.
+  const auto gain = [&](const char* key) -> std::optional<double> {
+    options.drop_if(key, 0);
+    return options.has(key) ? std::optional(yarn_gain(yarn.factor, options.positive_within(key, kTiny, 1e3)))
+                            : std::nullopt;
+  };
+  const std::optional<double> of_rotary = gain("mscale");
+  const std::optional<double> of_all = gain("mscale_all_dim");
+  yarn.attention_factor =
+      options.positive_within("attention_factor", kTiny, kHuge,
+                              of_rotary && of_all ? *of_rotary / *of_all : yarn_gain(yarn.factor, 1));
+
+  // Qwen's users add YaRN to a config, and leave its max_position_embeddings as it was.
+  const double stretched =
+      std::min<double>(static_cast<double>(yarn.original_positions) * yarn.factor, Config::kMaxSize);
+  rope.positions = std::max(rope.positions, static_cast<std::int64_t>(stretched));
+  return {rope, of_all.value_or(1) * of_all.value_or(1)};
+}
+
 }  // namespace
 
 // transformers 5 keeps everything in rope_parameters; before, rope_theta stood beside rope_scaling.
-RopeConfig take_rope(Config& config, std::int64_t context_limit, std::int64_t head_size,
-                     std::optional<double> partial_factor) {
+RopeOptions take_rope(Config& config, ModelSizes& sizes, std::int64_t head_size,
+                      std::optional<double> partial_factor) {
   Config options = config.section(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
   Config old_options = config.section("rope_scaling");
   for (const std::string& key : old_options.keys()) options.adopt(key, old_options, key);
@@ -40,21 +70,24 @@ RopeConfig take_rope(Config& config, std::int64_t context_limit, std::int64_t he
   options.adopt("rope_theta", config, "rope_theta");
   options.adopt("partial_rotary_factor", config, "partial_rotary_factor");
 
-  RopeConfig rope{.positions = context_limit,
+  RopeConfig rope{.positions = sizes.context_limit,
                   .rotary_size = take_rotary_size(options, head_size, partial_factor),
                   .theta = options.positive_within("rope_theta", 1, kHuge, 10000)};
-  const Json type = options.one_of("rope_type", {"default", "llama3"}, "default");
+  const Json type = options.one_of("rope_type", {"default", "llama3", "yarn"}, "default");
   options.means("rope_type", type);
   if (type == "llama3") {
     const double factor = options.positive_within("factor", 1, kHuge);
     const double low = options.positive_within("low_freq_factor", kTiny, kHuge);
-    rope.llama3 = {.factor = factor,
-                   .low_frequency_factor = low,
-                   .high_frequency_factor = options.positive_within("high_freq_factor", low, kHuge),
-                   .original_positions = options.size("original_max_position_embeddings", context_limit)};
+    rope.llama3 = {
+        .factor = factor,
+        .low_frequency_factor = low,
+        .high_frequency_factor = options.positive_within("high_freq_factor", low, kHuge),
+        .original_positions = options.size("original_max_position_embeddings", sizes.context_limit)};
   }
+  const RopeOptions taken = type == "yarn" ? take_yarn(options, rope) : RopeOptions{rope};
+  sizes.context_limit = taken.table.positions;
   options.refuse_untaken();
-  return rope;
+  return taken;
 }
 
 CacheHandle declare_rope_table(Layout& layout, const RopeConfig& rope) {

@@ -15,16 +15,21 @@ Blueprint read(Config& config, ModelSizes sizes) {
   config.allow_only("norm_topk_prob", true);
   const ExpertsConfig feed_forward = qwen::take_hybrid_experts(config);
 
-  Blueprint blueprint{.sizes = sizes};
-  blueprint.layer = [=](const Scope& at, std::int64_t index) {
+  const auto load_layer = [=](const Scope& at, bool has_delta_net) {
     Layer layer;
-    layer.add({pre_norm(at / "input_layernorm", norm), delta_layers.contains(index)
+    layer.add({pre_norm(at / "input_layernorm", norm), has_delta_net
                                                            ? delta_net(at / "linear_attn", linear_attention)
                                                            : attention(at / "self_attn", self_attention)});
     layer.add({pre_norm(at / "post_attention_layernorm", norm), experts(at / "mlp", feed_forward)});
     return layer;
   };
+
+  Blueprint blueprint{.sizes = sizes};
+  blueprint.layer = [=](const Scope& at, std::int64_t index) {
+    return load_layer(at, delta_layers.contains(index));
+  };
   blueprint.before_head = [=](const Scope& model) { return pre_norm(model / "norm", norm); };
+  blueprint.draft_head = [=](const Scope& head) { return qwen::draft_head(head, norm, load_layer); };
   return blueprint;
 }
 

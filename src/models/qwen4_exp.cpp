@@ -24,18 +24,27 @@ Blueprint read(Config& config, ModelSizes sizes) {
   const HyperConnectionConfig mixing = HyperConnectionConfig::take(config, sizes, norm.epsilon);
   const NgramConfig ngrams = NgramConfig::take(config, sizes, norm.epsilon);
 
-  Blueprint blueprint{.sizes = sizes, .embed = embed_into_streams};
-  blueprint.layer = [=](const Scope& at, std::int64_t index) {
-    Layer layer;
-    if (ngrams.layers.contains(index)) layer.add(ngram_embedding(at / "ple", ngrams));
+  const auto add_sublayers = [=](Layer layer, const Scope& at, bool has_delta_net) {
     layer.add({hyper_connection(at / "attn_hyper_connection", mixing),
-               delta_layers.contains(index) ? delta_net(at / "linear_attn", linear_attention)
-                                            : attention(at / "self_attn", self_attention)});
+               has_delta_net ? delta_net(at / "linear_attn", linear_attention)
+                             : attention(at / "self_attn", self_attention)});
     layer.add({hyper_connection(at / "mlp_hyper_connection", mixing), experts(at / "mlp", feed_forward)});
     return layer;
   };
-  blueprint.before_head = [=](const Scope& model) {
-    return last_hyper_connection(model / "hyper_connection_mixer", mixing);
+  const auto mixer = [=](const Scope& at) {
+    return last_hyper_connection(at / "hyper_connection_mixer", mixing);
+  };
+
+  Blueprint blueprint{.sizes = sizes, .embed = embed_into_streams, .before_head = mixer};
+  blueprint.layer = [=](const Scope& at, std::int64_t index) {
+    Layer layer;
+    if (ngrams.layers.contains(index)) layer.add(ngram_embedding(at / "ple", ngrams));
+    return add_sublayers(std::move(layer), at, delta_layers.contains(index));
+  };
+  blueprint.draft_head = [=](const Scope& head) {
+    const JoinNames names{"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "fc_hidden"};
+    return DraftHead{join_into_streams(head, names, norm), add_sublayers({}, head / "layers.0", false),
+                     mixer(head)};
   };
   return blueprint;
 }

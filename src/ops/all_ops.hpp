@@ -17,6 +17,7 @@
 #include "samebits/fused.hpp"
 #include "samebits/hyper_connections.hpp"
 #include "samebits/indexer.hpp"
+#include "samebits/latent_attention.hpp"
 #include "samebits/moe.hpp"
 #include "samebits/moe_combine.hpp"
 #include "samebits/ngram.hpp"
@@ -26,6 +27,7 @@
 #include "samebits/router.hpp"
 #include "samebits/sampling.hpp"
 #include "samebits/sparse_attention.hpp"
+#include "samebits/token_indexer.hpp"
 #include "samebits/token_lists.hpp"
 #include "samebits/top_k.hpp"
 
@@ -75,7 +77,13 @@
   X(NgramGate, ngram_gate, NGRAM_GATE) \
   X(GreedyChoice, greedy_choice, GREEDY_CHOICE) \
   X(Sample, sample, SAMPLE) \
-  X(MoeCombine, moe_combine, MOE_COMBINE)
+  X(MoeCombine, moe_combine, MOE_COMBINE) \
+  X(HeadGemm, head_gemm, HEAD_GEMM) \
+  X(LatentCacheWrite, latent_cache_write, LATENT_CACHE_WRITE) \
+  X(LatentAttention, latent_attention, LATENT_ATTENTION) \
+  X(TokenKeyWrite, token_key_write, TOKEN_KEY_WRITE) \
+  X(TokenScores, token_scores, TOKEN_SCORES) \
+  X(TokenSelect, token_select, TOKEN_SELECT)
 
 // X(the struct, its kName), for each op that is declared in its own folder. Only the contract needs them all.
 #define SAMEBITS_FOR_EACH_INTERNAL_OP(X) \

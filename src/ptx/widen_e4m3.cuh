@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ptx/target.cuh"
+
 namespace samebits::ptx {
 
 struct F16Pairs {
@@ -35,6 +37,20 @@ __device__ __forceinline__ std::uint32_t widen_e4m3_pair(std::uint32_t bytes) {
 // Bytes 0 and 1 go to `low`.
 __device__ __forceinline__ F16Pairs widen_e4m3(std::uint32_t bytes) {
   return {widen_e4m3_pair<0x9180>(bytes), widen_e4m3_pair<0xB3A2>(bytes)};
+}
+
+// By that instruction where there is one, so -0 may stay.
+__device__ __forceinline__ F16Pairs widen_e4m3_quickly(std::uint32_t bytes) {
+#if SAMEBITS_HOPPER_CODE
+  F16Pairs pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, "
+      "high; }"
+      : "=r"(pairs.low), "=r"(pairs.high)
+      : "r"(bytes));
+  return pairs;
+#else
+  return widen_e4m3(bytes);
+#endif
 }
 
 }  // namespace samebits::ptx

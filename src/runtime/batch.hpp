@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "samebits/tensor.hpp"
+#include "samebits/token_lists.hpp"
 
 namespace samebits {
 
@@ -41,6 +41,8 @@ struct Batch {
   TensorView states;
   TensorView settled_before;
   TensorView settled_after;
+
+  [[nodiscard]] RowPlaces places() const { return {positions, requests, kv_indptr, kv_indices}; }
 };
 
 }  // namespace samebits

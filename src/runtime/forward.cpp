@@ -14,7 +14,7 @@ constexpr std::int64_t kScratchRows = kAllocationAlignment / Storage::kRowAlignm
 }  // namespace
 
 Activations::Activations(const Layout& layout, const ModelSizes& sizes, DType dtype, Device device,
-                         std::int64_t rows)
+                         std::int64_t rows, bool keeps_blocks)
     : layout_(layout),
       storage_(device),
       residual_(storage_.aligned_rows(DType::f32, {rows, sizes.streams * sizes.hidden})),
@@ -24,8 +24,11 @@ Activations::Activations(const Layout& layout, const ModelSizes& sizes, DType dt
       quantized_(storage_.packed(DType::e4m3,
                                  {rows * Storage::aligned_columns(DType::e4m3, layout.quantized_columns())})),
       scales_(storage_.packed(DType::f32, {rows * fp8_blocks(layout.quantized_columns())})) {
-  for (const Layout::Buffer& buffer : layout.buffers())
-    buffers_.push_back(storage_.packed(buffer.dtype, {rows, buffer.columns}));
+  for (const Layout::Buffer& buffer : layout.buffers()) {
+    const std::int64_t sharers =
+        buffer.name == kChosenBlocks && !keeps_blocks ? std::ssize(buffer.owners) : 1;
+    buffers_.push_back(storage_.packed(buffer.dtype, {rows, buffer.columns / sharers}));
+  }
 }
 
 TensorView Activations::buffer(std::string_view name) const {
@@ -57,9 +60,9 @@ Forward::Forward(Executor& executor, const Batch& tokens, const ModelCache& cach
       activations_(activations) {}
 
 TensorView Forward::operator[](const ColumnsHandle& columns) const {
-  return activations_.buffers_[columns.buffer]
-      .slice(0, 0, residual.shape[0])
-      .slice(1, columns.first, columns.count);
+  const TensorView& buffer = activations_.buffers_[columns.buffer];
+  return buffer.slice(0, 0, residual.shape[0])
+      .slice(1, columns.first < buffer.shape[1] ? columns.first : 0, columns.count);
 }
 
 TensorView Forward::operator[](const ScratchHandle& scratch) const {

@@ -26,12 +26,20 @@ struct ModelSizes {
 // The buffers of a layout, for passes of up to so many rows.
 class Activations {
  public:
-  Activations(const Layout& layout, const ModelSizes& sizes, DType dtype, Device device, std::int64_t rows);
+  // Unless it `keeps_blocks`, the layers take turns with one layer's columns of kChosenBlocks.
+  Activations(const Layout& layout, const ModelSizes& sizes, DType dtype, Device device, std::int64_t rows,
+              bool keeps_blocks = false);
 
   // One that the engine knows by name. It has no columns if no layer has declared it.
   [[nodiscard]] TensorView buffer(std::string_view name) const;
   // `plain` is [rows, K]. All inputs share the room for their other forms.
   [[nodiscard]] Input input(const TensorView& plain, InputForms forms) const;
+  // After a pass: its rows as the output matrix takes them, and as a draft head does.
+  [[nodiscard]] const TensorView& normed() const { return normed_; }
+  [[nodiscard]] const TensorView& last_state() const {
+    return residual_.shape[1] > normed_.shape[1] ? residual_ : normed_;
+  }
+
   [[nodiscard]] std::int64_t rows() const { return residual_.shape[0]; }
   [[nodiscard]] std::size_t bytes() const { return storage_.bytes(); }
 

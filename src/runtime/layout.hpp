@@ -10,7 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "samebits/tensor.hpp"
+#include "runtime/work.hpp"
+#include "samebits/attention.hpp"
 
 namespace samebits {
 
@@ -40,26 +41,11 @@ struct ScratchHandle {
   std::int64_t bytes_before = 0;  // For each row.
 };
 
-// Roughly what a prefill takes on an H100, in seconds. The engine sizes its steps by it.
-struct Work {
-  // In multiply-adds a second, as whole models reach them.
-  static constexpr double kFp8Rate = 400e12;
-  static constexpr double kSixteenBitRate = 225e12;
-  static constexpr double kExpertsRate = 125e12;
-  static constexpr double kAttentionRate = 190e12;
-  static constexpr double kGatheringRate = 25e12;  // Of sparse attention.
-  static constexpr double kRecurrenceRate = 3e12;  // In elements of a delta net's state.
-
-  double per_row = 0;
-  double per_pair = 0;  // Of a row and a position that it looks back on.
-
-  Work operator+(const Work& other) const { return {per_row + other.per_row, per_pair + other.per_pair}; }
-};
-
 // The buffers that the engine fills or reads. Each has the columns of its layers side by side.
 inline constexpr std::string_view kChosenExperts = "experts";
 inline constexpr std::string_view kChosenBlocks = "blocks";
-inline constexpr std::string_view kLookedUp = "looked_up";  // What Step::look_up finds on the host.
+inline constexpr std::string_view kLookedUp = "looked_up";    // What Step::look_up finds on the host.
+inline constexpr std::string_view kHeadState = "head_state";  // What a draft head goes on from.
 
 // Declaring a name again gives the same handle, so layers can share a tensor, and one can be loaded anew.
 class Layout {
@@ -88,6 +74,10 @@ class Layout {
     std::int64_t bytes_ = 0;
   };
 
+  explicit Layout(CacheFormat cache_format = CacheFormat::sixteen_bit) : cache_format_(cache_format) {}
+
+  [[nodiscard]] CacheFormat cache_format() const { return cache_format_; }
+
   // It starts with any content. Its size is linear in the pages, or in the states.
   CacheHandle cache(const std::string& name, DType dtype, std::function<Dims(const CacheShape&)> shape);
   CacheHandle cache(const std::string& name, CachePart part);
@@ -105,6 +95,7 @@ class Layout {
   [[nodiscard]] Work total_work() const;
 
  private:
+  CacheFormat cache_format_;
   std::vector<CachePart> cache_parts_;
   std::map<std::string, CacheHandle> cache_names_;
   std::vector<Buffer> buffers_;

@@ -7,6 +7,7 @@
 namespace samebits {
 
 Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inputs) const {
+  const std::size_t bytes_before = placer.storage.bytes();
   Linear layer;
   std::vector<StoredMatrix> neighbours;
   const Format* their_format = nullptr;
@@ -26,8 +27,9 @@ Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inp
   }
   place_neighbours();
   if (layer.reads().quantized) layout.reserve_quantized(inputs);
-  layout.work(modules.front().name, {static_cast<double>(layer.outputs() * inputs) /
-                                     (layer.reads().quantized ? Work::kFp8Rate : Work::kSixteenBitRate)});
+  const double rate = layer.reads().quantized ? Work::kFp8Rate : Work::kSixteenBitRate;
+  layout.work(modules.front().name, {.per_row = static_cast<double>(layer.outputs() * inputs) / rate,
+                                     .per_pass = Work::reading(placer.storage.bytes() - bytes_before)});
   return layer;
 }
 
@@ -49,6 +51,36 @@ TensorView WeightLoader::vector(const std::string& name, const Dims& shape, bool
   const TensorView placed = placer.storage.packed(adds_one ? DType::f32 : kept, {shape.product()});
   placer.place_vector(name, stored, kept, placed, adds_one);
   return placed;
+}
+
+TensorView WeightLoader::f32_vector(const std::string& name, std::int64_t size) const {
+  const TensorView placed = placer.storage.packed(DType::f32, {size});
+  placer.place_vector(name, checkpoint.take(name, {size}, kFloatTypes), DType::f32, placed);
+  return placed;
+}
+
+std::vector<TensorView> WeightLoader::rearranged(const MatrixSpec& spec, const Cut& cut) const {
+  const auto writes = [](std::vector<Tensor> parts, const std::vector<TensorView>& targets) {
+    std::vector<Write> all;
+    all.reserve(parts.size());
+    for (Tensor& part : parts)
+      all.push_back(
+          {.source = StoredTensor(std::move(part)), .target = targets[all.size()], .is_main = all.empty()});
+    return all;
+  };
+  const StoredMatrix stored = formats.read(checkpoint, spec);
+  std::vector<Tensor> parts = cut(stored.format->widened(stored));
+  std::vector<TensorView> targets;
+  targets.reserve(parts.size());
+  for (const Tensor& part : parts) targets.push_back(placer.storage.packed(dtype(), part.view().shape));
+  placer.write(writes(std::move(parts), targets));
+  placer.slots.add(spec.weight_name(), [=, &all = formats](Update& update, const std::string& name) {
+    update.add(name, writes(cut(all.read_widened(update, name, spec.shape())), targets));
+  });
+  const auto elements = static_cast<double>(spec.shape().product());
+  layout.work(spec.module, {.per_row = elements / Work::kSixteenBitRate,
+                            .per_pass = Work::reading(spec.shape().product() * size_of(dtype()))});
+  return targets;
 }
 
 NgramLookup WeightLoader::ngram_table(const NgramTableSpec& spec) const {

@@ -39,6 +39,11 @@ struct WeightLoader {
   [[nodiscard]] ExpertProducts experts(const std::string& module, const ExpertSizes& sizes) const;
   // A small tensor of floats, as a vector. With `adds_one` it is f32, and one more than the checkpoint holds.
   [[nodiscard]] TensorView vector(const std::string& name, const Dims& shape, bool adds_one = false) const;
+  // One that keeps f32's digits in any model, as a router's bias must.
+  [[nodiscard]] TensorView f32_vector(const std::string& name, std::int64_t size) const;
+  // A matrix in the model's 16 bits, in the parts that `cut` makes of it on the CPU.
+  using Cut = std::function<std::vector<Tensor>(const Tensor& matrix)>;
+  [[nodiscard]] std::vector<TensorView> rearranged(const MatrixSpec& spec, const Cut& cut) const;
   [[nodiscard]] NgramLookup ngram_table(const NgramTableSpec& spec) const;
   // A tensor that checkpoints may hold, though nothing needs it.
   void ignore(const std::string& name) const;

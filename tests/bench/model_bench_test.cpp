@@ -52,6 +52,23 @@ TEST_P(ModelBench, ChecksTimesAndRecordsEachCase) {
   EXPECT_EQ(table.cell("model/tiny_exl3_prefill_64", "family"), "model_moe");
 }
 
+TEST_P(ModelBench, RunsTheCutOfGlm5) {
+  bench::RandomModel model = bench::glm_5_cut();
+  ModelShape& config = model.config;
+  config.layers = 2;
+  config.vocabulary = 1024;
+  config.hidden = config.intermediate = config.latent.query_rank = 128;
+  config.heads = 2;
+  config.mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .dense_layers = {0}};
+  bench::Pools pools = cpu_pools();
+  FakeTimer timer;
+  std::ostringstream out;
+  const std::vector cases{case_of({model, ModelCase::Phase::decode, 1, 40, 1}),
+                          case_of({model, ModelCase::Phase::prefill, 1, 64, 1, 24})};
+  ASSERT_EQ(run_benchmark({.json = true}, cases, {"Card", pools, timer, device()}, out), 0) << out.str();
+  EXPECT_EQ(nlohmann::json::parse(out.str())["cases"][1]["family"], "model_latent_prefill");
+}
+
 // A delta net and then attention, at the least sizes that the ops take.
 ModelShape shrunk(ModelShape config) {
   config.layers = 2;

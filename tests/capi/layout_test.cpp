@@ -69,6 +69,8 @@ std::vector<std::string> describe_structs() {
   add(0, "llama3_scaling", samebits_llama3_scaling{});
   add(0, "route_hash", samebits_route_hash{});
   add(0, "page_table", samebits_page_table{});
+  add(0, "yarn_scaling", samebits_yarn_scaling{});
+  add(0, "row_places", samebits_row_places{});
   capi::for_each_c_struct([&]<class CStruct>() {
     add(capi::Facts<CStruct>::kKind, capi::Facts<CStruct>::kName, initialised<CStruct>());
   });

@@ -32,13 +32,22 @@ _PROMPTS = [
 _BATCH = ["--prompts", "prompts.jsonl", "--max-tokens", 20]
 RUNS = {
     "dense-greedy": ["dense", "--prompt", "Why is the sky blue?", "--max-tokens", 70],
-    "dense-quantized-drafted": ["dense", *_BATCH, "--quant", "fp8", "--draft", "dense"],
+    "dense-quantized-drafted": [
+        "dense",
+        *_BATCH,
+        "--quant",
+        "fp8",
+        "--draft",
+        "dense",
+        "--draft-tokens",
+        "4",
+    ],
     "moe-fp8-batched": ["moe-fp8", *_BATCH, "--streams", 3, "--chunk", 32],
     "moe-fp8-sampled": ["moe-fp8", "--prompt", "Hi", "--max-tokens", 32, "--temperature", 0.8, "--seed", 7],
-    "moe-exl3-ngram": ["moe-exl3", *_BATCH, "--draft", "ngram"],
-    "qwen3_5-drafted": ["qwen3_5", *_BATCH, "--quant", "fp8", "--draft", "qwen3_5"],
+    "moe-exl3-ngram": ["moe-exl3", *_BATCH, "--draft", "ngram", "--draft-tokens", "4"],
+    "qwen3_5-drafted": ["qwen3_5", *_BATCH, "--quant", "fp8", "--draft", "qwen3_5", "--draft-tokens", "4"],
     "qwen3_5_moe-fp8-batched": ["qwen3_5_moe-fp8", *_BATCH, "--streams", 3, "--chunk", 32],
-    "qwen4_exp-exl3-drafted": ["qwen4_exp-exl3", *_BATCH, "--draft", "qwen3_5"],
+    "qwen4_exp-exl3-drafted": ["qwen4_exp-exl3", *_BATCH, "--draft", "qwen3_5", "--draft-tokens", "4"],
 }
 
 

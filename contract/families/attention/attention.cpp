@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "families/attention/attention_batch.hpp"
+#include "families/attention/fp8_cache.hpp"
 #include "families/families.hpp"
 #include "harness/accuracy.hpp"
 #include "samebits/attention.hpp"
@@ -184,6 +185,9 @@ Spec paged_attention_spec() {
           {"the scale taken from the hidden size", Gate::accuracy, "chunk_h6_kv2_d64_f16", scale_by_heads},
           {"the scale one ulp away", Gate::bits, "chunk_h6_kv2_d64_f16", round_scale_otherwise}}};
   for (const Shape& shape : shapes) spec.cases.push_back(case_of(shape));
+  add_fp8_cache_cases(spec, {"edges_h4_kv1_d128_bf16", "chunk_h6_kv2_d64_f16", "chunk_h4_kv1_d256_bf16",
+                             "mixed_h9_kv3_d64_bf16", "mixed_h2_kv2_d256_f16", "non_finite_h2_kv2_d128_f16",
+                             "long_sum_h2_kv1_d64_f16"});
   return as_attention(std::move(spec));
 }
 

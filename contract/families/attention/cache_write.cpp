@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "families/attention/fp8_cache.hpp"
+#include "families/attention/token_rows.hpp"
 #include "families/families.hpp"
 #include "samebits/attention.hpp"
 
@@ -34,16 +36,7 @@ std::vector<Operand> with_cache(std::vector<Operand> operands, const Dims& shape
 }
 
 Expectation cached(const Expectation& rows, const Views& views) {
-  Expectation cache{rows.operand + "_cache", values_of(views[rows.operand + "_cache"])};
-  cache.bound.resize(cache.exact.size());
-  const std::int64_t width = views[rows.operand].strides[0];
-  for (std::int64_t row = 0; row < views[rows.operand].shape[0]; ++row) {
-    const std::int64_t slot = views["slots"].as<std::int32_t>()[row];
-    if (slot < 0 || slot * width >= std::ssize(cache.exact)) continue;
-    std::copy_n(&rows.exact[row * width], width, &cache.exact[slot * width]);
-    if (!rows.bound.empty()) std::copy_n(&rows.bound[row * width], width, &cache.bound[slot * width]);
-  }
-  return cache;
+  return after_writing({rows.operand + "_cache", values_of(views[rows.operand + "_cache"])}, rows, views);
 }
 
 namespace {
@@ -75,9 +68,12 @@ void store_padding_in_slot_zero(CacheWrite op, Session& session) {
 }  // namespace
 
 Spec cache_write_spec() {
-  return {CacheWrite::kName,
-          {case_of(7, 3, 64, DType::bf16), case_of(5, 9, 256, DType::f16), case_of(70, 8, 128, DType::bf16)},
-          {{"a padding row stored in slot 0", Gate::bits, "m7_h3_d64", store_padding_in_slot_zero}}};
+  Spec spec{
+      CacheWrite::kName,
+      {case_of(7, 3, 64, DType::bf16), case_of(5, 9, 256, DType::f16), case_of(70, 8, 128, DType::bf16)},
+      {{"a padding row stored in slot 0", Gate::bits, "m7_h3_d64", store_padding_in_slot_zero}}};
+  add_fp8_cache_cases(spec, {"m7_h3_d64", "m5_h9_d256", "m70_h8_d128"});
+  return spec;
 }
 
 }  // namespace samebits::contract

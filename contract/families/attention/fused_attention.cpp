@@ -189,6 +189,7 @@ Spec fused_attention_spec() {
         gated, case_of(cases, "edges_h4_kv1_d128_bf16", {.quantizes = true, .ue8m0 = true}, true),
         case_of(cases, "mixed_h9_kv3_d64_bf16", {.quantizes = true}),
         case_of(cases, "non_finite_h2_kv2_d128_f16", {true, true}),
+        case_of(cases, "edges_h4_kv1_d128_bf16_fp8_cache", {.quantizes = true}),
         case_of(cases, "many_h3_kv1_d128_bf16", {}),
         case_of(cases, "decode_h32_kv8_d128_bf16", {.quantizes = true})},
        {{"the gated output quantized from f32", Gate::bits, both.name, run_apart<false>},

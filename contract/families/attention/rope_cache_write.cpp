@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "families/attention/cache_write.hpp"
+#include "families/attention/fp8_cache.hpp"
 #include "families/attention/rope.hpp"
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
@@ -84,18 +85,20 @@ void bake_slots(RopeCacheWrite op, Session& session) {
 }  // namespace
 
 Spec rope_cache_write_spec() {
-  return {RopeCacheWrite::kName,
-          {case_of({7, 9, 64}, 3, bf16, {100, 64, 1e5}, bf16, bf16),
-           case_of({7, 3, 64}, 1, f16, {100, 22}, f32, {}), case_of({9, 6, 64}, 3, bf16, {100, 48}, {}, {}),
-           case_of({33, 32, 128}, 8, bf16, {2048, 128, 1e6}, bf16, bf16),
-           case_of({7, 32, 128}, 4, f16, {100, 32}, f16, f32),
-           case_of({5, 10, 256}, 5, f16, {100, 256}, {}, bf16),
-           case_of({7, 16, 256}, 2, bf16, {4096, 64, 1e7}, f32, f32)},
-          {{"the norms rotated from f32", Gate::bits, "m7_h9_d64_r64", run_separately<false>},
-           {"the norms' weights swapped", Gate::accuracy, "m7_h9_d64_r64", swap_weights},
-           {"keys cached as they came", Gate::accuracy, "m9_h6_d64_r48", cache_the_raw_keys},
-           {"slots baked into the graph", Gate::graphs, "m7_h9_d64_r64", bake_slots}},
-          {{.name = "the norms, RoPE, then the cache write", .routine = run_separately<true>}}};
+  Spec spec{RopeCacheWrite::kName,
+            {case_of({7, 9, 64}, 3, bf16, {100, 64, 1e5}, bf16, bf16),
+             case_of({7, 3, 64}, 1, f16, {100, 22}, f32, {}), case_of({9, 6, 64}, 3, bf16, {100, 48}, {}, {}),
+             case_of({33, 32, 128}, 8, bf16, {2048, 128, 1e6}, bf16, bf16),
+             case_of({7, 32, 128}, 4, f16, {100, 32}, f16, f32),
+             case_of({5, 10, 256}, 5, f16, {100, 256}, {}, bf16),
+             case_of({7, 16, 256}, 2, bf16, {4096, 64, 1e7}, f32, f32)},
+            {{"the norms rotated from f32", Gate::bits, "m7_h9_d64_r64", run_separately<false>},
+             {"the norms' weights swapped", Gate::accuracy, "m7_h9_d64_r64", swap_weights},
+             {"keys cached as they came", Gate::accuracy, "m9_h6_d64_r48", cache_the_raw_keys},
+             {"slots baked into the graph", Gate::graphs, "m7_h9_d64_r64", bake_slots}},
+            {{.name = "the norms, RoPE, then the cache write", .routine = run_separately<true>}}};
+  add_fp8_cache_cases(spec, {"m7_h9_d64_r64", "m33_h32_d128_r128", "m5_h10_d256_r256"});
+  return spec;
 }
 
 }  // namespace samebits::contract

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "families/attention/attention_batch.hpp"
+#include "families/attention/fp8_cache.hpp"
 #include "families/attention/sparse_cases.hpp"
 #include "families/attention/sparse_lookup.hpp"
 #include "families/families.hpp"
@@ -79,7 +80,8 @@ void look_pages_up([[maybe_unused]] SparseAttention op, [[maybe_unused]] Session
 }
 
 bool has_bf16_heads_of_256(const Case& shape) {
-  return shape.operands[0].dtype == bf16 && shape.operands[0].shape[2] == 256;
+  return shape.operands[0].dtype == bf16 && shape.operands[0].shape[2] == 256 &&
+         !shape.name.ends_with("fp8_cache");
 }
 
 }  // namespace
@@ -92,6 +94,9 @@ Spec sparse_attention_spec() {
              {"counts baked into the graph", Gate::graphs, kEdges, bake_counts},
              {"the gate dropped", Gate::accuracy, kEdges, drop_gate<SparseAttention>}},
             {{"pages looked up in the loop", "", look_pages_up, true, has_bf16_heads_of_256}}};
+  add_fp8_cache_cases(
+      spec, {"mixed_h20_kv1_d64_w131_bf16", "long_sum_h2_kv1_d64_w17500_f16", "mixed_h2_kv1_d256_w515_f16",
+             "apart_h3_kv1_d256_w200_bf16", "apart_h4_kv2_d128_w200_bf16", "apart_h2_kv1_d128_w70_f16"});
   return as_attention(std::move(spec));
 }
 

@@ -16,6 +16,7 @@ def fingerprint(llm: LLM) -> str:
         llm.weights_sha256(),
         config_sha256(llm),
         llm.quant,
+        llm.cache,
         llm._fault,
         llm._tokenizer.definition() if llm.has_tokenizer else None,
         llm.stop_tokens,

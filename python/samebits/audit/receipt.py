@@ -120,6 +120,8 @@ class Receipt:
     """Where the tokenizer came from, if not from `model`."""
     tokenizer_commit: str | None = None
     tokenizer_sha256: str | None = None
+    cache: str | None = None
+    """The format of a quantized cache. A file has the key only then."""
 
     @classmethod
     def of(cls, llm: LLM, generations: Generation | Iterable[Generation]) -> Self:
@@ -144,6 +146,7 @@ class Receipt:
             weights_sha256=llm.weights_sha256(),
             config_sha256=config_sha256(llm),
             quant=llm.quant,
+            cache=llm.cache,
             tokenizer=tokenizer.findable_name() if is_apart else None,
             tokenizer_commit=tokenizer.commit if is_apart else None,
             tokenizer_sha256=llm.tokenizer_sha256,
@@ -162,6 +165,8 @@ class Receipt:
         records = [self._in_format(record.fields()) for record in self.generations]
         own = {"format": FORMAT, "format_version": self.format_version} | self._in_format(vars(self))
         del own["generations"]
+        if self.cache is None:
+            del own["cache"]
         return own | (records[0] if len(records) == 1 else {"generations": records})
 
     def to_json(self) -> str:

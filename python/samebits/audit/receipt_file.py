@@ -138,6 +138,7 @@ class _Model2(_Model1):
     tokenizer: _Name | None
     tokenizer_commit: _Commit | None
     tokenizer_sha256: _Sha256 | None
+    cache: Literal["fp8", "nvfp4"] | None = None
 
 
 _FORMATS: dict[int, tuple[type[_Model1], type[_Record1]]] = {1: (_Model1, _Record1), 2: (_Model2, _Record2)}

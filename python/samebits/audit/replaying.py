@@ -92,6 +92,7 @@ def load_for(
     tokenizer: ModelName | None = None,
     device: str = "auto",
     quant: str | None = None,
+    cache: str | None = None,
     numerics: int | None = None,
     load: Callable[..., LLM] = LLM,
 ) -> LLM:
@@ -115,6 +116,7 @@ def load_for(
         tokenizer=tokenizer,
         device=device,
         quant=quant or receipt.quant,
+        cache=cache or receipt.cache,
         numerics=numerics or receipt.numerics_version,
         copy_weights=False,  # A prefill computes for far longer than it reads, so a CPU needs only one layer.
     )
@@ -127,8 +129,9 @@ def _check_model(receipt: Receipt, llm: LLM) -> None:
         )
     if llm.info.profile != receipt.profile:
         raise _other_profile(receipt, llm.info.device, llm.info.profile)
-    if llm.quant != receipt.quant:
-        raise InvalidArgument(f"the receipt has quant {receipt.quant}, but the model has quant {llm.quant}")
+    for option in ("quant", "cache"):
+        if (loaded := getattr(llm, option)) != (stated := getattr(receipt, option)):
+            raise InvalidArgument(f"the receipt has {option} {stated}, but the model has {option} {loaded}")
     if (weights := llm.weights_sha256()) != receipt.weights_sha256:
         raise InvalidArgument(
             f"{llm.source.name} has other weights than the receipt: their hash is {weights[:16]}, "

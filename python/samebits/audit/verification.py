@@ -9,7 +9,7 @@ from typing import Literal
 
 from samebits import _native
 from samebits.audit.first_difference import Answer, Mismatch, first_difference
-from samebits.audit.verify_modes import Mode, Run, cpu_mode, other_modes, qsa_budget, solo_mode
+from samebits.audit.verify_modes import Mode, Run, cpu_mode, other_modes, solo_mode, sparse_budget
 from samebits.audit.verify_prompts import COUNT, Prompt, seeded_prompts, with_other_settings
 from samebits.engine.checks import whole_number
 from samebits.engine.llm import CPU_PROFILE, LLM
@@ -93,7 +93,7 @@ def verify(
 
 
 def _default_prompt_tokens(llm: LLM, max_tokens: int) -> int:
-    budget = qsa_budget(llm)
+    budget = sparse_budget(llm)
     past = min(budget + 16, llm.info.context_limit - max_tokens) if budget <= _SMALL_BUDGET else 0
     return max(DEFAULT_PROMPT_TOKENS, past)
 

@@ -88,15 +88,19 @@ def _rejections(run: Run) -> Evidence:
     return mixed > 0, f"{_drafts('drafted_tokens')(run)[1]}; {mixed} requests had right and wrong ones"
 
 
-def qsa_budget(llm: LLM) -> int:
+def sparse_budget(llm: LLM) -> int:
     """The most tokens in the blocks that sparse attention chooses. Zero without it."""
-    return int(llm._text_config["indexer_budget"]) if llm.info.indexed_layers else 0
+    return (
+        int(llm._text_config.get("indexer_budget", llm.info.blocks_per_token))
+        if llm.info.indexed_layers
+        else 0
+    )
 
 
 def _sparsity(llm: LLM) -> Callable[[Run], Evidence]:
     def evidence(run: Run) -> Evidence:
         # A list is ascending, so it has left out a block if it ends beyond its own length.
-        width, budget = llm.info.blocks_per_token, qsa_budget(llm)
+        width, budget = llm.info.blocks_per_token, sparse_budget(llm)
         sparse = sum(last >= width for each in run.completions for last in each.blocks[width - 1 :: width])
         if sparse:
             return True, f"{sparse} choices of blocks past the budget of {budget} tokens"
@@ -145,12 +149,25 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
     paged = plain | {"page_size": SMALL_PAGE}
     tight = {"cache_tokens": _tight_cache(prompts)}
     ngrams = {"draft_tokens": _DRAFT_TOKENS}
+    head = ngrams | {"draft_head": True}
     everything = {"max_streams": 7, "chunk": 19, "reuse_prefixes": True, "graphs": True, "shuffle_pages": 2}
     graphs = ("padded steps", _padding) if llm.info.device == "cpu" else ("graphs", _replays)
     recurrent = llm.info.recurrent
     # A saved state is of use only while all of its pages stay.
     snug = {"cache_tokens": _tight_cache(prompts) * (2 if recurrent else 1)}
-    sparse = [Mode("QSA blocks", llm, plain, _sparsity(llm), record_blocks=True)]
+    sparse = [
+        Mode(
+            "QSA blocks" if "indexer_budget" in llm._text_config else "chosen tokens",
+            llm,
+            plain,
+            _sparsity(llm),
+            record_blocks=True,
+        )
+    ]
+    with_head = [
+        Mode("head drafts", llm, plain | head, _drafts("drafted_tokens")),
+        Mode("combined with the head", llm, paged | snug | head | everything, _mixture),
+    ]
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
         Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),
@@ -163,5 +180,6 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         Mode("model drafts", llm, plain | ngrams | {"draft_model": draft._model}, _drafts("accepted_tokens")),
         Mode("teacher-forced", llm, plain, _forcing, teacher_forced=True),
         Mode("combined", llm, paged | snug | ngrams | everything, _mixture),
+        *(with_head if llm._has_draft_head else []),
         *(sparse if llm.info.indexed_layers else []),
     ]

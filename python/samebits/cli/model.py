@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from samebits import _native
-from samebits.engine.llm import CPU_PROFILE, DEFAULT_DRAFT_TOKENS, LLM, NGRAM, choose_gpu
+from samebits.engine.llm import CACHE_FORMATS, CPU_PROFILE, DEFAULT_DRAFT_TOKENS, LLM, MTP, NGRAM, choose_gpu
 from samebits.errors import naming
 from samebits.files.hub import ModelName, locate
 
@@ -33,6 +33,11 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from another model"
     )
     parser.add_argument(
+        "--cache",
+        choices=CACHE_FORMATS,
+        help="quantize the KV cache (default: 16 bits, or as a receipt says)",
+    )
+    parser.add_argument(
         "--numerics",
         type=positive,
         metavar="N",
@@ -49,8 +54,17 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--streams", type=positive, metavar="N", help="the most prompts in a step, up to 512")
     add("--chunk", type=positive, metavar="N", help="the most tokens in a step")
     add("--cache-tokens", type=positive, metavar="N", help="room in the cache (default: it grows)")
-    add("--draft", metavar=f"{NGRAM}|MODEL", help="guess tokens ahead, by look-up or with a smaller model")
-    add("--draft-tokens", type=positive, metavar="N", help=f"how many (default: {DEFAULT_DRAFT_TOKENS})")
+    add(
+        "--draft",
+        metavar=f"{NGRAM}|{MTP}|MODEL",
+        help="guess tokens ahead: by look-up, with the draft head, or with a smaller model",
+    )
+    add(
+        "--draft-tokens",
+        type=positive,
+        metavar="N",
+        help=f"how many (default: up to {DEFAULT_DRAFT_TOKENS})",
+    )
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -80,18 +94,20 @@ def open_model(model: ModelName, revision: str | None = None, **options: Any) ->
     """An LLM with these options, loaded behind a progress bar."""
     choose_gpu(options.get("device", "auto"))  # Refuses a missing GPU before any download.
     source = locate(model, revision)  # The hub client draws its own bars.
-    if options.get("draft") not in (None, NGRAM):
+    if options.get("draft") not in (None, NGRAM, MTP):
         with naming("the draft model"):
             options["draft"] = locate(options["draft"])
     with progress_bar("Loading", in_bytes=True) as on_progress:
         return LLM(source, on_progress=on_progress, **options)
 
 
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("revision", "tokenizer", "device", "quant", "cache", "numerics")
+    return {name: getattr(arguments, name) for name in names}
+
+
 def load_model(arguments: argparse.Namespace, **options: Any) -> LLM:
-    given = {
-        name: getattr(arguments, name) for name in ("revision", "tokenizer", "device", "quant", "numerics")
-    }
-    return open_model(arguments.model, **given | options)
+    return open_model(arguments.model, **model_options(arguments) | options)
 
 
 def model_facts(llm: LLM) -> dict[str, object]:
@@ -99,6 +115,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
     return {
         "architecture": info.architecture,
         "weights": "exl3" if info.exl3 else "fp8" if info.fp8 else info.dtype,
+        "cache": llm.cache or info.dtype,
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
         "numerics_version": llm.numerics,
@@ -109,9 +126,8 @@ def model_facts(llm: LLM) -> dict[str, object]:
 def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]]) -> None:
     facts = model_facts(llm)
     detail = facts["gpu"] or (_native.why_gpu_unusable(0) if requested_device == "auto" else None)
-    note(
-        "{architecture}, {weights} weights, on {device}".format(**facts) + (f" ({detail})" if detail else "")
-    )
+    formats = f"{facts['weights']} weights" + (f", {llm.cache} cache" if llm.cache else "")
+    note(f"{facts['architecture']}, {formats}, on {facts['device']}" + (f" ({detail})" if detail else ""))
     if llm.info.layers_in_files:
         note("each layer was read from its files for each step, to save memory")
     if facts["profile"] != CPU_PROFILE:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from samebits.audit.receipt import Receipt
 from samebits.audit.replaying import Replay, load_for, replay
-from samebits.cli.model import add_common_arguments, model_facts, note_what_ran, open_model
+from samebits.cli.model import add_common_arguments, model_facts, model_options, note_what_ran, open_model
 from samebits.cli.terminal import quoted
 
 SUMMARY = "Confirm a receipt on any device, or name the first position that differs."
@@ -22,10 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     receipt = Receipt.load(arguments.receipt)
-    given = {
-        name: getattr(arguments, name) for name in ("revision", "tokenizer", "device", "quant", "numerics")
-    }
-    llm = load_for(receipt, arguments.model, **given, load=open_model)
+    llm = load_for(receipt, arguments.model, **model_options(arguments), load=open_model)
     result, variants = replay(receipt, llm), llm.stats().variants
 
     generations, tokens = len(receipt.generations), sum(len(each.tokens) for each in receipt.generations)

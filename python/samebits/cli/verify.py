@@ -19,7 +19,7 @@ from samebits.cli.model import (
     positive,
     progress_bar,
 )
-from samebits.engine.llm import CPU_PROFILE
+from samebits.engine.llm import CPU_PROFILE, MTP
 
 SUMMARY = "Check that a model gives the same bits however it is run."
 
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft-model", metavar="MODEL", help="the model that drafts (default: MODEL itself)"
     )
+    parser.add_argument("--draft", choices=[MTP], help="also check drafts by the checkpoint's draft head")
     parser.add_argument(
         "--cpu-prompts",
         type=_cpu_prompts,
@@ -66,14 +67,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    llm = load_model(arguments, fault=arguments.plant)
+    llm = load_model(arguments, fault=arguments.plant, draft=arguments.draft)
     draft = (
         None if arguments.draft_model is None else open_model(arguments.draft_model, device=llm.info.device)
     )
     cpu_model = None
     if llm.info.device != "cpu" and llm.info.profile == CPU_PROFILE and arguments.cpu_prompts:
         cpu_model = open_model(
-            llm.source, device="cpu", quant=llm.quant, numerics=llm.numerics, fault=arguments.plant
+            llm.source,
+            device="cpu",
+            quant=llm.quant,
+            cache=llm.cache,
+            numerics=llm.numerics,
+            fault=arguments.plant,
         )
     with progress_bar("Tokens", in_bytes=False) as on_progress:
         result = verify(

@@ -23,7 +23,8 @@ from samebits.files.hub import ModelName, locate
 Prompt = str | Sequence[int] | Request
 
 DEFAULT_DRAFT_TOKENS = 4
-NGRAM = "ngram"
+NGRAM, MTP = "ngram", "mtp"
+CACHE_FORMATS = ("fp8", "nvfp4")
 CPU_PROFILE = "hopper"
 _CPU = -1
 _FAULTS = {fault.name: fault for fault in _native.PlantedFault}
@@ -52,13 +53,14 @@ def _count_or_zero(name: str, value: int | None) -> int:
 class LLM(LoadedModel):
     """A model from a folder or a Hugging Face id. Threads may share one, and are batched together.
 
-    Of the options, only `quant`, `numerics` and `fault` change any bit of given weights' logits.
+    Of the options, only `quant`, `cache`, `numerics` and `fault` change any bit of given weights' logits.
 
     Args:
         revision: A branch, tag or commit of a model on the hub.
         tokenizer: Another model, whose tokenizer and chat template to use.
         device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
+        cache: "fp8" quantizes the keys and values in the cache, and "nvfp4" does for latent attention.
         numerics: The version of the orders of arithmetic. By default, the newest.
         streams: The most requests in a step, up to 512. By default, 64 on the CPU, and on a GPU
             512 unless memory is short.
@@ -66,9 +68,10 @@ class LLM(LoadedModel):
         cache_tokens: Room in the cache. By default it grows as needed.
         reuse_prefixes: Keep the cache pages of earlier prompts for those that start alike.
         graphs: Replay CUDA graphs for decoding steps. By default, on a GPU.
-        draft: Guess tokens ahead: "ngram" looks them up in the request itself, and a model (its name, or an
-            LLM on the same device) predicts them.
-        draft_tokens: How many to guess in a step, up to 16. By default, 4.
+        draft: Guess tokens ahead: "ngram" looks them up in the request itself, "mtp" uses the checkpoint's
+            own draft head, and a model (its name, or an LLM on the same device) predicts them.
+        draft_tokens: How many to guess in a step, up to 16. By default 4, or on a GPU as many of those as
+            should pay.
         fault: Wrong arithmetic on purpose, to show that a check can fail: "batch_rounding" or "route_order".
         copy_weights: Whether the CPU keeps the layers in memory, rather than read each from its files for
             each step. By default it keeps them if they fit.
@@ -83,6 +86,7 @@ class LLM(LoadedModel):
         tokenizer: ModelName | None = None,
         device: str = "auto",
         quant: str | None = None,
+        cache: str | None = None,
         numerics: int | None = None,
         streams: int | None = None,
         chunk: int | None = None,
@@ -97,10 +101,12 @@ class LLM(LoadedModel):
     ) -> None:
         if quant not in (None, "fp8"):
             raise InvalidArgument(f"quant must be 'fp8' or None, not {quant!r}")
+        if cache not in (None, *CACHE_FORMATS):
+            raise InvalidArgument(f"cache must be 'fp8', 'nvfp4' or None, not {cache!r}")
         if fault is not None and fault not in _FAULTS:
             raise InvalidArgument(f"fault must be one of {', '.join(_FAULTS)}, not {fault!r}")
         if draft is None and draft_tokens is not None:
-            raise InvalidArgument(f"draft_tokens needs a draft: {NGRAM} or a model")
+            raise InvalidArgument(f"draft_tokens needs a draft: {NGRAM}, {MTP} or a model")
         counts: dict[str, Any] = {
             "max_streams": _count_or_zero("streams", streams),
             "chunk": _count_or_zero("chunk", chunk),
@@ -117,27 +123,39 @@ class LLM(LoadedModel):
         gpu = choose_gpu(device)
 
         self.quant: str | None = quant
-        self._fault = fault
+        self.cache: str | None = cache
+        self._fault, self._has_draft_head = fault, draft == MTP
         self.numerics: int = counts["numerics"]
         copies = None if copy_weights is None else bool(copy_weights)
         source = locate(model, revision)
         with naming("the tokenizer"):
             tokenizer_source = source if tokenizer is None else locate(tokenizer, weights=False)
         draft_model = draft._model if isinstance(draft, LLM) else None
-        if draft is not None and not isinstance(draft, LLM) and draft != NGRAM:
+        if draft is not None and not isinstance(draft, LLM) and draft not in (NGRAM, MTP):
             with naming("the draft model"):
                 draft_model = _native.load(locate(draft).folder, gpu, False, copies, on_progress)
-        planted = _FAULTS[fault or "none"]
+        planted, cache_format = _FAULTS[fault or "none"], _native.CacheFormat[cache or "sixteen_bit"]
         super().__init__(
             source,
             tokenizer_source,
-            lambda: _native.load(source.folder, gpu, quant == "fp8", copies, on_progress, planted),
+            lambda: _native.load(
+                source.folder,
+                gpu,
+                quant == "fp8",
+                copies,
+                on_progress,
+                planted,
+                cache_format,
+                self._has_draft_head,
+            ),
         )
         options = _native.EngineOptions(
             **counts,
             reuse_prefixes=bool(reuse_prefixes),
             graphs=None if graphs is None else bool(graphs),
             draft_model=draft_model,
+            draft_head=self._has_draft_head,
+            adapt_drafts=draft_tokens is None and gpu != _CPU,
         )
         self._batcher = Batcher(self._model, options)
 

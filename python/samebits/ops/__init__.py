@@ -18,6 +18,7 @@ from samebits.ops.experts import *
 from samebits.ops.fp8 import *
 from samebits.ops.hyper import *
 from samebits.ops.indexer import *
+from samebits.ops.latent import *
 from samebits.ops.layers import *
 from samebits.ops.ngram import *
 from samebits.ops.norm import *

@@ -1,6 +1,7 @@
 """Attention over a paged cache, with FlashInfer's conventions for pages and ragged batches.
 
 The caches are two bf16 or f16 tensors [pages, page_size, kv_heads, head_size] with any first three strides.
+An FP8 cache is uint8, with head_size + 8 on its last axis.
 Index tensors are int32. include/samebits/attention.hpp gives the limits, and the results of bad indices.
 """
 

@@ -9,7 +9,7 @@ from samebits import _native
 from samebits.ops._op import declare
 from samebits.ops._outputs import like
 
-__all__ = ["Llama3Scaling", "make_rope_table", "rope", "rope_cache_write"]
+__all__ = ["Llama3Scaling", "YarnScaling", "make_rope_table", "rope", "rope_cache_write"]
 
 _rope = declare("rope", writes=["q_out", "k_out"])
 _rope_cache_write = declare("rope_cache_write", writes=["q", "k_cache", "v_cache"])
@@ -24,16 +24,29 @@ class Llama3Scaling(NamedTuple):
     original_max_position_embeddings: int = 8192
 
 
+class YarnScaling(NamedTuple):
+    """The "yarn" `rope_type` of a transformers config."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float = 0.0
+    """It multiplies the table. Zero means 1 + 0.1 ln(factor)."""
+
+
 def make_rope_table(
     positions: int,
     rotary_size: int,
     theta: float = 10000.0,
     *,
     llama3: Llama3Scaling | None = None,
+    yarn: YarnScaling | None = None,
     device: torch.device | str | int = "cpu",
 ) -> Tensor:
     """An f32 table [positions, rotary_size] of each position's cosines, then its sines, made on the host."""
-    return _native.make_rope_table(positions, rotary_size, theta, *(llama3 or [None] * 4)).to(device)
+    scalings = *(llama3 or [None] * 4), *(yarn or [None] * 5)
+    return _native.make_rope_table(positions, rotary_size, theta, *scalings).to(device)
 
 
 def rope(

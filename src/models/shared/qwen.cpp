@@ -24,7 +24,7 @@ void take_windows(Config& config) {
   config.drop({"sliding_window", "max_window_layers"});
 }
 
-AttentionConfig take_normed_attention(Config& config, const ModelSizes& sizes, const NormConfig& norm,
+AttentionConfig take_normed_attention(Config& config, ModelSizes& sizes, const NormConfig& norm,
                                       const AttentionConfig::Defaults& defaults) {
   take_windows(config);
   AttentionConfig attention = AttentionConfig::take(config, sizes, defaults);
@@ -66,11 +66,11 @@ std::set<std::int64_t> take_delta_layers(Config& config, const ModelSizes& sizes
     }
   }
   config.means("linear_attention_layers", found, {"full_attention_interval"});
-  config.drop({"mtp*"});  // The draft layer is not loaded.
+  config.drop({"mtp*"});  // The tensors say whether there is a draft head.
   return found;
 }
 
-AttentionConfig take_gated_attention(Config& config, const ModelSizes& sizes, const NormConfig& norm,
+AttentionConfig take_gated_attention(Config& config, ModelSizes& sizes, const NormConfig& norm,
                                      double partial_rotary_factor) {
   AttentionConfig attention = take_normed_attention(
       config, sizes, norm, {.head_size = 256, .partial_rotary_factor = partial_rotary_factor});
@@ -86,6 +86,11 @@ ExpertsConfig take_hybrid_experts(Config& config) {
   ExpertsConfig experts = ExpertsConfig::take(config, true);
   experts.shared_intermediate = config.size("shared_expert_intermediate_size");
   return experts;
+}
+
+DraftHead draft_head(const Scope& head, const NormConfig& norm, const LoadLayer& load_layer) {
+  return {join_side_by_side(head, {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"}, norm),
+          load_layer(head / "layers.0", false), pre_norm(head / "norm", norm)};
 }
 
 }  // namespace samebits::qwen

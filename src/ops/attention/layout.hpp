@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "core/portable.hpp"
-#include "samebits/tensor.hpp"
+#include "samebits/attention.hpp"
 
 namespace samebits {
 class Argument;
@@ -42,13 +42,18 @@ struct Heads {
   std::int64_t head_bytes;
 };
 
-// [pages, page_size, kv_heads, head_size] of a 16-bit type.
+inline bool is_fp8(const TensorView& cache) { return cache.dtype == DType::u8; }
+inline std::int64_t head_size_of(const TensorView& cache) {
+  return cache.shape[3] - (is_fp8(cache) ? kFp8HeadTailBytes : 0);
+}
+
+// [pages, page_size, kv_heads, a head].
 struct Pages {
   explicit Pages(const TensorView& view)
       : data(view.as<std::byte>()),
-        page_bytes(view.strides[0] * 2),
-        token_bytes(view.strides[1] * 2),
-        head_bytes(view.strides[2] * 2) {}
+        page_bytes(view.strides[0] * (is_fp8(view) ? 1 : 2)),
+        token_bytes(view.strides[1] * (is_fp8(view) ? 1 : 2)),
+        head_bytes(view.strides[2] * (is_fp8(view) ? 1 : 2)) {}
 
   [[nodiscard]] SAMEBITS_HD std::byte* at(std::int64_t page, std::int64_t offset, std::int64_t head) const {
     return data + page * page_bytes + offset * token_bytes + head * head_bytes;
@@ -67,7 +72,7 @@ struct Cache {
         pages(static_cast<int>(k_cache.shape[0])),
         page_size(static_cast<int>(k_cache.shape[1])),
         kv_heads(static_cast<int>(k_cache.shape[2])),
-        head_size(static_cast<int>(k_cache.shape[3])) {}
+        head_size(static_cast<int>(head_size_of(k_cache))) {}
 
   [[nodiscard]] SAMEBITS_HD bool has_page(int page) const { return page >= 0 && page < pages; }
   [[nodiscard]] SAMEBITS_HD bool has_slot(int slot) const { return slot >= 0 && slot < pages * page_size; }
@@ -80,12 +85,19 @@ struct Cache {
   int head_size;
 };
 
-// Checks that `view` has this rank, and that its last axis is contiguous and aligned to kChunkBytes.
-Argument check_heads(Checker& check, std::string_view name, const TensorView& view, int rank);
+// Checks that `view` has this rank, and that its last axis is contiguous and aligned.
+Argument check_heads(Checker& check, std::string_view name, const TensorView& view, int rank,
+                     int alignment = kChunkBytes);
 // Checks that no two heads of a written view share memory.
 void check_distinct_heads(const Checker& check, std::string_view name, const TensorView& view);
 // Checks everything that Cache relies on.
 void check_cache(Checker& check, const TensorView& k_cache, const TensorView& v_cache);
+// Checks that `view` has a dtype that `cache` holds.
+void check_cacheable(const Argument& view, const TensorView& cache);
+// Checks that q is [rows, at least one head, head_size].
+void check_query_heads(Checker& check, const TensorView& q, DType dtype, std::int64_t head_size);
+void check_scale(const Checker& check, float scale);
+void check_max_kv_length(const Checker& check, std::int64_t length, std::int64_t most);
 // After check_cache().
 void check_queries(Checker& check, const TensorView& q, const TensorView& k_cache,
                    std::optional<float> scale);

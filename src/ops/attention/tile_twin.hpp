@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "ops/attention/layout.hpp"
+
 namespace samebits::attention {
 
 // The softmax of some queries over some keys, not yet normalised.
@@ -21,11 +23,22 @@ struct QuerySums {
   std::vector<float> value;
 };
 
+// What set_key() is given.
+struct KeyForm {
+  std::int64_t key_size;
+  std::int64_t value_size;
+  bool is_fp8 = false;  // Both are heads of an FP8 cache.
+
+  static KeyForm of(const TensorView& cache) {
+    return {head_size_of(cache), head_size_of(cache), attention::is_fp8(cache)};
+  }
+};
+
 // For queries that read one KV head.
 template <class Half>
 class TileTwin {
  public:
-  TileTwin(std::int64_t queries, std::int64_t head_size, float scale, int numerics);
+  TileTwin(std::int64_t queries, const KeyForm& form, float scale, int numerics);
 
   void set_query(std::int64_t query, const std::byte* q);
   void set_key(int key, const std::byte* k, const std::byte* v);
@@ -38,11 +51,12 @@ class TileTwin {
 
  private:
   std::int64_t queries_;
-  std::int64_t size_;
+  KeyForm form_;
   float to_logit_;
   int numerics_;
   std::vector<Half> q_;
   std::vector<Half> k_;
+  std::vector<Half> widened_value_;
   std::vector<Half> v_transposed_;
   std::vector<Half> ones_;
   std::vector<Half> weights_;

@@ -135,7 +135,9 @@ def test_errors_name_the_line(line, cause, folder, tmp_path, capsys):
 def test_lines_override_flags(folder, tmp_path, capsys):
     own = {"prompt_tokens": [5, 6], "temperature": 0, "max_tokens": 3.0, "id": "x", "answer": 42}
     flags = ["--max-tokens", 5, "--temperature", 0.8, "--top-k", 9, "--top-p", 0.9, "--seed", 4, "--logprobs"]
-    report = command_json("run", folder, "--prompts", saved(tmp_path, "Hi", own), *flags, "--draft", folder)
+    report = command_json(
+        "run", folder, "--prompts", saved(tmp_path, "Hi", own), *flags, "--draft", folder, "--draft-tokens", 4
+    )
     llm = samebits.LLM(folder)
     wanted = llm.generate("Hi", 5, temperature=0.8, top_k=9, top_p=0.9, seed=4) + llm.generate([5, 6], 3)
     for got, result in zip(report["results"], wanted, strict=True):

@@ -45,7 +45,10 @@ def alone():
         ({"streams": 2, "chunk": 7}, lambda stats, _: stats.most_streams == 2 and stats.steps > 20),
         ({"reuse_prefixes": False}, lambda _, results: results[2].reused_tokens == 0),
         ({"cache_tokens": 128}, lambda stats, _: stats.cache_tokens == 128),
-        ({"draft": "ngram"}, lambda _, results: sum(each.drafted_tokens for each in results) > 0),
+        (
+            {"draft": "ngram", "draft_tokens": 4},
+            lambda _, results: sum(each.drafted_tokens for each in results) > 0,
+        ),
         ({"draft": DENSE, "draft_tokens": 3}, lambda _, results: results[0].accepted_tokens > 5),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",

@@ -32,7 +32,7 @@ def llm(device, saved):
 
 
 def test_every_sample_keeps_to_the_schema_and_is_the_same_alone(llm, device):
-    busy = samebits.LLM(llm.folder, device=device, streams=5, chunk=16, draft="ngram")
+    busy = samebits.LLM(llm.folder, device=device, streams=5, chunk=16, draft="ngram", draft_tokens=4)
     requests = [samebits.Request("Who?", json_schema=SCHEMA, n=8, presence_penalty=1), "Who?"]
     *samples, free = busy.generate(requests, 150, temperature=1, seed=0)
     assert free.tokens == llm.generate("Who?", 150, temperature=1, seed=0)[0].tokens

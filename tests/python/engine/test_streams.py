@@ -25,7 +25,7 @@ def request(index):
 
 def test_updates_join_to_the_answer_that_generate_gives(device, saved):
     plain = samebits.LLM(saved(ChatCheckpoint), device=device)
-    llm = samebits.LLM(plain.folder, device=device, streams=6, draft=plain)
+    llm = samebits.LLM(plain.folder, device=device, streams=6, draft=plain, draft_tokens=4)
     streams, generator = Streams(llm), random.Random(0)
     updates, indices, cancelled = {}, {}, set()
     with ThreadPoolExecutor(2) as pool:

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-import samebits
 from support.checkpoints import DATA, Stored, read_tensors, zeros
 from support.exl3_checkpoints import (
     MARKERS,
@@ -177,9 +176,10 @@ def test_a_wrong_config_is_refused(scheme, cause, tmp_path):
     assert_load_refused(checkpoint.save(tmp_path), cause)
 
 
-def test_quantizing_again_is_refused(tmp_path):
-    with pytest.raises(samebits.InvalidArgument, match="EXL3 checkpoint is already quantized"):
-        logits_of(seeded_llama().save(tmp_path), TOKENS, quant="fp8")
+def test_quantizing_on_load_takes_only_the_plain_matrices(tmp_path):
+    whole, part = seeded_llama().save(tmp_path / "whole"), partly_plain().save(tmp_path / "part")
+    assert_same_bits(logits_of(whole, TOKENS, quant="fp8"), logits_of(whole, TOKENS))
+    assert 0 < relative_error(logits_of(part, TOKENS, quant="fp8"), logits_of(part, TOKENS)) < 0.2
 
 
 @pytest.mark.parametrize("make", [seeded_llama, seeded_qwen2, seeded_qwen3, partly_plain])

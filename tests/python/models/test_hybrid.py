@@ -25,7 +25,7 @@ from support.hybrid_checkpoints import (
     wrapped,
 )
 from support.moe_checkpoints import fused
-from support.reference import relative_error
+from support.reference import relative_error, typical_error
 from support.running import assert_same_bits, command_json, logits_of
 
 TOKENS = [EOS if position == 20 else position * 101 % 256 for position in range(45)]  # Past the QSA budget.
@@ -49,11 +49,6 @@ def assert_choices(folder, device, tokens, experts, blocks=None):
     np.testing.assert_array_equal(np.sort(score.experts), np.sort(experts))
     if blocks is not None:
         assert score.blocks == [[ids[ids >= 0].tolist() for ids in layers] for layers in blocks]
-
-
-def typical_error(got, wanted):
-    """Of the median row, since other weights may choose another expert or block in a few."""
-    return np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
 
 @every_model

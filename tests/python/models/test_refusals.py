@@ -24,7 +24,7 @@ def compressed_tensors(part, **changes):
 @pytest.mark.parametrize(
     ("name", "key", "value", "cause"),
     [
-        ("llama", "model_type", "gpt2", '"gpt2" is not supported, only "llama" or "mistral" or "qwen2"'),
+        ("llama", "model_type", "gpt2", '"gpt2" is not supported, only "deepseek_v3" or '),
         ("llama", "model_type", None, '"model_type" is missing'),
         ("llama", "architectures", ["LlamaForSequenceClassification"], "LlamaForSequenceClassification"),
         ("llama", "hidden_act", "gelu", '"hidden_act" = "gelu"'),
@@ -34,7 +34,7 @@ def compressed_tensors(part, **changes):
         ("llama", "rope_interleaved", True, "rope_interleaved"),
         ("llama", "partial_rotary_factor", 0.5, "partial_rotary_factor"),
         ("llama", "rope_theta", 10000, 'contradicts "rope_theta" = 10000'),
-        ("llama", "rope_parameters", {"rope_type": "yarn"}, '"rope_parameters.rope_type" = "yarn"'),
+        ("llama", "rope_parameters", {"rope_type": "dynamic"}, '"rope_parameters.rope_type" = "dynamic"'),
         ("llama", "rope_parameters", {"rope_type": "llama3"}, '"rope_parameters.factor" is missing'),
         ("llama", "num_key_value_heads", 3, "does not divide"),
         ("llama", "num_hidden_layers", "2", '"num_hidden_layers" must be a whole number'),

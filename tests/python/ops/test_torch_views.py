@@ -16,6 +16,7 @@ FIELDS = {
     "hyper_gates": {"out": "low"},
     "index_prepare": {"out": "q_out"},
     "index_select": {"out": "blocks"},
+    "token_select": {"out": "tokens"},
     "expand_blocks": {"out": "list"},
     "resolve_slots": {"out": "slots"},
 }

@@ -9,6 +9,15 @@ import samebits
 from h100_hashes import RECORDS
 
 ROOT = Path(__file__).parents[3]
+# No H100 has run these yet, as docs/models.md says. An op leaves the list when its hashes are recorded.
+NOT_RECORDED = {
+    "head_gemm",
+    "latent_attention",
+    "latent_cache_write",
+    "token_key_write",
+    "token_scores",
+    "token_select",
+}
 
 
 def recorded_hashes(version):
@@ -34,4 +43,4 @@ def test_no_frozen_hash_was_changed_or_dropped(version):
 
 def test_every_op_has_frozen_hashes():
     frozen = {name.split("/")[0] for version in RECORDS for name in frozen_starts(version)}
-    assert set(samebits._native.OP_NAMES) - frozen == set()
+    assert set(samebits._native.OP_NAMES) - frozen == NOT_RECORDED

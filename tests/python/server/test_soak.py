@@ -66,7 +66,7 @@ def test_every_answer_has_its_solo_hash_and_memory_is_flat(device, tmp_path):
     generator, folder = random.Random(0), save_chat_model(tmp_path)
     alone = samebits.LLM(folder, device="cpu", streams=1, reuse_prefixes=False)
     memory, manners = [], Counter()
-    options = "--cache-tokens", 2048, "--draft", "ngram"
+    options = "--cache-tokens", 2048, "--draft", "ngram", "--draft-tokens", 4
     with (
         started(folder, *options, device=device, environment={"OMP_NUM_THREADS": "1"}) as client,
         ThreadPoolExecutor(CLIENTS) as clients,

@@ -24,6 +24,8 @@ _BY_REQUEST = ("kv_indices", "kv_last_page_len", "ring_ids", "states", "settled_
 # An index, the tensor that it points into, and how many of that tensor's axes it counts through.
 _TARGETS = [
     ("slots", "k_cache", 2),
+    ("slots", "cache", 2),
+    ("slots", "index_cache", 2),
     ("kv_indices", "index_cache", 1),
     ("ring_ids", "raw_keys", 1),
     ("states", "history", 1),
@@ -127,7 +129,7 @@ class OpCall:
             for name in {"qo_indptr", "kv_indptr"} & self.tensors.keys():
                 tensors[name] = counted * self.tensors[name][1]
         for index, target, axes in _TARGETS:
-            if target in self.states:
+            if target in self.states and index in self.tensors:
                 step = self.tensors[target].shape[:axes].numel()
                 tensors[index] = (self.tensors[index] + step * counted[:copies, None]).flatten()
         return self.with_tensors(tensors)

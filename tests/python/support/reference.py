@@ -79,3 +79,8 @@ def reference_logits(checkpoint, tokens, margins=None):
         x = x + attention(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
         x = x + feed_forward(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
     return linear(norm(x, "model.norm"), "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")
+
+
+def typical_error(got, wanted):
+    """Of the median row, since other weights may choose another expert or block in a few."""
+    return np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1))

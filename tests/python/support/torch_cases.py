@@ -605,6 +605,112 @@ def index_select(rows):
     )
 
 
+# Latent attention
+
+
+def row_places(rows):
+    return [last_positions(rows), ints([0] * rows), ints([0, len(PAGE_ORDER)]), ints(PAGE_ORDER)]
+
+
+def rotated_pairs(x, positions):
+    halves = rotated(torch.cat([x[..., 0::2], x[..., 1::2]], -1), positions, 64)
+    return torch.stack(halves.chunk(2, -1), -1).flatten(-2)
+
+
+@case
+def head_gemm(rows):
+    a, b = normal(rows, 3, 24), normal(3, 16, 24)
+    return Case(lambda *a: sb.head_gemm(*a, float32), [a, b], [torch.einsum("mhk,hnk->mhn", *wide(a, b))])
+
+
+@case
+def latent_cache_write(rows):
+    latent, weight, q, cache = normal(rows, 576), normal(512), normal(rows, 2, 64), normal(PAGES, PAGE, 576)
+    positions, table = last_positions(rows), sb.make_rope_table(CONTEXT, 64, 100)
+    stored = torch.cat(
+        [normed(latent[:, :512], weight), rotated(latent[:, None, 512:], positions, 64)[:, 0]], 1
+    )
+    return Case(
+        lambda *a: (sb.latent_cache_write(*a, eps=EPS, interleaved=False), a[-1]),
+        [latent, weight, q, positions, table, slots_of(positions), cache],
+        [rotated(q, positions, 64), written(cache, slots_of(positions), stored)],
+        1e-2,
+    )
+
+
+@case
+def latent_attention(rows):
+    q, cache, tokens = (
+        normal(rows, 2, 576),
+        normal(PAGES, PAGE, 576),
+        torch.randint(30, (rows, 7), dtype=int32),
+    )
+    keys = cache[PAGE_ORDER].flatten(0, 1)[tokens].double()
+    return Case(
+        lambda q, cache, tokens, *places: sb.latent_attention(
+            q, cache, sb.RowPlaces(*places), CONTEXT, 0.05, tokens, out_dtype=float32
+        ),
+        [q, cache, tokens, *row_places(rows)],
+        [(q.double() @ keys.mT * 0.05).softmax(-1) @ keys[..., :512]],
+        1e-2,
+    )
+
+
+@case
+def token_key_write(rows):
+    q, k, weight, bias = normal(rows, 2, 128), normal(rows, 128), normal(128), normal(128)
+    positions, cache = last_positions(rows), normal(PAGES, PAGE, 128)
+
+    def turned(x):
+        return torch.cat([rotated_pairs(x[..., :64], positions), x[..., 64:]], -1)
+
+    keys = turned(F.layer_norm(k.double(), [128], *wide(weight, bias), EPS)[:, None])[:, 0]
+
+    def call(*arguments):
+        sb.token_key_write(*arguments, eps=EPS, interleaved=True)
+        return arguments[0], arguments[-1]
+
+    arguments = [
+        q,
+        k,
+        weight,
+        bias,
+        positions,
+        sb.make_rope_table(CONTEXT, 64, 100),
+        slots_of(positions),
+        cache,
+    ]
+    return Case(call, arguments, [turned(q), written(cache, slots_of(positions), keys)], 1e-2)
+
+
+def scored_tokens(rows):
+    q, weights, cache = normal(rows, 8, 128), normal(rows, 8), normal(PAGES, PAGE, 128)
+    keys, lengths = cache[PAGE_ORDER].flatten(0, 1)[:CONTEXT].double(), last_positions(rows) + 1
+    scores = ((q.double() @ keys.T).relu() * weights[..., None]).sum(1)
+    return (
+        [q, weights, cache, *row_places(rows)],
+        scores * (torch.arange(CONTEXT) < lengths[:, None]),
+        lengths,
+    )
+
+
+@case
+def token_scores(rows):
+    arguments, scores, lengths = scored_tokens(rows)
+    return Case(
+        lambda *a: sb.token_scores(*a[:3], sb.RowPlaces(*a[3:]), CONTEXT), arguments, [scores, lengths]
+    )
+
+
+@case
+def token_select(rows):
+    arguments, scores, lengths = scored_tokens(rows)
+    expected = best_ascending(scores, lengths, 3)
+    return Case(
+        lambda *a: sb.token_select(*a[:3], sb.RowPlaces(*a[3:]), CONTEXT, 3), arguments, [expected], 0
+    )
+
+
 # Hybrid models
 
 

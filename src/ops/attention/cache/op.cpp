@@ -4,6 +4,7 @@
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "ops/attention/cache_formats.hpp"
 #include "ops/attention/layout.hpp"
 #include "samebits/attention.hpp"
 
@@ -24,9 +25,10 @@ void attention::check_cache_write(Checker& check, const CacheWrite& op) {
   const Argument slots = check.tensor("slots", op.slots).dtype(DType::i32).rank(1).packed();
   slots.apart_from("k_cache", op.k_cache).apart_from("v_cache", op.v_cache).matrix();
   const auto rows = [&](std::string_view name, const TensorView& view) {
+    check_cacheable(check.tensor(name, view), op.k_cache);
     check_heads(check, name, view, 3)
-        .dtype(op.k_cache.dtype)
-        .shape({op.slots.shape[0], op.k_cache.shape[2], op.k_cache.shape[3]})
+        .dtype(op.k.dtype)
+        .shape({op.slots.shape[0], op.k_cache.shape[2], head_size_of(op.k_cache)})
         .apart_from("k_cache", op.k_cache)
         .apart_from("v_cache", op.v_cache);
   };
@@ -48,13 +50,17 @@ struct OpTraits<CacheWrite> {
     const attention::Cache cache(op.k_cache, op.v_cache);
     const attention::Heads k(op.k);
     const attention::Heads v(op.v);
-    const std::size_t bytes = cache.head_size * size_of(op.k.dtype);
+    const auto store = [&](std::byte* head, const std::byte* values) {
+      if (attention::is_fp8(op.k_cache))
+        return attention::encode_fp8_head(values, op.k.dtype, cache.head_size, head);
+      std::memcpy(head, values, cache.head_size * size_of(op.k.dtype));
+    };
     for (std::int64_t row = 0; row < op.slots.shape[0]; ++row) {
       const int slot = op.slots.as<int>()[row];
       if (!cache.has_slot(slot)) continue;
       for (int head = 0; head < cache.kv_heads; ++head) {
-        std::memcpy(cache.k.at(slot / cache.page_size, slot % cache.page_size, head), k.at(row, head), bytes);
-        std::memcpy(cache.v.at(slot / cache.page_size, slot % cache.page_size, head), v.at(row, head), bytes);
+        store(cache.k.at(slot / cache.page_size, slot % cache.page_size, head), k.at(row, head));
+        store(cache.v.at(slot / cache.page_size, slot % cache.page_size, head), v.at(row, head));
       }
     }
   }

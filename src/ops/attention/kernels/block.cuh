@@ -31,6 +31,7 @@ struct BlockShape {
   static constexpr int kHeadSize = HeadSize;
   static constexpr int kWarps = Wide ? 8 : 4;
   static constexpr bool kHasLoaders = !Wide;
+  static constexpr bool kReadsFp8 = false;
   static constexpr int kSlices = Wide ? (HeadSize == 256 ? 2 : 1) : 4;
   static constexpr int kMaxStages = HeadSize == 64 ? 4 : (Wide && HeadSize == 256 ? 2 : 3);
   static constexpr int kBlocksPerSm = Wide || HeadSize == 256 ? 1 : 2;
@@ -61,6 +62,18 @@ auto with_shape(const TensorView& q, const Body& body) {
     return body(BlockShape<Half, 256, Wide>{});
   };
   return q.dtype == DType::bf16 ? with_head_size(Bf16{}) : with_head_size(F16{});
+}
+
+// The same block on an FP8 cache, whose heads are widened on their way to a stage.
+template <class Shape>
+struct Fp8CacheShape : Shape {
+  static constexpr bool kReadsFp8 = true;
+};
+
+template <bool Wide, class Body>
+void with_cache_shape(const TensorView& q, const TensorView& cache, const Body& body) {
+  with_shape<Wide>(
+      q, [&]<class Shape>(Shape shape) { is_fp8(cache) ? body(Fp8CacheShape<Shape>{}) : body(shape); });
 }
 
 // A thread's place among those that multiply, or among the loaders.
@@ -103,6 +116,9 @@ struct Stage {
   SwizzledHeads<kTileKeys, Shape::kHeadChunks> k;
   SwizzledHeads<kTileKeys, Shape::kHeadChunks> v;
   std::uint64_t listed_keys;  // In sparse attention, a bit for each key that is no hole.
+
+  // The keys are dead by the time that the slices exchange their weights.
+  [[nodiscard]] __device__ auto& room_for_weights() { return k; }
 };
 
 // Scoring starts while the values are still on their way.

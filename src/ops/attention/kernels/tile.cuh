@@ -221,12 +221,11 @@ class TileMath {
       weigh_by<CubicWeigher<Half>>(scores, level, weights);
     }
     if constexpr (Shape::kSlices > 1) {
-      // The slices exchange weights in the place of the keys, which are dead since the barrier of
-      // top_scores().
+      // The barrier of top_scores() has freed this room.
       using WarpRowWeights = uint4[kKeySteps][kWarpSize];
-      static_assert(Shape::kWarpRows * sizeof(WarpRowWeights) <= sizeof(stage.k),
-                    "the weights must fit in the keys' place");
-      WarpRowWeights& shared = reinterpret_cast<WarpRowWeights*>(&stage.k)[coord_.warp_row];
+      static_assert(Shape::kWarpRows * sizeof(WarpRowWeights) <= sizeof(stage.room_for_weights()),
+                    "the weights must fit");
+      WarpRowWeights& shared = reinterpret_cast<WarpRowWeights*>(&stage.room_for_weights())[coord_.warp_row];
 #pragma unroll
       for (int keys = 0; keys < kSliceKeySteps; ++keys) {
         const auto& pairs = weights[keys].pairs;

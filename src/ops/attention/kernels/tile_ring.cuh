@@ -25,7 +25,7 @@ constexpr ptx::Eviction eviction_of_keys(bool split) {
 // The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
 // look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction,
 // between) copies the keys of one, calls between(), and copies its values. Only a warp's first lane may store
-// otherwise.
+// otherwise, unless widens().
 template <class Shape, class Source>
 class TileProducer {
  public:
@@ -66,8 +66,13 @@ class TileProducer {
   }
 
  private:
-  static __device__ __forceinline__ void publish(ptx::Barrier& landed) {
-    landed.arrive_after_copies();
+  __device__ __forceinline__ void publish(ptx::Barrier& landed) const {
+    if (source_.widens()) {
+      ptx::wait_for_all_copies();
+      landed.arrive();
+    } else {
+      landed.arrive_after_copies();
+    }
     if (threadIdx.x % kWarpSize == 0) landed.arrive();
   }
 

@@ -33,8 +33,7 @@ struct OpTraits<PagedAttention> {
     indices("kv_indptr", op.kv_indptr).shape(op.qo_indptr.shape);
     indices("kv_indices", op.kv_indices);
 
-    check.require(op.max_kv_length >= 1 && op.max_kv_length <= attention::kMaxKeys,
-                  "max_kv_length must be from 1 to {}, not {}", attention::kMaxKeys, op.max_kv_length);
+    attention::check_max_kv_length(check, op.max_kv_length, attention::kMaxKeys);
     return check.device();
   }
 

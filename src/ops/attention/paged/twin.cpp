@@ -27,13 +27,13 @@ SAMEBITS_CPU_CLONES void normalise_sums(float* sums, float factor, std::int64_t 
 template <class Half>
 class RunTwin {
  public:
-  RunTwin(const Call& call, const Run& run, int kv_head, int numerics)
+  RunTwin(const Call& call, const KeyForm& form, const Run& run, int kv_head, int numerics)
       : call_(call),
         run_(run),
         kv_head_(kv_head),
         size_(call.cache.head_size),
         queries_(std::int64_t{run.rows} * call.group),
-        tile_(queries_, size_, call.scale, numerics) {
+        tile_(queries_, form, call.scale, numerics) {
     for (std::int64_t query = 0; query < queries_; ++query) {
       tile_.set_query(query, head_of(call.q, query));
       lengths_.push_back(call.length(run.request, run.first + static_cast<int>(query / call.group)));
@@ -148,9 +148,9 @@ void paged_attention_twin(const PagedAttention& op, int numerics) {
           runs[runs.size() - 1 - item / kv_heads];  // Later rows take longer, so they start first.
       const int kv_head = static_cast<int>(item % kv_heads);
       if (op.q.dtype == DType::bf16) {
-        RunTwin<Bf16>(call, run, kv_head, numerics).attend();
+        RunTwin<Bf16>(call, KeyForm::of(op.k_cache), run, kv_head, numerics).attend();
       } else {
-        RunTwin<F16>(call, run, kv_head, numerics).attend();
+        RunTwin<F16>(call, KeyForm::of(op.k_cache), run, kv_head, numerics).attend();
       }
     }
   });

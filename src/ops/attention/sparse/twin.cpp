@@ -15,11 +15,8 @@ using attention::QuerySums;
 template <class Half>
 class ListTwin {
  public:
-  ListTwin(const Queries& queries, int row, int kv_head, int numerics)
-      : queries_(queries),
-        row_(row),
-        kv_head_(kv_head),
-        tile_(queries.group, queries.cache.head_size, queries.scale, numerics) {
+  ListTwin(const Queries& queries, const attention::KeyForm& form, int row, int kv_head, int numerics)
+      : queries_(queries), row_(row), kv_head_(kv_head), tile_(queries.group, form, queries.scale, numerics) {
     for (int query = 0; query < queries.group; ++query)
       tile_.set_query(query, queries.q.at(row, kv_head * queries.group + query));
   }
@@ -65,15 +62,16 @@ class ListTwin {
 template <class Visit>
 void for_each_list(const ListedQueries& op, int numerics, const Visit& visit) {
   const Queries queries(op);
+  const auto form = attention::KeyForm::of(op.k_cache);
   const int kv_heads = queries.cache.kv_heads;
   parallel_for(std::int64_t{queries.rows()} * kv_heads, 1, [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t item = first; item < end; ++item) {
       const auto row = static_cast<int>(item / kv_heads);
       const auto kv_head = static_cast<int>(item % kv_heads);
       if (op.q.dtype == DType::bf16) {
-        visit(ListTwin<Bf16>(queries, row, kv_head, numerics), row, kv_head * queries.group);
+        visit(ListTwin<Bf16>(queries, form, row, kv_head, numerics), row, kv_head * queries.group);
       } else {
-        visit(ListTwin<F16>(queries, row, kv_head, numerics), row, kv_head * queries.group);
+        visit(ListTwin<F16>(queries, form, row, kv_head, numerics), row, kv_head * queries.group);
       }
     }
   });

@@ -3,6 +3,7 @@
 
 #include "core/launch.cuh"
 #include "ops/attention/cache/op.hpp"
+#include "ops/attention/kernels/cache_formats.cuh"
 #include "ops/attention/layout.hpp"
 #include "ptx/dependent_launch.cuh"
 
@@ -29,11 +30,40 @@ __global__ void __launch_bounds__(kMaxThreads) write_cache(Heads k, Heads v, con
   }
 }
 
+// The same for an FP8 cache, in whole warps.
+__global__ void __launch_bounds__(kMaxThreads)
+    write_fp8_cache(Heads k, Heads v, DType dtype, const int* slots, Cache cache) {
+  ptx::allow_next_kernel();
+  const int lanes = cache.head_size / kVecSize;
+  ptx::wait_for_prior_kernels();
+
+  const int slot = slots[blockIdx.x];
+  if (!cache.has_slot(slot)) return;
+  for (int index = threadIdx.x; index < round_up(cache.kv_heads * lanes, kWarpLanes); index += blockDim.x) {
+    const int head = index / lanes;
+    const int column = index % lanes * kVecSize;
+    const bool exists = head < cache.kv_heads;
+    const auto store = [&](const Heads& heads, const Pages& pages) {
+      const RawVec8 raw =
+          load_raw<true>(heads.at(blockIdx.x, head), dtype, column, exists ? cache.head_size : 0);
+      store_fp8_head(exists ? pages.at(slot / cache.page_size, slot % cache.page_size, head) : nullptr,
+                     column, widen(raw, dtype), lanes);
+    };
+    store(k, cache.k);
+    store(v, cache.v);
+  }
+}
+
 void launch_copy(const CacheWrite& op, const Launch& launch) {
   const Cache cache(op.k_cache, op.v_cache);
   const int chunks = cache.kv_heads * cache.head_size * 2 / kChunkBytes;
   const Grid grid{dim3(op.slots.shape[0]), dim3(std::min(round_up(chunks, 32), kMaxThreads))};
-  launch_kernel<write_cache>(grid, launch.stream, Heads(op.k), Heads(op.v), op.slots.as<const int>(), cache);
+  const int* slots = op.slots.as<const int>();
+  if (is_fp8(op.k_cache)) {
+    launch_kernel<write_fp8_cache>(grid, launch.stream, Heads(op.k), Heads(op.v), op.k.dtype, slots, cache);
+  } else {
+    launch_kernel<write_cache>(grid, launch.stream, Heads(op.k), Heads(op.v), slots, cache);
+  }
 }
 
 }  // namespace

@@ -19,6 +19,7 @@
 
 #include "core/divisor.hpp"
 #include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/cache_formats.cuh"
 #include "ops/attention/kernels/merge.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/kernels/tile_ring.cuh"
@@ -82,6 +83,8 @@ class PagedLoader {
         kv_head_(kv_head),
         end_(end) {}
 
+  static constexpr __device__ bool widens() { return Shape::kReadsFp8; }
+
   __device__ __forceinline__ void look_up(int tile_start) {
     const int position = tile_start + coord_.lane * kTileKeys + coord_.warp * kWarpKeys;
     page_ = position < end_ ? pages_[page_size_.divide(position)] : 0;
@@ -90,7 +93,8 @@ class PagedLoader {
   // Starts a tile on its way to L2.
   __device__ __forceinline__ void prefetch(int tile_start, unsigned which) const {
     constexpr int kLineBytes = 128;
-    constexpr int kLines = Shape::kHeadChunks * kChunkBytes / kLineBytes;
+    constexpr int kLines =
+        ceil_div(Shape::kReadsFp8 ? Shape::kHeadSize + kFp8HeadTailBytes : Shape::kHeadSize * 2, kLineBytes);
     const int position = tile_start + coord_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
@@ -108,8 +112,26 @@ class PagedLoader {
     const int position = tile_start + coord_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
+    if constexpr (Shape::kReadsFp8) {
+      // Only one tile fits in registers, so later ones wait in L2.
+      constexpr unsigned kAhead = 2;
+      if (which + kAhead < kTiles) prefetch(tile_start + kAhead * kTileKeys, which + kAhead);
+      if (cache_.has_page(page)) {
+        const auto run_of = [&](const Pages& pages) {
+          return Fp8Run<Shape, kWarpKeys>([&](int key) {
+            return key < end_ - position ? pages.at(page, offset + key, kv_head_) : nullptr;
+          });
+        };
+        const auto k = run_of(cache_.k);
+        const auto v = run_of(cache_.v);
+        k.store(stage.k, coord_.warp * kWarpKeys);
+        between();
+        return v.store(stage.v, coord_.warp * kWarpKeys);
+      }
+    }
+
     const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
-      if (!cache_.has_page(page)) {
+      if (Shape::kReadsFp8 || !cache_.has_page(page)) {
         // The warp's rows are adjacent, and swizzling moves no chunk out of its row.
         uint4* run = tile.chunks[coord_.warp * kWarpKeys];
         const int chunks = coord_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
@@ -304,7 +326,7 @@ class PagedBlock {
                                          start, end, schedule_.eviction);
     if (Shape::only_loads())
       producer.start_early(schedule_.early_tiles, bundle_.request.tokens - bundle_.request.rows);
-    const bool has_prologue = Shape::kHasLoaders && schedule_.prologue.exists();
+    const bool has_prologue = Shape::kHasLoaders && !Shape::kReadsFp8 && schedule_.prologue.exists();
     if (has_prologue) {
       run_prologue(start, end);
     } else {

@@ -346,7 +346,7 @@ void launch_blocks(const PagedAttention& op, const Launch& launch, bool in_turns
 
 bool supports(const PagedAttention& op) {
   const Call call(op);
-  return (call.cache.head_size == 128 || call.cache.head_size == 256) &&
+  return !is_fp8(op.k_cache) && (call.cache.head_size == 128 || call.cache.head_size == 256) &&
          std::max<std::int64_t>(bundles(call) * call.cache.kv_heads, call.requests) <=
              std::numeric_limits<int>::max() / (2 * kMaxRounds);
 }

@@ -64,7 +64,7 @@ Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& la
   schedule.early_tiles = fusion.constant_past ? 2 : 0;
   schedule.prologue = fusion.prologue;
   schedule.epilogue = fusion.epilogue;
-  with_shape<Wide>(op.q, [&]<class Shape>(Shape) {
+  with_cache_shape<Wide>(op.q, op.k_cache, [&]<class Shape>(Shape) {
     constexpr std::size_t kReservedBytes = 1024;  // By the driver, for each block.
     static_assert(Shape::kBlocksPerSm * (sizeof(PagedMemory<Shape>) + kReservedBytes) <=
                       kMaxSharedBytes + kReservedBytes,

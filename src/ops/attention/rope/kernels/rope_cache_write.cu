@@ -6,6 +6,8 @@
 
 #include "core/carve_out.hpp"
 #include "core/divisor.hpp"
+#include "ops/attention/kernels/cache_formats.cuh"
+#include "ops/attention/layout.hpp"
 #include "ops/attention/rope/kernels/rotation.cuh"
 #include "ops/attention/rope/op.hpp"
 #include "ops/rowwise/kernels/row_grid.cuh"
@@ -42,7 +44,7 @@ struct Operands {
   float epsilon;
 };
 
-template <DType Type, int Heads, bool Vector>
+template <DType Type, int Heads, bool Vector, bool Fp8Cache>
 __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __grid_constant__ Operands op) {
   ptx::allow_next_kernel();
   const int row = blockIdx.x;
@@ -100,6 +102,12 @@ __global__ void __launch_bounds__(kRowGridThreads, 3) rotate_and_cache(const __g
     const RawVec8 rotated = narrowed(rotation.apply(raw[i], Type), Type);
     // Values keep even the pattern of a NaN.
     if (which != kValues) raw[i] = rotated;
+    if constexpr (Fp8Cache) {
+      std::byte* head = target - column * 2 + i * part.target.head_bytes;
+      attention::store_fp8_head(is_cached && stores && i < heads ? head : nullptr, column,
+                                widen(raw[i], Type), lanes);
+      if (is_cached) continue;
+    }
     if (stores && i < heads) {
       *reinterpret_cast<uint4*>(target + i * part.target.head_bytes) = {raw[i].words[0], raw[i].words[1],
                                                                         raw[i].words[2], raw[i].words[3]};
@@ -112,7 +120,9 @@ void launch_groups(const RopeCacheWrite& op, const Launch& launch) {
   int groups = 0;
   const auto part = [&](const TensorView& source, const TensorView& target,
                         const std::optional<TensorView>& weight) {
-    const auto step = [&](int axis) { return target.strides[axis] * 2; };
+    const auto step = [&](int axis) {
+      return target.strides[axis] * static_cast<std::int64_t>(size_of(target.dtype));
+    };
     const auto heads = static_cast<int>(source.shape[1]);
     return PartOperands{.source = as_head_rows(source),
                         .target = {target.as<std::byte>(), step(-3), step(-2)},
@@ -136,11 +146,15 @@ void launch_groups(const RopeCacheWrite& op, const Launch& launch) {
       .epsilon = op.epsilon};
   Grid grid = row_grid(op.q.shape[0], groups * lanes);
   if (Heads == 1) grid.shared_bytes = kSharedBytesBesideGemm;
-  if (op.q.dtype == DType::bf16) {
-    launch_kernel<rotate_and_cache<DType::bf16, Heads, Vector>>(grid, launch.stream, operands);
-  } else {
-    launch_kernel<rotate_and_cache<DType::f16, Heads, Vector>>(grid, launch.stream, operands);
-  }
+  const auto launch_for = [&]<DType Type>(std::integral_constant<DType, Type>) {
+    if (attention::is_fp8(op.k_cache)) {
+      launch_kernel<rotate_and_cache<Type, Heads, Vector, true>>(grid, launch.stream, operands);
+    } else {
+      launch_kernel<rotate_and_cache<Type, Heads, Vector, false>>(grid, launch.stream, operands);
+    }
+  };
+  op.q.dtype == DType::bf16 ? launch_for(std::integral_constant<DType, DType::bf16>{})
+                            : launch_for(std::integral_constant<DType, DType::f16>{});
 }
 
 bool allows_vectors(const RopeCacheWrite& op) {

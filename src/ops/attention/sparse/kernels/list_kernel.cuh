@@ -18,6 +18,7 @@
 #include "core/launch.cuh"
 #include "core/workspace.hpp"
 #include "ops/attention/kernels/block.cuh"
+#include "ops/attention/kernels/cache_formats.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/kernels/tile_ring.cuh"
 #include "ops/attention/sparse/op.hpp"
@@ -68,6 +69,8 @@ class ListLoader {
   __device__ ListLoader(const Queries& queries, const List& list, int kv_head, const KeyRange& range)
       : queries_(queries), list_(list), kv_head_(kv_head), range_(range) {}
 
+  static constexpr __device__ bool widens() { return Shape::kReadsFp8; }
+
   __device__ __forceinline__ void look_up(int tile_start) {
     const int first = range_.in_turn_of(tile_start + coord_.lane / kTileLanes * attention::kTileKeys) +
                       coord_.warp * kWarpKeys + coord_.lane % kTileLanes * kLaneKeys;
@@ -87,6 +90,22 @@ class ListLoader {
     const int source = present ? slot : 0;
     const std::byte* own = coord_.lane < kWarpKeys ? queries_.head_at(cache.k, source, kv_head_)
                                                    : queries_.head_at(cache.v, source, kv_head_);
+    const auto note_holes = [&] {
+      if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = keys;
+    };
+    if constexpr (Shape::kReadsFp8) {
+      const auto found = present ? reinterpret_cast<std::uintptr_t>(own) : 0;
+      const auto head_in = [&](int lane) {
+        return std::bit_cast<const std::byte*>(__shfl_sync(attention::kAllLanes, found, lane));
+      };
+      const attention::Fp8Run<Shape, kWarpKeys> k(head_in);
+      const attention::Fp8Run<Shape, kWarpKeys> v([&](int key) { return head_in(kWarpKeys + key); });
+      k.store(stage.k, coord_.warp * kWarpKeys);
+      note_holes();
+      between();
+      return v.store(stage.v, coord_.warp * kWarpKeys);
+    }
+
     const int chunk = coord_.lane % Shape::kHeadChunks;
     const auto copy_heads = [&](auto& tile, int first_lane) {
 #pragma unroll
@@ -100,7 +119,7 @@ class ListLoader {
       }
     };
     copy_heads(stage.k, 0);
-    if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = keys;
+    note_holes();
     between();
     copy_heads(stage.v, kWarpKeys);
   }

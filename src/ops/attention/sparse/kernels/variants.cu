@@ -5,28 +5,28 @@
 namespace samebits::sparse {
 namespace {
 
-void launch_job(const Job& job, const TensorView& q, const Launch& launch) {
-  attention::with_shape<false>(
-      q, [&]<class Shape>(Shape) { launch_lists<Shape, ResolvedList>(job, {}, launch); });
+void launch_job(const Job& job, const ListedQueries& op, const Launch& launch) {
+  attention::with_cache_shape<false>(
+      op.q, op.k_cache, [&]<class Shape>(Shape) { launch_lists<Shape, ResolvedList>(job, {}, launch); });
 }
 
 void walk(const SparseAttention& op, const Launch& launch) {
-  launch_job(walking_job(op), op.queries.q, launch);
+  launch_job(walking_job(op), op.queries, launch);
 }
 
 void walk_by_head(const SparseAttention& op, const Launch& launch) {
   Job job = walking_job(op);
   job.rows_in_turn = Divisor::of(job.queries.rows());
-  launch_job(job, op.queries.q, launch);
+  launch_job(job, op.queries, launch);
 }
 
 void split(const SparseAttention& op, const Launch& launch) {
-  launch_split(op, launch, [&](const Job& job) { launch_job(job, op.queries.q, launch); });
+  launch_split(op, launch, [&](const Job& job) { launch_job(job, op.queries, launch); });
 }
 
 void launch_partials(const SparsePartials& op, const Launch& launch) {
   const Output unused(op.queries.q, std::nullopt);
-  launch_job({Queries(op.queries), unused, Partials(op.sums, op.first_segment), false}, op.queries.q, launch);
+  launch_job({Queries(op.queries), unused, Partials(op.sums, op.first_segment), false}, op.queries, launch);
 }
 
 }  // namespace

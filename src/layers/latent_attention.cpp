@@ -1,0 +1,204 @@
+#include "layers/latent_attention.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "layers/rope.hpp"
+#include "samebits/dense.hpp"
+#include "samebits/latent_attention.hpp"
+
+namespace samebits {
+namespace {
+
+// kv_b_proj has, head by head, the rows that make a key and those that make a value. Queries are multiplied
+// by the transpose of the first.
+std::vector<Tensor> keys_and_values(const Tensor& matrix, const LatentAttentionConfig& config) {
+  std::vector<Tensor> parts;
+  parts.emplace_back(matrix.view().dtype, Dims{config.heads * kLatentSize, config.plain_size});
+  parts.emplace_back(matrix.view().dtype, Dims{config.heads * config.value_size, kLatentSize});
+  const auto* source = matrix.as<const std::uint16_t>();
+  for (std::int64_t head = 0; head < config.heads; ++head) {
+    auto* transposed = parts[0].as<std::uint16_t>() + head * kLatentSize * config.plain_size;
+    for (std::int64_t row = 0; row < config.plain_size; ++row) {
+      for (std::int64_t i = 0; i < kLatentSize; ++i) transposed[i * config.plain_size + row] = *source++;
+    }
+    const std::int64_t count = config.value_size * kLatentSize;
+    std::copy_n(std::exchange(source, source + count), count, parts[1].as<std::uint16_t>() + head * count);
+  }
+  return parts;
+}
+
+CacheHandle declare_latents(const Scope& module) {
+  const CacheFormat format = module.layout().cache_format();
+  const bool is_plain = format == CacheFormat::sixteen_bit;
+  const std::int64_t bytes = format == CacheFormat::fp8 ? kFp8LatentBytes : kNvfp4LatentBytes;
+  return module.layout().cache(module.name("latents"), is_plain ? module.weights.dtype() : DType::u8,
+                               [width = is_plain ? kLatentRowSize : bytes](const CacheShape& cache) {
+                                 return Dims{cache.pages, cache.page_size, width};
+                               });
+}
+
+Work work_of(const LatentAttentionConfig& config) {
+  const double per_key =
+      static_cast<double>(config.heads * (kLatentRowSize + kLatentSize)) / Work::kAttentionRate;
+  if (!config.indexer) return {.per_pair = per_key};
+  return {.per_row = static_cast<double>(config.indexer->tokens) * per_key};
+}
+
+class LatentLayer final : public Sublayer {
+ public:
+  LatentLayer(const Scope& module, const LatentAttentionConfig& config, ListSource source) : config_(config) {
+    const WeightLoader& weights = module.weights;
+    const std::int64_t heads = config.heads;
+    const Scope indexer = module / "indexer";
+
+    std::vector<WeightLoader::Module> inputs{
+        {module.name(config.query_rank > 0 ? "q_a_proj" : "q_proj"), latent_column()},
+        {module.name("kv_a_proj_with_mqa"), kLatentRowSize}};
+    std::vector<WeightLoader::Module> queries{{module.name("q_b_proj"), query_size()}};
+    if (config.indexer) {
+      lists_ = declare_token_lists(module.layout(), std::to_string(source.layer), *config.indexer);
+      if (source.is_own) {
+        indexer_.emplace(indexer, *config.indexer);
+        std::ranges::copy(TokenIndexer::key_projections(indexer, *config.indexer),
+                          std::back_inserter(inputs));
+        queries.push_back(TokenIndexer::query_projection(indexer, *config.indexer));
+      }
+    }
+
+    Layout::Scratch scratch(module.layout());
+    in_ = weights.linear(inputs, module.sizes.hidden);
+    projected_ = scratch.take(weights.dtype(), in_.outputs());
+    if (config.query_rank > 0) {
+      query_norm_ = weights.vector(module.name("q_a_layernorm.weight"), {config.query_rank});
+      to_queries_ = weights.linear(queries, config.query_rank);
+      low_rank_ = scratch.take(weights.dtype(), config.query_rank);
+      queries_ = scratch.take(weights.dtype(), to_queries_.outputs());
+    }
+    latent_norm_ = weights.vector(module.name("kv_a_layernorm.weight"), {kLatentSize});
+    const std::vector<TensorView> parts = weights.rearranged(
+        {module.name("kv_b_proj"), heads * (config.plain_size + config.value_size), kLatentSize},
+        [config](const Tensor& matrix) { return keys_and_values(matrix, config); });
+    absorb_ = parts[0].reshape({heads, kLatentSize, config.plain_size});
+    to_values_ = parts[1].reshape({heads, config.value_size, kLatentSize});
+    out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden}}, heads * config.value_size);
+    weights.ignore(module.name("rotary_emb.inv_freq"));
+
+    absorbed_ = scratch.take(weights.dtype(), heads * kLatentRowSize);
+    attended_ = scratch.take(weights.dtype(), heads * config.value_size);
+    latents_ = declare_latents(module);
+    rope_table_ = declare_rope_table(module.layout(), config.rope);
+    module.layout().work(module.prefix, work_of(config));
+  }
+
+  [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+
+  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+    const Batch& batch = pass.batch;
+    const TensorView projected = pass[projected_];
+    in_.multiply(pass.execute, x, projected);
+
+    TensorView queries = projected.slice(1, 0, latent_column());
+    if (config_.query_rank > 0) {
+      const RmsNorm norm{
+          .x = std::exchange(queries, pass[queries_]), .weight = query_norm_, .epsilon = config_.epsilon};
+      to_queries_.apply_after(pass, norm, pass[low_rank_], queries);
+    }
+    const std::optional<TensorView> lists = lists_ ? std::optional(pass[*lists_]) : std::nullopt;
+    if (indexer_ && lists) {
+      indexer_->choose(pass, columns_from(projected, latent_column() + kLatentRowSize),
+                       columns_from(queries, query_size()), pass[rope_table_], *lists);
+    }
+
+    // Attention's output takes the place of its queries.
+    const TensorView q = heads_of(queries, 0, config_.heads, config_.plain_size + kLatentRotarySize);
+    const TensorView absorbed = heads_of(pass[absorbed_], 0, config_.heads, kLatentRowSize);
+    const TensorView latents = absorbed.slice(2, 0, kLatentSize);
+    pass.execute(HeadGemm{q.slice(2, 0, config_.plain_size), absorb_, latents});
+    pass.execute(LatentCacheWrite{.latent = projected.slice(1, latent_column(), kLatentRowSize),
+                                  .weight = latent_norm_,
+                                  .q = q.slice(2, config_.plain_size, kLatentRotarySize),
+                                  .positions = batch.positions,
+                                  .table = pass[rope_table_],
+                                  .slots = batch.slots,
+                                  .cache = pass[latents_],
+                                  .q_out = absorbed.slice(2, kLatentSize, kLatentRotarySize),
+                                  .epsilon = config_.epsilon,
+                                  .interleaved = config_.interleaved});
+    pass.execute(LatentAttention{.q = absorbed,
+                                 .cache = pass[latents_],
+                                 .places = batch.places(),
+                                 .out = latents,
+                                 .max_kv_length = batch.max_kv_length,
+                                 .scale = config_.scale,
+                                 .tokens = lists});
+    pass.execute(
+        HeadGemm{latents, to_values_, heads_of(pass[attended_], 0, config_.heads, config_.value_size)});
+    out_.apply(pass, pass[attended_], out);
+  }
+
+ private:
+  static TensorView columns_from(const TensorView& rows, std::int64_t first) {
+    return rows.slice(1, first, rows.shape[1] - first);
+  }
+  [[nodiscard]] std::int64_t query_size() const {
+    return config_.heads * (config_.plain_size + kLatentRotarySize);
+  }
+  [[nodiscard]] std::int64_t latent_column() const {
+    return config_.query_rank > 0 ? config_.query_rank : query_size();
+  }
+
+  LatentAttentionConfig config_;
+  Linear in_;  // The queries or their low-rank form, the latent row, and the indexer's key and weights.
+  TensorView query_norm_;
+  Linear to_queries_;  // The indexer's too.
+  TensorView latent_norm_;
+  TensorView absorb_;
+  TensorView to_values_;
+  Linear out_;
+  std::optional<TokenIndexer> indexer_;
+  std::optional<ColumnsHandle> lists_;
+  CacheHandle latents_;
+  CacheHandle rope_table_;
+  ScratchHandle projected_;
+  ScratchHandle low_rank_;
+  ScratchHandle queries_;
+  ScratchHandle absorbed_;
+  ScratchHandle attended_;
+};
+
+}  // namespace
+
+LatentAttentionConfig LatentAttentionConfig::take(Config& config, ModelSizes& sizes, const NormConfig& norm,
+                                                  const LatentAttentionConfig& defaults) {
+  constexpr std::int64_t kMost = 4096;
+  const auto aligned = [&](const char* key, std::int64_t fallback) {
+    const std::int64_t size = config.size_at_most(key, kMost, fallback);
+    if (size % 8 != 0) config.refuse_option(key, fmt::format("must be a multiple of 8, not {}", size));
+    return size;
+  };
+  config.allow_only("kv_lora_rank", kLatentSize);
+  config.allow_only("qk_rope_head_dim", kLatentRotarySize);
+  config.allow_only("attention_bias", false);
+  config.drop({"head_dim", "qk_head_dim", "num_key_value_heads"});  // transformers works them out anew.
+  const RopeOptions rope = take_rope(config, sizes, kLatentRotarySize, std::nullopt);
+  const std::int64_t plain_size = aligned("qk_nope_head_dim", defaults.plain_size);
+  return {.heads = config.size_at_most("num_attention_heads", kMost, defaults.heads),
+          .query_rank = config.is_null("q_lora_rank") ? 0 : aligned("q_lora_rank", defaults.query_rank),
+          .plain_size = plain_size,
+          .value_size = aligned("v_head_dim", defaults.value_size),
+          .rope = rope.table,
+          .interleaved = config.flag("rope_interleave", true),
+          .scale = static_cast<float>(rope.score_gain /
+                                      std::sqrt(static_cast<double>(plain_size + kLatentRotarySize))),
+          .epsilon = norm.epsilon};
+}
+
+std::unique_ptr<Sublayer> latent_attention(const Scope& module, const LatentAttentionConfig& config,
+                                           ListSource lists) {
+  return std::make_unique<LatentLayer>(module, config, lists);
+}
+
+}  // namespace samebits

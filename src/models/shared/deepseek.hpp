@@ -1,0 +1,42 @@
+// What DeepSeek-V3 and its relatives share.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "layers/blueprint.hpp"
+#include "layers/experts.hpp"
+#include "layers/latent_attention.hpp"
+#include "layers/mlp.hpp"
+
+namespace samebits::deepseek {
+
+inline constexpr ExpertsConfig::BiasedRouter kRouter{.groups = 8, .top_groups = 4, .scale = 2.5F};
+inline const LatentAttentionConfig kAttention{
+    .heads = 128, .query_rank = 1536, .plain_size = 128, .value_size = 128};
+
+// MLPs in the first layers, and experts in the rest.
+struct FeedForward {
+  std::set<std::int64_t> dense_layers;
+  MlpConfig dense;
+  ExpertsConfig sparse;
+
+  static FeedForward take(Config& config, const ModelSizes& sizes,
+                          const ExpertsConfig::BiasedRouter& defaults);
+};
+
+// Gives the attention its indexer.
+void take_indexer(Config& config, const ModelSizes& sizes, LatentAttentionConfig& attention,
+                  std::int64_t default_heads, bool interleaved_by_default);
+
+// The layers whose entry in the list `key` is `kind` and not `other`; or nothing if there is no such list.
+std::optional<std::set<std::int64_t>> take_layers_of_kind(Config& config, const ModelSizes& sizes,
+                                                          const std::string& key, const Json& kind,
+                                                          const Json& other);
+
+// Pre-norm layers, and a draft head after them. The `sharing_layers` have no indexer, and take the latest
+// lists.
+Blueprint blueprint(const ModelSizes& sizes, const NormConfig& norm, const LatentAttentionConfig& attention,
+                    const FeedForward& feed_forward, const std::set<std::int64_t>& sharing_layers = {});
+
+}  // namespace samebits::deepseek
