@@ -18,6 +18,10 @@ inline double activate(const Activation& activation, double gate, double up) {
     gate = std::min(gate, limit);
     return gate / (1 + std::exp(-activation.alpha * gate)) * (std::clamp(up, -limit, limit) + 1);
   }
+  if (activation.kind == limited_swiglu) {
+    gate = std::min<double>(gate, activation.limit);
+    up = std::clamp<double>(up, -activation.limit, activation.limit);
+  }
   if (activation.kind == gelu) return gate / 2 * std::erfc(-gate / std::numbers::sqrt2) * up;
   if (activation.kind == gelu_tanh) {
     const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
@@ -39,7 +43,7 @@ inline double activation_bound(const Activation& activation, double gate, double
   if (activation.kind == gelu || activation.kind == gelu_tanh) return 6 * kRoundoff * std::abs(gate * up);
   // Three roundoffs for e^-x, and one each for the sum, the quotient and the product. The clamped form also
   // rounds up + 1, and the exponential's argument.
-  const double extra = activation.kind == swiglu
+  const double extra = activation.kind != clamped_swiglu
                            ? 0
                            : 1 + std::max(0.0, -activation.alpha * std::min<double>(gate, activation.limit));
   return (6 + extra) * kRoundoff * std::abs(activate(activation, gate, up));

@@ -27,6 +27,12 @@ inline double f32_at(Bytes bytes, std::size_t offset) {
   return value;
 }
 
+// Value `index` of codes that are packed two to a byte.
+inline double e2m1_at(Bytes codes, std::size_t index) {
+  constexpr std::array<double, 16> kValues{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return kValues.at(index % 2 == 0 ? codes[index / 2] % 16 : codes[index / 2] / 16);
+}
+
 // Of a key or a value.
 inline std::vector<double> fp8_head(Bytes head) {
   std::vector<double> values(head.size() - 8);
@@ -35,14 +41,12 @@ inline std::vector<double> fp8_head(Bytes head) {
   return values;
 }
 
-// The first 512 values of a row of 656 or of 432 bytes.
+// The first 512 values of a row in FP8 or in NVFP4.
 inline std::vector<double> quantized_latent(Bytes row) {
-  constexpr std::array<double, 16> kE2m1{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
   std::vector<double> values(512);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = row.size() == 656 ? e4m3_value(row[i]) * f32_at(row, 512 + i / 128 * 4)
-                                  : kE2m1.at(i % 2 == 0 ? row[i / 2] % 16 : row[i / 2] / 16) *
-                                        e4m3_value(row[256 + i / 16]) * f32_at(row, 292);
+    values[i] = row.size() > 512 ? e4m3_value(row[i]) * f32_at(row, 512 + i / 128 * 4)
+                                 : e2m1_at(row, i) * e4m3_value(row[256 + i / 16]) * f32_at(row, 292);
   }
   return values;
 }

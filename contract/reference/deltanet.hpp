@@ -36,10 +36,14 @@ inline double delta_decay(double a, double a_log, double dt_bias) {
   return std::exp(-std::exp(a_log) * std::log1p(std::exp(a + dt_bias)));
 }
 
+inline double channel_decay(double a, double a_log, double dt_bias, double least_log_decay) {
+  return std::exp(least_log_decay * logistic(std::exp(a_log) * (a + dt_bias)));
+}
+
 // Takes a token into one value column of a head's matrix, and returns the column's output.
 inline double delta_rule(std::span<double> column, const std::vector<double>& q, const std::vector<double>& k,
-                         double v, double alpha, double beta) {
-  for (double& value : column) value *= alpha;
+                         double v, const std::vector<double>& alphas, double beta) {
+  for (std::size_t i = 0; i < column.size(); ++i) column[i] *= alphas[i];
   const double change = beta * (v - std::inner_product(k.begin(), k.end(), column.begin(), 0.0));
   for (std::size_t i = 0; i < column.size(); ++i) column[i] += k[i] * change;
   return std::inner_product(q.begin(), q.end(), column.begin(), 0.0);

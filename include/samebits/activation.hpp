@@ -15,6 +15,7 @@ struct Activation {
     clamped_swiglu,  // gpt-oss: g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within it
     gelu,            // gelu(gate) * up
     gelu_tanh,       // The same with gelu's tanh form.
+    limited_swiglu,  // silu(g) * u, with g at most `limit` and u within it
   };
 
   Kind kind = Kind::swiglu;

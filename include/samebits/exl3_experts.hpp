@@ -46,8 +46,9 @@ struct Exl3ExpertViews {
 class Exl3Experts {
  public:
   // `experts` lists each expert's `pieces` in rank order. They share a codebook and a hidden size. Throws
-  // InvalidArgument, naming the expert and projection.
-  Exl3Experts(std::span<const Exl3Expert> experts, Device device, int pieces = 1);
+  // InvalidArgument, naming the expert and projection. `headroom`, from 0 to 8, lowers the input_exponent of
+  // each down projection, for activations that pass the range of f16.
+  Exl3Experts(std::span<const Exl3Expert> experts, Device device, int pieces = 1, int headroom = 0);
 
   [[nodiscard]] const Exl3ExpertViews& views() const { return views_; }
 

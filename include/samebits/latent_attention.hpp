@@ -48,7 +48,9 @@ struct LatentCacheWrite {
 struct LatentAttention {
   static constexpr std::string_view kName = "latent_attention";
 
-  TensorView q;  // [rows, heads, 576] bf16 or f16; the dtype of the cache, unless that is u8
+  // [rows, heads, 576] bf16 or f16; the dtype of the cache, unless that is u8. With heads of 512, the cache's
+  // rows lack their rotary values too.
+  TensorView q;
   TensorView cache;
   RowPlaces places;
   TensorView out;  // [rows, heads, 512] f32 or the dtype of q, written. It may be q's first 512 columns.

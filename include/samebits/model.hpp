@@ -51,6 +51,7 @@ struct ModelInfo {
   DType dtype = DType::bf16;  // Of activations, and of a cache of 16 bits.
   bool fp8 = false;           // Some weights are block FP8.
   bool exl3 = false;          // The checkpoint is EXL3.
+  bool mxfp4 = false;         // Its experts are MXFP4.
   std::int64_t vocabulary = 0;
   std::int64_t context_limit = 0;
   std::int64_t layers = 0;

@@ -278,6 +278,7 @@ enum {
   SAMEBITS_ACTIVATION_CLAMPED_SWIGLU = 1,
   SAMEBITS_ACTIVATION_GELU = 2,            // gelu(gate) * up
   SAMEBITS_ACTIVATION_GELU_TANH = 3,       // The same with gelu's tanh form.
+  SAMEBITS_ACTIVATION_LIMITED_SWIGLU = 4,  // silu(g) * u, with g at most `limit` and u within it
 };
 
 // How a gated MLP joins its two projections.
@@ -943,7 +944,9 @@ samebits_status samebits_latent_cache_write(
 // else gets zeros, as padding does. One whose position is max_kv_length or more gets NaN.
 typedef struct samebits_latent_attention_args {
   samebits_header header;
-  samebits_tensor q;       // [rows, heads, 576] bf16 or f16; the dtype of the cache, unless that is u8
+  // [rows, heads, 576] bf16 or f16; the dtype of the cache, unless that is u8. With heads of 512, the cache's
+  // rows lack their rotary values too.
+  samebits_tensor q;
   samebits_tensor cache;
   samebits_row_places places;
   samebits_tensor out;  // [rows, heads, 512] f32 or the dtype of q, written. It may be q's first 512 columns.

@@ -78,6 +78,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("dtype", [](const ModelInfo& info) { return to_string(info.dtype); })
       .def_ro("fp8", &ModelInfo::fp8)
       .def_ro("exl3", &ModelInfo::exl3)
+      .def_ro("mxfp4", &ModelInfo::mxfp4)
       .def_ro("vocabulary", &ModelInfo::vocabulary)
       .def_ro("context_limit", &ModelInfo::context_limit)
       .def_ro("layers", &ModelInfo::layers)

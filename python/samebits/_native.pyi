@@ -21,6 +21,7 @@ class ModelInfo:
     dtype: str
     fp8: bool
     exl3: bool
+    mxfp4: bool
     vocabulary: int
     context_limit: int
     layers: int

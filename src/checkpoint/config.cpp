@@ -63,6 +63,13 @@ std::int64_t Config::size_at_most(const std::string& key, std::int64_t limit,
   return value;
 }
 
+std::int64_t Config::multiple_of(const std::string& key, std::int64_t unit, std::int64_t limit,
+                                 std::int64_t fallback) {
+  const std::int64_t value = size_at_most(key, limit, fallback);
+  if (value % unit != 0) refuse_option(key, fmt::format("must be a multiple of {}, not {}", unit, value));
+  return value;
+}
+
 double Config::positive(const std::string& key, std::optional<double> fallback) {
   const Json value = take_or(key, fallback ? Json(*fallback) : Json());
   if (!value.is_number() || value.get<double>() <= 0) {

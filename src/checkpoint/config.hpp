@@ -40,6 +40,8 @@ class Config {
   std::int64_t count(const std::string& key, std::int64_t fallback);                     // 0 to kMaxSize.
   std::int64_t size_at_most(const std::string& key, std::int64_t limit,
                             std::optional<std::int64_t> fallback = {});
+  std::int64_t multiple_of(const std::string& key, std::int64_t unit, std::int64_t limit,
+                           std::int64_t fallback);
   double positive(const std::string& key, std::optional<double> fallback = {});
   double positive_within(const std::string& key, double least, double most,
                          std::optional<double> fallback = {});

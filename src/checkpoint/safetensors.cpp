@@ -17,16 +17,18 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 using HeaderLength = std::uint64_t;
 using StoredType = std::pair<std::string_view, DType>;
 
-constexpr std::array<StoredType, 10> kStoredTypes{{{"F32", DType::f32},
-                                                   {"BF16", DType::bf16},
-                                                   {"F16", DType::f16},
-                                                   {"F8_E4M3", DType::e4m3},
-                                                   {"F8_E8M0", DType::e8m0},
-                                                   {"F64", DType::f64},
-                                                   {"U8", DType::u8},
-                                                   {"I16", DType::i16},
-                                                   {"I32", DType::i32},
-                                                   {"I64", DType::i64}}};
+constexpr std::array<StoredType, 11> kStoredTypes{
+    {{"F32", DType::f32},
+     {"BF16", DType::bf16},
+     {"F16", DType::f16},
+     {"F8_E4M3", DType::e4m3},
+     {"F8_E8M0", DType::e8m0},
+     {"F64", DType::f64},
+     {"U8", DType::u8},
+     {"I8", DType::u8},  // Only packed codes come so, and their sign means nothing.
+     {"I16", DType::i16},
+     {"I32", DType::i32},
+     {"I64", DType::i64}}};
 
 std::vector<std::byte> header_of(const File& file) {
   constexpr std::string_view kLfsPointer = "version https://git-lfs";

@@ -115,7 +115,7 @@ void Drafter::run_round(const Pass& pass, const TokenFeed& feed) {
     layers_.run(uploaded, [this](Forward& forward) { decoder_.forward(forward); });
   } else if (!is_followed) {
     layers_.execute()(Embedding{.ids = uploaded.arrays.continued_rows,
-                                .table = activations.last_state(),
+                                .table = activations.last_state(decoder_.draft_layout()),
                                 .out = activations.buffer(kHeadState).slice(0, 0, shape.rows)});
     layers_.run(uploaded, [this](Forward& forward) { decoder_.forward_draft_head(forward, false); });
   }

@@ -281,7 +281,8 @@ class Engine::State {
   void follow(Drafter& head, const Step& step) {
     const bool decodes = std::ranges::all_of(step.turns, [](const Turn& turn) { return turn.count == 1; });
     head.follow(
-        step.number, step.turns, step.pass, runner_.layers().activations().last_state(),
+        step.number, step.turns, step.pass,
+        runner_.layers().activations().last_state(decoder_.draft_layout()),
         [this](std::int64_t output) { return runner_.drawn(output); }, decodes && scheduler_.plan_drafts());
   }
 

@@ -40,6 +40,7 @@ ModelInfo Model::info() const {
           .dtype = decoder.dtype(),
           .fp8 = decoder.uses("fp8"),
           .exl3 = decoder.uses("exl3"),
+          .mxfp4 = decoder.uses("mxfp4"),
           .vocabulary = decoder.sizes().vocabulary,
           .context_limit = decoder.sizes().context_limit,
           .layers = decoder.sizes().layers,

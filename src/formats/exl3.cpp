@@ -205,7 +205,8 @@ ExpertProducts Exl3Format::place_experts(const Placer& placer, const StoredExper
     pieces.push_back({layer_of(gate), layer_of(up), layer_of(down)});
   std::shared_ptr<const Exl3Experts> placed;
   try {
-    placed = std::make_shared<const Exl3Experts>(pieces, placer.storage.device(), stored.pieces_per_expert);
+    placed = std::make_shared<const Exl3Experts>(pieces, placer.storage.device(), stored.pieces_per_expert,
+                                                 stored.headroom);
   } catch (const InvalidArgument& problem) {
     refuse("{}: {}", stored.module, problem.what());
   }

@@ -29,8 +29,11 @@ struct MatrixSpec {
   bool has_bias = false;
   // If not zero, `module` is itself a tensor, with this many matrices along a first axis.
   std::int64_t stacked = 0;
+  bool is_bare = false;  // `module` is itself a tensor, of one matrix.
 
-  [[nodiscard]] std::string weight_name() const { return stacked > 0 ? module : module + ".weight"; }
+  [[nodiscard]] std::string weight_name() const {
+    return stacked > 0 || is_bare ? module : module + ".weight";
+  }
   [[nodiscard]] Dims shape() const {
     return stacked > 0 ? Dims{stacked, outputs, inputs} : Dims{outputs, inputs};
   }
@@ -51,6 +54,8 @@ struct ExpertSizes {
 };
 
 // Gate, up and down.
+using ProjectionNames = std::array<std::string_view, 3>;
+inline constexpr ProjectionNames kUsualProjections{"gate_proj", "up_proj", "down_proj"};
 using StoredExpert = std::array<StoredMatrix, 3>;
 using ExpertSpec = std::array<MatrixSpec, 3>;
 
@@ -58,6 +63,7 @@ struct StoredExperts {
   std::string module;                // The name that ends in "experts".
   std::vector<StoredExpert> pieces;  // An expert may be cut along its intermediate size.
   int pieces_per_expert = 1;
+  int headroom = 0;  // Bits that a format which holds the activation in f16 must leave above the usual.
 };
 
 // Placed matrices that share an input, and whose outputs lie side by side.
@@ -81,6 +87,13 @@ class Format {
   [[nodiscard]] virtual bool holds(const CheckpointReader& checkpoint, const MatrixSpec& spec) const = 0;
   // Refuses by name a tensor that is missing, or has another shape or dtype.
   virtual StoredMatrix read(CheckpointReader& checkpoint, const MatrixSpec& spec) const = 0;
+  // The same for a matrix that was joined from equal shards of outputs. It stays whole, unless each has its
+  // own blocks.
+  virtual std::vector<StoredMatrix> read_shards(CheckpointReader& checkpoint, const MatrixSpec& spec,
+                                                std::int64_t /*shards*/) const {
+    return {read(checkpoint, spec)};
+  }
+
   // Nothing, unless the expert is stored in pieces of its intermediate size.
   virtual std::vector<StoredExpert> read_pieces(CheckpointReader& /*checkpoint*/,
                                                 const ExpertSpec& /*expert*/) const {
@@ -121,7 +134,12 @@ ExpertProducts expert_products(Op prepared) {
     op.tokens.capacity = kManyTokens;
     if (tokens.x.shape[0] > kFewTokens && plan(op).workspace_bytes > kRoomyWorkspace)
       op.tokens.capacity = kFewTokens;
-    execute(RoutedExperts{route, op});
+    if constexpr (std::is_constructible_v<AnyMoe, Op>) {
+      execute(RoutedExperts{route, op});
+    } else {
+      execute(route);
+      execute(op);
+    }
   };
 }
 

@@ -6,14 +6,18 @@
 #include "core/check.hpp"
 #include "formats/exl3.hpp"
 #include "formats/fp8.hpp"
+#include "formats/mxfp4.hpp"
 
 namespace samebits {
 
-ExpertSpec expert_spec(const std::string& module, const ExpertSizes& sizes, std::int64_t expert) {
-  const std::string prefix = fmt::format("{}.{}.", module, expert);
-  return {{{prefix + "gate_proj", sizes.intermediate, sizes.hidden},
-           {prefix + "up_proj", sizes.intermediate, sizes.hidden},
-           {prefix + "down_proj", sizes.hidden, sizes.intermediate}}};
+ExpertSpec expert_spec(const std::string& module, const ExpertSizes& sizes, std::int64_t expert,
+                       const ProjectionNames& projections) {
+  const auto name = [&](std::size_t projection) {
+    return fmt::format("{}.{}.{}", module, expert, projections.at(projection));
+  };
+  return {{{name(0), sizes.intermediate, sizes.hidden},
+           {name(1), sizes.intermediate, sizes.hidden},
+           {name(2), sizes.hidden, sizes.intermediate}}};
 }
 
 Formats::Formats(const Scheme& scheme, DType embeddings, bool quantizes)
@@ -21,6 +25,7 @@ Formats::Formats(const Scheme& scheme, DType embeddings, bool quantizes)
                                            embeddings == DType::f32, scheme.exl3 ? Exl3Format::kBlock : 1)),
       of_dense_(dense_.get()) {
   quantized_.push_back(std::make_unique<Exl3Format>(scheme.exl3));
+  if (scheme.mxfp4) quantized_.push_back(std::make_unique<Mxfp4Format>(dense_->dtype()));
   // Beside EXL3 alone, an e4m3 matrix would be left over from a scheme that was not read.
   if (scheme.exl3 && !scheme.fp8_beside_exl3 && !quantizes) return;
   auto fp8 = std::make_unique<Fp8Format>(*dense_, embeddings == DType::f32, scheme.ue8m0);
@@ -67,7 +72,8 @@ const Format& Formats::placed(const StoredMatrix& matrix) const {
 }
 
 StoredExperts Formats::read_experts(CheckpointReader& checkpoint, const std::string& module,
-                                    const ExpertSizes& sizes, std::int64_t first, std::int64_t count) const {
+                                    const ExpertSizes& sizes, std::int64_t first, std::int64_t count,
+                                    const ProjectionNames& projections) const {
   StoredExperts stored{.module = module};
   const auto require_shared_format = [&](const StoredMatrix& matrix, const StoredMatrix& earlier) {
     if (&placed(matrix) == &placed(earlier)) return;
@@ -83,7 +89,7 @@ StoredExperts Formats::read_experts(CheckpointReader& checkpoint, const std::str
     for (std::int64_t expert = first; expert < first + count; ++expert) {
       const auto [gate, up] = halves_of(matrix_at(fused[0], expert), gate_up.module);
       StoredExpert& own = stored.pieces.emplace_back(StoredExpert{gate, up, matrix_at(fused[1], expert)});
-      const ExpertSpec names = expert_spec(module, sizes, expert);
+      const ExpertSpec names = expert_spec(module, sizes, expert, projections);
       for (std::size_t i = 0; i < own.size(); ++i) own[i].spec = names[i];
     }
     require_shared_format(fused[1], fused[0]);
@@ -91,7 +97,7 @@ StoredExperts Formats::read_experts(CheckpointReader& checkpoint, const std::str
   }
 
   for (std::int64_t expert = first; expert < first + count; ++expert) {
-    const ExpertSpec spec = expert_spec(module, sizes, expert);
+    const ExpertSpec spec = expert_spec(module, sizes, expert, projections);
     std::vector<StoredExpert> pieces = format_of(checkpoint, spec[0]).read_pieces(checkpoint, spec);
     if (pieces.empty())
       pieces.push_back({read(checkpoint, spec[0]), read(checkpoint, spec[1]), read(checkpoint, spec[2])});

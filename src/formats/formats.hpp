@@ -26,9 +26,14 @@ class Formats {
   // Whether the checkpoint has the module in any format.
   [[nodiscard]] bool holds(const CheckpointReader& checkpoint, const MatrixSpec& spec) const;
   StoredMatrix read(CheckpointReader& checkpoint, const MatrixSpec& spec) const;
+  std::vector<StoredMatrix> read_shards(CheckpointReader& checkpoint, const MatrixSpec& spec,
+                                        std::int64_t shards) const {
+    return format_of(checkpoint, spec).read_shards(checkpoint, spec, shards);
+  }
   // `count` of a layer's experts from `first` on, separate, fused or in pieces. They share a placed format.
   StoredExperts read_experts(CheckpointReader& checkpoint, const std::string& module,
-                             const ExpertSizes& sizes, std::int64_t first, std::int64_t count) const;
+                             const ExpertSizes& sizes, std::int64_t first, std::int64_t count,
+                             const ProjectionNames& projections = kUsualProjections) const;
   // The tensor `name` of an update as Format::widened() gives it, from floats or from FP8 with its scales.
   Tensor read_widened(Update& update, const std::string& name, const Dims& shape) const;
 
@@ -45,6 +50,7 @@ class Formats {
 };
 
 // The modules of one of the experts under `module`.
-ExpertSpec expert_spec(const std::string& module, const ExpertSizes& sizes, std::int64_t expert);
+ExpertSpec expert_spec(const std::string& module, const ExpertSizes& sizes, std::int64_t expert,
+                       const ProjectionNames& projections = kUsualProjections);
 
 }  // namespace samebits

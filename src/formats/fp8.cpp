@@ -77,6 +77,27 @@ StoredMatrix Fp8Format::read(CheckpointReader& checkpoint, const MatrixSpec& spe
   return matrix;
 }
 
+std::vector<StoredMatrix> Fp8Format::read_shards(CheckpointReader& checkpoint, const MatrixSpec& spec,
+                                                 std::int64_t shards) const {
+  const std::int64_t rows = spec.outputs / shards;
+  const Dims restarted{shards * fp8_blocks(rows), fp8_blocks(spec.inputs)};
+  const auto name = find_scales(spec.weight_name(), checkpoint);
+  if (shards == 1 || rows % kFp8Block == 0 || !name || checkpoint.peek(*name).shape() != restarted)
+    return {read(checkpoint, spec)};
+
+  const StoredTensor& weight = checkpoint.take(spec.weight_name(), spec.shape(), std::array{DType::e4m3});
+  const StoredTensor scales = scales_in_f32(*name, checkpoint.take(*name, restarted, kScaleTypes));
+  std::vector<StoredMatrix> pieces;
+  pieces.reserve(shards);
+  for (std::int64_t shard = 0; shard < shards; ++shard) {
+    const MatrixSpec own{fmt::format("{}.shard{}", spec.module, shard), rows, spec.inputs};
+    StoredMatrix& piece = pieces.emplace_back(StoredMatrix{this, own});
+    piece.parts["weight"] = weight.slice(0, shard * rows, rows);
+    piece.parts["scale"] = scales.slice(0, shard * fp8_blocks(rows), fp8_blocks(rows));
+  }
+  return pieces;
+}
+
 Tensor Fp8Format::widened(const StoredMatrix& matrix) const {
   const Tensor codes = matrix.parts.at("weight").read();
   const Tensor scales = matrix.parts.at("scale").read();

@@ -17,6 +17,8 @@ class Fp8Format final : public RowFormat {
   [[nodiscard]] std::string_view name() const override { return "fp8"; }
   [[nodiscard]] bool holds(const CheckpointReader& checkpoint, const MatrixSpec& spec) const override;
   StoredMatrix read(CheckpointReader& checkpoint, const MatrixSpec& spec) const override;
+  std::vector<StoredMatrix> read_shards(CheckpointReader& checkpoint, const MatrixSpec& spec,
+                                        std::int64_t shards) const override;
   [[nodiscard]] Tensor widened(const StoredMatrix& matrix) const override;
   [[nodiscard]] std::int64_t block() const override { return kFp8Block; }
   StoredMatrix read_update(Update& update, const std::string& name, const Dims& shape) const override;

@@ -5,6 +5,20 @@
 
 namespace samebits {
 
+namespace {
+
+GatedOutput gated_output(const Input& input) {
+  GatedOutput output{.normed_dtype = input.plain.dtype, .ue8m0 = input.forms.ue8m0};
+  if (input.forms.plain) output.out = input.plain;
+  if (input.forms.quantized) {
+    output.q = input.values;
+    output.scale = input.scales;
+  }
+  return output;
+}
+
+}  // namespace
+
 Input Input::rows(std::int64_t first, std::int64_t count) const {
   if (!forms.quantized) return {forms, plain.slice(0, first, count)};
   return {forms, plain.slice(0, first, count), values.slice(0, first, count), scales.slice(0, first, count)};
@@ -57,12 +71,12 @@ void produce(OpRunner& execute, FusedAttention op, const Input& input) {
 }
 
 void produce(OpRunner& execute, GatedDeltaNet op, const Input& input) {
-  op.output = {.normed_dtype = input.plain.dtype, .ue8m0 = input.forms.ue8m0};
-  if (input.forms.plain) op.output.out = input.plain;
-  if (input.forms.quantized) {
-    op.output.q = input.values;
-    op.output.scale = input.scales;
-  }
+  op.output = gated_output(input);
+  execute(op);
+}
+
+void produce(OpRunner& execute, ChannelDeltaNet op, const Input& input) {
+  op.net.output = gated_output(input);
   execute(op);
 }
 

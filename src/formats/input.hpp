@@ -6,6 +6,7 @@
 
 #include "core/op_runner.hpp"
 #include "ops/attention/paged/fused.hpp"
+#include "ops/deltanet/op.hpp"
 #include "samebits/activation.hpp"
 #include "samebits/deltanet.hpp"
 #include "samebits/norm.hpp"
@@ -39,5 +40,6 @@ void produce(OpRunner& execute, RmsNorm op, const Input& input);
 void produce(OpRunner& execute, SwiGlu op, const Input& input);
 void produce(OpRunner& execute, FusedAttention op, const Input& input);
 void produce(OpRunner& execute, GatedDeltaNet op, const Input& input);
+void produce(OpRunner& execute, ChannelDeltaNet op, const Input& input);
 
 }  // namespace samebits

@@ -1,5 +1,6 @@
 #include "formats/scheme.hpp"
 
+#include "ops/moe/mxfp4/op.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits {
@@ -12,9 +13,16 @@ bool take_fp8(Config& scheme) {
   scheme.require("weight_block_size", {kFp8Block, kFp8Block});
   scheme.allow_only("activation_scheme", "dynamic");
   scheme.allow_only("fmt", "e4m3");
-  scheme.allow_only("expert_dtype", "fp8");
   scheme.drop({"modules_to_not_convert", "modules_to_convert", "ignored_layers"});
   return scheme.one_of("scale_fmt", {"float", "ue8m0"}, "float") == "ue8m0";
+}
+
+// DeepSeek and MiMo each have their own words for it, and both call the method fp8.
+bool take_mxfp4(Config& config, Config& scheme) {
+  scheme.adopt("expert_dtype", config, "expert_dtype");
+  scheme.allow_only("mxfp4_block_size", kMxfp4Block);
+  const bool is_fp4 = scheme.one_of("expert_dtype", {"fp8", "fp4"}, "fp8") == "fp4";
+  return scheme.one_of("store_dtype", {"fp8", "mxfp4"}, "fp8") == "mxfp4" || is_fp4;
 }
 
 Config take_e4m3_arguments(Config& group, const std::string& key, const char* strategy, bool dynamic) {
@@ -83,6 +91,7 @@ Scheme take_scheme(Config& config) {
   if (method == "exl3") {
     take_exl3(scheme);
   } else if (method == "fp8") {
+    result.mxfp4 = take_mxfp4(config, scheme);
     result.ue8m0 = take_fp8(scheme);
   } else {
     take_compressed_tensors(scheme);

@@ -8,6 +8,7 @@ namespace samebits {
 struct Scheme {
   bool exl3 = false;
   bool fp8_beside_exl3 = false;
+  bool mxfp4 = false;  // Experts may be.
   bool ue8m0 = false;  // FP8 scales are powers of two, so those that are computed must be too.
 };
 

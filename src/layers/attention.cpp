@@ -4,7 +4,9 @@
 
 #include <vector>
 
+#include "layers/caches.hpp"
 #include "layers/rope.hpp"
+#include "ops/attention/window/op.hpp"
 #include "samebits/attention.hpp"
 #include "samebits/fused.hpp"
 #include "samebits/indexer.hpp"
@@ -18,29 +20,6 @@ Work work_of(const AttentionConfig& config) {
   if (!config.indexer) return {.per_pair = per_key / Work::kAttentionRate};
   return {static_cast<double>(config.indexer->blocks * kIndexBlockTokens) * per_key / Work::kGatheringRate,
           double{kIndexHeads} * kIndexHeadSize / kIndexBlockTokens / Work::kGatheringRate};
-}
-
-// An FP8 head is no whole number of memory sectors, so a page keeps each head's tokens together.
-CacheHandle declare_heads(const Scope& module, std::string_view name, const AttentionConfig& config) {
-  const CacheFormat format = module.layout().cache_format();
-  if (format == CacheFormat::nvfp4)
-    refuse("the nvfp4 cache is for latent attention, which this model lacks: use fp8");
-  const bool is_fp8 = format == CacheFormat::fp8;
-  return module.layout().cache(
-      module.name(name), is_fp8 ? DType::u8 : module.weights.dtype(), [=](const CacheShape& cache) {
-        return is_fp8
-                   ? Dims{cache.pages, config.kv_heads, cache.page_size, config.head_size + kFp8HeadTailBytes}
-                   : Dims{cache.pages, cache.page_size, config.kv_heads, config.head_size};
-      });
-}
-
-// As the ops take it.
-TensorView by_token(TensorView heads) {
-  if (heads.dtype == DType::u8) {
-    std::swap(heads.shape[1], heads.shape[2]);
-    std::swap(heads.strides[1], heads.strides[2]);
-  }
-  return heads;
 }
 
 class Attention final : public Sublayer {
@@ -65,8 +44,8 @@ class Attention final : public Sublayer {
     // Old checkpoints store these, though they follow from the config.
     weights.ignore(module.name("rotary_emb.inv_freq"));
 
-    keys_ = declare_heads(module, "keys", config);
-    values_ = declare_heads(module, "values", config);
+    keys_ = {module, "keys", config.kv_heads, config.head_size};
+    values_ = {module, "values", config.kv_heads, config.head_size};
     rope_table_ = declare_rope_table(module.layout(), config.rope);
     module.layout().work(module.prefix, work_of(config));
     projected_ = scratch.take(weights.dtype(), in_.outputs());
@@ -79,8 +58,8 @@ class Attention final : public Sublayer {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     const TensorView attended = pass[attended_];
-    const TensorView keys = by_token(pass[keys_]);
-    const TensorView values = by_token(pass[values_]);
+    const TensorView keys = keys_.in(pass);
+    const TensorView values = values_.in(pass);
     const std::int64_t size = config_.head_size;
     const TensorView q_and_gate = heads_of(projected, 0, config_.heads, k_column() / config_.heads);
     const TensorView q = q_and_gate.slice(2, 0, size);
@@ -111,6 +90,18 @@ class Attention final : public Sublayer {
           .gate = gate});
       return out_.apply(pass, attended, out);
     }
+    // Until a sequence outgrows the window, the faster op has the same bits.
+    if (config_.window > 0 && batch.max_kv_length > config_.window) {
+      pass.execute(rope);
+      pass.execute(WindowAttention{.q = q,
+                                   .out = heads,
+                                   .paged = PagedKeys{keys, values, batch.places(), pass.page_size()},
+                                   .window = config_.window,
+                                   .max_kv_length = batch.max_kv_length,
+                                   .scale = attention::default_scale(static_cast<int>(size))});
+      return out_.apply(pass, attended, out);
+    }
+
     const Input input = pass.input(attended, out_.reads());
     for (const RequestGroup& group : batch.groups) {
       const auto own = [&](const TensorView& rows) { return rows.slice(0, group.first_row, group.rows); };
@@ -146,8 +137,8 @@ class Attention final : public Sublayer {
   std::optional<TensorView> k_norm_;
   std::optional<Indexer> indexer_;
   Linear out_;
-  CacheHandle keys_;
-  CacheHandle values_;
+  HeadCache keys_;
+  HeadCache values_;
   CacheHandle rope_table_;
   ScratchHandle projected_;
   ScratchHandle attended_;
@@ -170,7 +161,16 @@ AttentionConfig AttentionConfig::take(Config& config, ModelSizes& sizes, const D
           take_rope(config, sizes, head_size, defaults.partial_rotary_factor).table};
 }
 
-std::unique_ptr<Sublayer> attention(const Scope& module, const AttentionConfig& config) {
+void AttentionConfig::take_window(Config& config, const ModelSizes& sizes) {
+  // To transformers, null means no window, but an absent option means one of 4,096 tokens.
+  window = config.is_null("sliding_window") ? 0 : config.size("sliding_window", 4096);
+  if (window >= sizes.context_limit) window = 0;
+  if (window > 0 && head_size == 256)
+    config.refuse_option("sliding_window", "needs heads of 64 or 128 values, not 256");
+  config.means("sliding_window", window > 0 ? Json(window) : Json());
+}
+
+std::unique_ptr<Sublayer> grouped_attention(const Scope& module, const AttentionConfig& config) {
   return std::make_unique<Attention>(module, config);
 }
 

@@ -27,11 +27,13 @@ struct AttentionConfig {
   std::optional<NormConfig> qk_norm;  // Of each query and key head, before RoPE.
   bool gated = false;                 // q_proj gives, head by head, a query and then a gate for the output.
   std::optional<IndexerConfig> indexer;  // It makes the attention sparse.
+  std::int64_t window = 0;  // If not zero, how many tokens a row sees. Pages are kept all the same.
 
   // The heads and RoPE. The architecture sets the rest.
   static AttentionConfig take(Config& config, ModelSizes& sizes, const Defaults& defaults);
+  void take_window(Config& config, const ModelSizes& sizes);
 };
 
-std::unique_ptr<Sublayer> attention(const Scope& module, const AttentionConfig& config);
+std::unique_ptr<Sublayer> grouped_attention(const Scope& module, const AttentionConfig& config);
 
 }  // namespace samebits

@@ -10,8 +10,6 @@
 namespace samebits {
 namespace {
 
-constexpr const char* kHead = "lm_head";
-
 // transformers loads a model from the weights of its base class, and a text model from those of its wrapper.
 std::vector<std::string> possible_roots(const ModelConfig& config) {
   if (config.multimodal) return {"model.", "model.language_model.", "language_model.", ""};
@@ -30,9 +28,10 @@ std::string find_root(const ModelConfig& config, const StoredTensors& checkpoint
 std::string find_embeddings(const ModelConfig& config, const StoredTensors& checkpoint,
                             const std::string& root) {
   const CheckpointReader reader(checkpoint);
+  const ModuleNames& names = config.blueprint.names;
   const bool only_head =
-      reader.untaken(root + "embed_tokens.").empty() && reader.holds(fmt::format("{}.weight", kHead));
-  return config.tied_head && only_head ? kHead : root + "embed_tokens";
+      reader.untaken(root + names.embeddings + ".").empty() && reader.holds(names.head + ".weight");
+  return config.tied_head && only_head ? names.head : root + names.embeddings;
 }
 
 }  // namespace
@@ -67,10 +66,11 @@ void Decoder::load(const Options& options) {
   // A trainer may have loaded another class than the one that saved the checkpoint.
   for (const std::string& other : possible_roots(config_)) slots_.add_prefix_alias(other, root_);
   weights.ignore(root_ + "rotary_emb.inv_freq");
-  for (const char* unused : {"model.visual.", "model.language_model.visual.", "visual."}) {
-    if (config_.multimodal)
-      std::ranges::for_each(reader.untaken(unused), [&](const auto& name) { weights.ignore(name); });
-  }
+  std::vector<std::string> unused = config_.blueprint.names.unused;
+  if (config_.multimodal)
+    unused.insert(unused.end(), {"model.visual.", "model.language_model.visual.", "visual."});
+  for (const std::string& prefix : unused)
+    std::ranges::for_each(reader.untaken(prefix), [&](const auto& name) { weights.ignore(name); });
 
   load_embeddings_and_head(weights);
   logits_work_ = layout_.total_work();
@@ -96,19 +96,20 @@ void Decoder::load(const Options& options) {
 // them.
 void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
   const std::string table_name = embeddings_name();
-  const std::string head_name = fmt::format("{}.weight", kHead);
+  const ModuleNames& names = config_.blueprint.names;
+  const std::string head_name = names.head + ".weight";
   head_ = weights.table(embeddings_, sizes().vocabulary, sizes().hidden);
   table_ = *head_.plain_matrix();
   const bool is_copy = config_.tied_head && weights.checkpoint.holds(head_name) &&
                        same_values(checkpoint_.at(table_name), checkpoint_.at(head_name), dtype());
   if (is_copy) weights.checkpoint.skip(head_name);
-  if (!config_.tied_head || formats_.holds(weights.checkpoint, {kHead})) {
-    head_ =
-        weights.linear({{.name = kHead, .outputs = sizes().vocabulary, .as_stored = true}}, sizes().hidden);
+  if (!config_.tied_head || weights.holds(names.head)) {
+    head_ = weights.linear({{.name = names.head, .outputs = sizes().vocabulary, .as_stored = true}},
+                           sizes().hidden);
     return;
   }
-  layout_.work(kHead, {.per_pass = Work::reading(table_.span_bytes())});
-  for (const std::string& name : {head_name, root_ + "embed_tokens.weight"})
+  layout_.work(names.head, {.per_pass = Work::reading(table_.span_bytes())});
+  for (const std::string& name : {head_name, root_ + names.embeddings + ".weight"})
     slots_.add_alias(name, table_name);
 }
 
@@ -116,19 +117,20 @@ void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
 void Decoder::load_draft_head(const WeightLoader& shared, bool is_wanted) {
   const Blueprint& blueprint = config_.blueprint;
   std::vector<std::string> modules;
-  if (blueprint.draft_head_follows_layers) {
+  if (blueprint.names.draft_heads.empty()) {
     for (std::int64_t index = sizes().layers; shared.checkpoint.holds(layer_module(index) + "enorm.weight");
          ++index)
       modules.push_back(layer_module(index));
-  } else if (blueprint.draft_head && !shared.checkpoint.untaken("mtp.").empty()) {
-    modules.emplace_back("mtp.");
+  } else if (blueprint.draft_head && !shared.checkpoint.untaken(blueprint.names.draft_heads).empty()) {
+    modules.push_back(blueprint.names.draft_heads);
   }
 
   if (is_wanted) {
     if (modules.empty()) refuse("the checkpoint has no draft head (MTP)");
     std::set<std::string_view> formats_used;  // They are no part of what the model computes.
     const WeightLoader weights{shared.checkpoint, formats_, shared.placer, draft_layout_, formats_used};
-    draft_head_ = blueprint.draft_head({weights, sizes(), modules.front()});
+    draft_head_ =
+        blueprint.draft_head({weights, sizes(), modules.front() + blueprint.names.first_draft_head});
     draft_layout_.work("layers", logits_work_ + Work{.per_pass = Work::kLayerSeconds});
   }
   for (const std::string& module : modules)

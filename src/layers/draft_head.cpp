@@ -52,7 +52,9 @@ class IntoStreams final : public Step {
     const std::int64_t hidden = head.sizes.hidden;
     const std::int64_t width = kHyperStreams * hidden;
     embedding_norm_ = norm_weight(head, names.embedding_norm, hidden, norm);
-    state_norm_ = norm_weight(head, names.state_norm, width, norm).reshape({kHyperStreams, hidden});
+    state_norm_ = names.shares_state_norm
+                      ? norm_weight(head, names.state_norm, hidden, norm)
+                      : norm_weight(head, names.state_norm, width, norm).reshape({kHyperStreams, hidden});
     of_embedding_ = projection(head, names.projection, hidden);
     of_state_ = projection(head, names.state_projection, hidden);
     if (of_state_.reads().quantized)

@@ -22,6 +22,7 @@ struct JoinNames {
   std::string_view state_norm;
   std::string_view projection;
   std::string_view state_projection;  // With several streams.
+  bool shares_state_norm = false;     // Among those.
 };
 
 // projection([norm(embedding) | norm(state)]).

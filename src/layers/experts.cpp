@@ -19,16 +19,21 @@ class Experts final : public Sublayer {
         {.name = module.name("gate"), .outputs = config.experts, .as_stored = true}};
     if (config.shared_intermediate > 0) {
       shared_ = mlp(module / (config.gates_shared ? "shared_expert" : "shared_experts"),
-                    {config.shared_intermediate}, scratch);
+                    {config.shared_intermediate, false, config.activation, config.names}, scratch);
       shared_out_ = scratch.take(DType::f32, hidden);
       if (config.gates_shared)
         gates.push_back({.name = module.name("shared_expert_gate"), .outputs = 1, .as_stored = true});
     }
     router_ = module.weights.linear(gates, hidden);
-    if (config.biased)
-      bias_ = module.weights.f32_vector(module.name("gate.e_score_correction_bias"), config.experts);
+    if (config.hashes) {
+      table_ = module.weights.indices(module.name("gate.tid2eid"),
+                                      {module.sizes.vocabulary, config.experts_per_token}, config.experts);
+    } else if (config.biased) {
+      bias_ = module.weights.in_f32(module.name(config.biased->bias), {config.experts});
+    }
     const std::size_t bytes_before = module.weights.placer.storage.bytes();
-    routed_ = module.weights.experts(module.name("experts"), {config.experts, hidden, config.intermediate});
+    routed_ = module.weights.experts(module.name("experts"), {config.experts, hidden, config.intermediate},
+                                     config.names, config.headroom);
     logits_ = scratch.take(DType::f32, router_.outputs());
     weights_ = scratch.take(DType::f32, config.experts_per_token);
     ids_ = module.layout().columns(kChosenExperts, module.prefix, DType::i32, config.experts_per_token);
@@ -47,7 +52,11 @@ class Experts final : public Sublayer {
 
   void run(const Forward& pass, const Input& x, const TensorView& out) const override {
     const TensorView logits = pass[logits_];
-    MoeTokens tokens{.x = x.plain, .ids = pass[ids_], .weights = pass[weights_], .out = out};
+    MoeTokens tokens{.x = x.plain,
+                     .ids = pass[ids_],
+                     .weights = pass[weights_],
+                     .out = out,
+                     .activation = config_.activation};
     // The router comes first: the shared expert overwrites the quantized input.
     router_.multiply(pass.execute, x, logits);
     if (shared_) {
@@ -59,12 +68,13 @@ class Experts final : public Sublayer {
     const Route route{.logits = logits.slice(1, 0, config_.experts),
                       .weights = tokens.weights,
                       .ids = tokens.ids,
-                      .scoring = bias_ ? Scoring::sigmoid : Scoring::softmax,
+                      .scoring = config_.biased ? router.scoring : Scoring::softmax,
                       .renormalize = config_.renormalize,
                       .scale = router.scale,
                       .bias = bias_,
                       .groups = router.groups,
-                      .top_groups = router.top_groups};
+                      .top_groups = router.top_groups,
+                      .hash = table_ ? std::optional(RouteHash{*table_, pass.batch.ids}) : std::nullopt};
     pass.execute.notify(&Hook::before_experts, route, tokens);
     routed_(pass.execute, route, tokens);
   }
@@ -73,6 +83,7 @@ class Experts final : public Sublayer {
   ExpertsConfig config_;
   Linear router_;  // With a shared expert, its gate is one more output.
   std::optional<TensorView> bias_;
+  std::optional<TensorView> table_;
   std::unique_ptr<Sublayer> shared_;
   ExpertProducts routed_;
   ScratchHandle logits_;
@@ -94,10 +105,11 @@ ExpertsConfig ExpertsConfig::take(Config& config, bool renormalizes_by_default) 
       .renormalize = config.flag("norm_topk_prob", renormalizes_by_default)};
 }
 
-ExpertsConfig ExpertsConfig::take_biased(Config& config, const BiasedRouter& defaults) {
+ExpertsConfig ExpertsConfig::take_biased(Config& config, const BiasedRouter& defaults,
+                                         std::int64_t default_shared) {
   config.adopt("num_experts", config, "n_routed_experts");
   ExpertsConfig taken = take(config, true);
-  config.allow_only("scoring_func", "sigmoid");
+  config.allow_only("scoring_func", defaults.scoring == Scoring::sigmoid ? "sigmoid" : "sqrtsoftplus");
   config.allow_only("topk_method", "noaux_tc");
   config.drop({"ep_size", "aux_loss_alpha", "seq_aux"});  // For training.
 
@@ -111,9 +123,12 @@ ExpertsConfig ExpertsConfig::take_biased(Config& config, const BiasedRouter& def
                                                    taken.experts_per_token));
   taken.biased = {
       static_cast<int>(groups), static_cast<int>(open),
-      static_cast<float>(config.positive_within("routed_scaling_factor", 1e-30, 1e30, defaults.scale))};
-  taken.shared_intermediate =
-      taken.intermediate * config.size_at_most("n_shared_experts", kMaxExpertsPerToken, 1);
+      static_cast<float>(config.positive_within("routed_scaling_factor", 1e-30, 1e30, defaults.scale)),
+      defaults.scoring, defaults.bias};
+  if (default_shared == 0) config.drop_if("n_shared_experts", 0);
+  if (default_shared > 0 || config.has("n_shared_experts"))
+    taken.shared_intermediate =
+        taken.intermediate * config.size_at_most("n_shared_experts", kMaxExpertsPerToken, default_shared);
   taken.gates_shared = false;
   return taken;
 }

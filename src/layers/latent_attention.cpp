@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "layers/rope.hpp"
+#include "ops/attention/latent/op.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/latent_attention.hpp"
 
@@ -30,12 +31,13 @@ std::vector<Tensor> keys_and_values(const Tensor& matrix, const LatentAttentionC
   return parts;
 }
 
-CacheHandle declare_latents(const Scope& module) {
+CacheHandle declare_latents(const Scope& module, std::int64_t size) {
   const CacheFormat format = module.layout().cache_format();
   const bool is_plain = format == CacheFormat::sixteen_bit;
-  const std::int64_t bytes = format == CacheFormat::fp8 ? kFp8LatentBytes : kNvfp4LatentBytes;
+  const std::int64_t bytes =
+      (format == CacheFormat::fp8 ? kFp8LatentBytes : kNvfp4LatentBytes) - 2 * (kLatentRowSize - size);
   return module.layout().cache(module.name("latents"), is_plain ? module.weights.dtype() : DType::u8,
-                               [width = is_plain ? kLatentRowSize : bytes](const CacheShape& cache) {
+                               [width = is_plain ? size : bytes](const CacheShape& cache) {
                                  return Dims{cache.pages, cache.page_size, width};
                                });
 }
@@ -52,23 +54,22 @@ class LatentLayer final : public Sublayer {
   LatentLayer(const Scope& module, const LatentAttentionConfig& config, ListSource source) : config_(config) {
     const WeightLoader& weights = module.weights;
     const std::int64_t heads = config.heads;
-    const Scope indexer = module / "indexer";
+    Layout::Scratch scratch(module.layout());
 
     std::vector<WeightLoader::Module> inputs{
         {module.name(config.query_rank > 0 ? "q_a_proj" : "q_proj"), latent_column()},
-        {module.name("kv_a_proj_with_mqa"), kLatentRowSize}};
+        {module.name("kv_a_proj_with_mqa"), row_size()}};
     std::vector<WeightLoader::Module> queries{{module.name("q_b_proj"), query_size()}};
     if (config.indexer) {
       lists_ = declare_token_lists(module.layout(), std::to_string(source.layer), *config.indexer);
       if (source.is_own) {
-        indexer_.emplace(indexer, *config.indexer);
-        std::ranges::copy(TokenIndexer::key_projections(indexer, *config.indexer),
-                          std::back_inserter(inputs));
-        queries.push_back(TokenIndexer::query_projection(indexer, *config.indexer));
+        indexer_ = load_indexer(module / "indexer", *config.indexer, config.rope, scratch);
+        const TokenIndexer::Projections own = indexer_->projections(module / "indexer");
+        std::ranges::copy(own.of_input, std::back_inserter(inputs));
+        queries.push_back(own.of_queries);
       }
     }
 
-    Layout::Scratch scratch(module.layout());
     in_ = weights.linear(inputs, module.sizes.hidden);
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     if (config.query_rank > 0) {
@@ -86,10 +87,10 @@ class LatentLayer final : public Sublayer {
     out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden}}, heads * config.value_size);
     weights.ignore(module.name("rotary_emb.inv_freq"));
 
-    absorbed_ = scratch.take(weights.dtype(), heads * kLatentRowSize);
+    absorbed_ = scratch.take(weights.dtype(), heads * row_size());
     attended_ = scratch.take(weights.dtype(), heads * config.value_size);
-    latents_ = declare_latents(module);
-    rope_table_ = declare_rope_table(module.layout(), config.rope);
+    latents_ = declare_latents(module, row_size());
+    if (config.rotary_size > 0) rope_table_ = declare_rope_table(module.layout(), config.rope);
     module.layout().work(module.prefix, work_of(config));
   }
 
@@ -106,27 +107,32 @@ class LatentLayer final : public Sublayer {
           .x = std::exchange(queries, pass[queries_]), .weight = query_norm_, .epsilon = config_.epsilon};
       to_queries_.apply_after(pass, norm, pass[low_rank_], queries);
     }
-    const std::optional<TensorView> lists = lists_ ? std::optional(pass[*lists_]) : std::nullopt;
+    std::optional<TensorView> lists = lists_ ? std::optional(pass[*lists_]) : std::nullopt;
     if (indexer_ && lists) {
-      indexer_->choose(pass, columns_from(projected, latent_column() + kLatentRowSize),
-                       columns_from(queries, query_size()), pass[rope_table_], *lists);
+      lists = indexer_->choose(pass, columns_from(projected, latent_column() + row_size()),
+                               columns_from(queries, query_size()), *lists);
     }
 
     // Attention's output takes the place of its queries.
-    const TensorView q = heads_of(queries, 0, config_.heads, config_.plain_size + kLatentRotarySize);
-    const TensorView absorbed = heads_of(pass[absorbed_], 0, config_.heads, kLatentRowSize);
+    const TensorView q = heads_of(queries, 0, config_.heads, config_.plain_size + config_.rotary_size);
+    const TensorView absorbed = heads_of(pass[absorbed_], 0, config_.heads, row_size());
     const TensorView latents = absorbed.slice(2, 0, kLatentSize);
     pass.execute(HeadGemm{q.slice(2, 0, config_.plain_size), absorb_, latents});
-    pass.execute(LatentCacheWrite{.latent = projected.slice(1, latent_column(), kLatentRowSize),
-                                  .weight = latent_norm_,
-                                  .q = q.slice(2, config_.plain_size, kLatentRotarySize),
-                                  .positions = batch.positions,
-                                  .table = pass[rope_table_],
-                                  .slots = batch.slots,
-                                  .cache = pass[latents_],
-                                  .q_out = absorbed.slice(2, kLatentSize, kLatentRotarySize),
-                                  .epsilon = config_.epsilon,
-                                  .interleaved = config_.interleaved});
+    const TensorView latent = projected.slice(1, latent_column(), row_size());
+    if (config_.rotary_size == 0) {
+      pass.execute(BareLatentWrite{latent, latent_norm_, batch.slots, pass[latents_], config_.epsilon});
+    } else {
+      pass.execute(LatentCacheWrite{.latent = latent,
+                                    .weight = latent_norm_,
+                                    .q = q.slice(2, config_.plain_size, config_.rotary_size),
+                                    .positions = batch.positions,
+                                    .table = pass[rope_table_],
+                                    .slots = batch.slots,
+                                    .cache = pass[latents_],
+                                    .q_out = absorbed.slice(2, kLatentSize, config_.rotary_size),
+                                    .epsilon = config_.epsilon,
+                                    .interleaved = config_.interleaved});
+    }
     pass.execute(LatentAttention{.q = absorbed,
                                  .cache = pass[latents_],
                                  .places = batch.places(),
@@ -140,11 +146,9 @@ class LatentLayer final : public Sublayer {
   }
 
  private:
-  static TensorView columns_from(const TensorView& rows, std::int64_t first) {
-    return rows.slice(1, first, rows.shape[1] - first);
-  }
+  [[nodiscard]] std::int64_t row_size() const { return kLatentSize + config_.rotary_size; }
   [[nodiscard]] std::int64_t query_size() const {
-    return config_.heads * (config_.plain_size + kLatentRotarySize);
+    return config_.heads * (config_.plain_size + config_.rotary_size);
   }
   [[nodiscard]] std::int64_t latent_column() const {
     return config_.query_rank > 0 ? config_.query_rank : query_size();
@@ -158,7 +162,7 @@ class LatentLayer final : public Sublayer {
   TensorView absorb_;
   TensorView to_values_;
   Linear out_;
-  std::optional<TokenIndexer> indexer_;
+  std::unique_ptr<TokenIndexer> indexer_;
   std::optional<ColumnsHandle> lists_;
   CacheHandle latents_;
   CacheHandle rope_table_;
@@ -175,24 +179,24 @@ LatentAttentionConfig LatentAttentionConfig::take(Config& config, ModelSizes& si
                                                   const LatentAttentionConfig& defaults) {
   constexpr std::int64_t kMost = 4096;
   const auto aligned = [&](const char* key, std::int64_t fallback) {
-    const std::int64_t size = config.size_at_most(key, kMost, fallback);
-    if (size % 8 != 0) config.refuse_option(key, fmt::format("must be a multiple of 8, not {}", size));
-    return size;
+    return config.multiple_of(key, 8, kMost, fallback);
   };
   config.allow_only("kv_lora_rank", kLatentSize);
-  config.allow_only("qk_rope_head_dim", kLatentRotarySize);
+  config.allow_only("qk_rope_head_dim", defaults.rotary_size);
   config.allow_only("attention_bias", false);
   config.drop({"head_dim", "qk_head_dim", "num_key_value_heads"});  // transformers works them out anew.
-  const RopeOptions rope = take_rope(config, sizes, kLatentRotarySize, std::nullopt);
+  const RopeOptions rope =
+      defaults.rotary_size > 0 ? take_rope(config, sizes, kLatentRotarySize, std::nullopt) : RopeOptions{};
   const std::int64_t plain_size = aligned("qk_nope_head_dim", defaults.plain_size);
   return {.heads = config.size_at_most("num_attention_heads", kMost, defaults.heads),
           .query_rank = config.is_null("q_lora_rank") ? 0 : aligned("q_lora_rank", defaults.query_rank),
           .plain_size = plain_size,
           .value_size = aligned("v_head_dim", defaults.value_size),
+          .rotary_size = defaults.rotary_size,
           .rope = rope.table,
           .interleaved = config.flag("rope_interleave", true),
           .scale = static_cast<float>(rope.score_gain /
-                                      std::sqrt(static_cast<double>(plain_size + kLatentRotarySize))),
+                                      std::sqrt(static_cast<double>(plain_size + defaults.rotary_size))),
           .epsilon = norm.epsilon};
 }
 

@@ -7,10 +7,15 @@
 
 namespace samebits {
 
-// down(silu(gate(x)) * up(x)).
+// SwiGLU within swiglu_limit.
+Activation take_limited_swiglu(Config& config);
+
+// down(activation(gate(x), up(x))).
 struct MlpConfig {
   std::int64_t intermediate = 0;
   bool has_bias = false;
+  Activation activation;
+  ProjectionNames names = kUsualProjections;
 
   static MlpConfig take(Config& config) { return {config.size("intermediate_size")}; }
 };

@@ -96,7 +96,7 @@ CacheHandle declare_rope_table(Layout& layout, const RopeConfig& rope) {
     part.positions = std::min(rope.positions, cache.pages * cache.page_size);
     return part;
   };
-  return layout.cache("rope_table",
+  return layout.cache(fmt::format("rope_table {} {}", rope.theta, rope.yarn || rope.llama3),
                       {.dtype = DType::f32,
                        .shape =
                            [=](const CacheShape& cache) {

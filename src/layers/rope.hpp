@@ -19,7 +19,7 @@ struct RopeOptions {
 RopeOptions take_rope(Config& config, ModelSizes& sizes, std::int64_t head_size,
                       std::optional<double> partial_factor);
 
-// One table serves all layers, and reaches only as far as the cache does.
+// One table serves all layers with that theta and kind of scaling, and reaches only as far as the cache does.
 CacheHandle declare_rope_table(Layout& layout, const RopeConfig& rope);
 
 }  // namespace samebits

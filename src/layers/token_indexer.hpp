@@ -5,6 +5,7 @@
 
 #include "checkpoint/config.hpp"
 #include "layers/layer.hpp"
+#include "samebits/rope.hpp"
 
 namespace samebits {
 
@@ -12,10 +13,11 @@ struct TokenIndexerConfig {
   std::int64_t heads = 0;
   std::int64_t tokens = 0;  // How many it chooses for each row.
   bool interleaved = false;
+  bool pools = false;  // It chooses whole blocks, by keys that are pooled and not rotated.
 
   // After RoPE, which may lengthen the context.
-  static TokenIndexerConfig take(Config& config, const ModelSizes& sizes, std::int64_t default_heads,
-                                 bool interleaved_by_default);
+  static TokenIndexerConfig take(Config& config, const ModelSizes& sizes, const TokenIndexerConfig& defaults);
+  void take_pooling(Config& config);
 };
 
 // Where the indexer `owner` leaves its lists, which later layers may take over until the next one runs.
@@ -23,24 +25,23 @@ ColumnsHandle declare_token_lists(Layout& layout, const std::string& owner, cons
 
 class TokenIndexer {
  public:
-  TokenIndexer(const Scope& module, const TokenIndexerConfig& config);
+  // The attention loads these, to share GEMMs with its own.
+  struct Projections {
+    std::vector<WeightLoader::Module> of_input;
+    WeightLoader::Module of_queries;  // Of their low-rank form.
+  };
 
-  // The attention loads these, to share GEMMs with its own: two of the layer's input, and one of its queries'
-  // low-rank form.
-  [[nodiscard]] static std::vector<WeightLoader::Module> key_projections(const Scope& module,
-                                                                         const TokenIndexerConfig& config);
-  [[nodiscard]] static WeightLoader::Module query_projection(const Scope& module,
-                                                             const TokenIndexerConfig& config);
+  virtual ~TokenIndexer() = default;
 
-  // From their outputs. It overwrites `queries`.
-  void choose(const Forward& pass, const TensorView& key_and_weights, const TensorView& queries,
-              const TensorView& rope_table, const TensorView& lists) const;
+  [[nodiscard]] virtual Projections projections(const Scope& module) const = 0;
 
- private:
-  TokenIndexerConfig config_;
-  TensorView weight_;
-  TensorView bias_;
-  CacheHandle keys_;
+  // From their outputs, which it overwrites. It fills `lists`, and returns the tokens that those stand for.
+  [[nodiscard]] virtual TensorView choose(const Forward& pass, const TensorView& of_input,
+                                          const TensorView& queries, const TensorView& lists) const = 0;
 };
+
+// `scratch` is the attention's.
+std::unique_ptr<TokenIndexer> load_indexer(const Scope& module, const TokenIndexerConfig& config,
+                                           const RopeConfig& rope, Layout::Scratch& scratch);
 
 }  // namespace samebits

@@ -9,7 +9,7 @@ namespace {
 
 // A config may say it in three ways, and the first that it has counts.
 std::set<std::int64_t> take_sharing_layers(Config& config, const ModelSizes& sizes) {
-  auto layers = deepseek::take_layers_of_kind(config, sizes, "indexer_types", "shared", "full");
+  auto layers = take_layers_of_kind(config, sizes, "indexer_types", "shared", {"full"});
   const Json pattern = config.take("index_topk_pattern");
   const std::int64_t period = config.size("index_topk_freq", 1);
   const std::int64_t offset = config.count("index_skip_topk_offset", 2);

@@ -16,7 +16,7 @@ Blueprint read(Config& config, ModelSizes sizes) {
   Blueprint blueprint{.sizes = sizes};
   blueprint.layer = [=](const Scope& at, std::int64_t index) {
     Layer layer;
-    layer.add({pre_norm(at / "input_layernorm", norm), attention(at / "self_attn", self_attention)});
+    layer.add({pre_norm(at / "input_layernorm", norm), grouped_attention(at / "self_attn", self_attention)});
     layer.add({pre_norm(at / "post_attention_layernorm", norm), feed_forward.load(at / "mlp", index)});
     return layer;
   };

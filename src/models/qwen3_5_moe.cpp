@@ -17,9 +17,9 @@ Blueprint read(Config& config, ModelSizes sizes) {
 
   const auto load_layer = [=](const Scope& at, bool has_delta_net) {
     Layer layer;
-    layer.add({pre_norm(at / "input_layernorm", norm), has_delta_net
-                                                           ? delta_net(at / "linear_attn", linear_attention)
-                                                           : attention(at / "self_attn", self_attention)});
+    layer.add({pre_norm(at / "input_layernorm", norm),
+               has_delta_net ? delta_net(at / "linear_attn", linear_attention)
+                             : grouped_attention(at / "self_attn", self_attention)});
     layer.add({pre_norm(at / "post_attention_layernorm", norm), experts(at / "mlp", feed_forward)});
     return layer;
   };

@@ -27,7 +27,7 @@ Blueprint read(Config& config, ModelSizes sizes) {
   const auto add_sublayers = [=](Layer layer, const Scope& at, bool has_delta_net) {
     layer.add({hyper_connection(at / "attn_hyper_connection", mixing),
                has_delta_net ? delta_net(at / "linear_attn", linear_attention)
-                             : attention(at / "self_attn", self_attention)});
+                             : grouped_attention(at / "self_attn", self_attention)});
     layer.add({hyper_connection(at / "mlp_hyper_connection", mixing), experts(at / "mlp", feed_forward)});
     return layer;
   };

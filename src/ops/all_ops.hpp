@@ -88,7 +88,18 @@
 // X(the struct, its kName), for each op that is declared in its own folder. Only the contract needs them all.
 #define SAMEBITS_FOR_EACH_INTERNAL_OP(X) \
   X(HardwareExp2, hardware_exp2) \
+  X(RopeTail, rope_tail) \
+  X(RopeShards, rope_shards) \
+  X(HeadWrite, head_write) \
+  X(BareLatentWrite, bare_latent_write) \
   X(FusedAttention, fused_attention) \
+  X(PoolBlocks, pool_blocks) \
+  X(KeepRecent, keep_recent) \
+  X(KeyNorm, key_norm) \
+  X(WindowAttention, window_attention) \
+  X(ChannelDeltaNet, channel_delta_net) \
+  X(ManifoldMix, manifold_mix) \
+  X(Mxfp4Moe, mxfp4_moe) \
   X(RoutedExperts, routed_experts) \
   X(AdjustLogits, adjust_logits) \
   X(TopLogprobs, top_logprobs)
@@ -108,7 +119,7 @@ template <>
 inline constexpr std::array<std::string_view, 3> kEnumerators<Scoring>{
     "softmax", "sigmoid", "sqrt_softplus"};
 template <>
-inline constexpr std::array<std::string_view, 4> kEnumerators<Activation::Kind>{
-    "swiglu", "clamped_swiglu", "gelu", "gelu_tanh"};
+inline constexpr std::array<std::string_view, 5> kEnumerators<Activation::Kind>{
+    "swiglu", "clamped_swiglu", "gelu", "gelu_tanh", "limited_swiglu"};
 
 }  // namespace samebits

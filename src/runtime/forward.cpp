@@ -11,13 +11,19 @@ namespace {
 // Scratch is laid out for a multiple of this many rows, so that each buffer is as aligned as an allocation.
 constexpr std::int64_t kScratchRows = kAllocationAlignment / Storage::kRowAlignment;
 
+// A draft head has as many streams as the state that it takes, which may be fewer than the model's.
+std::int64_t residual_width(const Layout& layout, const ModelSizes& sizes) {
+  const Layout::Buffer* state = layout.find(kHeadState);
+  return state != nullptr ? state->columns : sizes.streams * sizes.hidden;
+}
+
 }  // namespace
 
 Activations::Activations(const Layout& layout, const ModelSizes& sizes, DType dtype, Device device,
                          std::int64_t rows, bool keeps_blocks)
     : layout_(layout),
       storage_(device),
-      residual_(storage_.aligned_rows(DType::f32, {rows, sizes.streams * sizes.hidden})),
+      residual_(storage_.aligned_rows(DType::f32, {rows, residual_width(layout, sizes)})),
       delta_(storage_.aligned_rows(DType::f32, {rows, sizes.hidden})),
       normed_(storage_.aligned_rows(dtype, {rows, sizes.hidden})),
       scratch_(storage_.packed(DType::u8, {round_up(rows, kScratchRows) * layout.scratch_row_bytes()})),

@@ -34,10 +34,10 @@ class Activations {
   [[nodiscard]] TensorView buffer(std::string_view name) const;
   // `plain` is [rows, K]. All inputs share the room for their other forms.
   [[nodiscard]] Input input(const TensorView& plain, InputForms forms) const;
-  // After a pass: its rows as the output matrix takes them, and as a draft head does.
+  // After a pass: its rows as the output matrix takes them, and as the draft head with that layout does.
   [[nodiscard]] const TensorView& normed() const { return normed_; }
-  [[nodiscard]] const TensorView& last_state() const {
-    return residual_.shape[1] > normed_.shape[1] ? residual_ : normed_;
+  [[nodiscard]] const TensorView& last_state(const Layout& head) const {
+    return head.find(kHeadState)->columns > normed_.shape[1] ? residual_ : normed_;
   }
 
   [[nodiscard]] std::int64_t rows() const { return residual_.shape[0]; }
@@ -78,6 +78,8 @@ class Forward {
   [[nodiscard]] Input input(const TensorView& plain, InputForms forms) const {
     return activations_.input(plain, forms);
   }
+  [[nodiscard]] std::int64_t page_size() const { return cache_.page_size(); }
+
   // The residual as [rows, streams, hidden].
   [[nodiscard]] TensorView streams() const;
 
@@ -90,6 +92,10 @@ class Forward {
   const Activations& activations_;
   std::optional<std::int64_t> ended_layer_;  // If `pending` is its output.
 };
+
+inline TensorView columns_from(const TensorView& rows, std::int64_t first) {
+  return rows.slice(1, first, rows.shape[1] - first);
+}
 
 // Columns from `first` of [rows, any], as [rows, heads, size].
 inline TensorView heads_of(const TensorView& buffer, std::int64_t first, std::int64_t heads,

@@ -29,6 +29,7 @@ class ModelCache {
   static std::size_t bytes_for(const Layout& layout, const CacheShape& shape);
   [[nodiscard]] std::size_t bytes() const;
 
+  [[nodiscard]] std::int64_t page_size() const { return page_size_; }
   const TensorView& operator[](CacheHandle part) const { return parts_[part.index].view(); }
 
  private:
@@ -36,6 +37,7 @@ class ModelCache {
                  Stream stream) const;
 
   const Layout& layout_;
+  std::int64_t page_size_;
   std::vector<GrowingTensor> parts_;
   // Of each part. It has one kind of rows, or neither if it is constant.
   std::vector<std::int64_t> rows_per_state_;

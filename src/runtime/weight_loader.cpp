@@ -19,11 +19,16 @@ Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inp
     neighbours.clear();
   };
   for (const Module& module : modules) {
-    StoredMatrix stored = formats.read(checkpoint, {module.name, module.outputs, inputs, module.has_bias});
-    const Format* format = module.as_stored ? stored.format : &formats.placed(stored);
+    const MatrixSpec spec{module.name, module.outputs, inputs, module.has_bias, 0, module.is_bare};
+    std::vector<StoredMatrix> pieces = formats.read_shards(checkpoint, spec, module.shards);
+    const Format* format = module.as_stored ? pieces.front().format : &formats.placed(pieces.front());
     if (format != their_format) place_neighbours();
     their_format = format;
-    neighbours.push_back(std::move(stored));
+    std::ranges::move(pieces, std::back_inserter(neighbours));
+    if (pieces.size() == 1) continue;
+    placer.slots.add(spec.weight_name(), [](Update& /*update*/, const std::string& name) {
+      refuse("tensor {} has blocks of scales for each of its shards, and cannot be replaced in place", name);
+    });
   }
   place_neighbours();
   if (layer.reads().quantized) layout.reserve_quantized(inputs);
@@ -38,8 +43,10 @@ Linear WeightLoader::table(const std::string& module, std::int64_t rows, std::in
   return {formats.dense().place(placer, {&stored, 1})};
 }
 
-ExpertProducts WeightLoader::experts(const std::string& module, const ExpertSizes& sizes) const {
-  const StoredExperts stored = formats.read_experts(checkpoint, module, sizes, 0, sizes.experts);
+ExpertProducts WeightLoader::experts(const std::string& module, const ExpertSizes& sizes,
+                                     const ProjectionNames& projections, int headroom) const {
+  StoredExperts stored = formats.read_experts(checkpoint, module, sizes, 0, sizes.experts, projections);
+  stored.headroom = headroom;
   const Format& format = formats.placed(stored.pieces.front()[0]);
   formats_used.insert(format.name());
   return format.place_experts(placer, stored);
@@ -53,10 +60,43 @@ TensorView WeightLoader::vector(const std::string& name, const Dims& shape, bool
   return placed;
 }
 
-TensorView WeightLoader::f32_vector(const std::string& name, std::int64_t size) const {
-  const TensorView placed = placer.storage.packed(DType::f32, {size});
-  placer.place_vector(name, checkpoint.take(name, {size}, kFloatTypes), DType::f32, placed);
+TensorView WeightLoader::in_f32(const std::string& name, const Dims& shape) const {
+  return joined_in_f32({name}, shape).reshape(shape);
+}
+
+TensorView WeightLoader::joined_in_f32(const std::vector<std::string>& names, const Dims& shape) const {
+  const std::int64_t each = shape.product();
+  const TensorView placed = placer.storage.packed(DType::f32, {std::ssize(names) * each});
+  std::int64_t first = 0;
+  for (const std::string& name : names)
+    placer.place_vector(name, checkpoint.take(name, shape, kFloatTypes), DType::f32,
+                        placed.slice(0, std::exchange(first, first + each), each));
   return placed;
+}
+
+TensorView WeightLoader::indices(const std::string& name, const Dims& shape, std::int64_t limit) const {
+  static constexpr std::array kTypes{DType::i64, DType::i32};
+  const auto write_from = [limit, target = placer.storage.packed(DType::i32, shape)](
+                              const std::string& given, const StoredTensor& stored) {
+    if (std::ranges::count(kTypes, stored.dtype()) == 0)
+      refuse("tensor {} is {}, but must be i64 or i32", given, to_string(stored.dtype()));
+    const Tensor wide = stored.read();
+    Tensor narrow(DType::i32, target.shape);
+    for (std::int64_t i = 0; i < target.elements(); ++i) {
+      const std::int64_t index =
+          stored.dtype() == DType::i64 ? wide.as<std::int64_t>()[i] : wide.as<std::int32_t>()[i];
+      if (index < 0 || index >= limit)
+        refuse("tensor {} holds {}, but must hold numbers from 0 to {}", given, index, limit - 1);
+      narrow.as<std::int32_t>()[i] = static_cast<std::int32_t>(index);
+    }
+    return Write{.source = StoredTensor(std::move(narrow)), .target = target};
+  };
+  const Write write = write_from(name, checkpoint.take(name, shape, kTypes));
+  placer.write({write});
+  placer.slots.add(name, [=](Update& update, const std::string& given) {
+    update.add(given, {write_from(given, update.take(given, shape))});
+  });
+  return write.target;
 }
 
 std::vector<TensorView> WeightLoader::rearranged(const MatrixSpec& spec, const Cut& cut) const {

@@ -20,7 +20,9 @@ struct WeightLoader {
     std::string name;  // Without ".weight".
     std::int64_t outputs;
     bool has_bias = false;
-    bool as_stored = false;  // It is never quantized on load.
+    bool as_stored = false;   // It is never quantized on load.
+    bool is_bare = false;     // See MatrixSpec.
+    std::int64_t shards = 1;  // See Format::read_shards.
   };
 
   CheckpointReader& checkpoint;
@@ -36,11 +38,18 @@ struct WeightLoader {
   [[nodiscard]] Linear linear(const std::vector<Module>& modules, std::int64_t inputs) const;
   // A table of rows in the model's 16 bits, which is also a linear layer.
   [[nodiscard]] Linear table(const std::string& module, std::int64_t rows, std::int64_t columns) const;
-  [[nodiscard]] ExpertProducts experts(const std::string& module, const ExpertSizes& sizes) const;
+  [[nodiscard]] ExpertProducts experts(const std::string& module, const ExpertSizes& sizes,
+                                       const ProjectionNames& projections, int headroom) const;
+
+  [[nodiscard]] bool holds(const std::string& module) const { return formats.holds(checkpoint, {module}); }
   // A small tensor of floats, as a vector. With `adds_one` it is f32, and one more than the checkpoint holds.
   [[nodiscard]] TensorView vector(const std::string& name, const Dims& shape, bool adds_one = false) const;
   // One that keeps f32's digits in any model, as a router's bias must.
-  [[nodiscard]] TensorView f32_vector(const std::string& name, std::int64_t size) const;
+  [[nodiscard]] TensorView in_f32(const std::string& name, const Dims& shape) const;
+  // Small tensors of one shape, end to end in f32.
+  [[nodiscard]] TensorView joined_in_f32(const std::vector<std::string>& names, const Dims& shape) const;
+  // A matrix of i64 or i32 numbers from 0 to below `limit`, in i32.
+  [[nodiscard]] TensorView indices(const std::string& name, const Dims& shape, std::int64_t limit) const;
   // A matrix in the model's 16 bits, in the parts that `cut` makes of it on the CPU.
   using Cut = std::function<std::vector<Tensor>(const Tensor& matrix)>;
   [[nodiscard]] std::vector<TensorView> rearranged(const MatrixSpec& spec, const Cut& cut) const;

@@ -156,8 +156,8 @@ TEST_F(CCaller, LearnsWhichFieldIsBad) {
   swiglu.gate = swiglu.up = swiglu.q = swiglu.scale = op.x;
   swiglu.ue8m0 = 2;
   expect_invalid(samebits_swiglu_quantize(&swiglu, nullptr, nullptr), "ue8m0 must be from 0 to 1, not 2");
-  swiglu.activation.kind = 4;
-  expect_invalid(samebits_swiglu_quantize(&swiglu, nullptr, nullptr), "activation.kind must be from 0 to 3");
+  swiglu.activation.kind = 5;
+  expect_invalid(samebits_swiglu_quantize(&swiglu, nullptr, nullptr), "activation.kind must be from 0 to 4");
 
   auto moe = initialised<samebits_exl3_moe_args>();
   moe.tokens.x = moe.tokens.ids = moe.tokens.weights = moe.tokens.out = op.x;

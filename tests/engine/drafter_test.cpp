@@ -47,7 +47,8 @@ class Rig {
       turns.push_back({&sequence, 1, kGuesses});
     }
     runner_.wait(runner_.launch(pass));
-    head_.follow(0, turns, pass, runner_.layers().activations().last_state(), {}, true);
+    head_.follow(0, turns, pass, runner_.layers().activations().last_state(model_.decoder().draft_layout()),
+                 {}, true);
     runner_.drain();
     return turns;
   }
@@ -76,8 +77,8 @@ class Rig {
   // As a step of the head alone: its next row, from the state in `row` and this token.
   void go_on(const Turn& turn, std::int64_t row, std::int64_t position, Token token) {
     const Activations& activations = head_.layers().activations();
-    const Tensor state =
-        Tensor::copy_of(activations.last_state().slice(0, row, 1), model_.decoder().device());
+    const Tensor state = Tensor::copy_of(
+        activations.last_state(model_.decoder().draft_layout()).slice(0, row, 1), model_.decoder().device());
     Sequence text(0, {.prompt = Tokens(position + 2, token)}, kMostRows);
     const Residence& residence = turn.sequence->residence;
     const Pass pass{
@@ -105,7 +106,8 @@ class Rig {
 
 Tokens tokens_of(const TensorView& ids) { return {ids.as<Token>(), ids.as<Token>() + ids.elements()}; }
 
-constexpr std::array kModels{"qwen3_5_mtp", "qwen4_exp_mtp", "deepseek_v32", "glm_moe_dsa"};
+constexpr std::array kModels{"qwen3_5_mtp", "qwen4_exp_mtp", "deepseek_v32",   "glm_moe_dsa",
+                             "glm5_next",   "mimo_v2",       "deepseek_v4_fp4"};
 
 class DraftHeads : public OnDevice {};
 INSTANTIATE_TEST_SUITE_P(CpuAndGpu, DraftHeads, ::testing::Bool());
@@ -117,9 +119,11 @@ TEST_P(DraftHeads, HaveTheRecordedLogits) {
     const TensorFile wanted(folder / "expected.safetensors");
     Rig rig(folder, device());
     rig.prefill({tokens_of(wanted.at("input_ids"))});
+    const bool has_fp8_inputs =
+        name == std::string_view("mimo_v2") || name == std::string_view("deepseek_v4_fp4");
     EXPECT_LT(
         relative_error(rig.logits(wanted.at("mtp_logits").shape[0]), values_of(wanted.at("mtp_logits"))),
-        0.012)
+        has_fp8_inputs ? 0.09 : 0.012)
         << name;
   }
 }

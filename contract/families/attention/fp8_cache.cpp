@@ -13,17 +13,6 @@ namespace {
 
 bool is_cache(std::string_view name) { return name == "k_cache" || name == "v_cache"; }
 
-std::vector<double> values_in(const TensorView& cache) {
-  const Tensor bytes = Tensor::copy_of(cache, Device::cpu());
-  std::vector<double> values;
-  for (std::int64_t first = 0; first < cache.elements(); first += cache.shape[3]) {
-    const std::vector<double> head =
-        reference::fp8_head({bytes.as<std::uint8_t>() + first, static_cast<std::size_t>(cache.shape[3])});
-    values.insert(values.end(), head.begin(), head.end());
-  }
-  return values;
-}
-
 Fill quantized(const Operand& plain) {
   return [plain](const TensorView& cache, const Draw& draw) {
     const Tensor values(plain.dtype, plain.shape);
@@ -51,13 +40,13 @@ Case on_fp8_cache(const Case& plain) {
     std::vector<Tensor> widened;
     for (auto& [name, view] : views.entries) {
       if (!is_cache(name)) continue;
-      const std::vector<double> values = values_in(view);
+      const std::vector<double> values = values_in_heads(view);
       view = widened.emplace_back(from_values(cache.dtype, cache.shape, {values.begin(), values.end()}));
     }
     std::vector<Expectation> all = reference(views);
     for (Expectation& expected : all) {
       if (!is_cache(expected.operand)) continue;
-      expected.read = values_in;
+      expected.read = values_in_heads;
       expected.bound = bound_after_narrowing(expected, cache.dtype);
       for (std::size_t first = 0; first < expected.exact.size(); first += cache.shape[3])
         allow_for_fp8(expected, first, cache.shape[3]);
@@ -68,6 +57,18 @@ Case on_fp8_cache(const Case& plain) {
 }
 
 }  // namespace
+
+std::vector<double> values_in_heads(const TensorView& cache) {
+  if (cache.dtype != DType::u8) return values_of(cache);
+  const Tensor bytes = Tensor::copy_of(cache, Device::cpu());
+  std::vector<double> values;
+  for (std::int64_t first = 0; first < cache.elements(); first += cache.shape[3]) {
+    const std::vector<double> head =
+        reference::fp8_head({bytes.as<std::uint8_t>() + first, static_cast<std::size_t>(cache.shape[3])});
+    values.insert(values.end(), head.begin(), head.end());
+  }
+  return values;
+}
 
 double largest_of_group(Expectation& expected, std::size_t first, std::size_t count) {
   const std::span exact = std::span(expected.exact).subspan(first, count);

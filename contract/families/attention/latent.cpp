@@ -12,6 +12,7 @@
 #include "families/narrowing.hpp"
 #include "families/on_host.hpp"
 #include "harness/accuracy.hpp"
+#include "ops/attention/latent/op.hpp"
 #include "reference/attention.hpp"
 #include "reference/cache_formats.hpp"
 #include "reference/norm.hpp"
@@ -27,23 +28,29 @@ constexpr float kScale = 0.11F;
 // A cache's rows.
 struct Format {
   DType dtype;
-  std::int64_t width = kLatentRowSize;
+  std::int64_t full_width = kLatentRowSize;  // With the rotary values.
+  bool has_rotary = true;
 
-  [[nodiscard]] bool is_plain() const { return width == kLatentRowSize; }
+  [[nodiscard]] bool is_plain() const { return full_width == kLatentRowSize; }
+  [[nodiscard]] std::int64_t size() const { return has_rotary ? kLatentRowSize : kLatentSize; }
+  [[nodiscard]] std::int64_t width() const {
+    return full_width - (kLatentRowSize - size()) * (is_plain() ? 1 : 2);
+  }
   [[nodiscard]] DType stored() const { return is_plain() ? dtype : u8; }
   [[nodiscard]] std::string name() const {
     return fmt::format("{}{}", to_string(dtype),
-                       is_plain() ? "" : (width == kFp8LatentBytes ? "_fp8" : "_nvfp4"));
+                       is_plain() ? "" : (full_width == kFp8LatentBytes ? "_fp8" : "_nvfp4"));
   }
 
-  // [slots, 576]
+  // [slots, size()]
   [[nodiscard]] std::vector<double> read(const TensorView& cache) const {
     if (is_plain()) return values_of(cache);
     const Tensor bytes = Tensor::copy_of(cache, Device::cpu());
     std::vector<double> values;
-    for (std::int64_t first = 0; first < cache.elements(); first += width) {
-      const std::span row(bytes.as<std::uint8_t>() + first, width);
+    for (std::int64_t first = 0; first < cache.elements(); first += width()) {
+      const std::span row(bytes.as<std::uint8_t>() + first, width());
       std::ranges::copy(reference::quantized_latent(row), std::back_inserter(values));
+      if (!has_rotary) continue;
       std::ranges::copy(values_of(TensorView::packed(row.last(2 * std::size_t{kLatentRotarySize}).data(),
                                                      dtype, {kLatentRotarySize})),
                         std::back_inserter(values));
@@ -53,17 +60,18 @@ struct Format {
 
   // With latents of this mean, and poison in page 0.
   [[nodiscard]] Fill fill(float mean) const {
-    return [dtype = dtype, mean](const TensorView& cache, const Draw& draw) {
+    return [*this, mean](const TensorView& cache, const Draw& draw) {
       const std::int64_t rows = cache.shape[0] * cache.shape[1];
-      const Tensor latents(dtype, {rows, kLatentRowSize});
+      const Tensor latents(dtype, {rows, size()});
       fill_random(latents, draw.seed, 1, mean);
       const Tensor weight(f32, {kLatentSize});
       fill_random(weight, draw.seed + 1, 0.25F, 1);
       const Tensor slots(i32, {rows});
       std::iota(slots.as<std::int32_t>(), slots.as<std::int32_t>() + rows, 0);
       const Dims q{rows, 1, kLatentRotarySize};
-      run(LatentCacheWrite{latents, weight, poisoned(dtype, q), poisoned(i32, {rows}),
-                           make_rope_table(kRowRope), slots, cache, Tensor(dtype, q)});
+      has_rotary ? run(LatentCacheWrite{latents, weight, poisoned(dtype, q), poisoned(i32, {rows}),
+                                        make_rope_table(kRowRope), slots, cache, Tensor(dtype, q)})
+                 : run(BareLatentWrite{latents, weight, slots, cache});
       fill_bytes(cache.slice(0, 0, 1), kPoison);
     };
   }
@@ -81,33 +89,35 @@ void allow_for_nvfp4(Expectation& expected, std::size_t first) {
 }
 
 std::vector<Expectation> expected_write(const Format& format, bool interleaved, const Views& v) {
-  Expectation q{"q_out", values_of(v["q"]), std::vector<double>(v["q"].elements())};
-  rotate_columns(q, kLatentRotarySize, 0, interleaved, v);
-
   Expectation rows{"", values_of(v["latent"]), std::vector<double>(v["latent"].elements())};
   const std::vector<double> normed = reference::rms_norm(values_of(v["latent"].slice(1, 0, kLatentSize)),
                                                          values_of(v["weight"]), kLatentSize, kEpsilon);
   for (std::size_t i = 0; i < normed.size(); ++i) {
-    const std::size_t place = i / kLatentSize * kLatentRowSize + i % kLatentSize;
+    const std::size_t place = i / kLatentSize * format.size() + i % kLatentSize;
     rows.exact[place] = normed[i];
     rows.bound[place] = std::abs(normed[i]) * kNormRoundings * kF32Roundoff;
   }
-  rotate_columns(rows, kLatentRowSize, kLatentSize, interleaved, v);
+  if (format.has_rotary) rotate_columns(rows, format.size(), kLatentSize, interleaved, v);
 
   if (!format.is_plain()) rows.bound = bound_after_narrowing(rows, format.dtype);
-  for (std::size_t first = 0; first < rows.exact.size(); first += kLatentRowSize) {
-    if (format.width == kNvfp4LatentBytes) allow_for_nvfp4(rows, first);
-    for (std::size_t group = 0; group < kLatentSize && format.width == kFp8LatentBytes; group += 128)
+  for (std::size_t first = 0; first < rows.exact.size(); first += format.size()) {
+    if (format.full_width == kNvfp4LatentBytes) allow_for_nvfp4(rows, first);
+    for (std::size_t group = 0; group < kLatentSize && format.full_width == kFp8LatentBytes; group += 128)
       allow_for_fp8(rows, first + group, 128);
   }
   const auto read = std::bind_front(&Format::read, format);
-  return {q, after_writing({.operand = "cache", .exact = read(v["cache"]), .read = read}, rows, v)};
+  const Expectation cache =
+      after_writing({.operand = "cache", .exact = read(v["cache"]), .read = read}, rows, v);
+  if (!format.has_rotary) return {cache};
+  Expectation q{"q_out", values_of(v["q"]), std::vector<double>(v["q"].elements())};
+  rotate_columns(q, kLatentRotarySize, 0, interleaved, v);
+  return {q, cache};
 }
 
 // Row 0 has a NaN, row 1 is all zeros, and row 4 has one large value.
 Case write_case(std::int64_t rows, std::int64_t heads, Format format, DType weight, bool interleaved) {
-  std::vector<std::pair<std::int64_t, float>> special{{200, kNan}, {4 * kLatentRowSize + 77, 3e4F}};
-  for (int i = 0; i < kLatentSize; ++i) special.emplace_back(kLatentRowSize + i, 0.0F);
+  std::vector<std::pair<std::int64_t, float>> special{{200, kNan}, {4 * format.size() + 77, 3e4F}};
+  for (int i = 0; i < kLatentSize; ++i) special.emplace_back(format.size() + i, 0.0F);
   const Dims q{rows, heads, kLatentRotarySize};
   Case result{.name = fmt::format("m{}_h{}_{}", rows, heads, format.name()),
               .operands = new_rows(rows),
@@ -121,12 +131,24 @@ Case write_case(std::int64_t rows, std::int64_t heads, Format format, DType weig
               .small = rows < 10};
   result.operands.insert(
       result.operands.end(),
-      {input("latent", format.dtype, {rows, kLatentRowSize}).with(special).by_row().spaced(8),
+      {input("latent", format.dtype, {rows, format.size()}).with(special).by_row().spaced(8),
        input("weight", weight, {kLatentSize}), input("q", format.dtype, q).by_row().spaced(16),
-       state("cache", format.stored(), {rows, kWrittenPageSize, format.width}, format.fill(0))
+       state("cache", format.stored(), {rows, kWrittenPageSize, format.width()}, format.fill(0))
            .by_row()
            .spaced(16),
        output("q_out", format.dtype, q).by_row().spaced(8)});
+  return result;
+}
+
+Case bare_case(Format format, DType weight) {
+  format.has_rotary = false;
+  Case result = write_case(9, 1, format, weight, false);
+  result.name = format.name();
+  std::erase_if(result.operands,
+                [](const Operand& operand) { return operand.name == "q" || operand.name == "q_out"; });
+  result.bind = [](const Views& v) {
+    return BareLatentWrite{v["latent"], v["weight"], v["slots"], v["cache"], kEpsilon};
+  };
   return result;
 }
 
@@ -154,7 +176,8 @@ std::int32_t listed_token(const Shape& shape, std::int64_t index, const Draw& dr
 
 // The bound is that of docs/orders/attention.md. The long sum has equal weights, and so is a plain mean.
 std::vector<Expectation> expected_output(const Shape& shape, const Views& v) {
-  const DType dtype = shape.format.dtype;
+  const Format& format = shape.format;
+  const DType dtype = format.dtype;
   const double weight_error = (dtype == bf16 ? 0x1p-8 : 0x1p-11) + 2e-4;
   std::vector<double> cache = shape.format.read(v["cache"]);
   cache = values_of(from_values(dtype, {std::ssize(cache)}, {cache.begin(), cache.end()}));
@@ -167,24 +190,24 @@ std::vector<Expectation> expected_output(const Shape& shape, const Views& v) {
          place <= (shape.listed > 0 ? std::min(position, shape.listed - 1) : position); ++place) {
       const std::int64_t slot = slot_of(
           v, row, shape.listed > 0 ? v["tokens"].as<std::int32_t>()[row * shape.listed + place] : place);
-      if (slot >= 0) std::copy_n(&cache[slot * kLatentRowSize], kLatentRowSize, std::back_inserter(keys));
+      if (slot >= 0) std::copy_n(&cache[slot * format.size()], format.size(), std::back_inserter(keys));
     }
-    const std::size_t length = keys.size() / kLatentRowSize;
+    const std::size_t length = keys.size() / format.size();
     const std::vector<double> q = values_of(v["q"].slice(0, row, 1));
     const auto attend = [&](const std::vector<double>& values) {
       return length == 0 ? std::vector<double>(q.size())
-                         : reference::attention(q, keys, values, length, 1, kLatentRowSize, kScale);
+                         : reference::attention(q, keys, values, length, 1, format.size(), kScale);
     };
     const std::vector<double> mean = attend(keys);
     const std::vector<double> magnitude = attend(relative_bound(keys, 1));
     for (std::size_t i = 0; i < mean.size(); ++i) {
-      if (i % kLatentRowSize >= kLatentSize) continue;
+      if (i % format.size() >= kLatentSize) continue;
       out.exact.push_back(position < shape.max_kv_length ? mean[i] : kNan);
       out.bound.push_back(weight_error * (magnitude[i] + std::abs(mean[i])) + 1e-7);
       if (shape.kind != Kind::long_sum) continue;
       double sum = 0;
       for (std::size_t token = 0; token < length; ++token)
-        sum = add_in_16_bits(sum, keys[token * kLatentRowSize + i]);
+        sum = add_in_16_bits(sum, keys[token * format.size() + i]);
       out.in_16_bits.push_back(sum / static_cast<double>(length));
     }
   }
@@ -205,10 +228,8 @@ Case attention_case(const Shape& shape) {
               .small = shape.kind == Kind::small};
   result.operands.insert(
       result.operands.end(),
-      {input("q", format.dtype, {rows, shape.heads, kLatentRowSize}, bell(is_long ? 0 : 1))
-           .by_row()
-           .spaced(8),
-       input("cache", format.stored(), {TokenPages::kPages, TokenPages::kPageSize, format.width},
+      {input("q", format.dtype, {rows, shape.heads, format.size()}, bell(is_long ? 0 : 1)).by_row().spaced(8),
+       input("cache", format.stored(), {TokenPages::kPages, TokenPages::kPageSize, format.width()},
              format.fill(is_long ? 4 : 0))
            .spaced(32),
        output("out", shape.narrow ? format.dtype : f32, {rows, shape.heads, kLatentSize})
@@ -223,7 +244,8 @@ Case attention_case(const Shape& shape) {
   return result;
 }
 
-void weaken_the_norm(LatentCacheWrite op, Session& session) {
+template <class Op>
+void weaken_the_norm(Op op, Session& session) {
   op.epsilon = 1;
   session.run(op);
 }
@@ -261,9 +283,18 @@ Spec latent_cache_write_spec() {
                 write_case(40, 1, {f16, kNvfp4LatentBytes}, f32, false)},
       .faults = {{"halves rotated for pairs", Gate::accuracy, "m9_h2_bf16",
                   rotate_otherwise<LatentCacheWrite>},
-                 {"a norm that is too weak", Gate::accuracy, "m9_h3_bf16_nvfp4", weaken_the_norm},
+                 {"a norm that is too weak", Gate::accuracy, "m9_h3_bf16_nvfp4",
+                  weaken_the_norm<LatentCacheWrite>},
                  {"slots baked into the graph", Gate::graphs, "m9_h2_bf16", bake_slots}},
       .since = 2};
+}
+
+Spec bare_latent_write_spec() {
+  return {.op = BareLatentWrite::kName,
+          .cases = {bare_case({bf16}, bf16), bare_case({f16, kFp8LatentBytes}, f32),
+                    bare_case({bf16, kNvfp4LatentBytes}, f16)},
+          .faults = {{"a norm that is too weak", Gate::accuracy, "bf16", weaken_the_norm<BareLatentWrite>}},
+          .since = 2};
 }
 
 Spec latent_attention_spec() {
@@ -274,6 +305,9 @@ Spec latent_attention_spec() {
       {"edges", {bf16}, 3, edges, Kind::small, 0, false, 250},
       {"edges", {f16, kFp8LatentBytes}, 2, edges, Kind::small, 70, true},
       {"edges", {bf16, kNvfp4LatentBytes}, 17, edges, Kind::small, 0, true},
+      {"bare", {bf16, kLatentRowSize, false}, 3, edges, Kind::small, 70},
+      {"bare", {f16, kFp8LatentBytes, false}, 2, edges},
+      {"bare", {bf16, kNvfp4LatentBytes, false}, 2, edges},
       {"segments", {f16}, 2, segments},
       {"segments", {bf16, kFp8LatentBytes}, 3, segments},
       {"segments", {f16, kNvfp4LatentBytes}, 1, segments, Kind::plain, 1100},

@@ -8,8 +8,8 @@
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
 #include "harness/accuracy.hpp"
+#include "ops/attention/token_indexer/op.hpp"
 #include "reference/top_k.hpp"
-#include "samebits/token_indexer.hpp"
 
 namespace samebits::contract {
 namespace {
@@ -19,13 +19,10 @@ using Values = std::vector<double>;
 constexpr float kEpsilon = 1e-6F;
 
 // The inputs' mean is about their deviation, so its error counts as much as a value's own.
-std::vector<Expectation> expected_write(bool interleaved, const Views& v) {
-  Expectation q{"q", values_of(v["q"]), Values(v["q"].elements())};
-  rotate_columns(q, kTokenKeySize, 0, interleaved, v);
-
+Expectation normed_keys(const Views& v) {
   const Values weights = values_of(v["weight"]);
   const Values biases = values_of(v["bias"]);
-  Expectation keys;
+  Expectation keys{"k"};
   for (std::int64_t row = 0; row < v["k"].shape[0]; ++row) {
     const Values unit = reference::standardized(values_of(v["k"].slice(0, row, 1)), kEpsilon);
     for (std::size_t i = 0; i < unit.size(); ++i) {
@@ -34,6 +31,26 @@ std::vector<Expectation> expected_write(bool interleaved, const Views& v) {
                            ((std::abs(unit[i]) + 1) * std::abs(weights[i]) + std::abs(biases[i])));
     }
   }
+  return keys;
+}
+
+Case norm_case(DType dtype, DType norm) {
+  return {
+      .name = std::string(to_string(dtype)),
+      .operands = {state("k", dtype, {9, kTokenKeySize}, bell(1, 1)).with({{100, kNan}}).by_row().spaced(8),
+                   input("weight", norm, {kTokenKeySize}), input("bias", norm, {kTokenKeySize})},
+      .bind =
+          [](const Views& v) {
+            return KeyNorm{v["k"], v["weight"], v["bias"], kEpsilon};
+          },
+      .reference = [](const Views& v) { return std::vector{normed_keys(v)}; },
+      .small = true};
+}
+
+std::vector<Expectation> expected_write(bool interleaved, const Views& v) {
+  Expectation q{"q", values_of(v["q"]), Values(v["q"].elements())};
+  rotate_columns(q, kTokenKeySize, 0, interleaved, v);
+  Expectation keys = normed_keys(v);
   keys.bound = bound_after_narrowing(keys, v["k"].dtype);
   rotate_columns(keys, kTokenKeySize, 0, interleaved, v);
   return {q, after_writing({"index_cache", values_of(v["index_cache"])}, keys, v)};
@@ -146,7 +163,8 @@ Case select_case(const char* name, const TokenPages& pages, std::int64_t heads, 
   return result;
 }
 
-void swap_weight_and_bias(TokenKeyWrite op, Session& session) {
+template <class Op>
+void swap_weight_and_bias(Op op, Session& session) {
   std::swap(op.weight, op.bias);
   session.run(op);
 }
@@ -179,13 +197,22 @@ TokenPages prompts() {
 
 }  // namespace
 
+Spec key_norm_spec() {
+  return {
+      .op = KeyNorm::kName,
+      .cases = {norm_case(bf16, bf16), norm_case(f16, f32)},
+      .faults = {{"the weight and the bias swapped", Gate::accuracy, "bf16", swap_weight_and_bias<KeyNorm>}},
+      .since = 2};
+}
+
 Spec token_key_write_spec() {
   return {
       .op = TokenKeyWrite::kName,
       .cases = {write_case(9, 3, bf16, bf16, false), write_case(8, 8, f16, f32, true),
                 write_case(40, 64, bf16, f16, true)},
       .faults = {{"pairs rotated for halves", Gate::accuracy, "m9_h3_bf16", rotate_otherwise<TokenKeyWrite>},
-                 {"the weight and the bias swapped", Gate::accuracy, "m9_h3_bf16", swap_weight_and_bias}},
+                 {"the weight and the bias swapped", Gate::accuracy, "m9_h3_bf16",
+                  swap_weight_and_bias<TokenKeyWrite>}},
       .since = 2};
 }
 

@@ -3,10 +3,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "families/deltanet/recurrent_batch.hpp"
 #include "families/families.hpp"
 #include "harness/accuracy.hpp"
-#include "samebits/deltanet.hpp"
+#include "ops/deltanet/op.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits::contract {
@@ -89,8 +91,11 @@ struct NetShape {
   std::int64_t key_heads, heads;
   DType dtype;
   Gating gating;
+  float least_log_decay = 0;  // Zero: a head has one decay.
 
   [[nodiscard]] std::int64_t channels() const { return (2 * key_heads + heads) * kSize; }
+  [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
+  [[nodiscard]] std::int64_t decays() const { return by_channel() ? heads * kSize : heads; }
 };
 
 double length_of(std::span<const double> x) {
@@ -143,9 +148,15 @@ class NetReference {
   }
 
  private:
-  [[nodiscard]] double alpha(int index, std::int64_t head, int position) const {
-    return reference::delta_decay(inputs_.at(index, position)[shape_.channels() + head], a_log_[head],
-                                  dt_bias_[head]);
+  // For each key channel.
+  [[nodiscard]] Values alphas(int index, std::int64_t head, int position) const {
+    const Values row = inputs_.at(index, position);
+    const double* a = &row[shape_.channels()];
+    Values all(kSize, reference::delta_decay(a[head], a_log_[head], dt_bias_[head]));
+    for (std::int64_t i = 0; i < kSize && shape_.by_channel(); ++i)
+      all[i] = reference::channel_decay(a[head * kSize + i], a_log_[head], dt_bias_[head * kSize + i],
+                                        shape_.least_log_decay);
+    return all;
   }
   // A stored matrix has taken in whole quads.
   static int in_matrix(int settled) { return settled / 4 * 4; }
@@ -169,14 +180,15 @@ class NetReference {
       const Values q = reference::with_length(part(key_head), 1 / std::sqrt(kSize));
       const Values k = reference::with_length(part(shape_.key_heads + key_head), 1);
       const auto v = part(2 * shape_.key_heads + head);
-      const double decay = alpha(index, head, position);
+      const Values decays = alphas(index, head, position);
+      const double decay = std::ranges::max(decays);
       const double beta =
-          reference::logistic(inputs_.at(index, position)[shape_.channels() + shape_.heads + head]);
+          reference::logistic(inputs_.at(index, position)[shape_.channels() + shape_.decays() + head]);
       Values mixed(kSize);
       for (std::int64_t j = 0; j < kSize; ++j) {
         const auto column = std::span(matrix).subspan(j * kSize, kSize);
         errors[j] = decay * errors[j] + kTokenError * (length_of(column) + std::abs(v[j]) + 1);
-        mixed[j] = reference::delta_rule(column, q, k, v[j], decay, beta);
+        mixed[j] = reference::delta_rule(column, q, k, v[j], decays, beta);
       }
       if (position >= request.first) {
         const std::int64_t row = std::int64_t{index} * shape_.batch.rows_each + position - request.first;
@@ -213,23 +225,25 @@ Case net_case(const NetShape& shape) {
   const RecurrentBatch& batch = shape.batch;
   const std::int64_t rows = batch.rows();
   const DType other = shape.dtype == bf16 ? f32 : bf16;
+  const Operand a = input("a", shape.dtype, {rows, shape.decays()}).by_row();
+  const Dims history =
+      shape.by_channel()
+          ? channel_history_shape(batch.requests, shape.heads, batch.max_drafts)
+          : delta_history_shape(batch.requests, shape.key_heads, shape.heads, batch.max_drafts);
   std::vector<Operand> operands = batch.descriptions(true);
-  operands.insert(operands.end(),
-                  {input("qkv", shape.dtype, {rows, shape.channels()}).by_row().spaced(8),
-                   gate_input(shape.dtype, rows, shape.heads),
-                   input("a", shape.dtype, {rows, shape.heads}).by_row().spaced(3, 1),
-                   input("b", shape.dtype, {rows, shape.heads}, bell(2.0F)).by_row().spaced(1),
-                   input("conv_weight", shape.dtype, {shape.channels(), kConvTaps}, bell(0.5F)),
-                   // The first head forgets slowly, and the second often at once.
-                   input("a_log", other, {shape.heads}, bell(1.5F, -1.0F)).with({{0, -4.0F}, {1, 3.0F}}),
-                   input("dt_bias", shape.dtype, {shape.heads}), input("norm_weight", other, {kSize}),
-                   state("matrices", f32, delta_matrices_shape(batch.requests, shape.heads), bell(0.1F))
-                       .by_row(0, batch.rows_each)
-                       .spaced(4),
-                   state("history", shape.dtype,
-                         delta_history_shape(batch.requests, shape.key_heads, shape.heads, batch.max_drafts))
-                       .by_row(0, batch.rows_each)
-                       .spaced(8)});
+  operands.insert(
+      operands.end(),
+      {input("qkv", shape.dtype, {rows, shape.channels()}).by_row().spaced(8),
+       gate_input(shape.dtype, rows, shape.heads), shape.by_channel() ? a.spaced(8) : a.spaced(3, 1),
+       input("b", shape.dtype, {rows, shape.heads}, bell(2.0F)).by_row().spaced(1),
+       input("conv_weight", shape.dtype, {shape.channels(), kConvTaps}, bell(0.5F)),
+       // The first head forgets slowly, and the second often at once.
+       input("a_log", other, {shape.heads}, bell(1.5F, -1.0F)).with({{0, -4.0F}, {1, 3.0F}}),
+       input("dt_bias", shape.dtype, {shape.decays()}), input("norm_weight", other, {kSize}),
+       state("matrices", f32, delta_matrices_shape(batch.requests, shape.heads), bell(0.1F))
+           .by_row(0, batch.rows_each)
+           .spaced(4),
+       state("history", shape.dtype, history).by_row(0, batch.rows_each).spaced(8)});
   shape.gating.add_outputs(operands, rows, shape.heads);
   return {
       .name = fmt::format("b{}_q{}_k{}_v{}", batch.requests, batch.rows_each, shape.key_heads, shape.heads),
@@ -246,12 +260,26 @@ Case net_case(const NetShape& shape) {
       .small = rows * shape.heads < 400};
 }
 
+Case channel_case(const NetShape& shape) {
+  Case result = net_case(shape);
+  result.bind = [bind = result.bind, least = shape.least_log_decay](const Views& v) {
+    return ChannelDeltaNet{bind(v).as<GatedDeltaNet>(), least};
+  };
+  return result;
+}
+
+void halve_the_bound(ChannelDeltaNet op, Session& session) {
+  op.least_log_decay /= 2;
+  session.run(op);
+}
+
 void swap_a_and_b(GatedDeltaNet op, Session& session) {
   std::swap(op.a, op.b);
   session.run(op);
 }
 
-void take_tokens_twice(GatedDeltaNet op, Session& session) {
+template <class Op>
+void take_tokens_twice(Op op, Session& session) {
   session.run(op);
   session.run(op);
 }
@@ -273,6 +301,18 @@ Spec gated_norm_spec() {
           {{"the norm, then the quantizer", "", quantize_apart<true>}}};
 }
 
+Spec channel_delta_net_spec() {
+  const char* drafts = "b7_q6_k2_v2";
+  return {.op = ChannelDeltaNet::kName,
+          .cases = {channel_case({{7, 6, 5}, 2, 2, f32, {sigmoid, f32}, -5}),
+                    channel_case({{9, 1, 16}, 3, 3, f16, {silu, f32, f16, true}, ChannelDeltaNet::kLowest}),
+                    channel_case({{2, 70, 3}, 2, 2, bf16, {sigmoid, bf16}, -0.5F})},
+          .faults = {{"half the bound on the decay", Gate::accuracy, drafts, halve_the_bound},
+                     {"a state updated before it is read", Gate::bits, drafts,
+                      take_tokens_twice<ChannelDeltaNet>}},
+          .since = 2};
+}
+
 Spec gated_delta_net_spec() {
   const char* drafts = "b7_q6_k1_v3";
   return {GatedDeltaNet::kName,
@@ -284,7 +324,7 @@ Spec gated_delta_net_spec() {
            net_case({{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}}),
            net_case({{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}})},
           {{"a and b swapped", Gate::accuracy, drafts, swap_a_and_b},
-           {"a state updated before it is read", Gate::bits, drafts, take_tokens_twice},
+           {"a state updated before it is read", Gate::bits, drafts, take_tokens_twice<GatedDeltaNet>},
            {"settled_after baked into the graph", Gate::graphs, drafts, bake_the_settled_count}}};
 }
 

@@ -27,7 +27,8 @@ Case case_of(std::int64_t rows, std::int64_t width, DType dtype, DType out, std:
   const Operand gate = input("gate", dtype, {rows, width}, bell(3.0F))
                            .with({{0, kInfinity}, {1, -kInfinity}, {2, -kNan}, {3, -0.0F}});
   Operand up = input("up", dtype, {rows, width});
-  if (activation.kind == clamped_swiglu) up = up.with({{4, kInfinity}, {5, -kInfinity}, {6, -kNan}});
+  if (activation.kind == clamped_swiglu || activation.kind == limited_swiglu)
+    up = up.with({{4, kInfinity}, {5, -kInfinity}, {6, -kNan}});
   return {.name = fmt::format("{}m{}_i{}", prefix, rows, width),
           .operands = {gate.by_row().spaced(8), up.by_row(),
                        output("out", out, {rows, width}).by_row().spaced(8)},
@@ -90,6 +91,7 @@ Spec swiglu_spec() {
        case_of(5, 4872, f16, f32), case_of(33, 12288, bf16, f32), case_of(1, 18432, bf16, bf16),
        case_of(9, 2880, bf16, bf16, "clamped_", {clamped_swiglu}),
        case_of(19, 304, f32, f32, "clamped_", {clamped_swiglu, 1.3F, 1.7F}),
+       case_of(19, 304, f32, f32, "limited_", {.kind = limited_swiglu, .limit = 1.5F}),
        case_of(19, 304, f32, f32, "gelu_", {gelu}), case_of(19, 304, f16, f32, "gelu_tanh_", {gelu_tanh})},
       {{"gate and up swapped", Gate::accuracy, "m19_i301", swap_halves},
        {"the tanh form for exact GELU", Gate::accuracy, "gelu_m19_i304", take_tanh_form},

@@ -114,7 +114,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
     info = llm.info
     return {
         "architecture": info.architecture,
-        "weights": "exl3" if info.exl3 else "fp8" if info.fp8 else info.dtype,
+        "weights": "exl3" if info.exl3 else "mxfp4" if info.mxfp4 else "fp8" if info.fp8 else info.dtype,
         "cache": llm.cache or info.dtype,
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),

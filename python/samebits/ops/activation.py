@@ -10,7 +10,7 @@ from samebits.ops._outputs import fp8_blocks, like, quantized_like, shaped, size
 
 __all__ = ["output_gate", "output_gate_quantize", "swiglu", "swiglu_quantize"]
 
-Activation = Literal["swiglu", "clamped_swiglu", "gelu", "gelu_tanh"]
+Activation = Literal["swiglu", "clamped_swiglu", "gelu", "gelu_tanh", "limited_swiglu"]
 
 
 _swiglu = declare("swiglu", writes=["out"])
@@ -33,6 +33,7 @@ def swiglu(
     """`silu(gate) * up`, or another activation. They may be halves of one tensor, and `out` either one.
 
     "clamped_swiglu" is gpt-oss's `g * sigmoid(alpha * g) * (u + 1)`, with g at most `limit` and u within it.
+    "limited_swiglu" is `silu(g) * u` under the same limit.
     """
     out = like(gate, out_dtype, out)
     _swiglu(gate, up, out, activation, alpha, limit, variant)

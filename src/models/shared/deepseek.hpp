@@ -8,6 +8,7 @@
 #include "layers/experts.hpp"
 #include "layers/latent_attention.hpp"
 #include "layers/mlp.hpp"
+#include "models/shared/layer_lists.hpp"
 
 namespace samebits::deepseek {
 
@@ -23,16 +24,12 @@ struct FeedForward {
 
   static FeedForward take(Config& config, const ModelSizes& sizes,
                           const ExpertsConfig::BiasedRouter& defaults);
+  [[nodiscard]] std::unique_ptr<Sublayer> load(const Scope& module, std::int64_t layer) const;
 };
 
 // Gives the attention its indexer.
 void take_indexer(Config& config, const ModelSizes& sizes, LatentAttentionConfig& attention,
                   std::int64_t default_heads, bool interleaved_by_default);
-
-// The layers whose entry in the list `key` is `kind` and not `other`; or nothing if there is no such list.
-std::optional<std::set<std::int64_t>> take_layers_of_kind(Config& config, const ModelSizes& sizes,
-                                                          const std::string& key, const Json& kind,
-                                                          const Json& other);
 
 // Pre-norm layers, and a draft head after them. The `sharing_layers` have no indexer, and take the latest
 // lists.

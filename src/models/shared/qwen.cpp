@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "models/shared/layer_lists.hpp"
+
 namespace samebits::qwen {
 namespace {
 
@@ -53,18 +55,9 @@ std::unique_ptr<Sublayer> FeedForward::load(const Scope& module, std::int64_t la
 std::set<std::int64_t> take_delta_layers(Config& config, const ModelSizes& sizes,
                                          const std::vector<Json>& attention_names) {
   const std::int64_t interval = config.size("full_attention_interval", 4);
-  const Json kinds = config.take("layer_types");
-  if (!kinds.is_null() && (!kinds.is_array() || std::ssize(kinds) != sizes.layers))
-    config.refuse_option("layer_types",
-                         fmt::format("must list {} layers, not {}", sizes.layers, brief(kinds)));
-  std::set<std::int64_t> found;
-  for (std::int64_t layer = 0; layer < sizes.layers; ++layer) {
-    if (kinds.is_null() ? (layer + 1) % interval != 0 : kinds[layer] == "linear_attention") {
-      found.insert(layer);
-    } else if (!kinds.is_null() && std::ranges::count(attention_names, kinds[layer]) == 0) {
-      config.refuse_option("layer_types", fmt::format("has {}, which is not supported", brief(kinds[layer])));
-    }
-  }
+  const std::set<std::int64_t> found =
+      take_layers_of_kind(config, sizes, "layer_types", "linear_attention", attention_names)
+          .value_or(layers_where(sizes, [&](std::int64_t layer) { return (layer + 1) % interval != 0; }));
   config.means("linear_attention_layers", found, {"full_attention_interval"});
   config.drop({"mtp*"});  // The tensors say whether there is a draft head.
   return found;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/portable.hpp"
+#include "numerics/e2m1.hpp"
 #include "numerics/formats.hpp"
 #include "ops/rowwise/quantize/order.hpp"
 
@@ -48,11 +49,6 @@ SAMEBITS_HD std::uint32_t nvfp4_code(float value, float step) {
   if (step == 0 || is_nan(step)) return 0;
   const std::uint32_t magnitude = detail::round_magnitude<1, 1>(value / step);
   return (bits_of(value) >> 28 & 8) | (magnitude < 7 ? magnitude : 7);
-}
-
-SAMEBITS_HD float widen_e2m1(std::uint32_t code) {
-  const float magnitude = detail::widen_magnitude<1, 1>(code & 7);
-  return (code & 8) != 0 ? -magnitude : magnitude;
 }
 
 // For twins. `out` gets the values as `dtype`, which is bf16 or f16.

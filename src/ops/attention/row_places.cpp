@@ -5,13 +5,10 @@
 #include "core/overlap_checker.hpp"
 
 namespace samebits::attention {
-namespace {
 
-Argument indices(OverlapChecker& check, std::string_view name, const TensorView& view) {
+Argument check_indices(OverlapChecker& check, std::string_view name, const TensorView& view) {
   return check.read(name, view).dtype(DType::i32).rank(1).matrix();
 }
-
-}  // namespace
 
 void check_token_rows(Checker& check, std::string_view name, const TensorView& cache) {
   check_heads(check, name, cache, 3);
@@ -23,17 +20,22 @@ void check_token_rows(Checker& check, std::string_view name, const TensorView& c
 }
 
 void check_places(OverlapChecker& check, const RowPlaces& places, std::int64_t rows) {
-  indices(check, "positions", places.positions).shape({rows});
-  indices(check, "requests", places.requests).shape({rows});
-  indices(check, "kv_indptr", places.kv_indptr);
-  indices(check, "kv_indices", places.kv_indices);
+  check_indices(check, "positions", places.positions).shape({rows});
+  check_indices(check, "requests", places.requests).shape({rows});
+  check_indices(check, "kv_indptr", places.kv_indptr);
+  check_indices(check, "kv_indices", places.kv_indices);
   check.require(places.kv_indptr.shape[0] >= 1, "kv_indptr must have an entry more than there are requests");
 }
 
 void check_new_rows(OverlapChecker& check, const TensorView& positions, const TensorView& table,
                     const TensorView& slots, std::int64_t rows) {
-  indices(check, "positions", positions).shape({rows});
-  indices(check, "slots", slots).shape({rows});
+  check_rotation(check, positions, table, rows);
+  check_indices(check, "slots", slots).shape({rows});
+}
+
+void check_rotation(OverlapChecker& check, const TensorView& positions, const TensorView& table,
+                    std::int64_t rows) {
+  check_indices(check, "positions", positions).shape({rows});
   check.read("table", table)
       .dtype(DType::f32)
       .rank(2)

@@ -53,6 +53,7 @@ struct RowRotation {
   const int* positions;
   DType dtype;
   bool interleaved;
+  bool backwards = false;
 
   // `out` may be `values`.
   SAMEBITS_HD void turn_pair(std::int64_t row, int pair, const void* values, void* out) const {
@@ -64,7 +65,8 @@ struct RowRotation {
     if (position >= table.rows) {
       low = high = float_from_bits(kNanF32);
     } else if (position >= 0) {
-      rotate_pair(low, high, table.row<float>(position)[pair], table.row<float>(position)[kPairs + pair]);
+      const float sine = table.row<float>(position)[kPairs + pair];
+      rotate_pair(low, high, table.row<float>(position)[pair], backwards ? -sine : sine);
     }
     store_float(out, dtype, first, low);
     store_float(out, dtype, second, high);
@@ -76,10 +78,16 @@ struct RowRotation {
   }
 };
 
+// A vector of i32 that is read.
+Argument check_indices(OverlapChecker& check, std::string_view name, const TensorView& view);
+
 // Checks all that TokenRows relies on, but for the dtype and the width.
 void check_token_rows(Checker& check, std::string_view name, const TensorView& cache);
 void check_places(OverlapChecker& check, const RowPlaces& places, std::int64_t rows);
-// The arguments of a RowRotation, and the slots that its rows are written to.
+void check_rotation(OverlapChecker& check, const TensorView& positions, const TensorView& table,
+                    std::int64_t rows);
+
+// The same, and the slots that the rows are written to.
 void check_new_rows(OverlapChecker& check, const TensorView& positions, const TensorView& table,
                     const TensorView& slots, std::int64_t rows);
 

@@ -143,6 +143,42 @@ class CallChecker : public OverlapChecker {
   }
 };
 
+void check_net(CallChecker& check, const GatedDeltaNet& op, bool by_channel) {
+  check.gating(op);
+  const std::int64_t rows = op.z.shape[0];
+  const std::int64_t heads = op.z.shape[1] / kSize;
+  check.rows("qkv", op.qkv).shape({rows, op.qkv.shape[1]});
+  const std::int64_t key_heads = deltanet::key_heads_of(op);
+  check.require(key_heads > 0 && op.qkv.shape[1] == (2 * key_heads + heads) * kSize && heads % key_heads == 0,
+                "qkv must have (2 Hk + {0}) * {1} columns, where Hk divides z's {0} heads, not {2}", heads,
+                kSize, op.qkv.shape[1]);
+  check.require(!by_channel || key_heads == heads, "qkv must have as many key heads as z's {}, not {}", heads,
+                key_heads);
+  const std::int64_t decays = by_channel ? heads * kSize : heads;
+  const std::size_t alignment = by_channel ? 16 : 1;
+  check.read("a", op.a).dtype(op.qkv.dtype).shape({rows, decays}).matrix().aligned(alignment);
+  check.read("b", op.b).dtype(op.qkv.dtype).shape({rows, heads}).matrix();
+  check.conv_weights("conv_weight", op.conv_weight, op.qkv.shape[1]);
+  check.weights("a_log", op.a_log, {heads});
+  check.weights("dt_bias", op.dt_bias, {decays}).aligned(alignment);
+  check.weights("norm_weight", op.norm_weight, {kSize}).aligned(16);
+
+  const Dims history =
+      by_channel ? channel_history_shape(1, heads, 0) : delta_history_shape(1, key_heads, heads, 0);
+  check.batch(op, op.qkv, history[-1], deltanet::kNetReach);
+  check.indices("settled_before", op.settled_before).shape(op.states.shape);
+  check.indices("settled_after", op.settled_after).shape(op.states.shape);
+  const std::int64_t slots = op.history.shape[0];
+  check.written("matrices", op.matrices)
+      .dtype(DType::f32)
+      .shape(delta_matrices_shape(slots, heads))
+      .aligned(16);
+  const TensorView slot = op.matrices.slice(0, 0, 1);
+  check.require(slot.is_packed() && (slots == 1 || op.matrices.strides[0] >= slot.elements()),
+                "matrices must be packed slots that do not overlap, but has strides {}",
+                to_string(op.matrices.strides));
+}
+
 }  // namespace
 
 template <>
@@ -183,34 +219,7 @@ template <>
 struct OpTraits<GatedDeltaNet> {
   static Device check(const GatedDeltaNet& op) {
     CallChecker check(GatedDeltaNet::kName);
-    check.gating(op);
-    const std::int64_t rows = op.z.shape[0];
-    const std::int64_t heads = op.z.shape[1] / kSize;
-    check.rows("qkv", op.qkv).shape({rows, op.qkv.shape[1]});
-    const std::int64_t key_heads = deltanet::key_heads_of(op);
-    check.require(
-        key_heads > 0 && op.qkv.shape[1] == (2 * key_heads + heads) * kSize && heads % key_heads == 0,
-        "qkv must have (2 Hk + {0}) * {1} columns, where Hk divides z's {0} heads, not {2}", heads, kSize,
-        op.qkv.shape[1]);
-    check.read("a", op.a).dtype(op.qkv.dtype).shape({rows, heads}).matrix();
-    check.read("b", op.b).dtype(op.qkv.dtype).shape({rows, heads}).matrix();
-    check.conv_weights("conv_weight", op.conv_weight, op.qkv.shape[1]);
-    check.weights("a_log", op.a_log, {heads});
-    check.weights("dt_bias", op.dt_bias, {heads});
-    check.weights("norm_weight", op.norm_weight, {kSize}).aligned(16);
-
-    check.batch(op, op.qkv, delta_history_shape(1, key_heads, heads, 0)[-1], deltanet::kNetReach);
-    check.indices("settled_before", op.settled_before).shape(op.states.shape);
-    check.indices("settled_after", op.settled_after).shape(op.states.shape);
-    const std::int64_t slots = op.history.shape[0];
-    check.written("matrices", op.matrices)
-        .dtype(DType::f32)
-        .shape(delta_matrices_shape(slots, heads))
-        .aligned(16);
-    const TensorView slot = op.matrices.slice(0, 0, 1);
-    check.require(slot.is_packed() && (slots == 1 || op.matrices.strides[0] >= slot.elements()),
-                  "matrices must be packed slots that do not overlap, but has strides {}",
-                  to_string(op.matrices.strides));
+    check_net(check, op, false);
     return check.finish();
   }
   static bool is_empty(const GatedDeltaNet& op) { return op.z.shape[0] == 0; }
@@ -233,7 +242,23 @@ struct OpTraits<GatedDeltaNet> {
   }
 };
 
+template <>
+struct OpTraits<ChannelDeltaNet> {
+  static Device check(const ChannelDeltaNet& op) {
+    CallChecker check(ChannelDeltaNet::kName);
+    check_net(check, op.net, true);
+    check.require(op.least_log_decay >= ChannelDeltaNet::kLowest && op.least_log_decay < 0,
+                  "least_log_decay must be from {} to below 0, not {}", ChannelDeltaNet::kLowest,
+                  op.least_log_decay);
+    return check.finish();
+  }
+  static bool is_empty(const ChannelDeltaNet& op) { return op.net.z.shape[0] == 0; }
+  static void twin(const ChannelDeltaNet& op) { deltanet::net_twin(op.net, op.least_log_decay); }
+  static auto kernels() { return deltanet::channel_net_kernels(); }
+};
+
 SAMEBITS_DEFINE_OP(CausalConv);
+SAMEBITS_DEFINE_OP(ChannelDeltaNet);
 SAMEBITS_DEFINE_OP(GatedNorm);
 SAMEBITS_DEFINE_OP(GatedDeltaNet);
 

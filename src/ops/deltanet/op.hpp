@@ -12,6 +12,27 @@
 #include "ops/deltanet/order.hpp"
 #include "ops/rowwise/rows.hpp"
 
+namespace samebits {
+
+// A delta net with a decay for each key channel (KDA): exp(least_log_decay * sigmoid(exp(a_log) * (a +
+// dt_bias))). There are as many key heads as value heads. Its `a` is [rows, H * 128] and its dt_bias [H *
+// 128], both on 16-byte boundaries, and its history has channel_history_shape().
+struct ChannelDeltaNet {
+  static constexpr std::string_view kName = "channel_delta_net";
+  // It keeps a quad's decay, and what is divided by it, within the range of f32.
+  static constexpr float kLowest = -16;
+
+  GatedDeltaNet net;
+  float least_log_decay = -5;  // From kLowest to below 0.
+};
+
+inline Dims channel_history_shape(std::int64_t slots, std::int64_t heads, int max_drafts) {
+  return conv_history_shape(slots, 4 * heads * kDeltaHeadSize + round_up(heads, 8), 1,
+                            max_drafts + kDeltaQuad - 1);
+}
+
+}  // namespace samebits
+
 namespace samebits::deltanet {
 
 inline constexpr int kMaxPosition = 1 << 30;
@@ -173,21 +194,23 @@ struct NetCall {
   float* matrices;
   std::int64_t slot_stride;
   int key_heads;
-  Divisor group;  // The value heads of a key head.
+  Divisor group;              // The value heads of a key head.
+  float least_log_decay = 0;  // Zero: a head has one decay.
 };
 
 inline std::int64_t key_heads_of(const GatedDeltaNet& op) {
   return (op.qkv.shape[1] - op.z.shape[1]) / (2 * kSize);
 }
-inline std::int64_t group_of(const GatedDeltaNet& op) { return op.a.shape[1] / key_heads_of(op); }
+inline std::int64_t group_of(const GatedDeltaNet& op) { return op.b.shape[1] / key_heads_of(op); }
 
 void conv_twin(const CausalConv& op);
 void norm_twin(const GatedNorm& op);
-void net_twin(const GatedDeltaNet& op);
+void net_twin(const GatedDeltaNet& op, float least_log_decay = 0);
 
 std::span<const Variant<CausalConv>> conv_kernels();
 std::span<const Variant<GatedNorm>> norm_kernels();
 std::span<const Variant<GatedDeltaNet>> net_kernels();
+std::span<const Variant<ChannelDeltaNet>> channel_net_kernels();
 
 // The launches of a delta net that are not staged. The first fills call.norm.x and updates the matrices.
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream);

@@ -35,6 +35,11 @@ SAMEBITS_HD float decay(float a, float a_log, float dt_bias) {
   return alpha < kLeastDecay ? kLeastDecay : alpha;
 }
 
+// `rate` is exp(a_log).
+SAMEBITS_HD float channel_decay(float a, float rate, float dt_bias, float least_log_decay) {
+  return elementary::exp(least_log_decay * elementary::sigmoid(rate * (a + dt_bias)));
+}
+
 SAMEBITS_HD bool ends_quad(int position) { return position % kQuad == kQuad - 1; }
 
 // Turns a sum over a column as the quad found it into the sum after the quad's first `tokens` changes.

@@ -153,6 +153,7 @@ class Recurrence {
       : call_(call),
         request_(request),
         heads_(DType::f32, {call.value_of(call.value_heads()), tokens(), kSize}),
+        undecayed_(DType::f32, {by_channel() ? call.key_heads : 0, tokens(), 2 * kSize}),
         gates_(call.value_heads() * tokens()),
         overlaps_(call.value_of(0) * tokens()) {}
 
@@ -160,6 +161,9 @@ class Recurrence {
     const std::int64_t heads = heads_.view().shape[0];
     parallel_for(heads, rows_per_piece(tokens() * kSize), [this](std::int64_t first, std::int64_t end) {
       for (int head = static_cast<int>(first); head < end; ++head) prepare(head);
+    });
+    parallel_for(by_channel() ? call_.key_heads : 0, 1, [this](std::int64_t first, std::int64_t end) {
+      for (int head = static_cast<int>(first); head < end; ++head) decay_channels(head);
     });
     parallel_for(call_.value_of(0), rows_per_piece(tokens() * kSize),
                  [this](std::int64_t first, std::int64_t end) {
@@ -190,6 +194,37 @@ class Recurrence {
     return heads_.as<float>() + index(head, position) * kSize;
   }
 
+  [[nodiscard]] bool by_channel() const { return call_.least_log_decay < 0; }
+  // The key under which a token's change is stored. With decays by channel, their products follow it.
+  [[nodiscard]] float* stored_key(int key_head, int position) const {
+    return by_channel() ? undecayed_.as<float>() + index(key_head, position) * 2 * kSize
+                        : head_at(call_.key_heads + key_head, position);
+  }
+
+  // Moves the quad's decay so far into the token's query and key.
+  SAMEBITS_CPU_CLONES void decay_channels(int head) {
+    const float rate = elementary::exp(load_float(call_.a_log.data, call_.a_log.dtype, head));
+    Head dt_bias;
+    widen_into(dt_bias.data(), call_.dt_bias.data, call_.dt_bias.dtype, std::int64_t{head} * kSize, kSize);
+    Head scale;
+    for (int position = request_.stored_before; position < request_.end(); ++position) {
+      if (position % kQuad == 0) scale.fill(1);
+      Head a;
+      widen_into(a.data(), call_.a.at(request_, position), call_.a.rows.dtype, std::int64_t{head} * kSize,
+                 kSize);
+      float* query = head_at(head, position);
+      float* key = head_at(call_.key_of(head), position);
+      float* stored = stored_key(head, position);
+      for (int i = 0; i < kSize; ++i) {
+        scale[i] *= channel_decay(a[i], rate, dt_bias[i], call_.least_log_decay);
+        stored[i] = key[i] / scale[i];
+        stored[kSize + i] = scale[i];
+        query[i] *= scale[i];
+        key[i] *= scale[i];
+      }
+    }
+  }
+
   // For a head of qkv.
   void prepare(int head) {
     const int value_head = head - call_.value_of(0);
@@ -214,7 +249,7 @@ class Recurrence {
         widen_into(&value, input.at(request_, position), input.rows.dtype, head, 1);
         return value;
       };
-      scale *= decay(raw(call_.a), a_log, dt_bias);
+      if (!by_channel()) scale *= decay(raw(call_.a), a_log, dt_bias);
       gates_[index(head, position)] = {elementary::sigmoid(raw(call_.b)), scale};
       if (ends_quad(position)) scale = 1;
     }
@@ -222,11 +257,10 @@ class Recurrence {
 
   // For a head of queries or keys.
   SAMEBITS_CPU_CLONES void prepare_overlaps(int head) {
-    const int key_head = call_.key_heads + head % call_.key_heads;
     for (int position = request_.stored_before; position < request_.end(); ++position) {
       for (int earlier = position / kQuad * kQuad; earlier <= position; ++earlier) {
         overlaps_[index(head, position)][earlier % kQuad] =
-            sum_of_products(head_at(head, position), head_at(key_head, earlier));
+            sum_of_products(head_at(head, position), stored_key(head % call_.key_heads, earlier));
       }
     }
   }
@@ -268,8 +302,11 @@ class Recurrence {
         Row change;
         for (int i = 0; i < kColumns; ++i) change[i] = changes[i][j];
         // A product with 1 changes nothing.
-        add_change(matrix, head_at(call_.key_of(head), position - token + j), change,
+        add_change(matrix, stored_key(call_.query_of(head), position - token + j), change,
                    ends_quad(j) ? scale : 1.0F);
+      }
+      for (int row = 0; row < kSize && by_channel(); ++row) {
+        for (float& element : matrix[row]) element *= stored_key(head, position)[kSize + row];
       }
       if (position + 1 == request_.stored_after) {
         with_stored([](float own, float& stored) { stored = narrow<float>(own); });
@@ -287,6 +324,7 @@ class Recurrence {
   const NetCall& call_;
   Request request_;
   Tensor heads_;                // [heads of qkv, tokens, 128], convolved and normalised.
+  Tensor undecayed_;            // See stored_key().
   std::vector<Gates> gates_;    // [value heads, tokens]
   std::vector<Four> overlaps_;  // [heads of queries and keys, tokens], with the quad's keys so far.
 };
@@ -305,9 +343,10 @@ void conv_twin(const CausalConv& op) {
 
 void norm_twin(const GatedNorm& op) { apply_norm(NormCall(op), op.output, nullptr); }
 
-void net_twin(const GatedDeltaNet& op) {
+void net_twin(const GatedDeltaNet& op, float least_log_decay) {
   const Tensor mixed(DType::f32, {NetCall::mixed_count(op)});
-  const NetCall call(op, mixed.as<float>());
+  NetCall call(op, mixed.as<float>());
+  call.least_log_decay = least_log_decay;
   for (int index = 0; index < call.requests.count; ++index) {
     const Request request = call.requests.at(index);
     if (!request.is_live()) continue;

@@ -78,7 +78,7 @@ TEST(SwiGlu, TakesNoRowsAndRefusesBadArguments) {
   EXPECT_TRUE(
       refuses([&] { run(of_halves(both, both.view().slice(1, 1, 4))); }, "out must not overlap gate"));
   EXPECT_TRUE(refuses([&] { run(SwiGlu{both, Tensor(DType::f16, {2, 8}), both}); }, "up must be f32"));
-  EXPECT_TRUE(refuses([&] { run(of_halves(both, both, {Activation::Kind{4}})); }, "no activation 4"));
+  EXPECT_TRUE(refuses([&] { run(of_halves(both, both, {Activation::Kind{5}})); }, "no activation 5"));
   EXPECT_TRUE(refuses([&] { run(of_halves(both, both, {clamped_swiglu, kNan})); }, "alpha must be finite"));
   EXPECT_TRUE(refuses([&] { run(of_halves(both, both, {clamped_swiglu, 1, 0})); }, "limit positive"));
 }

@@ -71,7 +71,7 @@ def test_config_options(name, key, value, cause, tmp_path):
         ({"quant_method": "fp8"}, "per-tensor FP8"),
         (FP8 | {"weight_block_size": [32, 32]}, "[32,32]"),
         (FP8 | {"activation_scheme": "static"}, '"static"'),
-        (FP8 | {"expert_dtype": "fp4"}, '"fp4"'),
+        (FP8 | {"expert_dtype": "fp6"}, '"fp6"'),
         (FP8 | {"fmt": "e5m2"}, '"e5m2"'),
         (FP8 | {"scale_fmt": "e4m3"}, "scale_fmt"),
         (COMPRESSED_TENSORS | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),

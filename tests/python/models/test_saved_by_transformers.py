@@ -146,13 +146,6 @@ def test_shards_may_repeat_a_table_that_was_stored_whole(saved, tmp_path):
         llm.update_weights(changed.save(tmp_path / "changed"))
 
 
-@pytest.mark.parametrize("window", [{"sliding_window": 8}, {"max_position_embeddings": 8192}])
-def test_mistrals_window_is_refused_even_where_it_is_only_the_default(window, tmp_path):
-    checkpoint = mistral()
-    del checkpoint.config["sliding_window"]
-    assert_load_refused(configured(checkpoint, **window).save(tmp_path), "sliding windows are not supported")
-
-
 def test_exllamav3s_quantized_embeddings_are_refused_by_name(tmp_path):
     table = {".weight": None, ".trellis": zeros("I16", 256, 65), ".signs": zeros("F16", 1, 256)}
     folder = seeded_qwen3().change("model.embed_tokens", table).save(tmp_path)

@@ -11,12 +11,23 @@ from h100_hashes import RECORDS
 ROOT = Path(__file__).parents[3]
 # No H100 has run these yet, as docs/models.md says. An op leaves the list when its hashes are recorded.
 NOT_RECORDED = {
+    "bare_latent_write",
+    "channel_delta_net",
     "head_gemm",
+    "head_write",
+    "keep_recent",
+    "key_norm",
     "latent_attention",
     "latent_cache_write",
+    "manifold_mix",
+    "mxfp4_moe",
+    "pool_blocks",
+    "rope_shards",
+    "rope_tail",
     "token_key_write",
     "token_scores",
     "token_select",
+    "window_attention",
 }
 
 

@@ -10,7 +10,24 @@ YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64, "ms
 _STEMS = {"deepseek_v3": "DeepseekV3", "deepseek_v32": "DeepseekV32", "glm_moe_dsa": "GlmMoeDsa"}
 
 
-class LatentCheckpoint(Checkpoint):
+class ListedCheckpoint(Checkpoint):
+    """Its `shapes` has the outputs and inputs of each matrix, by its module."""
+
+    def shape_of(self, module):
+        return self.shapes[module]
+
+    def in_exl3(self, only=""):
+        """Other weights, of many widths, for the modules whose names hold that text."""
+        modules = [name for name in self.linears if only in name and not name.endswith("kv_b_proj")]
+        for index, module in enumerate(modules):
+            outputs, inputs = self.tensors.pop(f"{module}.weight").array.shape
+            form = (3 + index % 2, "mcg") if ".experts." in module else FORMATS[index % len(FORMATS)]
+            self.tensors |= random_module(module, inputs, outputs, *form)
+        self.config["quantization_config"] = dict(SCHEME)
+        return self
+
+
+class LatentCheckpoint(ListedCheckpoint):
     """A layer with an MLP, `layers` - 1 with experts, and a draft head."""
 
     def __init__(self, model_type, layers=2, sharing=(), **options):
@@ -53,19 +70,6 @@ class LatentCheckpoint(Checkpoint):
         """Those that the published FP8 checkpoints quantize."""
         plain = ("lm_head", ".gate", "weights_proj", "eh_proj")
         return [module for module in self.shapes if not module.endswith(plain)]
-
-    def shape_of(self, module):
-        return self.shapes[module]
-
-    def in_exl3(self, only=""):
-        """Other weights, of many widths, for the modules whose names hold that text."""
-        modules = [name for name in self.linears if only in name and not name.endswith("kv_b_proj")]
-        for index, module in enumerate(modules):
-            outputs, inputs = self.tensors.pop(f"{module}.weight").array.shape
-            form = (3 + index % 2, "mcg") if ".experts." in module else FORMATS[index % len(FORMATS)]
-            self.tensors |= random_module(module, inputs, outputs, *form)
-        self.config["quantization_config"] = dict(SCHEME)
-        return self
 
     def _matrix(self, module, outputs, inputs):
         self.shapes[module] = outputs, inputs

@@ -5,7 +5,7 @@
 
 #include "ops/attention/cache_formats.hpp"
 #include "ops/rowwise/kernels/vec8.cuh"
-#include "ptx/widen_e4m3.cuh"
+#include "ops/rowwise/kernels/widen_codes.cuh"
 
 namespace samebits::attention {
 
@@ -39,17 +39,6 @@ __device__ __forceinline__ void store_fp8_head(std::byte* head, int column, cons
   if (head == nullptr) return;
   *reinterpret_cast<uint2*>(head + column) = fp8_cache_codes(values, scale);
   if (column == 0) *reinterpret_cast<Fp8HeadTail*>(head + lanes * kVecSize) = {scale, 0};
-}
-
-template <class Half>
-__device__ __forceinline__ uint4 widen_fp8(uint2 codes, float scale) {
-  const auto scaled = [scale](std::uint32_t pair) {
-    return narrow_pair<Half>(widen(F16{static_cast<std::uint16_t>(pair)}) * scale,
-                             widen(F16{static_cast<std::uint16_t>(pair >> 16)}) * scale);
-  };
-  const ptx::F16Pairs first = ptx::widen_e4m3_quickly(codes.x);
-  const ptx::F16Pairs second = ptx::widen_e4m3_quickly(codes.y);
-  return {scaled(first.low), scaled(first.high), scaled(second.low), scaled(second.high)};
 }
 
 // A warp's run of `Keys` heads on its way from an FP8 cache to a tile. The steps are apart so that loads
@@ -89,14 +78,5 @@ class Fp8Run {
   uint2 codes_[kTurns] = {};
   float scales_[kTurns] = {};
 };
-
-// Every e2m1 value is an e4m3 value too, and a byte permutation looks up four at once.
-__device__ __forceinline__ uint2 e2m1_as_e4m3(std::uint32_t codes) {
-  const auto four = [](std::uint32_t nibbles) {
-    return __byte_perm(0x3C383000, 0x4C484440, nibbles & 0x7777) |
-           __byte_perm(0x8000, 0, nibbles >> 3 & 0x1111);
-  };
-  return {four(codes), four(codes >> 16)};
-}
 
 }  // namespace samebits::attention

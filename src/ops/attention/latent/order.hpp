@@ -1,25 +1,13 @@
-// What latent attention adds to attention's order, and the bytes of its rows. See docs/orders/latent.md.
+// The bytes of latent attention's rows. See docs/orders/latent.md.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "ops/attention/cache_formats.hpp"
-#include "ops/attention/order.hpp"
 #include "samebits/latent_attention.hpp"
 
 namespace samebits::latent {
-
-// Segments are this much longer than those of heads of 128. The sums of one segment, for 64 heads, fill half
-// of an SM's registers, so they must be merged rarely.
-inline constexpr int kSegmentStretch = 8;
-
-SAMEBITS_HD constexpr int segment_start(int index) {
-  return kSegmentStretch * attention::segment_start(index, 128);
-}
-SAMEBITS_HD constexpr int segment_count(int keys) {
-  return attention::segment_count(ceil_div(keys, kSegmentStretch), 128);
-}
 
 enum class RowFormat : std::uint8_t { plain, fp8, nvfp4 };
 
@@ -42,7 +30,7 @@ struct Nvfp4Row {
 };
 static_assert(sizeof(Nvfp4Row) == kNvfp4LatentBytes);
 
-// The rotary values end a row in every format, and keep their 16 bits.
+// The rotary values end a row in every format, if it has any, and keep their 16 bits.
 SAMEBITS_HD constexpr std::size_t rotary_offset(RowFormat format) {
   if (format == RowFormat::plain) return kLatentSize * sizeof(std::uint16_t);
   return format == RowFormat::fp8 ? offsetof(Fp8Row, rotary) : offsetof(Nvfp4Row, rotary);

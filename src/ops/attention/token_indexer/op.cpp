@@ -31,6 +31,22 @@ void check_scoring(OverlapChecker& check, const Op& op) {
 }  // namespace
 
 template <>
+struct OpTraits<KeyNorm> {
+  static Device check(const KeyNorm& op) {
+    OverlapChecker check(KeyNorm::kName);
+    attention::check_heads(check, "k", op.k, 2).dtype(kHalfTypes).matrix();
+    check.written("k", op.k).shape({op.k.shape[0], kTokenKeySize});
+    check.read("weight", op.weight).dtype(kFloatTypes).shape({kTokenKeySize}).matrix();
+    check.read("bias", op.bias).dtype(kFloatTypes).shape({kTokenKeySize}).matrix();
+    check_epsilon(check, op.epsilon);
+    return check.finish();
+  }
+  static bool is_empty(const KeyNorm& op) { return op.k.shape[0] == 0; }
+  static void twin(const KeyNorm& op) { token_indexer::norm_twin(op); }
+  static auto kernels() { return token_indexer::norm_variants(); }
+};
+
+template <>
 struct OpTraits<TokenKeyWrite> {
   static Device check(const TokenKeyWrite& op) {
     OverlapChecker check(TokenKeyWrite::kName);
@@ -71,6 +87,7 @@ struct OpTraits<TokenScores> {
   static auto kernels() { return token_indexer::scores_variants(); }
 };
 
+SAMEBITS_DEFINE_OP(KeyNorm);
 SAMEBITS_DEFINE_OP(TokenKeyWrite);
 SAMEBITS_DEFINE_OP(TokenScores);
 

@@ -11,6 +11,20 @@
 #include "ops/attention/row_places.hpp"
 #include "samebits/token_indexer.hpp"
 
+namespace samebits {
+
+// TokenKeyWrite's LayerNorm alone, for keys that are pooled before they are stored.
+struct KeyNorm {
+  static constexpr std::string_view kName = "key_norm";
+
+  TensorView k;  // [rows, 128] bf16 or f16, updated in place
+  TensorView weight;
+  TensorView bias;
+  float epsilon = 1e-6F;
+};
+
+}  // namespace samebits
+
 namespace samebits::token_indexer {
 
 // LayerNorm's last step, for a value that has lost the mean.
@@ -25,27 +39,32 @@ SAMEBITS_HD float add_head(float sum, float dot, float weight) {
   return fmaf(attention::max_or_nan(dot, 0.0F), weight, sum);
 }
 
-struct WriteCall {
-  explicit WriteCall(const TokenKeyWrite& op)
-      : q(op.q),
-        k(as_matrix(op.k)),
-        weight(as_matrix(op.weight)),
-        bias(as_matrix(op.bias)),
-        rotation{as_matrix(op.table), op.positions.as<int>(), op.k.dtype, op.interleaved},
-        slots(op.slots.as<int>()),
-        cache(op.index_cache),
-        heads(static_cast<int>(op.q.shape[1])),
-        epsilon(op.epsilon) {}
+struct NormCall {
+  template <class Op>
+  explicit NormCall(const Op& op)
+      : k(as_matrix(op.k)), weight(as_matrix(op.weight)), bias(as_matrix(op.bias)), epsilon(op.epsilon) {}
 
-  attention::Heads q;
   Matrix k;
   Matrix weight;
   Matrix bias;
+  float epsilon;
+};
+
+struct WriteCall {
+  explicit WriteCall(const TokenKeyWrite& op)
+      : q(op.q),
+        norm(op),
+        rotation{as_matrix(op.table), op.positions.as<int>(), op.k.dtype, op.interleaved},
+        slots(op.slots.as<int>()),
+        cache(op.index_cache),
+        heads(static_cast<int>(op.q.shape[1])) {}
+
+  attention::Heads q;
+  NormCall norm;
   attention::RowRotation rotation;
   const int* slots;
   attention::TokenRows cache;
   int heads;
-  float epsilon;
 };
 
 struct ScoreCall {
@@ -74,9 +93,11 @@ struct ScoreCall {
   int heads;
 };
 
+void norm_twin(const KeyNorm& op);
 void write_twin(const TokenKeyWrite& op);
 void scores_twin(const TokenScores& op);
 
+std::span<const Variant<KeyNorm>> norm_variants();
 std::span<const Variant<TokenKeyWrite>> write_variants();
 std::span<const Variant<TokenScores>> scores_variants();
 

@@ -21,11 +21,7 @@ float mean_of(const std::array<float, kTokenKeySize>& values) {
   return sums[0] / kTokenKeySize;
 }
 
-void write_row(const WriteCall& call, std::int64_t row) {
-  for (int head = 0; head < call.heads; ++head)
-    call.rotation.turn(row, call.q.at(row, head), call.q.at(row, head));
-  if (!call.cache.has_slot(call.slots[row])) return;
-
+void norm_key(const NormCall& call, std::int64_t row, std::byte* key) {
   std::array<float, kTokenKeySize> values{};
   for (int i = 0; i < kTokenKeySize; ++i) values[i] = load_float(call.k.row(row), call.k.dtype, i);
   const float mean = mean_of(values);
@@ -33,12 +29,20 @@ void write_row(const WriteCall& call, std::int64_t row) {
   const float inverse =
       inverse_rms(sum_of_squares(values.data(), DType::f32, kTokenKeySize), kTokenKeySize, call.epsilon);
 
-  std::byte* key = call.cache.at(call.slots[row]);
   for (int i = 0; i < kTokenKeySize; ++i) {
     store_float(key, call.k.dtype, i,
                 layer_normed(values[i], inverse, load_float(call.weight.data, call.weight.dtype, i),
                              load_float(call.bias.data, call.bias.dtype, i)));
   }
+}
+
+void write_row(const WriteCall& call, std::int64_t row) {
+  for (int head = 0; head < call.heads; ++head)
+    call.rotation.turn(row, call.q.at(row, head), call.q.at(row, head));
+  if (!call.cache.has_slot(call.slots[row])) return;
+
+  std::byte* key = call.cache.at(call.slots[row]);
+  norm_key(call.norm, row, key);
   call.rotation.turn(row, key, key);
 }
 
@@ -75,9 +79,14 @@ SAMEBITS_CPU_CLONES void score_keys(const ScoreCall& call, int row, int first, i
 
 }  // namespace
 
+void norm_twin(const KeyNorm& op) {
+  const NormCall call(op);
+  for (std::int64_t row = 0; row < call.k.rows; ++row) norm_key(call, row, call.k.row(row));
+}
+
 void write_twin(const TokenKeyWrite& op) {
   const WriteCall call(op);
-  parallel_for(call.k.rows, rows_per_piece(op.q.shape[1] * kTokenKeySize),
+  parallel_for(call.norm.k.rows, rows_per_piece(op.q.shape[1] * kTokenKeySize),
                [&](std::int64_t first, std::int64_t end) {
                  for (std::int64_t row = first; row < end; ++row) write_row(call, row);
                });

@@ -60,12 +60,50 @@ struct Sums {
   float overlaps[kQuad];
 };
 
-template <int Columns>
+// What a quad adds to its TokenHeads where each channel has its own decay.
+struct ChannelHeads {
+  float4 undecayed_keys[kQuad][kHeadPieces];
+  float4 decays[kHeadPieces];  // Over the whole quad.
+
+  // As TokenHeads::put(), with the quad's decay up to `token` moved into x.
+  __device__ __forceinline__ void put(const NetCall& call, const Request& request, int start, int token,
+                                      TokenHeads& heads, Vec8& x, bool is_key) {
+    const auto head = static_cast<int>(blockIdx.y);
+    const int channel = head * kSize + static_cast<int>(threadIdx.x) % kChains * kVecSize;
+    const float rate = elementary::exp(load_float(call.a_log.data, call.a_log.dtype, head));
+    const Vec8 dt_bias = widen(load_vec(call.dt_bias.data, call.dt_bias.dtype, channel), call.dt_bias.dtype);
+    Vec8 scale = filled_vec(1);
+#pragma unroll 1
+    for (int position = start; position <= start + token; ++position) {
+      const Vec8 a =
+          widen(load_vec(call.a.at(request, position), call.a.rows.dtype, channel), call.a.rows.dtype);
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i)
+        scale[i] *= channel_decay(a[i], rate, dt_bias[i], call.least_log_decay);
+    }
+    give_length(x, is_key);
+    Vec8 undecayed;
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) {
+      undecayed[i] = x[i] / scale[i];
+      x[i] *= scale[i];
+    }
+    put_head(is_key ? heads.key : heads.query, x);
+    if (is_key) put_head(undecayed_keys[token], undecayed);
+    if (is_key && ends_quad(token)) put_head(decays, scale);
+  }
+};
+
+template <int Columns, bool ByChannel>
 __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
   constexpr int kBlockColumns = Columns * kColumnStep;
   __shared__ TokenHeads heads[kQuad];
   __shared__ float targets[kQuad][kBlockColumns];
   __shared__ TokenGates gates[kQuad];
+  __shared__ ChannelHeads channels;  // It takes no room unless it is used.
+  const auto stored_key = [&](int token) {
+    return Fragment::at((ByChannel ? channels.undecayed_keys[token] : heads[token].key) + lane_in_column());
+  };
 
   ptx::allow_next_kernel();
   const int head = static_cast<int>(blockIdx.y);
@@ -98,13 +136,15 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
       Vec8 x[1];
       window.convolve(x);
       if (makes_values) {
-        const TokenGates own = quad.own(call);
+        const TokenGates own = ByChannel ? quad.without_decay(call) : quad.own(call);
         if (lane == own_token) gates[own_token] = own;
         const float gain = __shfl_sync(kAllLanes, own.gain, own_token);
 #pragma unroll
         for (int i = 0; i < kVecSize; ++i) {
           if (lane * kVecSize < kBlockColumns) targets[own_token][lane * kVecSize + i] = gain * x[0][i];
         }
+      } else if constexpr (ByChannel) {
+        channels.put(call, request, start, own_token, heads[own_token], x[0], makes_key);
       } else {
         heads[own_token].put(x[0], makes_key);
       }
@@ -112,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
     __syncthreads();
 
     // Tokens that the request lacks repeat its last, so that no branch keeps the sums from overlapping.
-    const Fragment own_key = Fragment::at(heads[min(lane % kQuad, end - 1)].key + lane_in_column());
+    const Fragment own_key = stored_key(min(lane % kQuad, end - 1));
     float changes[Columns][kQuad];
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
@@ -143,13 +183,17 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
 
 #pragma unroll
     for (int token = 0; token < kQuad; ++token) {
-      const Fragment key = Fragment::at(heads[token].key + lane_in_column());
+      const Fragment key = stored_key(token);
 #pragma unroll
       for (int i = 0; i < Columns; ++i) fragments[i].add(key, changes[i][token]);
     }
 #pragma unroll
     for (int i = 0; i < Columns; ++i) {
-      fragments[i].multiply(gates[kQuad - 1].scale);
+      if constexpr (ByChannel) {
+        fragments[i].multiply(Fragment::at(channels.decays + lane_in_column()));
+      } else {
+        fragments[i].multiply(gates[kQuad - 1].scale);
+      }
       if (start + kQuad == request.stored_after)
         fragments[i].store(
             stored_fragment(call, request.slot, head, first_column + column + i * kColumnStep));
@@ -158,17 +202,18 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
   }
 }
 
-template <int Columns>
+template <int Columns, bool ByChannel = false>
 void launch_columns(const NetCall& call, Stream stream) {
   const Grid grid{.blocks = dim3(kSize / (Columns * kColumnStep), call.value_heads(), call.requests.count),
                   .threads = dim3(kThreads),
                   .shared_bytes = kSharedBytesBesideGemm};
-  launch_kernel<recur_directly<Columns>>(grid, stream, call);
+  launch_kernel<recur_directly<Columns, ByChannel>>(grid, stream, call);
 }
 
 }  // namespace
 
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream) {
+  if (call.least_log_decay < 0) return launch_columns<1, true>(call, stream);  // Two columns would spill.
   (columns_per_lane == 1 ? launch_columns<1> : launch_columns<2>)(call, stream);
 }
 

@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kThreads) gated_norm(NormCall call) {
 // How the rings' rows are dealt to a request's blocks: first qkv, and then a and b side by side.
 struct RingBlocks {
   int qkv_pieces;
-  int gate_pieces;
+  int a_pieces;
+  int b_pieces;
   Divisor each;
 };
 
@@ -77,10 +78,10 @@ __global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks 
   if (!request.is_live()) return;
   const int piece = rings.each.remainder(block) * kThreads + static_cast<int>(threadIdx.x);
   const int of_a = piece - rings.qkv_pieces;
-  const int of_b = of_a - rings.gate_pieces;
+  const int of_b = of_a - rings.a_pieces;
   if (of_a < 0) {
     remember<uint4>(call.qkv, request, piece);
-  } else if (of_b < rings.gate_pieces) {
+  } else if (of_b < rings.b_pieces) {
     const Inputs gate = of_b < 0 ? call.a : call.b;
     remember<std::uint16_t>(gate, request, of_b < 0 ? of_a : of_b);
   }
@@ -93,8 +94,9 @@ Grid norm_grid(const NormCall& call, std::int64_t other_blocks, std::size_t shar
 
 template <std::size_t SharedBytes>
 void launch_finish_with(const NetCall& call, Stream stream) {
-  RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a)};
-  rings.each = Divisor::of(ceil_div(rings.qkv_pieces + 2 * rings.gate_pieces, kThreads));
+  RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a),
+                   pieces_of_row<std::uint16_t>(call.b)};
+  rings.each = Divisor::of(ceil_div(rings.qkv_pieces + rings.a_pieces + rings.b_pieces, kThreads));
   const std::int64_t ring_blocks = std::int64_t{call.requests.count} * rings.each.value;
   launch_kernel<finish_net<SharedBytes>>(norm_grid(call.norm, ring_blocks, SharedBytes), stream, call, rings);
 }

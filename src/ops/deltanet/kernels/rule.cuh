@@ -59,6 +59,11 @@ struct Fragment {
 #pragma unroll
     for (float& value : values) value *= scale;
   }
+
+  __device__ __forceinline__ void multiply(const Fragment& scales) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] *= scales.values[i];
+  }
 };
 
 // The other levels of the tree.
@@ -79,6 +84,20 @@ __device__ __forceinline__ Fragment settled_fragment(const NetCall& call, const 
                                    : Fragment{};
 }
 
+// For a whole warp, each half of which holds a head.
+__device__ __forceinline__ void give_length(Vec8& x, bool is_key) {
+  const float factor = length_factor(sum_of_squares(x), is_key ? kKeyLength : kQueryLength);
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) x[i] *= factor;
+}
+
+// From 16 adjacent lanes, ready for Fragment::at().
+__device__ __forceinline__ void put_head(float4* head, const Vec8& x) {
+  float4* own = head + threadIdx.x % kChains;
+  own[0] = {x[0], x[1], x[2], x[3]};
+  own[kChains] = {x[4], x[5], x[6], x[7]};
+}
+
 // A token's query and key, ready for Fragment::at().
 struct TokenHeads {
   float4 query[kHeadPieces];
@@ -86,12 +105,8 @@ struct TokenHeads {
 
   // For a whole warp, each half of which holds a head. Gives x its length first.
   __device__ __forceinline__ void put(Vec8& x, bool is_key) {
-    const float factor = length_factor(sum_of_squares(x), is_key ? kKeyLength : kQueryLength);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) x[i] *= factor;
-    float4* own = (is_key ? key : query) + threadIdx.x % kChains;
-    own[0] = {x[0], x[1], x[2], x[3]};
-    own[kChains] = {x[4], x[5], x[6], x[7]};
+    give_length(x, is_key);
+    put_head(is_key ? key : query, x);
   }
 };
 
@@ -109,6 +124,12 @@ class QuadGates {
         b_(load(call.b.at(request, quad_start + token()), call.b.rows.dtype, head)),
         a_log_(load(call.a_log.data, call.a_log.dtype, head)),
         dt_bias_(load(call.dt_bias.data, call.dt_bias.dtype, head)) {}
+
+  // Where the decays are in the queries and keys.
+  [[nodiscard]] __device__ __forceinline__ TokenGates without_decay(const NetCall& call) const {
+    const float beta = elementary::sigmoid(value(b_, call.b.rows.dtype));
+    return {beta, 1.0F, beta};
+  }
 
   // For a whole warp.
   [[nodiscard]] __device__ __forceinline__ TokenGates own(const NetCall& call) const {

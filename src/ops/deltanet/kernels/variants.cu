@@ -15,11 +15,23 @@ std::size_t staged_bytes(const GatedDeltaNet& op) {
 }
 
 template <int ColumnsPerLane>
-void direct(const GatedDeltaNet& op, const Launch& launch) {
-  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
+void direct_with(const GatedDeltaNet& op, float least_log_decay, const Launch& launch) {
+  NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
+  call.least_log_decay = least_log_decay;
   if (call.requests.count > 0) launch_direct(call, ColumnsPerLane, launch.stream);
   launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
+
+template <int ColumnsPerLane>
+void direct(const GatedDeltaNet& op, const Launch& launch) {
+  direct_with<ColumnsPerLane>(op, 0, launch);
+}
+
+void by_channel(const ChannelDeltaNet& op, const Launch& launch) {
+  direct_with<1>(op.net, op.least_log_decay, launch);
+}
+
+std::size_t by_channel_bytes(const ChannelDeltaNet& op) { return direct_bytes(op.net); }
 
 template <int Heads, bool Bulk>
 void staged(const GatedDeltaNet& op, const Launch& launch) {
@@ -39,6 +51,12 @@ bool share_keys(const GatedDeltaNet& op) {
 }
 
 }  // namespace
+
+std::span<const Variant<ChannelDeltaNet>> channel_net_kernels() {
+  static constexpr Variant<ChannelDeltaNet> kVariants[] = {
+      {"direct_32", by_channel, nullptr, by_channel_bytes}};
+  return kVariants;
+}
 
 std::span<const Variant<GatedDeltaNet>> net_kernels() {
   static constexpr Variant<GatedDeltaNet> kVariants[] = {

@@ -42,7 +42,7 @@ struct Survey {
   bool has_bias = false;
 };
 
-Survey survey(std::span<const Exl3Expert> experts, int pieces) {
+Survey survey(std::span<const Exl3Expert> experts, int pieces, int headroom) {
   Survey found;
   for (std::int64_t index = 0; index < std::ssize(experts); ++index) {
     const std::string piece = pieces > 1 ? fmt::format(", piece {}", index % pieces) : "";
@@ -65,7 +65,8 @@ Survey survey(std::span<const Exl3Expert> experts, int pieces) {
                     "the trellises before it take over 2 TiB");
       found.table.push_back({static_cast<std::int32_t>(found.trellis_units),
                              static_cast<std::int32_t>(layer.trellis.shape[2] / 8),
-                             exl3_input_exponent(layer.suh), static_cast<std::int32_t>(intermediate)});
+                             exl3_input_exponent(layer.suh) - (projection == kDown ? headroom : 0),
+                             static_cast<std::int32_t>(intermediate)});
       found.trellis_units += layer.trellis.elements() * 2 / kTrellisUnitBytes;
       found.has_bias |= layer.bias.has_value();
     }
@@ -118,7 +119,7 @@ Tensor gather_biases(std::span<const Exl3Expert> experts, const Survey& found) {
 
 }  // namespace
 
-Exl3Experts::Exl3Experts(std::span<const Exl3Expert> experts, Device device, int pieces) {
+Exl3Experts::Exl3Experts(std::span<const Exl3Expert> experts, Device device, int pieces, int headroom) {
   const Checker check(kName);
   const std::int64_t count = std::ssize(experts);
   check.require(pieces >= 1 && pieces <= moe::kMaxPieces, "an expert must have 1 to {} pieces, not {}",
@@ -126,7 +127,8 @@ Exl3Experts::Exl3Experts(std::span<const Exl3Expert> experts, Device device, int
   check.require(count % pieces == 0, "{} pieces do not make whole experts of {}", count, pieces);
   check.require(count >= 1 && count / pieces <= kMaxExperts, "there must be 1 to {} experts, not {}",
                 kMaxExperts, count / pieces);
-  const Survey found = survey(experts, pieces);
+  check.require(headroom >= 0 && headroom <= 8, "headroom must be from 0 to 8, not {}", headroom);
+  const Survey found = survey(experts, pieces, headroom);
 
   const auto keep = [&](const TensorView& host) {
     return tensors_.emplace_back(Tensor::copy_of(host, device)).view();

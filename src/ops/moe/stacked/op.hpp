@@ -26,6 +26,10 @@ struct StackedLayer {
 inline StackedLayer layer_of(const Fp8Moe& op) { return {op.tokens, op.gate, op.up, op.down, op.ue8m0}; }
 inline StackedLayer layer_of(const DenseMoe& op) { return {op.tokens, op.gate, op.up, op.down}; }
 
+// One expert's linear layer, on the CPU. See TwinExperts.
+void project(const StackedWeights& weights, int expert, bool ue8m0, const TensorView& x,
+             const TensorView& out);
+
 // Needs a checked layer with tokens, on the CPU.
 void run_stacked_twin(const StackedLayer& layer);
 

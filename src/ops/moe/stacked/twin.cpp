@@ -22,6 +22,8 @@ Tensor narrowed(const TensorView& x, DType dtype) {
   return result;
 }
 
+}  // namespace
+
 void project(const StackedWeights& weights, int expert, bool ue8m0, const TensorView& x,
              const TensorView& out) {
   const TensorView weight = gemm::member_of(weights.weight, expert);
@@ -38,8 +40,6 @@ void project(const StackedWeights& weights, int expert, bool ue8m0, const Tensor
     run(DenseGemm{narrowed(x, weight.dtype), weight, out, bias});
   }
 }
-
-}  // namespace
 
 void run_stacked_twin(const StackedLayer& layer) {
   const auto linear = [&](int expert, Projection which, const TensorView& x, const TensorView& out) {

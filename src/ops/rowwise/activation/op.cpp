@@ -29,7 +29,7 @@ SAMEBITS_CPU_CLONES void swiglu_row(Activation activation, const Matrix& gate, c
 }  // namespace
 
 void check_activation(const Checker& check, const Activation& activation) {
-  check.require(activation.kind <= Activation::Kind::gelu_tanh, "there is no activation {}",
+  check.require(activation.kind <= Activation::Kind::limited_swiglu, "there is no activation {}",
                 static_cast<int>(activation.kind));
   check.require(std::isfinite(activation.alpha) && activation.limit > 0,
                 "the activation's alpha must be finite and its limit positive, not {} and {}",

@@ -21,6 +21,9 @@ SAMEBITS_HD float activate(const Activation& activation, float gate, float up) {
     logit = elementary::gelu_logit(gate);
   } else if (activation.kind == Activation::Kind::gelu_tanh) {
     logit = elementary::gelu_tanh_logit(gate);
+  } else if (activation.kind == Activation::Kind::limited_swiglu) {
+    logit = gate = gate > activation.limit ? activation.limit : gate;
+    up = std::fabs(up) > activation.limit ? std::copysign(activation.limit, up) : up;
   }
   return narrow<float>(elementary::gated(gate, logit) * up);
 }

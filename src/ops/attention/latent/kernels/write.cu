@@ -53,8 +53,9 @@ __device__ __forceinline__ void write_latent(const WriteCall& call, int row, int
     weights[half] =
         widen(load_raw<false>(call.weight.data, call.weight.dtype, column, kLatentSize), call.weight.dtype);
   }
-  call.rotation.turn_pair(row, lane, address_of(source, dtype, kLatentSize),
-                          stored + rotary_offset(call.format));
+  if (call.has_rotary())
+    call.rotation.turn_pair(row, lane, address_of(source, dtype, kLatentSize),
+                            stored + rotary_offset(call.format));
 
   const float sum = tree_over_lanes(chain_of_squares(values[0]) + chain_of_squares(values[1]));
   const float inverse = inverse_rms(sum, kLatentSize, call.epsilon);
@@ -79,20 +80,21 @@ __global__ void __launch_bounds__(kRowGridThreads) write_latents(const __grid_co
   for_each_item((1 + call.heads) * kWarpLanes, [&](int item) {
     const int head = item / kWarpLanes - 1;
     if (head < 0) return write_latent(call, row, item);
-    call.rotation.turn_pair(row, item % kWarpLanes, call.q.at(row, head), call.q_out.at(row, head));
+    call.rotation.turn_pair(row, item % kWarpLanes, call.q.row(row, head), call.q_out.row(row, head));
   });
 }
 
-void launch_write(const LatentCacheWrite& op, const Launch& launch) {
-  launch_kernel<write_latents>(row_grid(op.q.shape[0], (1 + op.q.shape[1]) * kWarpLanes), launch.stream,
-                               WriteCall(op));
-}
+template <class Op>
+constexpr Variant<Op> kVariant{"warps", [](const Op& op, const Launch& launch) {
+                                 const WriteCall call(op);
+                                 launch_kernel<write_latents>(
+                                     row_grid(call.latent.rows, (1 + call.heads) * kWarpLanes), launch.stream,
+                                     call);
+                               }};
 
 }  // namespace
 
-std::span<const Variant<LatentCacheWrite>> write_variants() {
-  static constexpr Variant<LatentCacheWrite> kVariant{"warps", launch_write};
-  return {&kVariant, 1};
-}
+std::span<const Variant<LatentCacheWrite>> write_variants() { return {&kVariant<LatentCacheWrite>, 1}; }
+std::span<const Variant<BareLatentWrite>> bare_write_variants() { return {&kVariant<BareLatentWrite>, 1}; }
 
 }  // namespace samebits::latent

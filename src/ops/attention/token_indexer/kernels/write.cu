@@ -1,17 +1,16 @@
 // The kernel of TokenKeyWrite. A row's first warp takes its key, a vector to a lane. Each other warp rotates
 // one query head, a pair to a lane.
 #include "ops/attention/token_indexer/op.hpp"
-#include "ops/rowwise/kernels/row_grid.cuh"
+#include "ops/rowwise/kernels/by_item.cuh"
 #include "ops/rowwise/norm/kernels/sums.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::token_indexer {
 namespace {
 
-__device__ __forceinline__ void write_key(const WriteCall& call, int row, int lane) {
+// For a whole warp.
+__device__ __forceinline__ void norm_key(const NormCall& call, int row, int lane, std::byte* key) {
   constexpr int kKeyLanes = kTokenKeySize / kVecSize;
-  const int slot = call.slots[row];
-  if (!call.cache.has_slot(slot)) return;
   const int column = lane * kVecSize;
   const auto load = [&](const std::byte* source, DType dtype) {
     return widen(load_raw<false>(source, dtype, column, kTokenKeySize), dtype);
@@ -31,9 +30,25 @@ __device__ __forceinline__ void write_key(const WriteCall& call, int row, int la
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) values[i] = layer_normed(values[i], inverse, weights[i], biases[i]);
 
+  store_vec<true>(key, call.k.dtype, column, kTokenKeySize, values);
+}
+
+struct NormRule {
+  explicit NormRule(const KeyNorm& op) : call(op), rows(call.k.rows) {}
+
+  __device__ void operator()(int row, int lane) const { norm_key(call, row, lane, call.k.row(row)); }
+
+  NormCall call;
+  std::int64_t rows;
+  int items = kWarpLanes;
+};
+
+__device__ __forceinline__ void write_key(const WriteCall& call, int row, int lane) {
+  const int slot = call.slots[row];
+  if (!call.cache.has_slot(slot)) return;
   // The values change lanes through the cache.
   std::byte* key = call.cache.at(slot);
-  store_vec<true>(key, call.k.dtype, column, kTokenKeySize, values);
+  norm_key(call.norm, row, lane, key);
   __syncwarp();
   call.rotation.turn_pair(row, lane, key, key);
 }
@@ -55,6 +70,8 @@ void launch_write(const TokenKeyWrite& op, const Launch& launch) {
 }
 
 }  // namespace
+
+std::span<const Variant<KeyNorm>> norm_variants() { return variant_by_item<KeyNorm, NormRule>(); }
 
 std::span<const Variant<TokenKeyWrite>> write_variants() {
   static constexpr Variant<TokenKeyWrite> kVariant{"warps", launch_write};

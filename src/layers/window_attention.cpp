@@ -1,0 +1,107 @@
+#include "layers/window_attention.hpp"
+
+#include <cmath>
+
+#include "layers/caches.hpp"
+#include "layers/rope.hpp"
+#include "ops/attention/heads/op.hpp"
+#include "ops/attention/window/op.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr std::int64_t kKeySize = WindowAttentionConfig::kKeySize;
+constexpr std::int64_t kValueSize = WindowAttentionConfig::kValueSize;
+
+class WindowLayer final : public Sublayer {
+ public:
+  WindowLayer(const Scope& module, const WindowAttentionConfig& config) : config_(config) {
+    const WeightLoader& weights = module.weights;
+    const std::int64_t token_size = config.kv_heads * (kKeySize + kValueSize);
+    if (weights.holds(module.name("qkv_proj"))) {
+      in_ = weights.linear(
+          {{.name = module.name("qkv_proj"), .outputs = query_size() + token_size, .shards = config.shards}},
+          module.sizes.hidden);
+    } else {
+      config_.shards = 1;
+      in_ = weights.linear({{module.name("q_proj"), query_size()},
+                            {module.name("k_proj"), config.kv_heads * kKeySize},
+                            {module.name("v_proj"), config.kv_heads * kValueSize}},
+                           module.sizes.hidden);
+    }
+    if (config.has_sinks) sinks_ = weights.in_f32(module.name("attention_sink_bias"), {config.heads});
+    // As in the published FP8 checkpoints, it is not quantized.
+    out_ =
+        weights.linear({{.name = module.name("o_proj"), .outputs = module.sizes.hidden, .as_stored = true}},
+                       config.heads * kValueSize);
+
+    const double per_key = static_cast<double>(config.heads * (kKeySize + kValueSize)) / Work::kGatheringRate;
+    if (config.window > 0) {
+      ring_ = {module, weights.dtype(), token_size, config.window - 1};
+      module.layout().work(module.prefix, {.per_row = static_cast<double>(config.window) * per_key});
+    } else {
+      keys_ = {module, "keys", config.kv_heads, kKeySize};
+      values_ = {module, "values", config.kv_heads, kValueSize};
+      module.layout().work(module.prefix, {.per_pair = per_key});
+    }
+    rope_table_ = declare_rope_table(module.layout(), config.rope);
+
+    Layout::Scratch scratch(module.layout());
+    projected_ = scratch.take(weights.dtype(), in_.outputs());
+    queries_ = scratch.take(weights.dtype(), query_size());
+    tokens_ = scratch.take(weights.dtype(), token_size);
+  }
+
+  [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+
+  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+    const Batch& batch = pass.batch;
+    const TensorView projected = pass[projected_];
+    const TensorView q = heads_of(pass[queries_], 0, config_.heads, kKeySize);
+    const TensorView k = heads_of(pass[tokens_], 0, config_.kv_heads, kKeySize);
+    const TensorView v = heads_of(pass[tokens_], config_.kv_heads * kKeySize, config_.kv_heads, kValueSize);
+    in_.multiply(pass.execute, x, projected);
+    pass.execute(RopeShards{projected, batch.positions, pass[rope_table_], q, k, v, config_.shards});
+
+    WindowAttention attend{.q = q,
+                           .out = heads_of(projected, 0, config_.heads, kValueSize),
+                           .window = config_.window,
+                           .max_kv_length = batch.max_kv_length,
+                           .scale = static_cast<float>(1 / std::sqrt(double{kKeySize})),
+                           .gain = config_.value_scale,
+                           .sinks = sinks_};
+    if (config_.window > 0) {
+      attend.recent = ring_.with(pass, pass[tokens_]);
+    } else {
+      pass.execute(HeadWrite{k, batch.slots, keys_.in(pass)});
+      pass.execute(HeadWrite{v, batch.slots, values_.in(pass)});
+      attend.paged = PagedKeys{keys_.in(pass), values_.in(pass), batch.places(), pass.page_size()};
+    }
+    pass.execute(attend);
+    if (attend.recent) pass.execute(KeepRecent{*attend.recent});
+    out_.apply(pass, projected.slice(1, 0, config_.heads * kValueSize), out);
+  }
+
+ private:
+  [[nodiscard]] std::int64_t query_size() const { return config_.heads * kKeySize; }
+
+  WindowAttentionConfig config_;
+  Linear in_;
+  std::optional<TensorView> sinks_;
+  Linear out_;
+  Ring ring_;
+  HeadCache keys_;
+  HeadCache values_;
+  CacheHandle rope_table_;
+  ScratchHandle projected_;  // Later it holds attention's output.
+  ScratchHandle queries_;
+  ScratchHandle tokens_;  // Keys, and then values.
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> window_attention(const Scope& module, const WindowAttentionConfig& config) {
+  return std::make_unique<WindowLayer>(module, config);
+}
+
+}  // namespace samebits

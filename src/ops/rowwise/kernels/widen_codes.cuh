@@ -1,0 +1,32 @@
+// Eight quantized values on their way to 16 bits.
+#pragma once
+
+#include <cstdint>
+
+#include "numerics/formats.hpp"
+#include "ops/rowwise/kernels/vec8.cuh"
+#include "ptx/widen_e4m3.cuh"
+
+namespace samebits {
+
+template <class Half>
+__device__ __forceinline__ uint4 widen_fp8(uint2 codes, float scale) {
+  const auto scaled = [scale](std::uint32_t pair) {
+    return narrow_pair<Half>(widen(F16{static_cast<std::uint16_t>(pair)}) * scale,
+                             widen(F16{static_cast<std::uint16_t>(pair >> 16)}) * scale);
+  };
+  const ptx::F16Pairs first = ptx::widen_e4m3_quickly(codes.x);
+  const ptx::F16Pairs second = ptx::widen_e4m3_quickly(codes.y);
+  return {scaled(first.low), scaled(first.high), scaled(second.low), scaled(second.high)};
+}
+
+// Every e2m1 value is an e4m3 value too, and a byte permutation looks up four at once.
+__device__ __forceinline__ uint2 e2m1_as_e4m3(std::uint32_t codes) {
+  const auto four = [](std::uint32_t nibbles) {
+    return __byte_perm(0x3C383000, 0x4C484440, nibbles & 0x7777) |
+           __byte_perm(0x8000, 0, nibbles >> 3 & 0x1111);
+  };
+  return {four(codes), four(codes >> 16)};
+}
+
+}  // namespace samebits
