@@ -45,6 +45,20 @@ _XML_PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL
 )
 _XML_END = re.compile(r"\s*</function>\s*(?:</tool_call>|\Z)")
+_PAIRS_NAME = re.compile(r"\s*([^\s<]+)(?=\s*<)")
+_PAIR = re.compile(
+    r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))",
+    re.DOTALL,
+)
+_END_OF_PAIRS = re.compile(r"\s*</tool_call>")  # Nothing else tells that no pair was cut off.
+DSML_TOKEN = "\uff5cDSML\uff5c"
+_INVOKE = re.compile(rf'\s*<{DSML_TOKEN}invoke name="([^"]+)">')
+_DSML_PARAMETER = re.compile(
+    rf'\s*<{DSML_TOKEN}parameter name="([^"]*)" string="(true|false)">(.*?)</{DSML_TOKEN}parameter>',
+    re.DOTALL,
+)
+_END_OF_INVOKE = re.compile(rf"\s*</{DSML_TOKEN}invoke>")
+_END_OF_DSML = re.compile(rf"\s*(?:</{DSML_TOKEN}\w+_calls>|\Z)")
 _MOST_SCHEMAS = 64
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -151,8 +165,36 @@ def _read_xml(text: str, place: int, schemas: Schemas) -> tuple[list[Call], int]
     return [_call(function[1], arguments)], _expect(_XML_END, text, place).end()
 
 
+def _read_pairs(text: str, place: int, schemas: Schemas) -> tuple[list[Call], int]:
+    """<tool_call>f<arg_key>city</arg_key><arg_value>Paris</arg_value></tool_call>"""
+    function = _expect(_PAIRS_NAME, text, place)
+    schema, arguments, place = schemas.get(function[1], {}), {}, function.end()
+    while pair := _PAIR.match(text, place):
+        arguments[pair[1]], place = _typed(pair[2], parameter_types(schema, pair[1])), pair.end()
+    return [_call(function[1], arguments)], _expect(_END_OF_PAIRS, text, place).end()
+
+
+def _read_dsml(text: str, place: int, _schemas: Schemas) -> tuple[list[Call], int]:
+    """One block of `invoke` tags. Each `parameter` says whether it is text or JSON."""
+    calls: list[Call] = []
+    while not calls or _INVOKE.match(text, place):
+        function = _expect(_INVOKE, text, place)
+        arguments, place = {}, function.end()
+        while parameter := _DSML_PARAMETER.match(text, place):
+            name, is_text, value = parameter.groups()
+            arguments[name], place = value if is_text == "true" else _typed(value, []), parameter.end()
+        calls.append(_call(function[1], arguments))
+        place = _expect(_END_OF_INVOKE, text, place).end()
+    return calls, _expect(_END_OF_DSML, text, place).end()
+
+
 TAGGED_JSON = ToolFormat("<tool_call>", _read_tagged_json, ("</tool_call>",))
 TAGGED_XML = ToolFormat("<tool_call>", _read_xml, ("</tool_call>",))
+TAGGED_PAIRS = ToolFormat(
+    "<tool_call>", _read_pairs, ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+)
+DSML = ToolFormat(f"<{DSML_TOKEN}tool_calls>", _read_dsml, (DSML_TOKEN,))
+OLDER_DSML = ToolFormat(f"<{DSML_TOKEN}function_calls>", _read_dsml, (DSML_TOKEN,))
 LLAMA = ToolFormat("", _read_llama)
 MISTRAL = ToolFormat("[TOOL_CALLS]", _read_mistral, ("[ARGS]", "[CALL_ID]"))
 MISTRAL_LIST = ToolFormat("[TOOL_CALLS]", _read_mistral_list)
@@ -161,6 +203,9 @@ MISTRAL_LIST = ToolFormat("[TOOL_CALLS]", _read_mistral_list)
 def tool_format_of(template: str) -> ToolFormat | None:
     """A chat template spells out the format, to write the calls of earlier turns."""
     for tool_format, marks in (
+        (TAGGED_PAIRS, ["<tool_call>", "<arg_key>"]),
+        (OLDER_DSML, [DSML_TOKEN, "function_calls>"]),
+        (DSML, [DSML_TOKEN, "invoke"]),
         (TAGGED_XML, ["<tool_call>", "<function=", "<parameter="]),
         (TAGGED_JSON, ["<tool_call>", '"name']),
         (MISTRAL, ["[TOOL_CALLS]", "[ARGS]"]),

@@ -39,6 +39,23 @@ def tagged(name="f", **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def pairs(**arguments):
+    inner = "".join(
+        f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items()
+    )
+    return f"<tool_call>f{inner}</tool_call>"
+
+
+def dsml(*calls):
+    """Each is a list of a parameter's name, whether it is text, and its value."""
+    parameter = '<@parameter name="{}" string="{}">{}</@parameter>\n'
+    inner = "".join(
+        '<@invoke name="f">\n' + "".join(parameter.format(*each) for each in call) + "</@invoke>\n"
+        for call in calls
+    )
+    return f"<@tool_calls>\n{inner}</@tool_calls>".replace("@", formats.DSML_TOKEN)
+
+
 CASES = [
     (None, "<think>\nSo.\n\nYes.\n</think>\n\nHello \n", ("So.\n\nYes.", "Hello \n", [])),
     (None, "<think>\nCut short </thi", ("Cut short </thi", "", [])),
@@ -81,6 +98,20 @@ CASES = [
         ' {"name": "f", "parameters": {"a": 1}}; {"name": "f", "parameters": {}}',
         ("", "", [("f", {"a": 1}), ("f", {})]),
     ),
+    (
+        formats.TAGGED_PAIRS,
+        "Sure." + pairs(text=" 12</arg_value> b", count="12", loop="[1]") + pairs(),
+        ("", "Sure.", [("f", {"text": " 12</arg_value> b", "count": 12, "loop": [1]}), ("f", {})]),
+    ),
+    (formats.TAGGED_PAIRS, pairs(text="a")[:-15], ("", pairs(text="a")[:-15], [])),
+    (formats.TAGGED_PAIRS, "<tool_call>wea", ("", "<tool_call>wea", [])),
+    (
+        formats.DSML,
+        "Sure.\n\n" + dsml([("count", "true", "12"), ("text", "false", '{"a": [1]}')], []),
+        ("", "Sure.", [("f", {"count": "12", "text": {"a": [1]}}), ("f", {})]),
+    ),
+    (formats.DSML, dsml(), ("", dsml(), [])),
+    (formats.DSML, dsml([("a", "true", "b")])[:-40], ("", dsml([("a", "true", "b")])[:-40], [])),
     (formats.LLAMA, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
     (formats.LLAMA, 'Say {"name": "f"}', ("", 'Say {"name": "f"}', [])),
     (
@@ -131,6 +162,9 @@ def test_formats_are_known_by_their_templates():
         "plain": None,
         "qwen3": formats.TAGGED_JSON,
         "qwen3.5": formats.TAGGED_XML,
+        "glm": formats.TAGGED_PAIRS,
+        "deepseek v4": formats.DSML,
+        "deepseek v3.2": formats.OLDER_DSML,
         "llama3": formats.LLAMA,
         "mistral": formats.MISTRAL,
         "older mistral": formats.MISTRAL_LIST,

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import samebits
-from support.chat_models import ADDED, END, TEMPLATES, TOKENS, save_chat_model
+from support.chat_models import ADDED, DSML, END, TEMPLATES, TOKENS, save_chat_model
 from support.servers import joined, served, user
 
 WEATHER = {
@@ -47,6 +47,42 @@ RECITALS = {
             "</tool_call>",
         ],
     ],
+    "glm": [
+        *[
+            "Look it ",
+            "up.",
+            "</think>",
+            "One moment.",
+            "<tool_call>",
+            "weather",
+            "<arg_key>",
+            "city",
+            "</arg_key>",
+        ],
+        *[
+            "<arg_value>",
+            "Paris",
+            "</arg_value>",
+            "\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>",
+            "</tool_call>",
+        ],
+    ],
+    **{
+        family: [
+            *[
+                "Look it ",
+                "up.",
+                "</think>",
+                "One moment.\n\n<",
+                DSML,
+                f'{block}>\n<{DSML}invoke name="weather">\n',
+            ],
+            f'<{DSML}parameter name="city" string="true">Paris</{DSML}parameter>\n',
+            f'<{DSML}parameter name="days" string="false">2</{DSML}parameter>\n',
+            f"</{DSML}invoke>\n</{DSML}{block}>",
+        ]
+        for family, block in (("deepseek v4", "tool_calls"), ("deepseek v3.2", "function_calls"))
+    },
     "llama3": ["<|python_tag|>", '{"name": "weath', f'er", "parameters": {ARGUMENTS}}}'],
     "mistral": ["[TOOL_CALLS]", "weather", "[ARGS]", ARGUMENTS],
     "older mistral": ["[TOOL_CALLS]", '[{"name": "weath', f'er", "arguments": {ARGUMENTS}}}]'],
@@ -76,7 +112,7 @@ def calls_of(choice):
 def test_a_call_is_parsed_and_can_be_answered(family, tmp_path):
     with served(save_chat_model(tmp_path, family, RECITALS[family])) as client:
         [choice] = both_ways(client, "Rain?", tools=TOOLS)
-        message, reasons = choice["message"], family.startswith("qwen")
+        message, reasons = choice["message"], "<think>" in TEMPLATES[family]
         [call] = message["tool_calls"]
         assert choice["finish_reason"] == "tool_calls"
         assert call["function"] == {"name": "weather", "arguments": ARGUMENTS}
@@ -119,17 +155,25 @@ def test_tool_choice_and_strict_tools_hold_a_random_model(family, tmp_path):
         assert {choice["finish_reason"] for choice in choices} == {"tool_calls"}
         assert {name for choice in choices for name in calls_of(choice)} == {"weather", "time"}
         assert not any(choice["message"]["content"] for choice in choices)
-        assert any("reasoning_content" in each["message"] for each in choices) == family.startswith("qwen")
+        assert any("reasoning_content" in each["message"] for each in choices) == (
+            "<think>" in TEMPLATES[family]
+        )
 
         named = {"type": "function", "function": {"name": "weather"}}
         choices = client.chat("Hi", tools=TOOLS, tool_choice=named, **fields)["choices"]
         assert [calls_of(choice) for choice in choices] == [["weather"]] * 10
 
-        opening = {"llama3": ord("{") - ord("!")}.get(family) or TOKENS[
-            "<tool_call>" if "qwen" in family else "[TOOL_CALLS]"
-        ]
-        fields["logit_bias"] = BRIEF | {END: 4.5, opening: 5}
-        choices = client.chat("Hi", tools=STRICT_TOOLS, **fields | {"n": 20})["choices"]
+        if family == "deepseek v3.2":  # No token opens its calls, so chance would never spell one.
+            return
+        opening = {
+            "llama3": [ord("{") - ord("!")],
+            "deepseek v4": [ord("<") - ord("!"), 256 + len(TOKENS)],
+        }.get(family, [TOKENS["[TOOL_CALLS]" if "mistral" in family else "<tool_call>"]])
+        fields["logit_bias"] = BRIEF | {END: 4.5} | dict.fromkeys(opening, 5)
+        # Under that bias, a block of DSML would never end.
+        choices = client.chat(
+            "Hi", tools=STRICT_TOOLS, parallel_tool_calls=family != "deepseek v4", **fields | {"n": 20}
+        )["choices"]
         assert {bool(calls_of(choice)) for choice in choices} == {True, False}
 
 

@@ -19,11 +19,24 @@ _XML = (
     "<tool_call><function={{ f.name }}>{% for name, value in f.arguments.items() %}"
     "<parameter={{ name }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
 )
+_PAIRS = (
+    "<tool_call>{{ f.name }}{% for name, value in f.arguments.items() %}"
+    "<arg_key>{{ name }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>"
+)
+DSML = "\uff5cDSML\uff5c"
+_DSML = (
+    '<@tool_calls><@invoke name="{{ f.name }}">{% for name, value in f.arguments.items() %}'
+    '<@parameter name="{{ name }}" string="{{ (value is string) | tojson }}">{{ value }}</@parameter>'
+    "{% endfor %}</@invoke></@tool_calls>"
+).replace("@", DSML)
 _NOT_THINKING = "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
 TEMPLATES = {
     "plain": _TURNS.partition("{% endif %}")[2].replace("CALL", ""),
     "qwen3": _TURNS.replace("CALL", f"<tool_call>{_JSON}</tool_call>") + _NOT_THINKING + "{% endif %}",
     "qwen3.5": _TURNS.replace("CALL", _XML) + _NOT_THINKING + "{% else %}<think>\n{% endif %}",
+    "glm": _TURNS.replace("CALL", _PAIRS) + "<think>",
+    "deepseek v4": _TURNS.replace("CALL", _DSML) + "<think>",
+    "deepseek v3.2": _TURNS.replace("CALL", _DSML.replace("tool_calls>", "function_calls>")) + "<think>",
     "llama3": "<|start_header_id|>" + _TURNS.replace("CALL", _JSON.replace('"arguments"', '"parameters"')),
     "mistral": _TURNS.replace("CALL", "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
     "older mistral": _TURNS.replace("CALL", f"[TOOL_CALLS][{_JSON}]"),
@@ -31,6 +44,7 @@ TEMPLATES = {
 # As in the published tokenizers, only some of the marks are special.
 SPECIAL = ["<|im_end|>", "<|im_start|>", "<|start_header_id|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+OWN_MARKS = {"glm": ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"], "deepseek v4": [DSML]}
 TOKENS = {spelling: 256 + index for index, spelling in enumerate(SPECIAL + ADDED)}
 END = TOKENS["<|im_end|>"]
 VOCABULARY = 320
@@ -43,6 +57,7 @@ def save_chat_model(folder, family="qwen3", says=None, files=None, added=ADDED):
     tokenizer = checkpoint.tokenizer
     tokenizer.add_special_tokens([AddedToken(each, normalized=False) for each in SPECIAL])
     tokenizer.add_tokens([AddedToken(each, normalized=False) for each in added])
+    tokenizer.add_special_tokens([AddedToken(each, normalized=False) for each in OWN_MARKS.get(family, [])])
     if says:
         tokenizer.add_tokens([each for each in says if tokenizer.token_to_id(each) is None])
         _script(checkpoint, [tokenizer.token_to_id(each) for each in says])
