@@ -14,7 +14,7 @@ list(TRANSFORM common REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
 target_precompile_headers(samebits PRIVATE ${common})
 target_include_directories(samebits PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits PRIVATE samebits_flags fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX
-                                       OpenSSL::Crypto)
+                                       OpenSSL::Crypto ${CMAKE_DL_LIBS})
 if(SAMEBITS_HAS_CUDA)
   target_link_libraries(samebits PUBLIC CUDA::cudart_static)
   # The contract's resource gate reads what ptxas says of each kernel.

@@ -32,6 +32,8 @@ enum class PlantedFault : std::uint8_t {
   route_order,  // A token's routes are added in reverse. It needs a model with experts.
 };
 
+class Lockstep;
+
 struct LoadOptions {
   Device device;
   Quant quant = Quant::as_stored;
@@ -42,7 +44,8 @@ struct LoadOptions {
   PlantedFault fault = PlantedFault::none;
   std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
   CacheFormat cache = CacheFormat::sixteen_bit;  // Like `quant`, it changes the bits.
-  bool draft_head = false;  // Loads the checkpoint's own (MTP), for EngineOptions::draft_head.
+  bool draft_head = false;          // Loads the checkpoint's own (MTP), for EngineOptions::draft_head.
+  std::shared_ptr<Lockstep> ranks;  // For the project's own programs: the processes that divide the model.
 };
 
 struct ModelInfo {

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -11,6 +12,7 @@
 #include "bindings.hpp"
 #include "core/refuse.hpp"
 #include "dlpack.hpp"
+#include "engine/lockstep.hpp"
 #include "samebits/hardware.hpp"
 
 namespace samebits {
@@ -19,7 +21,8 @@ namespace {
 using Array = nb::ndarray<nb::ro>;
 
 Model load(const std::filesystem::path& folder, int gpu, bool fp8, std::optional<bool> copy_weights,
-           nb::handle on_progress, PlantedFault fault, CacheFormat cache, bool draft_head) {
+           nb::handle on_progress, PlantedFault fault, CacheFormat cache, bool draft_head,
+           std::shared_ptr<Lockstep> ranks) {
   const auto report = [&](std::size_t done, std::size_t total) {
     const nb::gil_scoped_acquire gil;
     raise_pending_signal();
@@ -32,7 +35,8 @@ Model load(const std::filesystem::path& folder, int gpu, bool fp8, std::optional
                         .fault = fault,
                         .on_progress = report,
                         .cache = cache,
-                        .draft_head = draft_head});
+                        .draft_head = draft_head,
+                        .ranks = std::move(ranks)});
 }
 
 TensorView view_of(std::string_view name, const Array& array) {
@@ -110,7 +114,7 @@ void bind_model(nb::module_& module) {
   module.def("check_config", Model::check_config);
   module.def("load", load, arg("folder"), arg("gpu"), arg("fp8"), arg("copy_weights").none(),
              arg("on_progress").none(), arg("fault") = PlantedFault::none,
-             arg("cache") = CacheFormat::sixteen_bit, arg("draft_head") = false);
+             arg("cache") = CacheFormat::sixteen_bit, arg("draft_head") = false, arg("ranks") = nb::none());
 }
 
 }  // namespace samebits

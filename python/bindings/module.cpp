@@ -33,6 +33,7 @@ void bind(nb::module_& module) {
   module.def("why_gpu_unusable", [](int gpu) { return why_unusable(Device::cuda(gpu)); });
   module.def("gpu_name", [](int gpu) { return gpu_info(gpu).name; });
   bind_checkpoint(module);
+  bind_ranks(module);
   bind_model(module);
   bind_engine(module);
   bind_divergence(module);

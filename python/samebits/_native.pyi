@@ -95,6 +95,26 @@ class MatrixReader:
 
 def check_scheme(options: str, /) -> None: ...
 def shard_names(index: Path) -> list[str]: ...
+
+class Ranks:
+    """One process's place among those that divide a model. It takes the sockets."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        sockets: Sequence[tuple[int, int]],
+        gpu: int,
+        on_one_machine: bool,
+        version: str,
+        nccl_library: str,
+    ) -> None: ...
+    @property
+    def has_failed(self) -> bool: ...
+
+def follow(ranks: Ranks) -> None:
+    """Does as rank 0 says, until the ranks end."""
+
 def load(
     folder: Path,
     gpu: int,
@@ -104,6 +124,7 @@ def load(
     fault: PlantedFault = ...,
     cache: CacheFormat = ...,
     draft_head: bool = False,
+    ranks: Ranks | None = None,
 ) -> Model:
     """A negative `gpu` means the CPU."""
 

@@ -19,18 +19,22 @@ constexpr std::int64_t kMostSavedStates = 256;
 }  // namespace
 
 CacheSize::CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit,
-                     Device device, const Costs& costs)
+                     Device device, const Ranks& ranks, const Costs& costs)
     : device_(device),
       costs_(costs),
       page_size_(options.page_size),
       streams_(streams),
       fixed_pages_(ceil_div(options.cache_tokens, page_size_)),
-      host_budget_(device.is_cuda() ? 0 : static_cast<std::int64_t>(obtainable_bytes(device) / 2)),
       largest_{fixed_pages_, streams} {
+  if (!device.is_cuda()) {
+    fixed_budget_ = ranks.least(static_cast<std::int64_t>(ranks.obtainable_bytes(device) / 2));
+  } else if (ranks.size() > 1) {
+    fixed_budget_ = ranks.least(budget({}));
+  }
   if (options.reuse_prefixes && costs.state_bytes > 0)
     largest_.states += std::clamp(streams, kLeastSavedStates, kMostSavedStates);
   if (fixed_pages_ > 0) return;
-  const auto installed = static_cast<std::int64_t>(installed_bytes(device));
+  const std::int64_t installed = ranks.least(static_cast<std::int64_t>(installed_bytes(device)));
   largest_.pages = std::min({roomy(streams * ceil_div(context_limit, page_size_)), kMaxTokens / page_size_,
                              installed / std::max<std::int64_t>(costs_.page_bytes, 1)});
 }
@@ -42,7 +46,7 @@ std::int64_t CacheSize::roomy(std::int64_t pages) const {
 // The rest of a GPU is for activations, logits and graphs, which also grow with the work.
 std::int64_t CacheSize::budget(const CacheRoom& now) const {
   constexpr std::int64_t kLeastRest = 1 << 30;
-  if (!device_.is_cuda()) return host_budget_;
+  if (fixed_budget_) return *fixed_budget_;
   const auto obtainable = static_cast<std::int64_t>(obtainable_bytes(device_));
   const std::int64_t all = obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes;
   return all - std::max(all / 5, std::min(all / 2, kLeastRest));

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "engine/scheduler.hpp"
 #include "samebits/engine.hpp"
@@ -17,7 +18,7 @@ class CacheSize {
   };
 
   CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit, Device device,
-            const Costs& costs);
+            const Ranks& ranks, const Costs& costs);
 
   // How many of these positions it could grow to hold.
   [[nodiscard]] std::int64_t room_for(std::int64_t positions, const CacheRoom& now) const;
@@ -39,7 +40,8 @@ class CacheSize {
   std::int64_t page_size_;
   std::int64_t streams_;
   std::int64_t fixed_pages_;  // Or zero.
-  std::int64_t host_budget_;  // It takes too long to find out for each request.
+  // On the host it takes too long to find out for each request, and ranks would have to agree each time.
+  std::optional<std::int64_t> fixed_budget_;
   CacheRoom largest_;
 };
 

@@ -32,18 +32,17 @@ class Engine::State {
         EngineOptions options)
       : model_(std::move(model)),
         decoder_(model_->decoder()),
+        ranks_(decoder_.ranks()),
         draft_model_(std::move(draft_model)),
-        options_(checked_options(std::move(options), decoder_.device())),
-        step_size_(options_, decoder_.sizes(), decoder_.device(),
+        options_(std::move(options)),
+        step_size_(options_, decoder_.sizes(), decoder_.device(), ranks_,
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
-        cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(),
-                    cache_costs()),
-        scheduler_(options_, capacity_, step_costs(), cache_costs().state_bytes > 0,
-                   {decoder_.layout().total_work(), drafter_work()}),
+        cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(), ranks_,
+                    ranks_.of_first(cache_costs())),  // Rank 0 has the largest shares.
+        scheduler_(options_, capacity_, ranks_, ranks_.of_first(step_costs()), cache_costs().state_bytes > 0,
+                   {ranks_.of_first(decoder_.layout().total_work()), ranks_.of_first(drafter_work())}),
         runner_(*model_, runner_settings(capacity_), options_.trace_layers) {
-    if (options_.draft_head && !decoder_.has_draft_head())
-      refuse("draft_head needs a model that was loaded with its draft head");
     if (drafter_layout() != nullptr) {
       // After a step that accepted all of a sequence's drafts, a draft model is one token behind.
       const PassShape drafting{
@@ -57,7 +56,12 @@ class Engine::State {
 
   State(const State&) = delete;
   State& operator=(const State&) = delete;
-  ~State() { runner_.drain_quietly(); }  // Before the drafter's memory goes.
+  ~State() {
+    runner_.drain_quietly();  // Before the drafter's memory goes.
+    model_->lockstep().drop(id_);
+  }
+
+  void take_id(Lockstep::Id id) { id_ = id; }
 
   void check(const Request& request) const {
     model_->require_whole();
@@ -67,6 +71,7 @@ class Engine::State {
 
   RequestId submit(Request request) {
     check(request);
+    model_->lockstep().submit(id_, request);
     scheduler_.add({next_id_, std::move(request), decoder_.sizes().context_limit});
     demand_has_changed_ = true;
     return next_id_++;
@@ -81,6 +86,7 @@ class Engine::State {
     }
     const Sequence* sequence = scheduler_.find(id);
     if (sequence == nullptr) return reached;
+    model_->lockstep().cancel(id_, id);
     std::list<Sequence> removed;
     remove(*sequence, removed);
     return removed.front().take_completion();
@@ -92,14 +98,18 @@ class Engine::State {
     if (progress_.empty() && !scheduler_.empty()) {
       if (options_.poll) options_.poll();
       model_->require_whole();
-      if (weights_version_ != model_->weights_version()) restart();
-      skip_if_deserted();
-      if (in_flight_.empty()) launch(true);
-      if (in_flight_.size() == 1) launch_early();
-      if (in_flight_.empty()) {
+      std::optional<Finished> finished;
+      model_->lockstep().step(id_, [&] {
+        if (weights_version_ != model_->weights_version()) restart();
+        skip_if_deserted();
+        if (in_flight_.empty()) launch(true);
+        if (in_flight_.size() == 1) launch_early();
+        if (!in_flight_.empty()) finished = finish();
+      });
+      if (finished) {
+        report(finished->advances, runner_.logits(finished->ticket), finished->has_logits);
+      } else if (ranks_.rank() == 0) {
         std::this_thread::sleep_for(std::chrono::microseconds(500));  // For a mask.
-      } else {
-        finish();
       }
     }
     return std::exchange(progress_, {});
@@ -148,6 +158,13 @@ class Engine::State {
     Sequence* sequence;
     std::int64_t tokens;
     std::int64_t first_output;
+  };
+
+  struct Finished {
+    PassRunner::Ticket ticket;
+    bool has_logits;
+    std::vector<Advance> advances;
+    std::list<Sequence> ended;
   };
 
   LayerRunner::Settings runner_settings(const PassShape& capacity) {
@@ -236,7 +253,7 @@ class Engine::State {
   }
 
   void launch(bool polls) try {
-    polls_ = polls;
+    polls_ = polls && ranks_.size() == 1;  // Ranks cannot abandon a step together.
     if (demand_has_changed_) grow_cache();
     Schedule schedule = scheduler_.next_step(step_size_.rows());
     copy_in_cache(schedule.copies.before);
@@ -287,10 +304,10 @@ class Engine::State {
   }
 
   // Whether it now has all of its own.
-  static bool collect_masks(const Step& step) {
+  [[nodiscard]] bool collect_masks(const Step& step) const {
     bool has_all = true;
     step.for_each([&](Sequence& sequence, const Piece& piece, Place) {
-      sequence.collect_masks();
+      sequence.collect_masks(ranks_);
       has_all &= !sequence.lacks_mask(piece);
     });
     return has_all;
@@ -331,17 +348,19 @@ class Engine::State {
     if (!decoder_.device().is_cuda() || scheduler_.empty()) return;
     try {
       launch(false);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next step meets the same error.
+    } catch (const std::exception&) {
+      if (ranks_.size() > 1) throw;  // Otherwise the next step meets the same error.
     }
   }
 
-  void finish() {
+  Finished finish() {
     if (in_flight_.front().awaits_masks) {  // They have until the logits exist, and no longer.
       runner_.drain();
-      collect_masks(in_flight_.front());
+      static_cast<void>(collect_masks(in_flight_.front()));
       launch_extras(in_flight_.front());
     }
     const PassResults results = runner_.wait(in_flight_.front().ticket);
+    ranks_.require_alive();  // Or the collectives may have been cut short.
     const Step step = std::move(in_flight_.front());
     in_flight_.pop_front();
     ++steps_;
@@ -367,7 +386,7 @@ class Engine::State {
       in_flight_.front().for_each(
           [&](Sequence& sequence, const Piece& piece, Place) { scheduler_.publish(sequence, piece.end()); });
     }
-    report(advances, runner_.logits(step.ticket), step.pass.wants_logits);
+    return {step.ticket, step.pass.wants_logits, std::move(advances), std::move(ended)};
   }
 
   void report(std::vector<Advance>& advances, const ArrivingLogits& logits, bool has_logits) {
@@ -399,6 +418,8 @@ class Engine::State {
 
   std::shared_ptr<const LoadedModel> model_;
   const Decoder& decoder_;
+  const Ranks& ranks_;
+  Lockstep::Id id_ = -1;
   std::shared_ptr<const LoadedModel> draft_model_;
   EngineOptions options_;
   StepSize step_size_;
@@ -421,9 +442,21 @@ class Engine::State {
 };
 
 Engine::Engine(const Model& model, EngineOptions options) {
-  std::shared_ptr<const LoadedModel> draft_model =
+  const std::shared_ptr<const LoadedModel> draft_model =
       options.draft_model ? options.draft_model->loaded_ : nullptr;
-  state_ = std::make_unique<State>(model.loaded_, std::move(draft_model), std::move(options));
+  const Decoder& decoder = model.loaded_->decoder();
+  options = checked_options(std::move(options), decoder.device());
+  if (options.draft_head && !decoder.has_draft_head())
+    refuse("draft_head needs a model that was loaded with its draft head");
+  if (draft_model && decoder.ranks().size() != draft_model->decoder().ranks().size()) {
+    refuse("the draft model has {} ranks, but the model has {}", draft_model->decoder().ranks().size(),
+           decoder.ranks().size());
+  }
+  if (draft_model) draft_model->decoder().ranks().require_alive();
+  const Lockstep::Id id = model.loaded_->lockstep().make_engine(
+      model.loaded_->id(), draft_model ? std::optional(draft_model->id()) : std::nullopt, options,
+      [&] { state_ = std::make_unique<State>(model.loaded_, draft_model, options); });
+  state_->take_id(id);
 }
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

@@ -17,7 +17,7 @@ LayerRunner::LayerRunner(const Decoder& decoder, const Layout& layout, const Set
       layout_(layout),
       settings_(settings),
       stream_(stream),
-      execute_(decoder.device(), stream, settings.numerics),
+      execute_(decoder.device(), stream, settings.numerics, decoder.ranks()),
       graphs_(decoder.device(), stream),
       cache_(layout, decoder.device(), settings.largest_cache),
       arrays_(DType::i32, {array_words(settings.largest_cache.pages)}, decoder.device()),

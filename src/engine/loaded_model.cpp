@@ -3,7 +3,6 @@
 #include <set>
 #include <utility>
 
-#include "core/free_memory.hpp"
 #include "core/gpu.hpp"
 #include "core/refuse.hpp"
 #include "engine/checkpoint_hash.hpp"
@@ -16,14 +15,19 @@
 namespace samebits {
 namespace {
 
-Decoder::Options decoder_options(const LoadOptions& options) {
+Decoder::Options decoder_options(const LoadOptions& options, const Ranks& ranks) {
   Decoder::Options result{.device = options.device,
                           .quantizes = options.quant == Quant::fp8,
                           .cache = options.cache,
                           .draft_head = options.draft_head,
-                          .on_progress = options.on_progress};
+                          .on_progress =
+                              [&ranks, report = options.on_progress](std::size_t done, std::size_t total) {
+                                ranks.require_alive();
+                                if (report) report(done, total);
+                              },
+                          .ranks = &ranks};
   if (options.device.is_cuda() || options.copy_weights == true) return result;
-  result.budget = options.copy_weights == false ? 0 : obtainable_bytes(options.device) / 4 * 3;
+  result.budget = options.copy_weights == false ? 0 : ranks.obtainable_bytes(options.device) / 4 * 3;
   return result;
 }
 
@@ -52,9 +56,39 @@ void require_same_model(Json ours, const std::filesystem::path& folder) {
 }  // namespace
 
 LoadedModel::LoadedModel(ModelConfig config, StoredTensors checkpoint, const LoadOptions& options)
-    : decoder_(std::move(config), std::move(checkpoint), decoder_options(options)), fault_(options.fault) {
+    : lockstep_(options.ranks ? options.ranks : std::make_shared<Lockstep>()),
+      decoder_(std::move(config), std::move(checkpoint), decoder_options(options, lockstep_->ranks())),
+      fault_(options.fault) {
   if (fault_ == PlantedFault::route_order && decoder_.layout().find(kChosenExperts) == nullptr)
     refuse("the planted fault route_order needs a model with experts");
+}
+
+LoadedModel::~LoadedModel() { lockstep_->drop(id_); }
+
+std::shared_ptr<LoadedModel> LoadedModel::load(const std::filesystem::path& folder,
+                                               const LoadOptions& options) {
+  std::shared_ptr<LoadedModel> model;
+  const auto load_share = [&] {
+    require_usable(options.device);
+    ModelConfig config = read_model_config_in(folder);  // Before the weights, whose refusals say less.
+    model = std::make_shared<LoadedModel>(std::move(config), open_checkpoint(folder), options);
+  };
+  if (!options.ranks) {
+    load_share();
+    return model;
+  }
+  const Ranks& ranks = options.ranks->ranks();
+  const Lockstep::Id id = options.ranks->load(folder, options, [&] {
+    ranks.agree_on("configs", [&] {
+      load_share();
+      return model->decoder().config().meaning.dump();
+    });
+    // Hashing reads all of the files, and on one machine they are the same files.
+    if (!ranks.membership().on_one_machine)
+      ranks.agree_on("weights", [&] { return model->weights_sha256(); });
+  });
+  model->id_ = id;
+  return model;
 }
 
 void LoadedModel::require_whole() const {
@@ -75,6 +109,8 @@ std::string LoadedModel::weights_sha256() {
 }
 
 Update LoadedModel::plan(const StoredTensors& tensors) const {
+  if (decoder_.ranks().size() > 1)
+    refuse("the weights of a model on several ranks cannot be updated in place");
   if (!decoder_.keeps_layers())
     refuse(
         "the model's layers are read from its files as they run: an update needs copy_weights, and memory "

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/lockstep.hpp"
 #include "layers/decoder.hpp"
 #include "samebits/model.hpp"
 
@@ -20,7 +21,12 @@ class LoadedModel {
   using Parts = std::function<std::optional<StoredTensors>()>;
 
   LoadedModel(ModelConfig config, StoredTensors checkpoint, const LoadOptions& options);
+  ~LoadedModel();
+  // On all of options.ranks, or on none.
+  static std::shared_ptr<LoadedModel> load(const std::filesystem::path& folder, const LoadOptions& options);
 
+  [[nodiscard]] Lockstep& lockstep() const { return *lockstep_; }
+  [[nodiscard]] Lockstep::Id id() const { return id_; }
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
   [[nodiscard]] PlantedFault fault() const { return fault_; }
   // Rises whenever the weights change, which outdates all that was cached.
@@ -39,6 +45,8 @@ class LoadedModel {
   [[nodiscard]] Update plan(const StoredTensors& tensors) const;
   [[nodiscard]] bool loads_alike(const StoredTensors& other) const;
 
+  std::shared_ptr<Lockstep> lockstep_;
+  Lockstep::Id id_ = -1;
   Decoder decoder_;
   PlantedFault fault_;
   std::uint64_t weights_version_ = 0;

@@ -2,18 +2,11 @@
 
 #include <utility>
 
-#include "core/gpu.hpp"
 #include "engine/loaded_model.hpp"
 #include "models/architecture.hpp"
 
 namespace samebits {
 namespace {
-
-std::shared_ptr<LoadedModel> load(const std::filesystem::path& folder, const LoadOptions& options) {
-  require_usable(options.device);
-  ModelConfig config = read_model_config_in(folder);  // Before the weights, whose refusals say less.
-  return std::make_shared<LoadedModel>(std::move(config), open_checkpoint(folder), options);
-}
 
 // How many layers write to a buffer, and how many columns each does.
 std::pair<std::int64_t, std::int64_t> extent_of(const Layout& layout, std::string_view name) {
@@ -25,7 +18,7 @@ std::pair<std::int64_t, std::int64_t> extent_of(const Layout& layout, std::strin
 }  // namespace
 
 Model::Model(const std::filesystem::path& folder, const LoadOptions& options)
-    : Model(load(folder, options)) {}
+    : Model(LoadedModel::load(folder, options)) {}
 
 Model::Model(std::shared_ptr<LoadedModel> loaded) : loaded_(std::move(loaded)) {}
 

@@ -19,9 +19,10 @@ PagePool::Key root_key(const std::string& salt) {
 
 }  // namespace
 
-Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
-                     bool is_recurrent, const DraftCosts& draft_costs)
+Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, const Ranks& ranks,
+                     const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs)
     : capacity_(capacity),
+      ranks_(ranks),
       page_size_(options.page_size),
       draft_tokens_(options.draft_tokens),
       draft_costs_(options.adapt_drafts ? std::optional(draft_costs) : std::nullopt),
@@ -267,7 +268,7 @@ void Scheduler::publish(Sequence& sequence, std::int64_t end) {
 
 void Scheduler::take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns) {
   Residence& residence = sequence.residence;
-  sequence.collect_masks();
+  sequence.collect_masks(ranks_);
   if (sequence.ready() == residence.model.cached) return;
   const std::int64_t rows = std::max<std::int64_t>(budget.rows - later, 1);
   const std::int64_t outputs = std::max<std::int64_t>(budget.outputs - later, 1);

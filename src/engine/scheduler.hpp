@@ -45,8 +45,8 @@ class Scheduler {
   static constexpr std::int64_t kMostRowsPastSave = kLeastRowsPastSave + kSaveSpacing - 1;
 
   // `capacity` bounds a step's pieces and outputs.
-  Scheduler(const EngineOptions& options, const PassShape& capacity, const StallBound::Costs& costs,
-            bool is_recurrent, const DraftCosts& draft_costs);
+  Scheduler(const EngineOptions& options, const PassShape& capacity, const Ranks& ranks,
+            const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] std::size_t size() const { return by_id_.size(); }
@@ -117,6 +117,7 @@ class Scheduler {
   void take_turn(Sequence& sequence, std::int64_t later, Budget& budget, std::vector<Turn>& turns);
 
   PassShape capacity_;
+  const Ranks& ranks_;
   std::int64_t page_size_;
   std::int64_t draft_tokens_;
   std::optional<DraftCosts> draft_costs_;  // If it adapts the drafts.

@@ -67,9 +67,12 @@ std::int64_t Sequence::unmasked() const {
   return request_.masks ? prompt_length_ - 1 + std::ssize(completion_.tokens) + std::ssize(masks_) : longest_;
 }
 
-void Sequence::collect_masks() {
+void Sequence::collect_masks(const Ranks& ranks) {
   if (!request_.masks) return;
-  for (TokenMasks::Mask& mask : request_.masks->take()) {
+  std::vector<TokenMasks::Mask> arrived = request_.masks->take();
+  arrived.resize(ranks.of_first(arrived.size()));
+  for (TokenMasks::Mask& mask : arrived) {
+    ranks.take_from_first(mask);
     masks_.push_back(std::move(mask));
     is_late_ = false;
   }

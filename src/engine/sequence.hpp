@@ -12,6 +12,7 @@
 #include "engine/pass.hpp"
 #include "engine/sha256.hpp"
 #include "engine/token_edits.hpp"
+#include "runtime/ranks.hpp"
 #include "samebits/engine.hpp"
 
 namespace samebits {
@@ -92,7 +93,7 @@ class Sequence {
 
   // A mask is needed only once the logits exist, so a step may take a row whose mask is still to come. If it
   // has not come by then, that row is taken back like a wrong draft, and waits for it.
-  void collect_masks();
+  void collect_masks(const Ranks& ranks);
   // How far its next piece may reach.
   [[nodiscard]] std::int64_t ready() const { return std::min(known(), unmasked() + (is_late_ ? 0 : 1)); }
   [[nodiscard]] bool lacks_mask(const Piece& piece) const { return piece.end() > unmasked(); }

@@ -26,9 +26,10 @@ std::int64_t outputs_that_fit(const ModelSizes& sizes, Device device) {
 
 }  // namespace
 
-StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, Device device, bool has_hooks)
-    : device_(device) {
-  const std::int64_t outputs = outputs_that_fit(sizes, device);
+StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, Device device, const Ranks& ranks,
+                   bool has_hooks)
+    : device_(device), ranks_(ranks) {
+  const std::int64_t outputs = ranks.least(outputs_that_fit(sizes, device));
   const std::int64_t usual_streams = device.is_cuda() ? outputs : kCpuStreams;
   const std::int64_t streams = options.max_streams > 0 ? options.max_streams : usual_streams;
   const std::int64_t usual_chunk = device.is_cuda() && !has_hooks ? kLargestChunk : kFirstChunk;
@@ -41,9 +42,9 @@ StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, Device
 void StepSize::note_step(std::int64_t rows, std::size_t bytes, bool is_alone) {
   if (rows_ == capacity_.rows || 2 * rows <= rows_) return;
   const std::size_t budget =
-      std::min(is_alone ? kBytesAlone : kBytesInBatch, bytes + obtainable_bytes(device_) / 2);
+      std::min(is_alone ? kBytesAlone : kBytesInBatch, bytes + ranks_.obtainable_bytes(device_) / 2);
   const auto fitting = static_cast<std::int64_t>(std::bit_floor(budget * rows / bytes));
-  rows_ = std::clamp(fitting, rows_, capacity_.rows);
+  rows_ = std::clamp(ranks_.least(fitting), rows_, capacity_.rows);
 }
 
 }  // namespace samebits

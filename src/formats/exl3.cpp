@@ -192,8 +192,6 @@ ExpertProducts Exl3Format::place_experts(const Placer& placer, const StoredExper
       bytes += part.bytes();
       return part.memory() != nullptr ? *part.memory() : on_host.emplace_back(part.read()).view();
     };
-    if (matrix.codebook != stored.pieces.front()[0].codebook)
-      refuse("{} has another codebook than the experts before it", matrix.spec.module);
     return Exl3Layer{.trellis = in_memory("trellis"),
                      .suh = in_memory("suh"),
                      .svh = in_memory("svh"),

@@ -74,8 +74,8 @@ struct Product {
   std::optional<TensorView> plain_matrix;  // Its weight, if other ops can take that: one 16-bit matrix.
 };
 
-// Placed experts, which run `route` first. They read the plain form of their input.
-using ExpertProducts = std::function<void(OpRunner& execute, const Route& route, const MoeTokens& tokens)>;
+// Placed experts, which run `route` first unless it is null. They read the plain form of their input.
+using ExpertProducts = std::function<void(OpRunner& execute, const Route* route, const MoeTokens& tokens)>;
 
 class Format {
  public:
@@ -123,7 +123,7 @@ class Format {
 // Runs a mixture-of-experts op that has all but its tokens.
 template <class Op>
 ExpertProducts expert_products(Op prepared) {
-  return [prepared](OpRunner& execute, const Route& route, const MoeTokens& tokens) {
+  return [prepared](OpRunner& execute, const Route* route, const MoeTokens& tokens) {
     // How many are taken at once. Each further part of a pass reads every expert again, while the workspace
     // grows with a part.
     constexpr std::int64_t kManyTokens = 8192;
@@ -135,11 +135,10 @@ ExpertProducts expert_products(Op prepared) {
     if (tokens.x.shape[0] > kFewTokens && plan(op).workspace_bytes > kRoomyWorkspace)
       op.tokens.capacity = kFewTokens;
     if constexpr (std::is_constructible_v<AnyMoe, Op>) {
-      execute(RoutedExperts{route, op});
-    } else {
-      execute(route);
-      execute(op);
+      if (route != nullptr) return execute(RoutedExperts{*route, op});
     }
+    if (route != nullptr) execute(*route);
+    execute(op);
   };
 }
 

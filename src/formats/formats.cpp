@@ -76,9 +76,12 @@ StoredExperts Formats::read_experts(CheckpointReader& checkpoint, const std::str
                                     const ProjectionNames& projections) const {
   StoredExperts stored{.module = module};
   const auto require_shared_format = [&](const StoredMatrix& matrix, const StoredMatrix& earlier) {
-    if (&placed(matrix) == &placed(earlier)) return;
-    refuse("{} is {}, but the experts before it are {}: a layer's experts must share a format",
-           matrix.spec.module, matrix.format->name(), earlier.format->name());
+    if (&placed(matrix) != &placed(earlier)) {
+      refuse("{} is {}, but the experts before it are {}: a layer's experts must share a format",
+             matrix.spec.module, matrix.format->name(), earlier.format->name());
+    }
+    if (matrix.codebook != earlier.codebook)
+      refuse("{} has another codebook than the experts before it", matrix.spec.module);
   };
 
   const MatrixSpec gate_up{module + ".gate_up_proj", 2 * sizes.intermediate, sizes.hidden, false,

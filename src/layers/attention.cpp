@@ -27,27 +27,39 @@ class Attention final : public Sublayer {
   Attention(const Scope& module, const AttentionConfig& config) : config_(config) {
     const WeightLoader& weights = module.weights;
     Layout::Scratch scratch(module.layout());
-    std::vector<WeightLoader::Module> inputs{{module.name("q_proj"), k_column(), config.qkv_bias},
-                                             {module.name("k_proj"), kv_size(), config.qkv_bias},
-                                             {module.name("v_proj"), kv_size(), config.qkv_bias}};
+    // A rank holds whole KV heads, with their query heads.
+    const Shares kv_heads =
+        weights.ranks.shares(config.kv_heads, ceil_div(WeightLoader::kBlock, config.head_size));
+    const Shares heads = kv_heads * (config.heads / config.kv_heads);
+    config_.kv_heads = kv_heads.held().count;
+    config_.heads = heads.held().count;
+    const auto projection = [&](const char* name, const Shares& columns) {
+      return WeightLoader::Module{.name = module.name(name),
+                                  .outputs = columns.total(),
+                                  .has_bias = config.qkv_bias,
+                                  .only = {columns.held()}};
+    };
+    std::vector inputs{projection("q_proj", heads * (k_column() / config_.heads)),
+                       projection("k_proj", kv_heads * config.head_size),
+                       projection("v_proj", kv_heads * config.head_size)};
     if (config.indexer) {
       inputs.push_back(Indexer::projection(module / "indexer"));
       indexer_.emplace(module / "indexer", *config.indexer, scratch);
     }
-    in_ = weights.linear(inputs, module.sizes.hidden);
+    in_ = weights.local(inputs, module.sizes.hidden);
     if (config.qk_norm) {
       q_norm_ = weights.vector(module.name("q_norm.weight"), {config.head_size}, config.qk_norm->adds_one);
       k_norm_ = weights.vector(module.name("k_norm.weight"), {config.head_size}, config.qk_norm->adds_one);
     }
     out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden, config.out_bias}},
-                          config.heads * config.head_size);
+                          heads * config.head_size);
     // Old checkpoints store these, though they follow from the config.
     weights.ignore(module.name("rotary_emb.inv_freq"));
 
-    keys_ = {module, "keys", config.kv_heads, config.head_size};
-    values_ = {module, "values", config.kv_heads, config.head_size};
+    keys_ = {module, "keys", config_.kv_heads, config.head_size};
+    values_ = {module, "values", config_.kv_heads, config.head_size};
     rope_table_ = declare_rope_table(module.layout(), config.rope);
-    module.layout().work(module.prefix, work_of(config));
+    module.layout().work(module.prefix, work_of(config_));
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     attended_ = scratch.take(weights.dtype(), config.heads * config.head_size);
   }
@@ -63,7 +75,7 @@ class Attention final : public Sublayer {
     const std::int64_t size = config_.head_size;
     const TensorView q_and_gate = heads_of(projected, 0, config_.heads, k_column() / config_.heads);
     const TensorView q = q_and_gate.slice(2, 0, size);
-    const TensorView heads = heads_of(attended, 0, config_.heads, size);
+    const TensorView heads = heads_of(attended, out_.inputs.held().first, config_.heads, size);
     const auto gate = config_.gated ? std::optional(q_and_gate.slice(2, size, size)) : std::nullopt;
 
     in_.multiply(pass.execute, x, projected);
@@ -102,7 +114,7 @@ class Attention final : public Sublayer {
       return out_.apply(pass, attended, out);
     }
 
-    const Input input = pass.input(attended, out_.reads());
+    const Input input = out_.to_produce(pass, attended);
     for (const RequestGroup& group : batch.groups) {
       const auto own = [&](const TensorView& rows) { return rows.slice(0, group.first_row, group.rows); };
       FusedAttention op{.attention = {.q = own(q),
@@ -122,7 +134,7 @@ class Attention final : public Sublayer {
       }
       produce(pass.execute, op, input.rows(group.first_row, group.rows));
     }
-    out_.multiply(pass.execute, input, out);
+    out_.apply_produced(pass, attended, out);
   }
 
  private:
@@ -131,8 +143,8 @@ class Attention final : public Sublayer {
   }
   [[nodiscard]] std::int64_t kv_size() const { return config_.kv_heads * config_.head_size; }
 
-  AttentionConfig config_;
-  Linear in_;  // Queries with their gates, keys, values, and the indexer's.
+  AttentionConfig config_;  // With the heads that this rank holds.
+  Linear in_;               // Queries with their gates, keys, values, and the indexer's.
   std::optional<TensorView> q_norm_;
   std::optional<TensorView> k_norm_;
   std::optional<Indexer> indexer_;

@@ -41,7 +41,8 @@ void embed_into_residual(const Forward& pass, const TensorView& table) {
 }
 
 Decoder::Decoder(ModelConfig config, StoredTensors checkpoint, const Options& options)
-    : config_(std::move(config)),
+    : ranks_(*options.ranks),
+      config_(std::move(config)),
       checkpoint_(std::move(checkpoint)),
       root_(find_root(config_, checkpoint_)),
       embeddings_(find_embeddings(config_, checkpoint_, root_)),
@@ -61,7 +62,8 @@ void Decoder::load(const Options& options) {
     if (options.on_progress) options.on_progress(reader.taken_bytes(), total_bytes);
   };
   Writer writer(device());
-  const WeightLoader weights{reader, formats_, {storage_, writer, slots_, report}, layout_, formats_used_};
+  const WeightLoader weights{reader,  formats_,      {storage_, writer, slots_, report},
+                             layout_, formats_used_, ranks_};
 
   // A trainer may have loaded another class than the one that saved the checkpoint.
   for (const std::string& other : possible_roots(config_)) slots_.add_prefix_alias(other, root_);
@@ -103,10 +105,14 @@ void Decoder::load_embeddings_and_head(const WeightLoader& weights) {
   const bool is_copy = config_.tied_head && weights.checkpoint.holds(head_name) &&
                        same_values(checkpoint_.at(table_name), checkpoint_.at(head_name), dtype());
   if (is_copy) weights.checkpoint.skip(head_name);
-  if (!config_.tied_head || weights.holds(names.head)) {
-    head_ = weights.linear({{.name = names.head, .outputs = sizes().vocabulary, .as_stored = true}},
-                           sizes().hidden);
-    return;
+  const auto head_from = [this](const WeightLoader& loader, const std::string& module) {
+    head_ =
+        loader.linear({{.name = module, .outputs = sizes().vocabulary, .as_stored = true}}, sizes().hidden);
+  };
+  if (!config_.tied_head || weights.holds(names.head)) return head_from(weights, names.head);
+  if (ranks_.size() > 1) {  // A rank's share of the table is placed once more.
+    CheckpointReader again(checkpoint_);
+    return head_from({again, formats_, weights.placer, layout_, formats_used_, ranks_}, embeddings_);
   }
   layout_.work(names.head, {.per_pass = Work::reading(table_.span_bytes())});
   for (const std::string& name : {head_name, root_ + names.embeddings + ".weight"})
@@ -128,7 +134,8 @@ void Decoder::load_draft_head(const WeightLoader& shared, bool is_wanted) {
   if (is_wanted) {
     if (modules.empty()) refuse("the checkpoint has no draft head (MTP)");
     std::set<std::string_view> formats_used;  // They are no part of what the model computes.
-    const WeightLoader weights{shared.checkpoint, formats_, shared.placer, draft_layout_, formats_used};
+    const WeightLoader weights{shared.checkpoint, formats_,     shared.placer,
+                               draft_layout_,     formats_used, ranks_};
     draft_head_ =
         blueprint.draft_head({weights, sizes(), modules.front() + blueprint.names.first_draft_head});
     draft_layout_.work("layers", logits_work_ + Work{.per_pass = Work::kLayerSeconds});
@@ -148,7 +155,8 @@ Decoder::LoadedLayer Decoder::load_layer(const WeightLoader& shared, std::int64_
                              formats_,
                              {storage, placer.writer, placer.slots, placer.after_write},
                              shared.layout,
-                             shared.formats_used};
+                             shared.formats_used,
+                             ranks_};
   Layer layer = config_.blueprint.layer({weights, sizes(), layer_module(index)}, index);
   return {std::move(storage), std::move(layer)};
 }
@@ -161,7 +169,7 @@ Decoder::LoadedLayer Decoder::load_layer_again(std::int64_t index) const {
   Slots slots;
   Layout layout = layout_;
   std::set<std::string_view> formats_used;
-  return load_layer({reader, formats_, {unused, writer, slots}, layout, formats_used}, index);
+  return load_layer({reader, formats_, {unused, writer, slots}, layout, formats_used, ranks_}, index);
 }
 
 void Decoder::look_up(const TensorView& contexts, const TensorView& looked_up) const {

@@ -24,6 +24,7 @@ class Decoder {
     // If the weights take more bytes, each layer is read again for each pass. That is for the CPU only.
     std::size_t budget = SIZE_MAX;
     std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
+    const Ranks* ranks = &Ranks::alone();  // They must outlive it.
   };
 
   Decoder(ModelConfig config, StoredTensors checkpoint, const Options& options);
@@ -34,6 +35,7 @@ class Decoder {
   [[nodiscard]] const ModelConfig& config() const { return config_; }
   [[nodiscard]] const ModelSizes& sizes() const { return config_.blueprint.sizes; }
   [[nodiscard]] Device device() const { return storage_.device(); }
+  [[nodiscard]] const Ranks& ranks() const { return ranks_; }
   // Of the activations between ops, and of the cache.
   [[nodiscard]] DType dtype() const { return formats_.dense().dtype(); }
   [[nodiscard]] const Layout& layout() const { return layout_; }
@@ -74,6 +76,7 @@ class Decoder {
   [[nodiscard]] LoadedLayer load_layer(const WeightLoader& shared, std::int64_t index) const;
   [[nodiscard]] LoadedLayer load_layer_again(std::int64_t index) const;
 
+  const Ranks& ranks_;
   ModelConfig config_;
   StoredTensors checkpoint_;
   std::string root_;        // What the names of the embeddings and the layers start with.

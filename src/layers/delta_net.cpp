@@ -9,31 +9,48 @@ class DeltaNet final : public Sublayer {
  public:
   DeltaNet(const Scope& module, const DeltaNetConfig& config) : config_(config) {
     const WeightLoader& weights = module.weights;
-    const std::int64_t heads = config.value_heads;
-    in_ = weights.linear({{module.name("in_proj_qkv"), channels()},
-                          {module.name("in_proj_z"), value_size()},
-                          {.name = module.name("in_proj_b"), .outputs = heads, .as_stored = true},
-                          {.name = module.name("in_proj_a"), .outputs = heads, .as_stored = true}},
-                         module.sizes.hidden);
-    conv_ = weights.vector(module.name("conv1d.weight"), {channels(), 1, kConvTaps})
+    // A rank holds whole key heads, with their value heads.
+    const Shares key_heads = weights.ranks.shares(config.key_heads);
+    const Shares value_heads = key_heads * (config.value_heads / config.key_heads);
+    const Shares keys = key_heads * kDeltaHeadSize;
+    const Shares values = value_heads * kDeltaHeadSize;
+    const std::int64_t all_channels = channels();
+    std::vector<Share> runs{{0, all_channels}};
+    if (keys.is_divided()) {
+      runs = {keys.held(),
+              {keys.total() + keys.held().first, keys.held().count},
+              {2 * keys.total() + values.held().first, values.held().count}};
+    }
+    value_heads_ = value_heads.held();
+    config_.key_heads = key_heads.held().count;
+    config_.value_heads = value_heads_.count;
+    const std::int64_t heads = config_.value_heads;
+
+    in_ =
+        weights.local({{.name = module.name("in_proj_qkv"), .outputs = all_channels, .only = runs},
+                       {.name = module.name("in_proj_z"), .outputs = values.total(), .only = {values.held()}},
+                       {.name = module.name("in_proj_b"), .outputs = config.value_heads, .as_stored = true},
+                       {.name = module.name("in_proj_a"), .outputs = config.value_heads, .as_stored = true}},
+                      module.sizes.hidden);
+    conv_ = weights.vector_of(module.name("conv1d.weight"), {all_channels, 1, kConvTaps}, runs)
                 .reshape({channels(), kConvTaps});
-    a_log_ = weights.vector(module.name("A_log"), {heads});
-    dt_bias_ = weights.vector(module.name("dt_bias"), {heads});
+    a_log_ = weights.vector_of(module.name("A_log"), {config.value_heads}, {value_heads_});
+    dt_bias_ = weights.vector_of(module.name("dt_bias"), {config.value_heads}, {value_heads_});
     norm_ = weights.vector(module.name("norm.weight"), {kDeltaHeadSize});
-    out_ = weights.linear({{module.name("out_proj"), module.sizes.hidden}}, value_size());
+    out_ = weights.linear({{module.name("out_proj"), module.sizes.hidden}}, values);
 
     matrices_ = module.layout().cache(module.name("matrices"), DType::f32, [heads](const CacheShape& cache) {
       return delta_matrices_shape(cache.states, heads);
     });
-    history_ =
-        module.layout().cache(module.name("history"), weights.dtype(), [config](const CacheShape& cache) {
-          return delta_history_shape(cache.states, config.key_heads, config.value_heads, cache.max_drafts);
+    history_ = module.layout().cache(
+        module.name("history"), weights.dtype(), [own = config_](const CacheShape& cache) {
+          return delta_history_shape(cache.states, own.key_heads, own.value_heads, cache.max_drafts);
         });
     module.layout().work(module.prefix,
                          {static_cast<double>(value_size() * kDeltaHeadSize) / Work::kRecurrenceRate});
     Layout::Scratch scratch(module.layout());
     projected_ = scratch.take(weights.dtype(), in_.outputs());
-    mixed_ = scratch.take(weights.dtype(), value_size());
+    mixed_ = scratch.take(weights.dtype(), values.total());
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
@@ -41,13 +58,12 @@ class DeltaNet final : public Sublayer {
   void run(const Forward& pass, const Input& x, const TensorView& out) const override {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
-    const std::int64_t heads = config_.value_heads;
-    const std::int64_t b_column = channels() + value_size();
+    const TensorView b_and_a = columns_from(projected, channels() + value_size());  // Of all heads.
     in_.multiply(pass.execute, x, projected);
     const GatedDeltaNet mix{.qkv = projected.slice(1, 0, channels()),
                             .z = projected.slice(1, channels(), value_size()),
-                            .a = projected.slice(1, b_column + heads, heads),
-                            .b = projected.slice(1, b_column, heads),
+                            .a = value_heads_.columns_of(columns_from(b_and_a, b_and_a.shape[1] / 2)),
+                            .b = value_heads_.columns_of(b_and_a),
                             .conv_weight = conv_,
                             .a_log = a_log_,
                             .dt_bias = dt_bias_,
@@ -71,7 +87,8 @@ class DeltaNet final : public Sublayer {
   }
   [[nodiscard]] std::int64_t value_size() const { return config_.value_heads * kDeltaHeadSize; }
 
-  DeltaNetConfig config_;
+  DeltaNetConfig config_;  // With the heads that this rank holds.
+  Share value_heads_;
   Linear in_;
   TensorView conv_;
   TensorView a_log_;

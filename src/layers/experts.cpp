@@ -24,7 +24,7 @@ class Experts final : public Sublayer {
       if (config.gates_shared)
         gates.push_back({.name = module.name("shared_expert_gate"), .outputs = 1, .as_stored = true});
     }
-    router_ = module.weights.linear(gates, hidden);
+    router_ = module.weights.local(gates, hidden);
     if (config.hashes) {
       table_ = module.weights.indices(module.name("gate.tid2eid"),
                                       {module.sizes.vocabulary, config.experts_per_token}, config.experts);
@@ -32,15 +32,17 @@ class Experts final : public Sublayer {
       bias_ = module.weights.in_f32(module.name(config.biased->bias), {config.experts});
     }
     const std::size_t bytes_before = module.weights.placer.storage.bytes();
-    routed_ = module.weights.experts(module.name("experts"), {config.experts, hidden, config.intermediate},
-                                     config.names, config.headroom);
+    const ExpertSizes sizes{config.experts, hidden, config.intermediate};
+    const Ranks& ranks = module.weights.ranks;
+    routed_ = {module.weights.experts(module.name("experts"), sizes, config.names, config.headroom), ranks,
+               sizes, config.experts_per_token, scratch};
     logits_ = scratch.take(DType::f32, router_.outputs());
     weights_ = scratch.take(DType::f32, config.experts_per_token);
     ids_ = module.layout().columns(kChosenExperts, module.prefix, DType::i32, config.experts_per_token);
     module.layout().work(
         module.name("experts"),
         {.per_row = static_cast<double>(3 * config.experts_per_token * hidden * config.intermediate) /
-                    Work::kExpertsRate,
+                    Work::kExpertsRate / ranks.size(),
          .all_experts = Work::reading(module.weights.placer.storage.bytes() - bytes_before),
          .expert_share =
              static_cast<double>(config.experts_per_token) / static_cast<double>(config.experts)});
@@ -76,7 +78,7 @@ class Experts final : public Sublayer {
                       .top_groups = router.top_groups,
                       .hash = table_ ? std::optional(RouteHash{*table_, pass.batch.ids}) : std::nullopt};
     pass.execute.notify(&Hook::before_experts, route, tokens);
-    routed_(pass.execute, route, tokens);
+    routed_.run(pass, route, tokens);
   }
 
  private:
@@ -85,7 +87,7 @@ class Experts final : public Sublayer {
   std::optional<TensorView> bias_;
   std::optional<TensorView> table_;
   std::unique_ptr<Sublayer> shared_;
-  ExpertProducts routed_;
+  DealtExperts routed_;
   ScratchHandle logits_;
   ScratchHandle weights_;
   ScratchHandle shared_out_;

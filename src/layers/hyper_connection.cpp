@@ -17,7 +17,7 @@ class HyperConnection final : public Connection {
     const WeightLoader& weights = module.weights;
     const std::int64_t width = kHyperStreams * hidden_;
     const auto linear = [&](const char* name, std::int64_t outputs, std::int64_t inputs) {
-      return weights.linear({{.name = module.name(name), .outputs = outputs, .as_stored = true}}, inputs);
+      return weights.local({{.name = module.name(name), .outputs = outputs, .as_stored = true}}, inputs);
     };
     norm_ = weights.vector(module.name("hc_norm.weight"), {width}, true).reshape({kHyperStreams, hidden_});
     down_ = linear("input_mix_weight_down", config.rank, width);

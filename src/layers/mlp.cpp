@@ -6,13 +6,20 @@ namespace {
 class Mlp final : public Sublayer {
  public:
   Mlp(const Scope& module, const MlpConfig& config, Layout::Scratch& scratch)
-      : gate_up_(module.weights.linear({{module.name(config.names[0]), config.intermediate, config.has_bias},
-                                        {module.name(config.names[1]), config.intermediate, config.has_bias}},
-                                       module.sizes.hidden)),
-        down_(module.weights.linear({{module.name(config.names[2]), module.sizes.hidden, config.has_bias}},
-                                    config.intermediate)),
-        projected_(scratch.take(module.weights.dtype(), gate_up_.outputs())),
-        activation_(config.activation) {}
+      : activation_(config.activation) {
+    const WeightLoader& weights = module.weights;
+    const Shares columns = weights.ranks.shares(config.intermediate, WeightLoader::kBlock);
+    const auto projection = [&](std::string_view name) {
+      return WeightLoader::Module{.name = module.name(name),
+                                  .outputs = config.intermediate,
+                                  .has_bias = config.has_bias,
+                                  .only = {columns.held()}};
+    };
+    gate_up_ = weights.local({projection(config.names[0]), projection(config.names[1])}, module.sizes.hidden);
+    down_ = weights.linear({{module.name(config.names[2]), module.sizes.hidden, config.has_bias}}, columns);
+    projected_ = scratch.take(weights.dtype(), gate_up_.outputs());
+    if (columns.is_divided()) activated_ = scratch.take(weights.dtype(), config.intermediate);
+  }
 
   [[nodiscard]] InputForms reads() const override { return gate_up_.reads(); }
 
@@ -23,13 +30,14 @@ class Mlp final : public Sublayer {
     gate_up_.multiply(pass.execute, x, projected);
     down_.apply_after(pass,
                       SwiGlu{.gate = gate, .up = projected.slice(1, width, width), .activation = activation_},
-                      gate, out);
+                      activated_ ? pass[*activated_] : gate, out);
   }
 
  private:
   Linear gate_up_;
   Linear down_;
   ScratchHandle projected_;
+  std::optional<ScratchHandle> activated_;  // Otherwise the activation takes the place of the gate.
   Activation activation_;
 };
 

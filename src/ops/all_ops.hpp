@@ -95,6 +95,7 @@
   X(FusedAttention, fused_attention) \
   X(PoolBlocks, pool_blocks) \
   X(KeepRecent, keep_recent) \
+  X(DealRoutes, deal_routes) \
   X(KeyNorm, key_norm) \
   X(WindowAttention, window_attention) \
   X(ChannelDeltaNet, channel_delta_net) \

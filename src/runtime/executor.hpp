@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/op_runner.hpp"
+#include "runtime/ranks.hpp"
 #include "samebits/moe.hpp"
 #include "samebits/router.hpp"
 #include "samebits/tensor.hpp"
@@ -37,8 +38,10 @@ class Executor final : public OpRunner {
  public:
   using Variants = std::set<std::pair<std::string_view, std::string_view>>;  // Op and variant.
 
-  Executor(Device device, Stream stream, int numerics)
-      : device_(device), stream_(stream), numerics_(numerics) {}
+  static constexpr std::int64_t kPadding = 8;  // As MoeCombine needs.
+
+  Executor(Device device, Stream stream, int numerics, const Ranks& ranks = Ranks::alone())
+      : device_(device), stream_(stream), numerics_(numerics), ranks_(ranks) {}
 
   void add(std::unique_ptr<Hook> hook) { hooks_.push_back(std::move(hook)); }
   // Calls one of Hook's members on each, such as &Hook::after_layer.
@@ -52,20 +55,34 @@ class Executor final : public OpRunner {
     samebits::copy(source, target, stream_);
   }
 
+  // Fills in the other ranks' columns of a matrix.
+  void gather(const Shares& columns, const TensorView& matrix);
+  // This rank's columns of every rank's matrix, rank under rank, and any values up to a multiple of kPadding.
+  // They last until the next of these two calls.
+  TensorView exchange(const Shares& columns, const TensorView& matrix);
+
   [[nodiscard]] const Variants& variants() const { return variants_; }
   // The workspace moves whenever this changes.
-  [[nodiscard]] std::size_t workspace_bytes() const { return reserved_; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes + staging_.bytes; }
 
  private:
+  struct Room {
+    Tensor memory;
+    std::size_t bytes = 0;
+  };
+
   void execute(const AnyOp& any) override;
-  void reserve(std::size_t bytes);
+  void reserve(Room& room, std::size_t bytes) const;
+  // [parts * rows, widest share]
+  TensorView stage(std::int64_t parts, const Shares& columns, const TensorView& matrix);
 
   Device device_;
   Stream stream_;
   int numerics_;
+  const Ranks& ranks_;
   std::vector<std::unique_ptr<Hook>> hooks_;
-  Tensor workspace_;
-  std::size_t reserved_ = 0;
+  Room workspace_;
+  Room staging_;  // For what the ranks send each other.
   Variants variants_;
 };
 

@@ -1,55 +1,119 @@
 #include "runtime/weight_loader.hpp"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/check.hpp"
 
 namespace samebits {
+namespace {
 
-Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inputs) const {
-  const std::size_t bytes_before = placer.storage.bytes();
-  Linear layer;
-  std::vector<StoredMatrix> neighbours;
-  const Format* their_format = nullptr;
-  const auto place_neighbours = [&] {
-    if (their_format == nullptr) return;
-    formats_used.insert(their_format->name());
-    for (Product& product : their_format->place(placer, neighbours))
-      layer.products.push_back(std::move(product));
-    neighbours.clear();
-  };
-  for (const Module& module : modules) {
+// A matrix, and the format that it is to be placed in.
+struct Part {
+  StoredMatrix matrix;
+  const Format* format;
+
+  void keep(Share outputs) {
+    if (outputs.count < matrix.spec.outputs)
+      matrix = matrix.format->shard(matrix, outputs.first, outputs.count);
+  }
+};
+
+std::vector<Part> read_parts(const WeightLoader& loader, const std::vector<WeightLoader::Module>& modules,
+                             std::int64_t inputs) {
+  std::vector<Part> parts;
+  for (const WeightLoader::Module& module : modules) {
     const MatrixSpec spec{module.name, module.outputs, inputs, module.has_bias, 0, module.is_bare};
-    std::vector<StoredMatrix> pieces = formats.read_shards(checkpoint, spec, module.shards);
-    const Format* format = module.as_stored ? pieces.front().format : &formats.placed(pieces.front());
-    if (format != their_format) place_neighbours();
-    their_format = format;
-    std::ranges::move(pieces, std::back_inserter(neighbours));
+    std::vector<StoredMatrix> pieces = loader.formats.read_shards(loader.checkpoint, spec, module.shards);
+    const Format* format = module.as_stored ? pieces.front().format : &loader.formats.placed(pieces.front());
+    loader.formats_used.insert(format->name());
+    for (const StoredMatrix& piece : pieces) {
+      if (module.only.empty()) parts.push_back({piece, format});
+      for (const Share& run : module.only) parts.emplace_back(Part{piece, format}).keep(run);
+    }
     if (pieces.size() == 1) continue;
-    placer.slots.add(spec.weight_name(), [](Update& /*update*/, const std::string& name) {
+    loader.placer.slots.add(spec.weight_name(), [](Update& /*update*/, const std::string& name) {
       refuse("tensor {} has blocks of scales for each of its shards, and cannot be replaced in place", name);
     });
   }
-  place_neighbours();
-  if (layer.reads().quantized) layout.reserve_quantized(inputs);
+  return parts;
+}
+
+// Keeps this rank's blocks, of all that lie side by side.
+Shares divide(std::vector<Part>& parts, const Ranks& ranks) {
+  std::vector<std::int64_t> edges{0};
+  for (const Part& part : parts) {
+    const std::int64_t end = edges.back() + part.matrix.spec.outputs;
+    while (edges.back() < end) edges.push_back(std::min(edges.back() + WeightLoader::kBlock, end));
+  }
+  Shares columns =
+      ranks.shares(std::ssize(edges) - 1).mapped([&](std::int64_t block) { return edges[block]; });
+
+  std::vector<Part> held;
+  std::int64_t end = 0;
+  for (Part& part : parts) {
+    const std::int64_t start = std::exchange(end, end + part.matrix.spec.outputs);
+    const std::int64_t first = std::max(start, columns.held().first);
+    const std::int64_t count = std::min(end, columns.held().end()) - first;
+    if (count > 0) held.emplace_back(std::move(part)).keep({first - start, count});
+  }
+  parts = std::move(held);
+  return columns;
+}
+
+Linear load_linear(const WeightLoader& loader, const std::vector<WeightLoader::Module>& modules,
+                   std::int64_t inputs, const Ranks& ranks) {
+  const std::size_t bytes_before = loader.placer.storage.bytes();
+  std::vector<Part> parts = read_parts(loader, modules, inputs);
+  Linear layer{.columns = divide(parts, ranks)};
+  std::vector<StoredMatrix> neighbours;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    neighbours.push_back(std::move(parts[i].matrix));
+    if (i + 1 < parts.size() && parts[i + 1].format == parts[i].format) continue;
+    std::ranges::move(parts[i].format->place(loader.placer, neighbours), std::back_inserter(layer.products));
+    neighbours.clear();
+  }
+  if (layer.reads().quantized) loader.layout.reserve_quantized(inputs);
   const double rate = layer.reads().quantized ? Work::kFp8Rate : Work::kSixteenBitRate;
-  layout.work(modules.front().name, {.per_row = static_cast<double>(layer.outputs() * inputs) / rate,
-                                     .per_pass = Work::reading(placer.storage.bytes() - bytes_before)});
+  loader.layout.work(modules.front().name,
+                     {.per_row = static_cast<double>(layer.columns.held().count * inputs) / rate,
+                      .per_pass = Work::reading(loader.placer.storage.bytes() - bytes_before)});
   return layer;
+}
+
+}  // namespace
+
+Linear WeightLoader::linear(const std::vector<Module>& modules, std::int64_t inputs) const {
+  return load_linear(*this, modules, inputs, ranks);
+}
+
+Linear WeightLoader::linear(const std::vector<Module>& modules, const Shares& inputs) const {
+  Linear layer = linear(modules, inputs.total());
+  layer.inputs = inputs;
+  return layer;
+}
+
+Linear WeightLoader::local(const std::vector<Module>& modules, std::int64_t inputs) const {
+  return load_linear(*this, modules, inputs, Ranks::alone());
 }
 
 Linear WeightLoader::table(const std::string& module, std::int64_t rows, std::int64_t columns) const {
   const StoredMatrix stored = formats.dense().read(checkpoint, {module, rows, columns});
-  return {formats.dense().place(placer, {&stored, 1})};
+  return {formats.dense().place(placer, {&stored, 1}), Shares(rows)};
 }
 
-ExpertProducts WeightLoader::experts(const std::string& module, const ExpertSizes& sizes,
-                                     const ProjectionNames& projections, int headroom) const {
+// Every rank checks every expert's tensors, so that all refuse alike. Only its own are read.
+DealtExperts::Held WeightLoader::experts(const std::string& module, const ExpertSizes& sizes,
+                                         const ProjectionNames& projections, int headroom) const {
   StoredExperts stored = formats.read_experts(checkpoint, module, sizes, 0, sizes.experts, projections);
+  const Share held = (ranks.shares(sizes.experts) * stored.pieces_per_expert).held();
+  stored.pieces.resize(held.end());
+  stored.pieces.erase(stored.pieces.begin(), stored.pieces.begin() + held.first);
   stored.headroom = headroom;
   const Format& format = formats.placed(stored.pieces.front()[0]);
   formats_used.insert(format.name());
-  return format.place_experts(placer, stored);
+  return {format.place_experts(placer, stored), stored.pieces_per_expert};
 }
 
 TensorView WeightLoader::vector(const std::string& name, const Dims& shape, bool adds_one) const {
@@ -57,6 +121,23 @@ TensorView WeightLoader::vector(const std::string& name, const Dims& shape, bool
   const DType kept = formats.dense().vector_dtype(stored.dtype());
   const TensorView placed = placer.storage.packed(adds_one ? DType::f32 : kept, {shape.product()});
   placer.place_vector(name, stored, kept, placed, adds_one);
+  return placed;
+}
+
+TensorView WeightLoader::vector_of(const std::string& name, const Dims& shape,
+                                   const std::vector<Share>& runs) const {
+  std::int64_t kept = 0;
+  for (const Share& run : runs) kept += run.count;
+  if (kept == shape[0]) return vector(name, shape);
+  const StoredTensor& stored = checkpoint.take(name, shape, kFloatTypes);
+  const std::int64_t each = shape.product() / shape[0];
+  const TensorView placed =
+      placer.storage.packed(formats.dense().vector_dtype(stored.dtype()), {kept * each});
+  std::int64_t first = 0;
+  for (const Share& run : runs) {
+    placer.place_vector(name, stored.slice(0, run.first, run.count), placed.dtype,
+                        placed.slice(0, std::exchange(first, first + run.count * each), run.count * each));
+  }
   return placed;
 }
 

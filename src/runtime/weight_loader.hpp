@@ -8,6 +8,7 @@
 
 #include "formats/formats.hpp"
 #include "formats/ngram_table.hpp"
+#include "runtime/dealt_experts.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/linear.hpp"
 
@@ -16,6 +17,9 @@ namespace samebits {
 // Takes a model's modules from a checkpoint, in whichever format each is stored, and places them on its
 // device. Whatever it returns can be updated through the placer's slots.
 struct WeightLoader {
+  // Ranks divide outputs at multiples of this, which no format's blocks straddle.
+  static constexpr std::int64_t kBlock = 128;
+
   struct Module {
     std::string name;  // Without ".weight".
     std::int64_t outputs;
@@ -23,6 +27,7 @@ struct WeightLoader {
     bool as_stored = false;   // It is never quantized on load.
     bool is_bare = false;     // See MatrixSpec.
     std::int64_t shards = 1;  // See Format::read_shards.
+    std::vector<Share> only;  // The runs of outputs to keep, in whole blocks, if not all.
   };
 
   CheckpointReader& checkpoint;
@@ -30,20 +35,28 @@ struct WeightLoader {
   Placer placer;
   Layout& layout;
   std::set<std::string_view>& formats_used;
+  const Ranks& ranks;
 
   // Of the activations.
   [[nodiscard]] DType dtype() const { return formats.dense().dtype(); }
 
-  // Modules that read the same input.
+  // Modules that read the same input. The ranks divide their outputs, and gather them.
   [[nodiscard]] Linear linear(const std::vector<Module>& modules, std::int64_t inputs) const;
+  // The same, for an input of which each rank makes a share.
+  [[nodiscard]] Linear linear(const std::vector<Module>& modules, const Shares& inputs) const;
+  // This rank computes all of these, and gathers nothing.
+  [[nodiscard]] Linear local(const std::vector<Module>& modules, std::int64_t inputs) const;
   // A table of rows in the model's 16 bits, which is also a linear layer.
   [[nodiscard]] Linear table(const std::string& module, std::int64_t rows, std::int64_t columns) const;
-  [[nodiscard]] ExpertProducts experts(const std::string& module, const ExpertSizes& sizes,
-                                       const ProjectionNames& projections, int headroom) const;
+  [[nodiscard]] DealtExperts::Held experts(const std::string& module, const ExpertSizes& sizes,
+                                           const ProjectionNames& projections, int headroom) const;
 
   [[nodiscard]] bool holds(const std::string& module) const { return formats.holds(checkpoint, {module}); }
   // A small tensor of floats, as a vector. With `adds_one` it is f32, and one more than the checkpoint holds.
   [[nodiscard]] TensorView vector(const std::string& name, const Dims& shape, bool adds_one = false) const;
+  // Some runs of its first axis, end to end.
+  [[nodiscard]] TensorView vector_of(const std::string& name, const Dims& shape,
+                                     const std::vector<Share>& runs) const;
   // One that keeps f32's digits in any model, as a router's bias must.
   [[nodiscard]] TensorView in_f32(const std::string& name, const Dims& shape) const;
   // Small tensors of one shape, end to end in f32.

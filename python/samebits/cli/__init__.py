@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from samebits import _native
 from samebits.cli import info, kld, logits, native, replay, run, serve, verify
-from samebits.cli.model import note
+from samebits.cli.model import follow_if_launched, note
 from samebits.cli.signals import Signals
 from samebits.errors import Error, InvalidArgument
 
@@ -70,6 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words and words[0] in native.SUMMARIES:
             native.become(words[0], words[1:])
         arguments = _parser().parse_args(words, argparse.Namespace(signals=signals))
+        follow_if_launched(arguments)
         with signals:
             status: int = arguments.main(arguments)
             sys.stdout.flush()

@@ -73,7 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     text = read_text(arguments.text) if arguments.text else read_input_ids(arguments.tokens)
-    reference = _open_reference(arguments.reference, arguments.reference_revision, arguments.device)
+    reference = _open_reference(
+        arguments.reference, arguments.reference_revision, arguments.device, arguments.ranks
+    )
     model = load_model(arguments, fault=arguments.plant)
     with progress_bar("Positions", in_bytes=False) as on_progress:
         result = kld(
@@ -105,12 +107,12 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if passed is False else 0
 
 
-def _open_reference(name: str, revision: str | None, device: str) -> LLM | Path:
+def _open_reference(name: str, revision: str | None, device: str, ranks: int) -> LLM | Path:
     path = Path(os.path.expanduser(name))
     if path.is_file() or (path.suffix == ".safetensors" and not path.is_dir()):
         FileSource(path)  # Refuses a bad file before MODEL is loaded.
         return path
-    return open_model(name, revision, device=device)
+    return open_model(name, revision, device=device, ranks=ranks)
 
 
 def _print_figures(result: Divergence) -> None:

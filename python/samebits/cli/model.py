@@ -11,6 +11,8 @@ from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progres
 
 from samebits import _native
 from samebits.engine.llm import CACHE_FORMATS, CPU_PROFILE, DEFAULT_DRAFT_TOKENS, LLM, MTP, NGRAM, choose_gpu
+from samebits.engine.ranks import ranks_for
+from samebits.engine.ranks.launched import is_launched
 from samebits.errors import naming
 from samebits.files.hub import ModelName, locate
 
@@ -45,6 +47,13 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--device", default="auto", metavar="auto|cpu|cuda", help="auto takes a supported GPU if there is one"
+    )
+    parser.add_argument(
+        "--ranks",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="divide the model among N GPUs, or N processes on the CPU; it changes no bit",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
@@ -101,8 +110,14 @@ def open_model(model: ModelName, revision: str | None = None, **options: Any) ->
         return LLM(source, on_progress=on_progress, **options)
 
 
+def follow_if_launched(arguments: argparse.Namespace) -> None:
+    """Under a launcher, only rank 0 goes on to read and write the command's files."""
+    if (ranks := getattr(arguments, "ranks", 1)) > 1 and is_launched(ranks):
+        ranks_for(ranks, choose_gpu(arguments.device))
+
+
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("revision", "tokenizer", "device", "quant", "cache", "numerics")
+    names = ("revision", "tokenizer", "device", "ranks", "quant", "cache", "numerics")
     return {name: getattr(arguments, name) for name in names}
 
 
@@ -118,6 +133,7 @@ def model_facts(llm: LLM) -> dict[str, object]:
         "cache": llm.cache or info.dtype,
         "device": info.device,
         "gpu": None if info.device == "cpu" else _native.gpu_name(choose_gpu(info.device)),
+        "ranks": llm.ranks,
         "numerics_version": llm.numerics,
         "profile": info.profile,
     }
@@ -127,7 +143,8 @@ def note_what_ran(llm: LLM, requested_device: str, variants: dict[str, list[str]
     facts = model_facts(llm)
     detail = facts["gpu"] or (_native.why_gpu_unusable(0) if requested_device == "auto" else None)
     formats = f"{facts['weights']} weights" + (f", {llm.cache} cache" if llm.cache else "")
-    note(f"{facts['architecture']}, {formats}, on {facts['device']}" + (f" ({detail})" if detail else ""))
+    place = f"on {facts['device']}" + (f" in {llm.ranks} ranks" if llm.ranks > 1 else "")
+    note(f"{facts['architecture']}, {formats}, {place}" + (f" ({detail})" if detail else ""))
     if llm.info.layers_in_files:
         note("each layer was read from its files for each step, to save memory")
     if facts["profile"] != CPU_PROFILE:

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_cpu_prompts,
         default=COUNT,
         metavar="N",
-        help="how many prompts the CPU repeats after a GPU; 0 for none (default: all %(default)s)",
+        help="how many prompts the CPU repeats after a GPU or ranks; 0 for none (default: %(default)s)",
     )
     parser.add_argument(
         "--plant", choices=["batch_rounding"], help="give MODEL a fault, to see the check fail"
@@ -69,10 +69,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     llm = load_model(arguments, fault=arguments.plant, draft=arguments.draft)
     draft = (
-        None if arguments.draft_model is None else open_model(arguments.draft_model, device=llm.info.device)
+        None
+        if arguments.draft_model is None
+        else open_model(arguments.draft_model, device=llm.info.device, ranks=llm.ranks)
     )
     cpu_model = None
-    if llm.info.device != "cpu" and llm.info.profile == CPU_PROFILE and arguments.cpu_prompts:
+    if (
+        (llm.info.device != "cpu" or llm.ranks > 1)
+        and llm.info.profile == CPU_PROFILE
+        and arguments.cpu_prompts
+    ):
         cpu_model = open_model(
             llm.source,
             device="cpu",

@@ -13,6 +13,7 @@ from samebits.engine.batcher import Batcher
 from samebits.engine.checks import as_list, is_one_sequence, whole_number
 from samebits.engine.jobs import forcing_job, jobs_of
 from samebits.engine.loaded_model import LoadedModel
+from samebits.engine.ranks import ranks_for
 from samebits.engine.request import Job, Messages, Request, as_requests, is_conversation
 from samebits.engine.results import Generation, Interrupted, RunReport, Score, scores_of
 from samebits.engine.settings import Settings
@@ -59,6 +60,7 @@ class LLM(LoadedModel):
         revision: A branch, tag or commit of a model on the hub.
         tokenizer: Another model, whose tokenizer and chat template to use.
         device: "auto" (a supported GPU if there is one, else the CPU), "cpu", "cuda" or "cuda:N".
+        ranks: Divides the model among this many processes, on as many GPUs from `device` on, or on the CPU.
         quant: "fp8" quantizes the 16-bit matrices of the layers on load.
         cache: "fp8" quantizes the keys and values in the cache, and "nvfp4" does for latent attention.
         numerics: The version of the orders of arithmetic. By default, the newest.
@@ -85,6 +87,7 @@ class LLM(LoadedModel):
         revision: str | None = None,
         tokenizer: ModelName | None = None,
         device: str = "auto",
+        ranks: int = 1,
         quant: str | None = None,
         cache: str | None = None,
         numerics: int | None = None,
@@ -121,7 +124,9 @@ class LLM(LoadedModel):
         if draft is not None:
             counts["draft_tokens"] = _count_or_zero("draft_tokens", draft_tokens) or DEFAULT_DRAFT_TOKENS
         gpu = choose_gpu(device)
+        group = ranks_for(ranks, gpu)
 
+        self.ranks: int = int(ranks)
         self.quant: str | None = quant
         self.cache: str | None = cache
         self._fault, self._has_draft_head = fault, draft == MTP
@@ -133,7 +138,7 @@ class LLM(LoadedModel):
         draft_model = draft._model if isinstance(draft, LLM) else None
         if draft is not None and not isinstance(draft, LLM) and draft not in (NGRAM, MTP):
             with naming("the draft model"):
-                draft_model = _native.load(locate(draft).folder, gpu, False, copies, on_progress)
+                draft_model = _native.load(locate(draft).folder, gpu, False, copies, on_progress, ranks=group)
         planted, cache_format = _FAULTS[fault or "none"], _native.CacheFormat[cache or "sixteen_bit"]
         super().__init__(
             source,
@@ -147,6 +152,7 @@ class LLM(LoadedModel):
                 planted,
                 cache_format,
                 self._has_draft_head,
+                group,
             ),
         )
         options = _native.EngineOptions(

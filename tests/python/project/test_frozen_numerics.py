@@ -15,6 +15,7 @@ NOT_RECORDED = {
     "channel_delta_net",
     "head_gemm",
     "head_write",
+    "deal_routes",
     "keep_recent",
     "key_norm",
     "latent_attention",

@@ -63,9 +63,14 @@ def ragged_moe():
     return _seeded("F16", {1, 5}, **_QWEN3, **sizes, **layers, intermediate_size=90)
 
 
-def qwen2_moe():
+def qwen2_moe(hidden_size=192):
     """A shared expert with a gate, which is wider than the dense layer."""
-    sizes = {"hidden_size": 192, "moe_intermediate_size": 128, "num_experts": 5, "num_experts_per_tok": 2}
+    sizes = {
+        "hidden_size": hidden_size,
+        "moe_intermediate_size": 128,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+    }
     sizes |= {"intermediate_size": 136, "shared_expert_intermediate_size": 320}
     return _seeded("BF16", {0, 2}, **_QWEN2, **sizes, num_hidden_layers=3, mlp_only_layers=[1])
 

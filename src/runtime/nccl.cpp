@@ -1,0 +1,76 @@
+#include "runtime/nccl.hpp"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+
+#include <chrono>
+#include <utility>
+
+#include "core/gpu.hpp"
+#include "samebits/error.hpp"
+
+namespace samebits {
+namespace {
+
+constexpr int kUint8 = 1;  // Of ncclDataType_t.
+
+}  // namespace
+
+Nccl::Nccl(const std::string& library, Device device)
+    : library_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)), device_(device) {
+  if (library_ == nullptr)
+    throw DeviceError(fmt::format("ranks on GPUs need NCCL (pip install nvidia-nccl-cu13): {}", dlerror()));
+}
+
+void* Nccl::symbol(const char* name) const {
+  void* found = dlsym(library_, name);
+  if (found == nullptr) throw DeviceError(fmt::format("NCCL has no {}", name));
+  return found;
+}
+
+// The arguments must have exactly the types that nccl.h gives them.
+template <class... Arguments>
+void Nccl::call(const char* name, Arguments... arguments) const {
+  const CurrentDevice current(device_);
+  const int result = reinterpret_cast<int (*)(Arguments...)>(symbol(name))(arguments...);
+  if (result == 0) return;
+  throw DeviceError(fmt::format(
+      "{}: {}", name, reinterpret_cast<const char* (*)(int)>(symbol("ncclGetErrorString"))(result)));
+}
+
+Nccl::UniqueId Nccl::make_id() const {
+  UniqueId id{};
+  call("ncclGetUniqueId", &id);
+  return id;
+}
+
+void Nccl::join(const UniqueId& id, int rank, int ranks) {
+  const std::scoped_lock lock(in_use_);
+  rank_ = rank;
+  ranks_ = ranks;
+  call("ncclCommInitRank", &communicator_, ranks, id, rank);
+}
+
+// Aborting frees the communicator, so it lets a call return first, unless that is stuck on the lost rank.
+void Nccl::abort() {
+  const std::unique_lock lock(in_use_, std::chrono::seconds(2));
+  if (void* communicator = std::exchange(communicator_, nullptr))
+    reinterpret_cast<int (*)(void*)>(symbol("ncclCommAbort"))(communicator);
+}
+
+void Nccl::all_gather(std::byte* all, std::size_t bytes, Stream stream) const {
+  const std::scoped_lock lock(in_use_);
+  call("ncclAllGather", all + rank_ * bytes, all, bytes, kUint8, communicator_, stream);
+}
+
+void Nccl::all_to_all(const std::byte* sent, std::byte* received, std::size_t bytes, Stream stream) const {
+  const std::scoped_lock lock(in_use_);
+  call("ncclGroupStart");
+  for (int peer = 0; peer < ranks_; ++peer) {
+    call("ncclSend", sent + peer * bytes, bytes, kUint8, peer, communicator_, stream);
+    call("ncclRecv", received + peer * bytes, bytes, kUint8, peer, communicator_, stream);
+  }
+  call("ncclGroupEnd");
+}
+
+}  // namespace samebits

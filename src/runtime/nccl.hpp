@@ -1,0 +1,45 @@
+// The few calls of NCCL that ranks need. It is loaded only then, so a build needs none of its files.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <mutex>
+#include <string>
+
+#include "samebits/device.hpp"
+
+namespace samebits {
+
+class Nccl {
+ public:
+  struct UniqueId {
+    std::array<char, 128> bytes;
+  };
+
+  // Throws DeviceError if `library` cannot be loaded.
+  Nccl(const std::string& library, Device device);
+
+  [[nodiscard]] UniqueId make_id() const;
+  // Returns when all ranks have called it.
+  void join(const UniqueId& id, int rank, int ranks);
+  // Ends the collectives in flight, which leave their outputs undefined. Any thread may call it.
+  void abort();
+
+  // Each buffer has a part of `bytes` for each rank.
+  void all_gather(std::byte* all, std::size_t bytes, Stream stream) const;
+  void all_to_all(const std::byte* sent, std::byte* received, std::size_t bytes, Stream stream) const;
+
+ private:
+  template <class... Arguments>
+  void call(const char* name, Arguments... arguments) const;
+  [[nodiscard]] void* symbol(const char* name) const;
+
+  void* library_;
+  Device device_;
+  int rank_ = 0;
+  int ranks_ = 1;
+  mutable std::timed_mutex in_use_;
+  void* communicator_ = nullptr;
+};
+
+}  // namespace samebits

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "core/portable.hpp"
+#include "samebits/tensor.hpp"
+
+namespace samebits {
+
+struct Share {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+
+  [[nodiscard]] std::int64_t end() const { return first + count; }
+  [[nodiscard]] TensorView columns_of(const TensorView& rows) const { return rows.slice(1, first, count); }
+};
+
+// Consecutive columns, heads or experts for each rank, in whole units. The first ranks take one unit more.
+class Shares {
+ public:
+  // A single unit is not divided: every rank computes it, and nothing is gathered.
+  explicit Shares(std::int64_t total = 0, std::int64_t unit = 1, int ranks = 1, int rank = 0) {
+    const std::int64_t units = ceil_div(total, unit);
+    const int hands = units > 1 ? ranks : 1;
+    for (int hand = 0; hand <= hands; ++hand)
+      edges_.push_back(
+          std::min(total, unit * (units / hands * hand + std::min<std::int64_t>(hand, units % hands))));
+    held_ = rank < units ? rank : 0;
+  }
+
+  [[nodiscard]] bool is_divided() const { return edges_.size() > 2; }
+  [[nodiscard]] std::int64_t total() const { return edges_.back(); }
+  [[nodiscard]] Share of(int rank) const { return {edges_[rank], edges_[rank + 1] - edges_[rank]}; }
+  // What this rank computes. If its share is empty it repeats the first, so that no layer is without work.
+  [[nodiscard]] Share held() const { return of(held_); }
+  [[nodiscard]] std::int64_t widest() const {
+    std::int64_t most = 0;
+    for (int rank = 0; rank + 1 < std::ssize(edges_); ++rank) most = std::max(most, of(rank).count);
+    return most;
+  }
+
+  // The same shares, counted in something else.
+  template <class Start>
+  [[nodiscard]] Shares mapped(const Start& start_of) const {
+    Shares other = *this;
+    std::ranges::transform(edges_, other.edges_.begin(), start_of);
+    return other;
+  }
+  Shares operator*(std::int64_t each) const {
+    return mapped([each](std::int64_t edge) { return edge * each; });
+  }
+
+ private:
+  std::vector<std::int64_t> edges_;
+  int held_ = 0;
+};
+
+}  // namespace samebits
