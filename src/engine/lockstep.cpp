@@ -177,8 +177,9 @@ void Lockstep::flush() {
 
 void Lockstep::together(std::vector<std::uint8_t> call, const Body& body) {
   if (!leads()) return body();
-  ranks_.require_alive();
+  ranks_.require_alive();  // In a forked process, the lock may be held for ever.
   const std::scoped_lock turn(turn_);
+  ranks_.require_alive();
   if (in_body_) refuse("ranks cannot be used from a callback while they load a model");
   try {
     in_body_ = true;
@@ -188,7 +189,8 @@ void Lockstep::together(std::vector<std::uint8_t> call, const Body& body) {
     in_body_ = false;
   } catch (const std::exception& error) {
     const bool is_effect = ranks_.has_failed();
-    ranks_.fail(dynamic_cast<const Error*>(&error) != nullptr ? error.what() : "it was interrupted");
+    ranks_.fail(dynamic_cast<const Error*>(&error) != nullptr ? error.what()
+                                                              : "it was interrupted, or ran out of memory");
     if (is_effect) ranks_.require_alive();
     throw;
   }

@@ -16,8 +16,8 @@ constexpr int kUint8 = 1;  // Of ncclDataType_t.
 
 }  // namespace
 
-Nccl::Nccl(const std::string& library, Device device)
-    : library_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)), device_(device) {
+void Nccl::load(const std::string& library) {
+  library_ = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library_ == nullptr)
     throw DeviceError(fmt::format("ranks on GPUs need NCCL (pip install nvidia-nccl-cu13): {}", dlerror()));
 }

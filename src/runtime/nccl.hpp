@@ -16,9 +16,10 @@ class Nccl {
     std::array<char, 128> bytes;
   };
 
-  // Throws DeviceError if `library` cannot be loaded.
-  Nccl(const std::string& library, Device device);
+  explicit Nccl(Device device) : device_(device) {}
 
+  // Throws DeviceError if it cannot. It comes before all but abort().
+  void load(const std::string& library);
   [[nodiscard]] UniqueId make_id() const;
   // Returns when all ranks have called it.
   void join(const UniqueId& id, int rank, int ranks);
@@ -34,7 +35,7 @@ class Nccl {
   void call(const char* name, Arguments... arguments) const;
   [[nodiscard]] void* symbol(const char* name) const;
 
-  void* library_;
+  void* library_ = nullptr;
   Device device_;
   int rank_ = 0;
   int ranks_ = 1;

@@ -31,12 +31,13 @@ const Ranks& Ranks::alone() {
 
 Ranks::Ranks(Membership membership, std::vector<Link> links)
     : own_(std::move(membership)),
-      nccl_(own_.device.is_cuda() ? std::make_unique<Nccl>(own_.nccl_library, own_.device) : nullptr),
+      nccl_(own_.device.is_cuda() ? std::make_unique<Nccl>(own_.device) : nullptr),
       links_(std::make_unique<Links>(own_.rank, std::move(links), [this] {
         if (nccl_) nccl_->abort();
       })) {
   agree_on("build", [this] {
     require_usable(own_.device);
+    if (nccl_) nccl_->load(own_.nccl_library);
     return fmt::format("{} on a {} with profile {}", own_.build, nccl_ ? "GPU" : "CPU",
                        arithmetic_profile(own_.device));
   });
@@ -118,6 +119,10 @@ void Ranks::agree_on(const std::string& what, const std::function<std::string()>
     own = char{kRefused} + std::string(error.what());
   }
   const std::vector<std::string> all = of_all(own);
+  try {  // A rank that refuses may leave, so all must first have heard why.
+    static_cast<void>(least(0));
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): the next collective throws it again.
+  }
   const bool is_shared = std::ranges::count(all, own) == size();
   for (int peer = 0; peer < size(); ++peer) {
     const std::string said = (is_shared ? "" : fmt::format("rank {}: ", peer)) + all[peer].substr(1);

@@ -19,8 +19,9 @@ import samebits
 from samebits import _native
 from support import moe_checkpoints
 from support.checkpoints import MODELS, Checkpoint, Stored
+from support.conversations import ChatCheckpoint
 from support.running import COMMAND, assert_refused, command_json, start
-from support.servers import wait_until
+from support.servers import COMPLETIONS, started, wait_until
 
 MODEL = MODELS / "qwen3"
 LOGITS = ["logits", MODEL, "--tokens", MODEL / "expected.safetensors", "--device", "cpu"]
@@ -63,10 +64,10 @@ def test_a_lost_rank_is_named_and_finished_answers_are_kept(sent, cause, expecte
     llm = samebits.LLM(MODEL, device="cpu", ranks=5)
     pids = followers(5)
     requests = [samebits.Request([1, 2, 3], max_tokens=count) for count in (5, 400)]
-    started = time.monotonic()
+    began = time.monotonic()
     with pytest.raises(samebits.DeviceError, match=cause) as failure:
         llm.generate(requests, stop_tokens=[], on_result=lambda *_: os.kill(pids[3], sent))
-    assert time.monotonic() - started < 30
+    assert time.monotonic() - began < 30
     assert [each and each.logits_sha256 for each in failure.value.results] == [expected, None]
     with pytest.raises(samebits.DeviceError, match=cause):
         answer(llm)
@@ -92,21 +93,8 @@ def test_models_share_their_processes_which_end_with_the_last(expected):
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_no_process_outlives_a_command(sent, saved):
     folder = saved(moe_checkpoints.qwen3_moe)
-    with start(
-        "run",
-        folder,
-        "--raw",
-        "--prompt",
-        "a",
-        "--n",
-        64,
-        "--temperature",
-        1,
-        "--max-tokens",
-        400,
-        "--ranks",
-        3,
-    ) as run:
+    work = "--raw", "--prompt", "a", "--n", 128, "--temperature", 1, "--max-tokens", 500, "--streams", 2
+    with start("run", folder, *work, "--ranks", 3) as run:
         wait_until(lambda: len(followers(3, run.pid)) == 2)
         pids = followers(3, run.pid)
         time.sleep(1)
@@ -257,3 +245,16 @@ def test_a_launcher_that_does_not_fit_is_refused(variables, cause, monkeypatch, 
     for name, value in ({"RANK": "0"} | variables).items():
         monkeypatch.setenv(name, value)
     assert_refused(capsys, ["run", MODEL, "--prompt", "a", "--ranks", 2, "--device", "cpu"], cause)
+
+
+def test_a_server_gives_one_ranks_answer_and_exits_with_a_lost_ranks_name(saved):
+    folder, body = saved(ChatCheckpoint), {"prompt": [1, 2, 3], "max_tokens": 8, "temperature": 0}
+    with started(folder, "--ranks", "3") as client:
+        text = client.ask(COMPLETIONS, body)[1]["choices"][0]["text"]
+        pids = followers(3, client.process.pid)
+        os.kill(pids[2], signal.SIGKILL)
+        status, failure = client.ask(COMPLETIONS, body)
+        assert client.process.communicate(timeout=30)[1].endswith("rank 2 has died\n")
+    assert (status, "rank 2 has died" in failure["error"]["message"]) == (503, True)
+    assert text == samebits.LLM(folder).generate(body["prompt"], 8)[0].text
+    wait_until(lambda: have_ended(pids.values()), 10)
