@@ -9,6 +9,7 @@
 #include "bench/model_cases.hpp"
 #include "bench/profile.hpp"
 #include "core/gpu.hpp"
+#include "core/has_cuda.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"
 #include "samebits/hardware.hpp"

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cstdio>
 
+#include "core/has_cuda.hpp"
 #include "core/kernel_set.hpp"
 #include "core/refuse.hpp"
 #include "families/families.hpp"

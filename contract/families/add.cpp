@@ -1,5 +1,6 @@
 #include "families/add.hpp"
 
+#include "core/has_cuda.hpp"
 #include "harness/session.hpp"
 
 namespace samebits::contract {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/has_cuda.hpp"
 #include "core/kernel_set.hpp"
 #include "core/refuse.hpp"
 #include "harness/accuracy.hpp"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/has_cuda.hpp"
 #include "core/stream.hpp"
 
 namespace samebits::contract {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "core/has_cuda.hpp"
 #include "core/kernel_set.hpp"
 #include "samebits/error.hpp"
 

@@ -20,6 +20,7 @@
 
 #include "core/float_environment.hpp"
 #include "core/gpu.hpp"
+#include "core/has_cuda.hpp"
 #include "core/numerics_version.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/dry_run.hpp"
+#include "core/has_cuda.hpp"
 #include "core/kernel_set.hpp"
 #include "core/portable.hpp"
 #include "core/refuse.hpp"

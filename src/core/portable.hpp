@@ -16,8 +16,6 @@
 
 namespace samebits {
 
-inline constexpr bool kHasCuda = SAMEBITS_HAS_CUDA != 0;
-
 template <class T, class U>
 SAMEBITS_HD constexpr T ceil_div(T value, U step) {
   return (value + static_cast<T>(step) - 1) / static_cast<T>(step);

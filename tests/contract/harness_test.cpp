@@ -1,6 +1,7 @@
 // The contract's own machinery, above all the parts that it uses only on a GPU.
 #include <algorithm>
 
+#include "core/has_cuda.hpp"
 #include "families/families.hpp"
 #include "harness/accuracy.hpp"
 #include "harness/contract.hpp"

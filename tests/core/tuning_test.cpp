@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/dispatch.hpp"
+#include "core/has_cuda.hpp"
 #include "core/text_file.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/tensors.hpp"

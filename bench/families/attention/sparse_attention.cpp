@@ -12,6 +12,7 @@
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
 #include "contract/families/attention/sparse_lookup.hpp"
+#include "core/has_cuda.hpp"
 #include "core/portable.hpp"
 #include "samebits/token_lists.hpp"
 

@@ -10,6 +10,7 @@
 #include "bench/cases.hpp"
 #include "bench/samples.hpp"
 #include "contract/families/moe/exl3_moe_tiles.hpp"
+#include "core/has_cuda.hpp"
 #include "core/portable.hpp"
 #include "ops/moe/exl3/op.hpp"
 

@@ -1,6 +1,7 @@
 // The planted faults and the baseline of sparse attention and its halves.
 #include <algorithm>
 
+#include "core/has_cuda.hpp"
 #include "families/attention/attention_batch.hpp"
 #include "families/attention/fp8_cache.hpp"
 #include "families/attention/sparse_cases.hpp"

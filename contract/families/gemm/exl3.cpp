@@ -1,4 +1,5 @@
 // The planted faults and the baseline of the EXL3 ops.
+#include "core/has_cuda.hpp"
 #include "families/families.hpp"
 #include "families/gemm/exl3_cases.hpp"
 #include "families/gemm/exl3_plain.hpp"

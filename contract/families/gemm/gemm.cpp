@@ -1,6 +1,7 @@
 // The planted faults and the baseline of both GEMMs.
 #include <algorithm>
 
+#include "core/has_cuda.hpp"
 #include "families/add.hpp"
 #include "families/families.hpp"
 #include "families/gemm/gemm_cases.hpp"

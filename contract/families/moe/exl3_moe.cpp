@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/has_cuda.hpp"
 #include "families/families.hpp"
 #include "families/gemm/exl3_cases.hpp"
 #include "families/moe/exl3_moe_tiles.hpp"

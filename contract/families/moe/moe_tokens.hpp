@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/has_cuda.hpp"
 #include "harness/case.hpp"
 #include "harness/session.hpp"
 #include "samebits/moe.hpp"

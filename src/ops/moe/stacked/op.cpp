@@ -5,6 +5,7 @@
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "core/has_cuda.hpp"
 #include "core/kernel_set.hpp"
 #include "ops/gemm/kernels/grouped_product.hpp"
 #include "ops/gemm/problem.hpp"

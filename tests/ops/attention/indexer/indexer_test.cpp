@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include "core/dry_run.hpp"
+#include "core/has_cuda.hpp"
 #include "numerics/tensor_core.hpp"
 #include "ops/attention/indexer/layer.hpp"
 #include "samebits/norm.hpp"
