@@ -112,7 +112,7 @@ BAD_CHECKPOINTS = {
     "refused by transformers": lambda: configured(llama(), hidden_size="wide"),
     "quant_method is not exl3": lambda: configured(seeded_qwen3(), quantization_config=None),
     "lm_head.mul1 holds 0x5": lambda: seeded_qwen3().change("lm_head", {".mul1": marker(5)}),
-    "codebook differs": lambda: exl3_per_rank().change(EXPERT, {".rank0.mcg": None}),
+    "rank0 has another codebook": lambda: exl3_per_rank().change(EXPERT, {".rank0.mcg": None}),
     "must share a format": lambda: qwen3_moe().quantize(modules=[EXPERT]),
     "spans gate and up": lambda: fused(ragged_moe().quantize()),
 }
