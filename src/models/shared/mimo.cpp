@@ -12,11 +12,35 @@ namespace {
 // The experts of late layers reach 84,000. With this, nothing under 370,000 overflows f16.
 constexpr int kHeadroom = 6;
 
-std::set<std::int64_t> take_marked_layers(Config& config, const ModelSizes& sizes, const std::string& key) {
+// transformers repeats such a list in words, with `marked` for each 1.
+struct SavedList {
+  const char* key;
+  const char* marked;
+  const char* other;
+};
+
+std::set<std::int64_t> take_marked_layers(Config& config, const ModelSizes& sizes, const std::string& key,
+                                          const SavedList& list) {
   const auto layers = take_layers_of_kind(config, sizes, key, 1, {0});
+  const auto saved = take_layers_of_kind(config, sizes, list.key, list.marked, {list.other});
   if (!layers) config.refuse_option(key, "is missing");
+  if (saved && saved != layers) config.refuse_option(key, fmt::format("contradicts \"{}\"", list.key));
   config.means(key, *layers);
   return *layers;
+}
+
+// transformers has a section for each kind of layer.
+void adopt_rope_parameters(Config& config) {
+  const auto adopt = [&](Config options, const char* theta) {
+    for (const char* key : {"rope_type", "type"}) options.allow_only(key, "default");
+    config.adopt(theta, options, "rope_theta");
+    config.adopt("partial_rotary_factor", options, "partial_rotary_factor");
+    options.refuse_untaken();
+  };
+  Config all = config.section("rope_parameters");
+  adopt(all.section("full_attention"), "rope_theta");
+  adopt(all.section("sliding_attention"), "swa_rope_theta");
+  adopt(all, "rope_theta");
 }
 
 // Those of the options that start with `prefix`, over the ones in `attention`.
@@ -66,8 +90,11 @@ WindowAttentionConfig take_window_attention(Config& config, const WindowAttentio
 Blueprint read(Config& config, ModelSizes sizes) {
   config.adopt("rms_norm_eps", config, "layernorm_epsilon");
   const NormConfig norm = NormConfig::take(config, /*adds_one=*/false, 1e-5);
-  const std::set<std::int64_t> window_layers = take_marked_layers(config, sizes, "hybrid_layer_pattern");
-  const std::set<std::int64_t> sparse_layers = take_marked_layers(config, sizes, "moe_layer_freq");
+  const std::set<std::int64_t> window_layers = take_marked_layers(
+      config, sizes, "hybrid_layer_pattern", {"layer_types", "sliding_attention", "full_attention"});
+  const std::set<std::int64_t> sparse_layers =
+      take_marked_layers(config, sizes, "moe_layer_freq", {"mlp_layer_types", "sparse", "dense"});
+  adopt_rope_parameters(config);
   const WindowAttentionConfig full = take_full_attention(config, sizes);
   const WindowAttentionConfig sliding = take_window_attention(config, full);
   const MlpConfig dense = MlpConfig::take(config);

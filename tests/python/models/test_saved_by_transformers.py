@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 import samebits
 from samebits.audit.receipt import config_sha256
-from support.checkpoints import Checkpoint, Stored, qwen2, zeros
+from support.checkpoints import Checkpoint, Stored, qwen2, vector_model, zeros
 from support.exl3_checkpoints import seeded_qwen3
 from support.hybrid_checkpoints import qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
 from support.moe_checkpoints import qwen2_moe, qwen3_moe
@@ -72,6 +72,13 @@ def test_a_receipt_replays_on_a_checkpoint_that_was_saved_again(saved, tmp_path)
     llm_again = samebits.LLM(tmp_path, tokenizer=llm.folder)
     assert llm_again.config != llm.config
     assert samebits.replay(samebits.Receipt.of(llm, llm.generate("Hi", 2)), llm_again)
+
+
+def test_mimo_keeps_its_meaning_and_its_bits_when_it_is_saved_again(tmp_path):
+    published = vector_model("mimo_v2_flash")
+    AutoModelForCausalLM.from_pretrained(published).save_pretrained(tmp_path)
+    assert config_sha256(samebits.LLM(tmp_path)) == config_sha256(samebits.LLM(published))
+    assert_same_bits(logits_of(tmp_path, TOKENS), logits_of(published, TOKENS))
 
 
 VARIANTS = {
