@@ -85,7 +85,7 @@ void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t ch
                   std::int64_t cache_tokens, std::int64_t page_size, bool reuse_prefixes, double max_stall,
                   std::optional<bool> graphs, std::int64_t draft_tokens, std::optional<Model> draft_model,
                   std::optional<std::uint64_t> shuffle_pages, bool trace_layers, int numerics,
-                  bool draft_head, bool adapt_drafts) {
+                  bool draft_head, bool adapt_drafts, std::optional<bool> divide_cache) {
   new (self) EngineOptions{.max_streams = max_streams,
                            .chunk = chunk,
                            .cache_tokens = cache_tokens,
@@ -99,7 +99,8 @@ void make_options(EngineOptions* self, std::int64_t max_streams, std::int64_t ch
                            .trace_layers = trace_layers,
                            .numerics = numerics,
                            .draft_head = draft_head,
-                           .adapt_drafts = adapt_drafts};
+                           .adapt_drafts = adapt_drafts,
+                           .divide_cache = divide_cache};
 }
 
 void make_engine(Engine* self, const Model& model, EngineOptions options) {
@@ -148,7 +149,7 @@ void bind_inputs(const nb::module_& module) {
            arg("draft_tokens") = options.draft_tokens, arg("draft_model") = nb::none(),
            arg("shuffle_pages") = nb::none(), arg("trace_layers") = options.trace_layers,
            arg("numerics") = options.numerics, arg("draft_head") = options.draft_head,
-           arg("adapt_drafts") = options.adapt_drafts);
+           arg("adapt_drafts") = options.adapt_drafts, arg("divide_cache") = nb::none());
 }
 
 void bind_results(const nb::module_& module) {

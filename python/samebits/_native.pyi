@@ -225,6 +225,7 @@ class EngineOptions:
         numerics: int = ...,
         draft_head: bool = False,
         adapt_drafts: bool = False,
+        divide_cache: bool | None = None,
     ) -> None: ...
 
 class EngineStats:

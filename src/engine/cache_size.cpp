@@ -16,7 +16,26 @@ constexpr std::int64_t kMaxTokens = 1 << 30;
 constexpr std::int64_t kLeastSavedStates = 16;
 constexpr std::int64_t kMostSavedStates = 256;
 
+// The rest of a GPU is for activations, logits and graphs, which also grow with the work.
+std::int64_t part_for_cache(std::int64_t all) {
+  constexpr std::int64_t kLeastRest = 1 << 30;
+  return all - std::max(all / 5, std::min(all / 2, kLeastRest));
+}
+
 }  // namespace
+
+std::int64_t CacheSize::first_budget(Device device, const Ranks& ranks) {
+  const auto obtainable = static_cast<std::int64_t>(ranks.obtainable_bytes(device));
+  return ranks.least(device.is_cuda() ? part_for_cache(obtainable) : obtainable / 2);
+}
+
+bool CacheSize::should_divide(const EngineOptions& options, std::int64_t context_limit, std::int64_t budget,
+                              const Costs& whole, const Costs& divided) {
+  const std::int64_t pages =
+      ceil_div(options.cache_tokens > 0 ? options.cache_tokens : context_limit, options.page_size);
+  return options.divide_cache.value_or(divided.page_bytes < whole.page_bytes &&
+                                       pages * whole.page_bytes + whole.state_bytes > budget);
+}
 
 CacheSize::CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit,
                      Device device, const Ranks& ranks, const Costs& costs)
@@ -26,11 +45,7 @@ CacheSize::CacheSize(const EngineOptions& options, std::int64_t streams, std::in
       streams_(streams),
       fixed_pages_(ceil_div(options.cache_tokens, page_size_)),
       largest_{fixed_pages_, streams} {
-  if (!device.is_cuda()) {
-    fixed_budget_ = ranks.least(static_cast<std::int64_t>(ranks.obtainable_bytes(device) / 2));
-  } else if (ranks.size() > 1) {
-    fixed_budget_ = ranks.least(budget({}));
-  }
+  if (!device.is_cuda() || ranks.size() > 1) fixed_budget_ = first_budget(device, ranks);
   if (options.reuse_prefixes && costs.state_bytes > 0)
     largest_.states += std::clamp(streams, kLeastSavedStates, kMostSavedStates);
   if (fixed_pages_ > 0) return;
@@ -43,13 +58,10 @@ std::int64_t CacheSize::roomy(std::int64_t pages) const {
   return power_of_two(std::max(pages, kLeastTokens / page_size_));
 }
 
-// The rest of a GPU is for activations, logits and graphs, which also grow with the work.
 std::int64_t CacheSize::budget(const CacheRoom& now) const {
-  constexpr std::int64_t kLeastRest = 1 << 30;
   if (fixed_budget_) return *fixed_budget_;
   const auto obtainable = static_cast<std::int64_t>(obtainable_bytes(device_));
-  const std::int64_t all = obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes;
-  return all - std::max(all / 5, std::min(all / 2, kLeastRest));
+  return part_for_cache(obtainable + now.pages * costs_.page_bytes + now.states * costs_.state_bytes);
 }
 
 std::int64_t CacheSize::most_pages(const CacheRoom& now, std::int64_t states) const {

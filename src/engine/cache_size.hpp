@@ -17,6 +17,12 @@ class CacheSize {
     std::int64_t state_bytes = 0;  // Zero without recurrent layers.
   };
 
+  // What a new cache may take, on each of the ranks.
+  static std::int64_t first_budget(Device device, const Ranks& ranks);
+  // See EngineOptions::divide_cache.
+  static bool should_divide(const EngineOptions& options, std::int64_t context_limit, std::int64_t budget,
+                            const Costs& whole, const Costs& divided);
+
   CacheSize(const EngineOptions& options, std::int64_t streams, std::int64_t context_limit, Device device,
             const Ranks& ranks, const Costs& costs);
 

@@ -38,9 +38,11 @@ class Engine::State {
         step_size_(options_, decoder_.sizes(), decoder_.device(), ranks_,
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
+        divides_cache_(should_divide_cache()),
+        cache_costs_(cache_costs(divides_cache_)),
         cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(), ranks_,
-                    ranks_.of_first(cache_costs())),  // Rank 0 has the largest shares.
-        scheduler_(options_, capacity_, ranks_, ranks_.of_first(step_costs()), cache_costs().state_bytes > 0,
+                    cache_costs_),
+        scheduler_(options_, capacity_, ranks_, ranks_.of_first(step_costs()), cache_costs_.state_bytes > 0,
                    {ranks_.of_first(decoder_.layout().total_work()), ranks_.of_first(drafter_work())}),
         runner_(*model_, runner_settings(capacity_), options_.trace_layers) {
     if (drafter_layout() != nullptr) {
@@ -189,26 +191,37 @@ class Engine::State {
   }
 
   [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
+    return cache_shape(room, divides_cache_);
+  }
+  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room, bool is_divided) const {
     // A row whose mask is late is taken back like a draft, and so are the rows past a saved state.
     const std::int64_t least_drafts = options_.reuse_prefixes ? Scheduler::kMostRowsPastSave : 1;
     return {room.pages, options_.page_size, room.states,
-            static_cast<int>(std::max(options_.draft_tokens, least_drafts))};
+            static_cast<int>(std::max(options_.draft_tokens, least_drafts)), is_divided};
   }
 
-  // Of the drafter too.
-  [[nodiscard]] CacheSize::Costs cache_costs() const {
-    const auto bytes_for = [this](const CacheRoom& room) {
+  // Of the drafter too, and on rank 0, which has the largest shares.
+  [[nodiscard]] CacheSize::Costs cache_costs(bool is_divided) const {
+    const auto bytes_for = [&](const CacheRoom& room) {
       std::size_t bytes = 0;
       for (const Layout* layout : {&decoder_.layout(), drafter_layout()}) {
-        if (layout != nullptr) bytes += ModelCache::bytes_for(*layout, cache_shape(room));
+        if (layout != nullptr) bytes += ModelCache::bytes_for(*layout, cache_shape(room, is_divided));
       }
       return static_cast<std::int64_t>(bytes);
     };
-    return {bytes_for({.pages = 1}), bytes_for({.states = 1})};
+    return ranks_.of_first(CacheSize::Costs{bytes_for({.pages = 1}), bytes_for({.states = 1})});
+  }
+
+  [[nodiscard]] bool should_divide_cache() const {
+    if (ranks_.size() == 1) return false;
+    const std::int64_t budget = CacheSize::first_budget(decoder_.device(), ranks_);
+    const CacheSize::Costs whole = cache_costs(false);
+    return CacheSize::should_divide(options_, decoder_.sizes().context_limit, budget, whole,
+                                    cache_costs(true));
   }
 
   [[nodiscard]] StallBound::Costs step_costs() const {
-    return {decoder_.layout().total_work() + drafter_work(), cache_costs().page_bytes / options_.page_size};
+    return {decoder_.layout().total_work() + drafter_work(), cache_costs_.page_bytes / options_.page_size};
   }
 
   // A row that it has in flight still runs, but before whatever the next owner of its pages and state queues.
@@ -424,6 +437,8 @@ class Engine::State {
   EngineOptions options_;
   StepSize step_size_;
   PassShape capacity_;
+  bool divides_cache_;
+  CacheSize::Costs cache_costs_;
   CacheSize cache_size_;
   Scheduler scheduler_;
   PassRunner runner_;

@@ -3,9 +3,11 @@
 #include <set>
 #include <utility>
 
+#include "core/free_memory.hpp"
 #include "core/gpu.hpp"
 #include "core/refuse.hpp"
 #include "engine/checkpoint_hash.hpp"
+#include "engine/weight_room.hpp"
 #include "models/architecture.hpp"
 
 #if SAMEBITS_HAS_CUDA
@@ -29,6 +31,12 @@ Decoder::Options decoder_options(const LoadOptions& options, const Ranks& ranks)
   if (options.device.is_cuda() || options.copy_weights == true) return result;
   result.budget = options.copy_weights == false ? 0 : ranks.obtainable_bytes(options.device) / 4 * 3;
   return result;
+}
+
+// A CPU can read its layers from the files instead.
+Decoder load_decoder(ModelConfig config, StoredTensors checkpoint, const Decoder::Options& options) {
+  if (options.device.is_cuda()) require_room(config, checkpoint, options, obtainable_bytes(options.device));
+  return {std::move(config), std::move(checkpoint), options};
 }
 
 // Engines, and whoever made the new tensors, have streams that the default one does not wait for.
@@ -57,7 +65,8 @@ void require_same_model(Json ours, const std::filesystem::path& folder) {
 
 LoadedModel::LoadedModel(ModelConfig config, StoredTensors checkpoint, const LoadOptions& options)
     : lockstep_(options.ranks ? options.ranks : std::make_shared<Lockstep>()),
-      decoder_(std::move(config), std::move(checkpoint), decoder_options(options, lockstep_->ranks())),
+      decoder_(load_decoder(std::move(config), std::move(checkpoint),
+                            decoder_options(options, lockstep_->ranks()))),
       fault_(options.fault) {
   if (fault_ == PlantedFault::route_order && decoder_.layout().find(kChosenExperts) == nullptr)
     refuse("the planted fault route_order needs a model with experts");

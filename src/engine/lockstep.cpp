@@ -22,9 +22,9 @@ auto told(LoadOptions& options) {
 
 auto told(EngineOptions& options) {
   auto& [streams, chunk, cache_tokens, page_size, reuse, stall, graphs, drafts, draft_model, shuffle, trace,
-         poll, numerics, head, adapts] = options;
+         poll, numerics, head, adapts, divides] = options;
   return std::tie(streams, chunk, cache_tokens, page_size, reuse, stall, graphs, drafts, shuffle, trace,
-                  numerics, head, adapts);
+                  numerics, head, adapts, divides);
 }
 
 auto told(Request& request) {

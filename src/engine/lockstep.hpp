@@ -40,7 +40,9 @@ class Lockstep {
   void drop(Id model_or_engine) noexcept;
 
  private:
-  [[nodiscard]] bool leads() const { return ranks_.rank() == 0 && ranks_.size() > 1; }
+  [[nodiscard]] bool leads() const {
+    return ranks_.rank() == 0 && ranks_.size() > 1 && ranks_.membership().is_led;
+  }
   void post(std::vector<std::uint8_t> call);
   void flush();
   void together(std::vector<std::uint8_t> call, const Body& body);

@@ -184,12 +184,19 @@ std::vector<Product> Exl3Format::place(const Placer& placer, std::span<const Sto
 }
 
 ExpertProducts Exl3Format::place_experts(const Placer& placer, const StoredExperts& stored) const {
-  std::vector<Tensor> on_host;
   std::size_t bytes = 0;
+  for (const StoredExpert& piece : stored.pieces) {
+    for (const StoredMatrix& matrix : piece) {
+      for (const auto& [name, part] : matrix.parts) bytes += part.bytes();
+    }
+  }
+  placer.storage.keep(nullptr, bytes);
+  if (placer.writer.is_dry()) return {};
+
+  std::vector<Tensor> on_host;
   const auto layer_of = [&](const StoredMatrix& matrix) {
     const auto in_memory = [&](const char* name) {
       const StoredTensor& part = matrix.parts.at(name);
-      bytes += part.bytes();
       return part.memory() != nullptr ? *part.memory() : on_host.emplace_back(part.read()).view();
     };
     return Exl3Layer{.trellis = in_memory("trellis"),
@@ -208,7 +215,7 @@ ExpertProducts Exl3Format::place_experts(const Placer& placer, const StoredExper
   } catch (const InvalidArgument& problem) {
     refuse("{}: {}", stored.module, problem.what());
   }
-  placer.storage.keep(placed, bytes);
+  placer.storage.keep(placed, 0);
   refuse_updates(placer.slots, stored.module);
   return expert_products(Exl3Moe{.experts = placed->views()});
 }

@@ -81,6 +81,7 @@ void Writer::reserve(const Write& write) {
 }
 
 void Writer::write(const Write& write) {
+  if (is_dry_) return;
   if (only_copies(write) && !device_.is_cuda()) return write.source.read(write.target);
   reserve(write);
   for_each_band(write.source.shape(), [&](std::int64_t first, std::int64_t count) {

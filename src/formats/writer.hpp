@@ -29,7 +29,10 @@ class Writer {
   // Bands start at multiples of this, so that cutting changes no bit of a format with such blocks.
   static constexpr std::int64_t kBandUnit = 128;
 
-  explicit Writer(Device device) : device_(device), on_host_(device) {}
+  // A dry one writes nothing, for a load that only counts bytes.
+  explicit Writer(Device device, bool is_dry = false) : device_(device), is_dry_(is_dry), on_host_(device) {}
+
+  [[nodiscard]] bool is_dry() const { return is_dry_; }
 
   // Takes all the memory that write() will need.
   void reserve(const Write& write);
@@ -41,6 +44,7 @@ class Writer {
   void round(const TensorView& band, const TensorView& out) const;
 
   Device device_;
+  bool is_dry_;
   // These serve every matrix in turn: a model may have tens of thousands.
   HostBuffer on_host_;
   Tensor on_device_;

@@ -28,8 +28,7 @@ class Attention final : public Sublayer {
     const WeightLoader& weights = module.weights;
     Layout::Scratch scratch(module.layout());
     // A rank holds whole KV heads, with their query heads.
-    const Shares kv_heads =
-        weights.ranks.shares(config.kv_heads, ceil_div(WeightLoader::kBlock, config.head_size));
+    const Shares kv_heads = weights.heads(config.kv_heads, config.head_size);
     const Shares heads = kv_heads * (config.heads / config.kv_heads);
     config_.kv_heads = kv_heads.held().count;
     config_.heads = heads.held().count;

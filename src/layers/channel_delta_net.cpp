@@ -10,28 +10,36 @@ class ChannelLayer final : public Sublayer {
  public:
   ChannelLayer(const Scope& module, const ChannelDeltaNetConfig& config) : config_(config) {
     const WeightLoader& weights = module.weights;
-    const std::int64_t heads = config.heads;
-    const auto stored = [&](const char* name, std::int64_t outputs) {
+    const Shares shares = weights.ranks.shares(config.heads);
+    const Shares columns = shares * kSize;
+    heads_ = shares.held();
+    const std::int64_t heads = heads_.count;
+    const auto whole = [&](const char* name, std::int64_t outputs) {
       return WeightLoader::Module{.name = module.name(name), .outputs = outputs, .as_stored = true};
     };
-    std::vector inputs =
-        weights.holds(module.name("qkv_proj"))
-            ? std::vector{stored("qkv_proj", 3 * width())}
-            : std::vector{stored("q_proj", width()), stored("k_proj", width()), stored("v_proj", width())};
+    const auto held = [&](const char* name) {
+      return WeightLoader::Module::held(module.name(name), columns, /*stays_as_stored=*/true);
+    };
+    std::vector inputs{held("q_proj"), held("k_proj"), held("v_proj")};
+    if (weights.holds(module.name("qkv_proj"))) {
+      inputs = {whole("qkv_proj", 3 * columns.total())};
+      for (int third = 0; third < 3 && columns.is_divided(); ++third)
+        inputs[0].only.push_back({third * columns.total() + columns.held().first, width()});
+    }
     inputs.insert(inputs.end(),
-                  {stored("f_a_proj", kSize), stored("g_a_proj", kSize), stored("b_proj", heads)});
-    in_ = weights.linear(inputs, module.sizes.hidden);
-    to_decays_ = weights.linear({stored("f_b_proj", width())}, kSize);
-    to_gates_ = weights.linear({stored("g_b_proj", width())}, kSize);
+                  {whole("f_a_proj", kSize), whole("g_a_proj", kSize), whole("b_proj", config.heads)});
+    in_ = weights.local(inputs, module.sizes.hidden);
+    to_decays_ = weights.local({held("f_b_proj")}, kSize);
+    to_gates_ = weights.local({held("g_b_proj")}, kSize);
     conv_ = weights
                 .joined_in_f32({module.name("q_conv1d.weight"), module.name("k_conv1d.weight"),
                                 module.name("v_conv1d.weight")},
-                               {width(), 1, kConvTaps})
+                               {columns.total(), 1, kConvTaps}, columns.held())
                 .reshape({3 * width(), kConvTaps});
-    a_log_ = weights.in_f32(module.name("A_log"), {heads});
-    dt_bias_ = weights.in_f32(module.name("dt_bias"), {width()});
+    a_log_ = weights.joined_in_f32({module.name("A_log")}, {config.heads}, heads_);
+    dt_bias_ = weights.joined_in_f32({module.name("dt_bias")}, {columns.total()}, columns.held());
     norm_ = weights.vector(module.name("o_norm.weight"), {kSize});
-    out_ = weights.linear({stored("o_proj", module.sizes.hidden)}, width());
+    out_ = weights.linear({whole("o_proj", module.sizes.hidden)}, columns);
 
     Layout& layout = module.layout();
     matrices_ = layout.cache(module.name("matrices"), DType::f32, [=](const CacheShape& cache) {
@@ -46,7 +54,7 @@ class ChannelLayer final : public Sublayer {
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     decays_ = scratch.take(weights.dtype(), width());
     gates_ = scratch.take(weights.dtype(), width());
-    mixed_ = scratch.take(weights.dtype(), width());
+    mixed_ = scratch.take(weights.dtype(), columns.total());
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
@@ -61,7 +69,7 @@ class ChannelLayer final : public Sublayer {
     const GatedDeltaNet net{projected.slice(1, 0, 3 * width()),
                             pass[gates_],
                             pass[decays_],
-                            columns_from(low_ranks, 2 * kSize),
+                            heads_.columns_of(columns_from(low_ranks, 2 * kSize)),
                             conv_,
                             a_log_,
                             dt_bias_,
@@ -80,10 +88,11 @@ class ChannelLayer final : public Sublayer {
   }
 
  private:
-  [[nodiscard]] std::int64_t width() const { return config_.heads * kSize; }
+  [[nodiscard]] std::int64_t width() const { return heads_.count * kSize; }
 
   ChannelDeltaNetConfig config_;
-  Linear in_;  // Queries, keys and values, the low-rank forms of the decays and of the gates, and b.
+  Share heads_;  // Those that this rank holds.
+  Linear in_;    // Queries, keys and values, the low-rank forms of the decays and of the gates, and b.
   Linear to_decays_;
   Linear to_gates_;
   TensorView conv_;

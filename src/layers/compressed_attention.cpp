@@ -56,24 +56,30 @@ class Compressor {
 // wo_a: a matrix for each group of heads. Only EXL3 stores them apart. Otherwise they are kept in 16 bits.
 class GroupProjection {
  public:
-  GroupProjection(const Scope& module, const CompressedAttentionConfig& config) : groups_(config.groups) {
-    const std::int64_t inputs = config.heads / groups_ * kSize;
-    if (!module.weights.checkpoint.untaken(module.name("wo_a.slice.")).empty()) {
-      for (std::int64_t group = 0; group < groups_; ++group)
-        slices_.push_back(module.weights.linear({{.name = module.name(fmt::format("wo_a.slice.{}", group)),
-                                                  .outputs = config.group_rank,
-                                                  .as_stored = true}},
-                                                inputs));
+  GroupProjection(const Scope& module, const CompressedAttentionConfig& config, Share groups)
+      : groups_(groups.count) {
+    const WeightLoader& weights = module.weights;
+    const std::int64_t inputs = config.heads / config.groups * kSize;
+    const std::int64_t outputs = config.group_rank;
+    if (!weights.checkpoint.untaken(module.name("wo_a.slice.")).empty()) {
+      for (std::int64_t group = 0; group < config.groups; ++group) {
+        const std::string name = module.name(fmt::format("wo_a.slice.{}", group));
+        if (group >= groups.first && group < groups.end()) {
+          slices_.push_back(weights.local({{.name = name, .outputs = outputs, .as_stored = true}}, inputs));
+        } else {
+          weights.formats.read(weights.checkpoint, {name, outputs, inputs});  // So that it is not left over.
+        }
+      }
       return;
     }
-    const auto whole = [](const Tensor& matrix) {
-      std::vector<Tensor> parts;
-      parts.push_back(Tensor::copy_of(matrix, Device::cpu()));
-      return parts;
+    const auto cut = [=](const TensorView& matrix, std::span<const Tensor> parts) {
+      copy(matrix.slice(0, groups.first * outputs, groups.count * outputs), parts[0]);
     };
-    stack_ = module.weights.rearranged({module.name("wo_a"), groups_ * config.group_rank, inputs}, whole)
+    stack_ = weights
+                 .rearranged({module.name("wo_a"), config.groups * outputs, inputs},
+                             {Dims{groups_ * outputs, inputs}}, cut)
                  .front()
-                 .reshape({groups_, config.group_rank, inputs});
+                 .reshape({groups_, outputs, inputs});
   }
 
   void apply(const Forward& pass, const TensorView& x, const TensorView& out) const {
@@ -93,13 +99,17 @@ class GroupProjection {
 
 class CompressedLayer final : public Sublayer {
  public:
-  CompressedLayer(const Scope& module, const CompressedAttentionConfig& config, std::int64_t ratio)
-      : config_(config), ratio_(ratio), to_groups_(module, config) {
+  // A rank holds whole groups of heads. It repeats the narrow projections, the compressors and the indexer.
+  CompressedLayer(const Scope& module, const CompressedAttentionConfig& config, std::int64_t ratio,
+                  const Shares& groups)
+      : config_(config), ratio_(ratio), to_groups_(module, config, groups.held()) {
     const WeightLoader& weights = module.weights;
+    const Shares heads = groups * (config.heads / config.groups);
+    config_.heads = heads.held().count;
     Layout::Scratch scratch(module.layout());
     std::vector<WeightLoader::Module> inputs{{module.name("wkv"), kSize},
                                              {module.name("wq_a"), config.query_rank}};
-    std::vector<WeightLoader::Module> queries{{module.name("wq_b"), config.heads * kSize}};
+    std::vector queries{WeightLoader::Module::held(module.name("wq_b"), heads * kSize)};
     std::vector<WeightLoader::Module> compressed;
     if (ratio > 0) {
       compressor_.emplace(module / "compressor", ratio, kSize, config.epsilon, scratch)
@@ -116,19 +126,19 @@ class CompressedLayer final : public Sublayer {
       inputs.push_back({.name = at.name("weights_proj"), .outputs = config.indexer.heads, .as_stored = true});
       queries.push_back({at.name("wq_b"), config.indexer.heads * kTokenKeySize});
     }
-    in_ = weights.linear(inputs, module.sizes.hidden);
-    if (ratio > 0) to_compress_ = weights.linear(compressed, module.sizes.hidden);
+    in_ = weights.local(inputs, module.sizes.hidden);
+    if (ratio > 0) to_compress_ = weights.local(compressed, module.sizes.hidden);
     query_norm_ = weights.vector(module.name("q_norm.weight"), {config.query_rank});
-    to_queries_ = weights.linear(queries, config.query_rank);
+    to_queries_ = weights.local(queries, config.query_rank);
     const std::vector<float> ones(kSize, 1.0F);
     ones_ = weights.placer.storage.copy_of(TensorView::packed(ones.data(), DType::f32, {kSize}));
     token_norm_ = weights.vector(module.name("kv_norm.weight"), {kSize});
-    sinks_ = weights.in_f32(module.name("attn_sink"), {config.heads});
-    out_ = weights.linear({{module.name("wo_b"), module.sizes.hidden}}, config.groups * config.group_rank);
+    sinks_ = weights.joined_in_f32({module.name("attn_sink")}, {config.heads}, heads.held());
+    out_ = weights.linear({{module.name("wo_b"), module.sizes.hidden}}, groups * config.group_rank);
 
     ring_ = {module, weights.dtype(), kSize, config.window - 1};
     rope_table_ = declare_rope_table(module.layout(), ratio > 0 ? config.compressed_rope : config.plain_rope);
-    const double per_key = static_cast<double>(2 * config.heads * kSize) / Work::kAttentionRate;
+    const double per_key = static_cast<double>(2 * config_.heads * kSize) / Work::kAttentionRate;
     module.layout().work(
         module.prefix,
         {.per_row = static_cast<double>(config.window + (indexer_ ? config.indexer.tokens : 0)) * per_key,
@@ -172,7 +182,8 @@ class CompressedLayer final : public Sublayer {
                                  .sinks = sinks_});
     pass.execute(KeepRecent{recent});
     pass.execute(RopeTail{q, batch.positions, table, /*backwards=*/true});
-    to_groups_.apply(pass, pass[queries_].slice(1, 0, config_.heads * kSize), pass[grouped_]);
+    to_groups_.apply(pass, pass[queries_].slice(1, 0, config_.heads * kSize),
+                     out_.inputs.held().columns_of(pass[grouped_]));
     out_.apply(pass, pass[grouped_], out);
   }
 
@@ -204,7 +215,7 @@ class CompressedLayer final : public Sublayer {
     return paged;
   }
 
-  CompressedAttentionConfig config_;
+  CompressedAttentionConfig config_;  // With the heads that this rank holds.
   std::int64_t ratio_;
   Linear in_;           // The token's row, the queries' low-rank form, and the indexer's weights.
   Linear to_compress_;  // For both compressors.
@@ -282,7 +293,7 @@ CompressedAttentionConfig CompressedAttentionConfig::take(Config& config, ModelS
 
 std::unique_ptr<Sublayer> compressed_attention(const Scope& module, const CompressedAttentionConfig& config,
                                                std::int64_t ratio) {
-  return std::make_unique<CompressedLayer>(module, config, ratio);
+  return std::make_unique<CompressedLayer>(module, config, ratio, module.weights.ranks.shares(config.groups));
 }
 
 }  // namespace samebits

@@ -61,7 +61,7 @@ void Decoder::load(const Options& options) {
   const auto report = [&] {
     if (options.on_progress) options.on_progress(reader.taken_bytes(), total_bytes);
   };
-  Writer writer(device());
+  Writer writer(device(), options.is_dry);
   const WeightLoader weights{reader,  formats_,      {storage_, writer, slots_, report},
                              layout_, formats_used_, ranks_};
 
@@ -76,15 +76,14 @@ void Decoder::load(const Options& options) {
 
   load_embeddings_and_head(weights);
   logits_work_ = layout_.total_work();
-  std::size_t loaded_bytes = storage_.bytes();
   for (std::int64_t index = 0; index < sizes().layers; ++index) {
     LoadedLayer loaded = load_layer(weights, index);
     for (const auto& step : loaded.layer.steps) {
       if (LookUp own = step->look_up()) look_ups_.push_back(std::move(own));
     }
-    loaded_bytes += loaded.weights.bytes();
+    layer_bytes_ += loaded.weights.bytes();
     layers_.push_back(std::move(loaded));
-    if (loaded_bytes > options.budget) layers_.clear();
+    if (weight_bytes() > options.budget) layers_.clear();
   }
   before_head_ = config_.blueprint.before_head({weights, sizes(), root_});
   layout_.work("layers", {.per_pass = static_cast<double>(sizes().layers) * Work::kLayerSeconds});

@@ -25,6 +25,7 @@ class Decoder {
     std::size_t budget = SIZE_MAX;
     std::function<void(std::size_t done_bytes, std::size_t total_bytes)> on_progress;
     const Ranks* ranks = &Ranks::alone();  // They must outlive it.
+    bool is_dry = false;                   // It reads no matrix, and is good only for weight_bytes().
   };
 
   Decoder(ModelConfig config, StoredTensors checkpoint, const Options& options);
@@ -43,6 +44,7 @@ class Decoder {
   [[nodiscard]] std::string embeddings_name() const { return embeddings_ + ".weight"; }
   // The one that was loaded, whatever has been updated since.
   [[nodiscard]] const StoredTensors& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] std::size_t weight_bytes() const { return storage_.bytes() + layer_bytes_; }
   [[nodiscard]] bool keeps_layers() const { return !layers_.empty(); }
   // They are valid only if it does.
   [[nodiscard]] const Slots& slots() const { return slots_; }
@@ -90,6 +92,7 @@ class Decoder {
   TensorView table_;
   std::vector<LookUp> look_ups_;
   std::vector<LoadedLayer> layers_;
+  std::size_t layer_bytes_ = 0;  // Also of those that it does not keep.
   std::unique_ptr<Connection> before_head_;
   Linear head_;
   Work logits_work_;

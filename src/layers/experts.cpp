@@ -18,8 +18,11 @@ class Experts final : public Sublayer {
     std::vector<WeightLoader::Module> gates{
         {.name = module.name("gate"), .outputs = config.experts, .as_stored = true}};
     if (config.shared_intermediate > 0) {
+      // Where the experts are dealt out, a rank adds only its own columns of this one.
       shared_ = mlp(module / (config.gates_shared ? "shared_expert" : "shared_experts"),
-                    {config.shared_intermediate, false, config.activation, config.names}, scratch);
+                    {config.shared_intermediate, false, config.activation, config.names,
+                     /*gathers=*/config.experts == 1},
+                    scratch);
       shared_out_ = scratch.take(DType::f32, hidden);
       if (config.gates_shared)
         gates.push_back({.name = module.name("shared_expert_gate"), .outputs = 1, .as_stored = true});

@@ -7,6 +7,7 @@
 
 #include "layers/rope.hpp"
 #include "ops/attention/latent/op.hpp"
+#include "runtime/row_cache.hpp"
 #include "samebits/dense.hpp"
 #include "samebits/latent_attention.hpp"
 
@@ -15,12 +16,11 @@ namespace {
 
 // kv_b_proj has, head by head, the rows that make a key and those that make a value. Queries are multiplied
 // by the transpose of the first.
-std::vector<Tensor> keys_and_values(const Tensor& matrix, const LatentAttentionConfig& config) {
-  std::vector<Tensor> parts;
-  parts.emplace_back(matrix.view().dtype, Dims{config.heads * kLatentSize, config.plain_size});
-  parts.emplace_back(matrix.view().dtype, Dims{config.heads * config.value_size, kLatentSize});
-  const auto* source = matrix.as<const std::uint16_t>();
-  for (std::int64_t head = 0; head < config.heads; ++head) {
+void cut_keys_and_values(const TensorView& matrix, std::span<const Tensor> parts,
+                         const LatentAttentionConfig& config, Share heads) {
+  const auto* source =
+      matrix.as<const std::uint16_t>() + heads.first * (config.plain_size + config.value_size) * kLatentSize;
+  for (std::int64_t head = 0; head < heads.count; ++head) {
     auto* transposed = parts[0].as<std::uint16_t>() + head * kLatentSize * config.plain_size;
     for (std::int64_t row = 0; row < config.plain_size; ++row) {
       for (std::int64_t i = 0; i < kLatentSize; ++i) transposed[i * config.plain_size + row] = *source++;
@@ -28,18 +28,16 @@ std::vector<Tensor> keys_and_values(const Tensor& matrix, const LatentAttentionC
     const std::int64_t count = config.value_size * kLatentSize;
     std::copy_n(std::exchange(source, source + count), count, parts[1].as<std::uint16_t>() + head * count);
   }
-  return parts;
 }
 
-CacheHandle declare_latents(const Scope& module, std::int64_t size) {
+// Dense attention reads every row in every step, which is too much to send.
+RowCache declare_latents(const Scope& module, std::int64_t size, bool is_sparse) {
   const CacheFormat format = module.layout().cache_format();
   const bool is_plain = format == CacheFormat::sixteen_bit;
   const std::int64_t bytes =
       (format == CacheFormat::fp8 ? kFp8LatentBytes : kNvfp4LatentBytes) - 2 * (kLatentRowSize - size);
-  return module.layout().cache(module.name("latents"), is_plain ? module.weights.dtype() : DType::u8,
-                               [width = is_plain ? size : bytes](const CacheShape& cache) {
-                                 return Dims{cache.pages, cache.page_size, width};
-                               });
+  return {module.layout(), module.name("latents"), is_plain ? module.weights.dtype() : DType::u8,
+          is_plain ? size : bytes, is_sparse ? module.weights.ranks : Ranks::alone()};
 }
 
 Work work_of(const LatentAttentionConfig& config) {
@@ -53,13 +51,18 @@ class LatentLayer final : public Sublayer {
  public:
   LatentLayer(const Scope& module, const LatentAttentionConfig& config, ListSource source) : config_(config) {
     const WeightLoader& weights = module.weights;
-    const std::int64_t heads = config.heads;
     Layout::Scratch scratch(module.layout());
+    // A rank holds whole heads. It repeats the narrow projections and the indexer, which costs less than
+    // gathering them.
+    const std::int64_t head_size = config.plain_size + config.rotary_size;
+    const Shares shares = weights.heads(config.heads, head_size);
+    const std::int64_t heads = config_.heads = shares.held().count;
 
+    std::vector queries{WeightLoader::Module::held(module.name(config.query_rank > 0 ? "q_b_proj" : "q_proj"),
+                                                   shares * head_size)};
     std::vector<WeightLoader::Module> inputs{
-        {module.name(config.query_rank > 0 ? "q_a_proj" : "q_proj"), latent_column()},
+        config.query_rank > 0 ? WeightLoader::Module{module.name("q_a_proj"), config.query_rank} : queries[0],
         {module.name("kv_a_proj_with_mqa"), row_size()}};
-    std::vector<WeightLoader::Module> queries{{module.name("q_b_proj"), query_size()}};
     if (config.indexer) {
       lists_ = declare_token_lists(module.layout(), std::to_string(source.layer), *config.indexer);
       if (source.is_own) {
@@ -70,28 +73,31 @@ class LatentLayer final : public Sublayer {
       }
     }
 
-    in_ = weights.linear(inputs, module.sizes.hidden);
+    in_ = weights.local(inputs, module.sizes.hidden);
     projected_ = scratch.take(weights.dtype(), in_.outputs());
     if (config.query_rank > 0) {
       query_norm_ = weights.vector(module.name("q_a_layernorm.weight"), {config.query_rank});
-      to_queries_ = weights.linear(queries, config.query_rank);
+      to_queries_ = weights.local(queries, config.query_rank);
       low_rank_ = scratch.take(weights.dtype(), config.query_rank);
       queries_ = scratch.take(weights.dtype(), to_queries_.outputs());
     }
     latent_norm_ = weights.vector(module.name("kv_a_layernorm.weight"), {kLatentSize});
     const std::vector<TensorView> parts = weights.rearranged(
-        {module.name("kv_b_proj"), heads * (config.plain_size + config.value_size), kLatentSize},
-        [config](const Tensor& matrix) { return keys_and_values(matrix, config); });
+        {module.name("kv_b_proj"), config.heads * (config.plain_size + config.value_size), kLatentSize},
+        {Dims{heads * kLatentSize, config.plain_size}, Dims{heads * config.value_size, kLatentSize}},
+        [config, held = shares.held()](const TensorView& matrix, std::span<const Tensor> both) {
+          cut_keys_and_values(matrix, both, config, held);
+        });
     absorb_ = parts[0].reshape({heads, kLatentSize, config.plain_size});
     to_values_ = parts[1].reshape({heads, config.value_size, kLatentSize});
-    out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden}}, heads * config.value_size);
+    out_ = weights.linear({{module.name("o_proj"), module.sizes.hidden}}, shares * config.value_size);
     weights.ignore(module.name("rotary_emb.inv_freq"));
 
     absorbed_ = scratch.take(weights.dtype(), heads * row_size());
-    attended_ = scratch.take(weights.dtype(), heads * config.value_size);
-    latents_ = declare_latents(module, row_size());
+    attended_ = scratch.take(weights.dtype(), out_.inputs.total());
+    latents_ = declare_latents(module, row_size(), config.indexer.has_value());
     if (config.rotary_size > 0) rope_table_ = declare_rope_table(module.layout(), config.rope);
-    module.layout().work(module.prefix, work_of(config));
+    module.layout().work(module.prefix, work_of(config_));
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
@@ -119,8 +125,9 @@ class LatentLayer final : public Sublayer {
     const TensorView latents = absorbed.slice(2, 0, kLatentSize);
     pass.execute(HeadGemm{q.slice(2, 0, config_.plain_size), absorb_, latents});
     const TensorView latent = projected.slice(1, latent_column(), row_size());
+    const TensorView cache = latents_.in(pass);
     if (config_.rotary_size == 0) {
-      pass.execute(BareLatentWrite{latent, latent_norm_, batch.slots, pass[latents_], config_.epsilon});
+      pass.execute(BareLatentWrite{latent, latent_norm_, batch.slots, cache, config_.epsilon});
     } else {
       pass.execute(LatentCacheWrite{.latent = latent,
                                     .weight = latent_norm_,
@@ -128,20 +135,22 @@ class LatentLayer final : public Sublayer {
                                     .positions = batch.positions,
                                     .table = pass[rope_table_],
                                     .slots = batch.slots,
-                                    .cache = pass[latents_],
+                                    .cache = cache,
                                     .q_out = absorbed.slice(2, kLatentSize, config_.rotary_size),
                                     .epsilon = config_.epsilon,
                                     .interleaved = config_.interleaved});
     }
+    if (lists) latents_.share(pass, *lists);
     pass.execute(LatentAttention{.q = absorbed,
-                                 .cache = pass[latents_],
+                                 .cache = cache,
                                  .places = batch.places(),
                                  .out = latents,
                                  .max_kv_length = batch.max_kv_length,
                                  .scale = config_.scale,
                                  .tokens = lists});
     pass.execute(
-        HeadGemm{latents, to_values_, heads_of(pass[attended_], 0, config_.heads, config_.value_size)});
+        HeadGemm{latents, to_values_,
+                 heads_of(pass[attended_], out_.inputs.held().first, config_.heads, config_.value_size)});
     out_.apply(pass, pass[attended_], out);
   }
 
@@ -154,7 +163,7 @@ class LatentLayer final : public Sublayer {
     return config_.query_rank > 0 ? config_.query_rank : query_size();
   }
 
-  LatentAttentionConfig config_;
+  LatentAttentionConfig config_;  // With the heads that this rank holds.
   Linear in_;  // The queries or their low-rank form, the latent row, and the indexer's key and weights.
   TensorView query_norm_;
   Linear to_queries_;  // The indexer's too.
@@ -164,7 +173,7 @@ class LatentLayer final : public Sublayer {
   Linear out_;
   std::unique_ptr<TokenIndexer> indexer_;
   std::optional<ColumnsHandle> lists_;
-  CacheHandle latents_;
+  RowCache latents_;
   CacheHandle rope_table_;
   ScratchHandle projected_;
   ScratchHandle low_rank_;

@@ -8,7 +8,7 @@ class Mlp final : public Sublayer {
   Mlp(const Scope& module, const MlpConfig& config, Layout::Scratch& scratch)
       : activation_(config.activation) {
     const WeightLoader& weights = module.weights;
-    const Shares columns = weights.ranks.shares(config.intermediate, WeightLoader::kBlock);
+    const Shares columns = weights.ranks.shares(config.intermediate, Shares::kBlock);
     const auto projection = [&](std::string_view name) {
       return WeightLoader::Module{.name = module.name(name),
                                   .outputs = config.intermediate,
@@ -17,6 +17,7 @@ class Mlp final : public Sublayer {
     };
     gate_up_ = weights.local({projection(config.names[0]), projection(config.names[1])}, module.sizes.hidden);
     down_ = weights.linear({{module.name(config.names[2]), module.sizes.hidden, config.has_bias}}, columns);
+    down_.gathers = config.gathers;
     projected_ = scratch.take(weights.dtype(), gate_up_.outputs());
     if (columns.is_divided()) activated_ = scratch.take(weights.dtype(), config.intermediate);
   }

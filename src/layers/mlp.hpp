@@ -16,6 +16,7 @@ struct MlpConfig {
   bool has_bias = false;
   Activation activation;
   ProjectionNames names = kUsualProjections;
+  bool gathers = true;  // As in Linear.
 
   static MlpConfig take(Config& config) { return {config.size("intermediate_size")}; }
 };

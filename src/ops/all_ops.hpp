@@ -92,16 +92,18 @@
   X(RopeShards, rope_shards) \
   X(HeadWrite, head_write) \
   X(BareLatentWrite, bare_latent_write) \
+  X(LendRows, lend_rows) \
   X(FusedAttention, fused_attention) \
   X(PoolBlocks, pool_blocks) \
   X(KeepRecent, keep_recent) \
-  X(DealRoutes, deal_routes) \
   X(KeyNorm, key_norm) \
   X(WindowAttention, window_attention) \
   X(ChannelDeltaNet, channel_delta_net) \
   X(ManifoldMix, manifold_mix) \
+  X(DealRoutes, deal_routes) \
   X(Mxfp4Moe, mxfp4_moe) \
   X(RoutedExperts, routed_experts) \
+  X(SplitColumns, split_columns) \
   X(AdjustLogits, adjust_logits) \
   X(TopLogprobs, top_logprobs)
 

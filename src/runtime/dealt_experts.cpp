@@ -12,7 +12,8 @@ DealtExperts::DealtExperts(Held held, const Ranks& ranks, const ExpertSizes& siz
     : held_(std::move(held.products)) {
   if (!ranks.shares(sizes.experts).is_divided()) return;
   ranks_ = &ranks;
-  columns_ = ranks.shares(sizes.hidden, Executor::kPadding);
+  // They are the shared expert's own columns, if it has more than a block.
+  columns_ = ranks.shares(sizes.hidden, sizes.hidden > Shares::kBlock ? Shares::kBlock : Executor::kPadding);
   if (!columns_.is_divided())
     refuse("a hidden size of {} is too small for experts on several ranks", sizes.hidden);
   const std::int64_t cut = columns_.of(ranks.rank()).count;

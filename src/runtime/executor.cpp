@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/rowwise/split/op.hpp"
+
 namespace samebits {
 
 void Executor::execute(const AnyOp& any) {
@@ -25,36 +27,36 @@ void Executor::reserve(Room& room, std::size_t bytes) const {
   room = {Tensor(DType::u8, {static_cast<std::int64_t>(roomy)}, device_), roomy};
 }
 
-TensorView Executor::stage(std::int64_t parts, const Shares& columns, const TensorView& matrix) {
-  const Dims shape{parts * matrix.shape[0], round_up(columns.widest(), kPadding)};
-  reserve(staging_, shape.product() * size_of(matrix.dtype));
-  return TensorView::packed(staging_.memory.as<std::byte>(), matrix.dtype, shape, device_);
+TensorView Executor::stage(DType dtype, const Dims& shape) {
+  reserve(staging_, shape.product() * size_of(dtype));
+  return TensorView::packed(staging_.memory.as<std::byte>(), dtype, shape, device_);
 }
 
 void Executor::gather(const Shares& columns, const TensorView& matrix) {
   const std::int64_t rows = matrix.shape[0];
+  const std::int64_t ranks = ranks_.size();
   if (!columns.is_divided() || rows == 0) return;
-  const TensorView all = stage(ranks_.size(), columns, matrix);
-  const auto part = [&](int rank) {
-    return all.slice(0, rank * rows, rows).slice(1, 0, columns.of(rank).count);
-  };
-  copy(columns.of(ranks_.rank()).columns_of(matrix), part(ranks_.rank()));
-  ranks_.all_gather(all, stream_);
-  for (int rank = 0; rank < ranks_.size(); ++rank) {
-    if (rank != ranks_.rank()) copy(part(rank), columns.of(rank).columns_of(matrix));
-  }
+  if (rows == 1 && columns.widest() * ranks == columns.total())  // The parts already lie end to end.
+    return ranks_.all_gather(TensorView::packed(matrix.data, matrix.dtype, {columns.total()}, device_),
+                             stream_);
+
+  const TensorView parts = stage(matrix.dtype, {ranks, rows, round_up(columns.widest(), kPadding)});
+  const Share own = columns.of(ranks_.rank());
+  (*this)(SplitColumns{matrix, parts.slice(0, ranks_.rank(), 1), {own.first, own.end()}});
+  ranks_.all_gather(parts, stream_);
+  (*this)(SplitColumns{matrix, parts, columns.edges(), /*joins=*/true});
 }
 
 TensorView Executor::exchange(const Shares& columns, const TensorView& matrix) {
-  const std::int64_t rows = matrix.shape[0];
   const std::int64_t ranks = ranks_.size();
-  const TensorView both = stage(2 * ranks, columns, matrix);
-  for (int rank = 0; rank < ranks; ++rank)
-    copy(columns.of(rank).columns_of(matrix),
-         both.slice(0, rank * rows, rows).slice(1, 0, columns.of(rank).count));
-  const TensorView received = both.slice(0, ranks * rows, ranks * rows);
-  ranks_.all_to_all(both.slice(0, 0, ranks * rows), received, stream_);
-  return received.slice(1, 0, round_up(columns.of(ranks_.rank()).count, kPadding));
+  const TensorView both =
+      stage(matrix.dtype, {2 * ranks, matrix.shape[0], round_up(columns.widest(), kPadding)});
+  const TensorView sent = both.slice(0, 0, ranks);
+  const TensorView received = both.slice(0, ranks, ranks);
+  (*this)(SplitColumns{matrix, sent, columns.edges()});
+  ranks_.all_to_all(sent, received, stream_);
+  return received.reshape({ranks * matrix.shape[0], both.shape[2]})
+      .slice(1, 0, round_up(columns.of(ranks_.rank()).count, kPadding));
 }
 
 }  // namespace samebits

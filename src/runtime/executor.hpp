@@ -58,8 +58,11 @@ class Executor final : public OpRunner {
   // Fills in the other ranks' columns of a matrix.
   void gather(const Shares& columns, const TensorView& matrix);
   // This rank's columns of every rank's matrix, rank under rank, and any values up to a multiple of kPadding.
-  // They last until the next of these two calls.
+  // They are staged.
   TensorView exchange(const Shares& columns, const TensorView& matrix);
+  void overlay(const TensorView& packed) const { ranks_.overlay(packed, stream_); }
+  // Room for what the ranks send each other. It lasts until the next is taken.
+  TensorView stage(DType dtype, const Dims& shape);
 
   [[nodiscard]] const Variants& variants() const { return variants_; }
   // The workspace moves whenever this changes.
@@ -73,8 +76,6 @@ class Executor final : public OpRunner {
 
   void execute(const AnyOp& any) override;
   void reserve(Room& room, std::size_t bytes) const;
-  // [parts * rows, widest share]
-  TensorView stage(std::int64_t parts, const Shares& columns, const TensorView& matrix);
 
   Device device_;
   Stream stream_;
@@ -82,7 +83,7 @@ class Executor final : public OpRunner {
   const Ranks& ranks_;
   std::vector<std::unique_ptr<Hook>> hooks_;
   Room workspace_;
-  Room staging_;  // For what the ranks send each other.
+  Room staging_;
   Variants variants_;
 };
 

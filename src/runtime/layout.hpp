@@ -20,6 +20,7 @@ struct CacheShape {
   std::int64_t page_size = 0;
   std::int64_t states = 0;  // One for each running sequence, and the saved ones.
   int max_drafts = 0;       // How many tokens a sequence may take back.
+  bool is_divided = false;  // See RowCache.
 };
 
 // A tensor that is kept between passes.

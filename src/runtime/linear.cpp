@@ -22,7 +22,7 @@ void Linear::multiply(Executor& execute, const Input& input, const TensorView& o
     column -= product.outputs;
     product.multiply(execute, input, out.slice(1, column, product.outputs));
   }
-  execute.gather(columns, out);
+  if (gathers) execute.gather(columns, out);
 }
 
 void Linear::apply(const Forward& pass, const TensorView& x, const TensorView& out) const {

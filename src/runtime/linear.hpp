@@ -13,6 +13,7 @@ struct Linear {
   std::vector<Product> products;  // They give the columns that this rank holds.
   Shares columns;
   Shares inputs = Shares();  // If they are divided, each rank has made only its own columns of x.
+  bool gathers = true;       // Otherwise it writes only the columns that this rank holds.
 
   [[nodiscard]] InputForms reads() const;
   [[nodiscard]] std::int64_t outputs() const { return columns.total(); }

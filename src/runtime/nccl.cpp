@@ -12,7 +12,10 @@
 namespace samebits {
 namespace {
 
-constexpr int kUint8 = 1;  // Of ncclDataType_t.
+// Of ncclDataType_t and ncclRedOp_t.
+constexpr int kUint8 = 1;
+constexpr int kUint32 = 3;
+constexpr int kSum = 0;
 
 }  // namespace
 
@@ -71,6 +74,11 @@ void Nccl::all_to_all(const std::byte* sent, std::byte* received, std::size_t by
     call("ncclRecv", received + peer * bytes, bytes, kUint8, peer, communicator_, stream);
   }
   call("ncclGroupEnd");
+}
+
+void Nccl::add_all(std::uint32_t* words, std::size_t count, Stream stream) const {
+  const std::scoped_lock lock(in_use_);
+  call("ncclAllReduce", words, words, count, kUint32, kSum, communicator_, stream);
 }
 
 }  // namespace samebits

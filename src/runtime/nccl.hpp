@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <string>
 
@@ -29,6 +30,8 @@ class Nccl {
   // Each buffer has a part of `bytes` for each rank.
   void all_gather(std::byte* all, std::size_t bytes, Stream stream) const;
   void all_to_all(const std::byte* sent, std::byte* received, std::size_t bytes, Stream stream) const;
+  // Adds the ranks' words, in place.
+  void add_all(std::uint32_t* words, std::size_t count, Stream stream) const;
 
  private:
   template <class... Arguments>

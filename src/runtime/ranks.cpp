@@ -29,12 +29,12 @@ const Ranks& Ranks::alone() {
   return one;
 }
 
-Ranks::Ranks(Membership membership, std::vector<Link> links)
-    : own_(std::move(membership)),
-      nccl_(own_.device.is_cuda() ? std::make_unique<Nccl>(own_.device) : nullptr),
-      links_(std::make_unique<Links>(own_.rank, std::move(links), [this] {
-        if (nccl_) nccl_->abort();
-      })) {
+Ranks::Ranks(Membership membership, std::vector<Link> links) : own_(std::move(membership)) {
+  if (links.empty()) return;
+  if (own_.device.is_cuda()) nccl_ = std::make_unique<Nccl>(own_.device);
+  links_ = std::make_unique<Links>(own_.rank, std::move(links), [this] {
+    if (nccl_) nccl_->abort();
+  });
   agree_on("build", [this] {
     require_usable(own_.device);
     if (nccl_) nccl_->load(own_.nccl_library);
@@ -48,24 +48,51 @@ std::size_t Ranks::obtainable_bytes(Device device) const {
   return samebits::obtainable_bytes(device) / (device.is_cuda() || !own_.on_one_machine ? 1 : size());
 }
 
-void Ranks::all_gather(const TensorView& all, Stream stream) const {
+void Ranks::begin_collective(std::size_t bytes) const {
   require_alive();
-  if (!nccl_) return gather_on_host(bytes_of(all));
-  nccl_->all_gather(all.as<std::byte>(), all.span_bytes() / size(), stream);
+  ++traffic_.collectives;
+  traffic_.received_bytes += static_cast<std::int64_t>(bytes - bytes / size());
+}
+
+void Ranks::all_gather(const TensorView& all, Stream stream) const {
+  const std::size_t each = all.span_bytes() / size();
+  begin_collective(all.span_bytes());
+  if (nccl_) return nccl_->all_gather(all.as<std::byte>(), each, stream);
+  if (links_) return gather_on_host(bytes_of(all));
+  const std::int64_t own = all.shape[0] / size();
+  fill_bytes(all.slice(0, 0, rank() * own), 0, stream);
+  fill_bytes(all.slice(0, (rank() + 1) * own, all.shape[0] - (rank() + 1) * own), 0, stream);
 }
 
 void Ranks::all_to_all(const TensorView& sent, const TensorView& received, Stream stream) const {
-  require_alive();
-  if (!nccl_) return exchange_on_host(bytes_of(sent), bytes_of(received));
-  nccl_->all_to_all(sent.as<std::byte>(), received.as<std::byte>(), sent.span_bytes() / size(), stream);
+  const std::size_t each = sent.span_bytes() / size();
+  begin_collective(sent.span_bytes());
+  if (nccl_) return nccl_->all_to_all(sent.as<std::byte>(), received.as<std::byte>(), each, stream);
+  links_ ? exchange_on_host(bytes_of(sent), bytes_of(received)) : fill_bytes(received, 0, stream);
+}
+
+void Ranks::overlay(const TensorView& all, Stream stream) const {
+  const std::span words(all.as<std::uint32_t>(), all.span_bytes() / sizeof(std::uint32_t));
+  begin_collective(2 * words.size_bytes());  // Parts are added, and then gathered.
+  if (nccl_) return nccl_->add_all(words.data(), words.size(), stream);
+  if (!links_) return;
+  if (rank() > 0) links_->send(0, bytes_of(all));
+  std::vector<std::uint32_t> theirs(rank() == 0 ? words.size() : 0);
+  for (int peer = 1; peer < size() && rank() == 0; ++peer) {
+    links_->receive(peer, std::as_writable_bytes(std::span(theirs)));
+    std::ranges::transform(words, theirs, words.begin(), std::plus());
+  }
+  broadcast(bytes_of(all));
 }
 
 void Ranks::broadcast(std::span<std::byte> bytes) const {
+  if (!links_) return;
   if (rank() > 0) return links_->receive(0, bytes);
   for (int peer = 1; peer < size(); ++peer) links_->send(peer, bytes);
 }
 
 void Ranks::gather_on_host(std::span<std::byte> all) const {
+  if (!links_) return;
   const std::size_t each = all.size() / size();
   if (rank() > 0) {
     links_->send(0, all.subspan(rank() * each, each));

@@ -1,4 +1,4 @@
-// The processes that divide a model. They only move bytes: see docs/ranks.md.
+// The processes that divide a model. They only move bytes: see docs/several-gpus.md.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +25,13 @@ struct Membership {
   bool on_one_machine = true;
   std::string build;  // All ranks must have the same.
   std::string nccl_library;
+  bool is_led = true;  // By rank 0. Otherwise all ranks run the same program.
+};
+
+// What one rank has queued on its device.
+struct Traffic {
+  std::int64_t collectives = 0;
+  std::int64_t received_bytes = 0;
 };
 
 // Every rank makes the same collective calls in the same order, from one thread at a time. They throw
@@ -33,6 +40,7 @@ class Ranks {
  public:
   // One rank, whose collectives do nothing.
   Ranks();
+  // Without links it stands in for one of several, to weigh or time its share: the others send it zeros.
   Ranks(Membership membership, std::vector<Link> links);
   ~Ranks();
 
@@ -50,6 +58,10 @@ class Ranks {
   // Collectives on the device. Each tensor is packed, with a part for each rank along its first axis.
   void all_gather(const TensorView& all, Stream stream) const;
   void all_to_all(const TensorView& sent, const TensorView& received, Stream stream) const;
+  // For a packed tensor of whole 32-bit words, each of which is zero on all ranks but one. All then have
+  // that.
+  void overlay(const TensorView& all, Stream stream) const;
+  [[nodiscard]] Traffic traffic() const { return traffic_; }
 
   // Collectives on the host.
   template <class Value>
@@ -73,12 +85,15 @@ class Ranks {
   void require_alive() const;
 
  private:
+  // Of `bytes`, it receives the other ranks' parts.
+  void begin_collective(std::size_t bytes) const;
   void broadcast(std::span<std::byte> bytes) const;
   void gather_on_host(std::span<std::byte> all) const;
   void exchange_on_host(std::span<const std::byte> sent, std::span<std::byte> received) const;
   [[nodiscard]] std::vector<std::string> of_all(const std::string& text) const;
 
   Membership own_;
+  mutable Traffic traffic_;
   std::unique_ptr<Nccl> nccl_;
   std::unique_ptr<Links> links_;  // They abort NCCL as they end.
 };

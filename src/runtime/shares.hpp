@@ -20,6 +20,9 @@ struct Share {
 // Consecutive columns, heads or experts for each rank, in whole units. The first ranks take one unit more.
 class Shares {
  public:
+  // Ranks divide a matrix's outputs at multiples of this, which no format's blocks straddle.
+  static constexpr std::int64_t kBlock = 128;
+
   // A single unit is not divided: every rank computes it, and nothing is gathered.
   explicit Shares(std::int64_t total = 0, std::int64_t unit = 1, int ranks = 1, int rank = 0) {
     const std::int64_t units = ceil_div(total, unit);
@@ -32,6 +35,8 @@ class Shares {
 
   [[nodiscard]] bool is_divided() const { return edges_.size() > 2; }
   [[nodiscard]] std::int64_t total() const { return edges_.back(); }
+  // Where each starts, and then the total.
+  [[nodiscard]] const std::vector<std::int64_t>& edges() const { return edges_; }
   [[nodiscard]] Share of(int rank) const { return {edges_[rank], edges_[rank + 1] - edges_[rank]}; }
   // What this rank computes. If its share is empty it repeats the first, so that no layer is without work.
   [[nodiscard]] Share held() const { return of(held_); }

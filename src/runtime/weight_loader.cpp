@@ -20,6 +20,13 @@ struct Part {
   }
 };
 
+// Those that a run touches, of a matrix with so many outputs.
+Share blocks_of(Share run, std::int64_t outputs) {
+  constexpr std::int64_t kBlock = Shares::kBlock;
+  const std::int64_t first = std::max<std::int64_t>(run.first, 0) / kBlock * kBlock;
+  return {first, std::min(round_up(run.end(), kBlock), outputs) - first};
+}
+
 std::vector<Part> read_parts(const WeightLoader& loader, const std::vector<WeightLoader::Module>& modules,
                              std::int64_t inputs) {
   std::vector<Part> parts;
@@ -28,9 +35,13 @@ std::vector<Part> read_parts(const WeightLoader& loader, const std::vector<Weigh
     std::vector<StoredMatrix> pieces = loader.formats.read_shards(loader.checkpoint, spec, module.shards);
     const Format* format = module.as_stored ? pieces.front().format : &loader.formats.placed(pieces.front());
     loader.formats_used.insert(format->name());
-    for (const StoredMatrix& piece : pieces) {
-      if (module.only.empty()) parts.push_back({piece, format});
-      for (const Share& run : module.only) parts.emplace_back(Part{piece, format}).keep(run);
+    for (Share run : module.only.empty() ? std::vector{Share{0, module.outputs}} : module.only) {
+      for (const StoredMatrix& piece : pieces) {
+        const std::int64_t size = piece.spec.outputs;
+        if (run.first < size && run.end() > 0)
+          parts.emplace_back(Part{piece, format}).keep(blocks_of(run, size));
+        run.first -= size;
+      }
     }
     if (pieces.size() == 1) continue;
     loader.placer.slots.add(spec.weight_name(), [](Update& /*update*/, const std::string& name) {
@@ -45,7 +56,7 @@ Shares divide(std::vector<Part>& parts, const Ranks& ranks) {
   std::vector<std::int64_t> edges{0};
   for (const Part& part : parts) {
     const std::int64_t end = edges.back() + part.matrix.spec.outputs;
-    while (edges.back() < end) edges.push_back(std::min(edges.back() + WeightLoader::kBlock, end));
+    while (edges.back() < end) edges.push_back(std::min(edges.back() + Shares::kBlock, end));
   }
   Shares columns =
       ranks.shares(std::ssize(edges) - 1).mapped([&](std::int64_t block) { return edges[block]; });
@@ -142,16 +153,17 @@ TensorView WeightLoader::vector_of(const std::string& name, const Dims& shape,
 }
 
 TensorView WeightLoader::in_f32(const std::string& name, const Dims& shape) const {
-  return joined_in_f32({name}, shape).reshape(shape);
+  return joined_in_f32({name}, shape, {0, shape[0]}).reshape(shape);
 }
 
-TensorView WeightLoader::joined_in_f32(const std::vector<std::string>& names, const Dims& shape) const {
-  const std::int64_t each = shape.product();
+TensorView WeightLoader::joined_in_f32(const std::vector<std::string>& names, const Dims& shape,
+                                       Share run) const {
+  const std::int64_t each = shape.product() / shape[0] * run.count;
   const TensorView placed = placer.storage.packed(DType::f32, {std::ssize(names) * each});
   std::int64_t first = 0;
   for (const std::string& name : names)
-    placer.place_vector(name, checkpoint.take(name, shape, kFloatTypes), DType::f32,
-                        placed.slice(0, std::exchange(first, first + each), each));
+    placer.place_vector(name, checkpoint.take(name, shape, kFloatTypes).slice(0, run.first, run.count),
+                        DType::f32, placed.slice(0, std::exchange(first, first + each), each));
   return placed;
 }
 
@@ -180,8 +192,17 @@ TensorView WeightLoader::indices(const std::string& name, const Dims& shape, std
   return write.target;
 }
 
-std::vector<TensorView> WeightLoader::rearranged(const MatrixSpec& spec, const Cut& cut) const {
-  const auto writes = [](std::vector<Tensor> parts, const std::vector<TensorView>& targets) {
+std::vector<TensorView> WeightLoader::rearranged(const MatrixSpec& spec, const std::vector<Dims>& shapes,
+                                                 const Cut& cut) const {
+  std::vector<TensorView> targets;
+  std::int64_t elements = 0;
+  for (const Dims& shape : shapes)
+    elements += targets.emplace_back(placer.storage.packed(dtype(), shape)).elements();
+  const auto writes = [cut, targets](const Tensor& matrix) {
+    std::vector<Tensor> parts;
+    parts.reserve(targets.size());
+    for (const TensorView& target : targets) parts.emplace_back(matrix.view().dtype, target.shape);
+    cut(matrix, parts);
     std::vector<Write> all;
     all.reserve(parts.size());
     for (Tensor& part : parts)
@@ -190,17 +211,12 @@ std::vector<TensorView> WeightLoader::rearranged(const MatrixSpec& spec, const C
     return all;
   };
   const StoredMatrix stored = formats.read(checkpoint, spec);
-  std::vector<Tensor> parts = cut(stored.format->widened(stored));
-  std::vector<TensorView> targets;
-  targets.reserve(parts.size());
-  for (const Tensor& part : parts) targets.push_back(placer.storage.packed(dtype(), part.view().shape));
-  placer.write(writes(std::move(parts), targets));
+  if (!placer.writer.is_dry()) placer.write(writes(stored.format->widened(stored)));
   placer.slots.add(spec.weight_name(), [=, &all = formats](Update& update, const std::string& name) {
-    update.add(name, writes(cut(all.read_widened(update, name, spec.shape())), targets));
+    update.add(name, writes(all.read_widened(update, name, spec.shape())));
   });
-  const auto elements = static_cast<double>(spec.shape().product());
-  layout.work(spec.module, {.per_row = elements / Work::kSixteenBitRate,
-                            .per_pass = Work::reading(spec.shape().product() * size_of(dtype()))});
+  layout.work(spec.module, {.per_row = static_cast<double>(elements) / Work::kSixteenBitRate,
+                            .per_pass = Work::reading(elements * size_of(dtype()))});
   return targets;
 }
 

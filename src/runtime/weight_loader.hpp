@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "formats/formats.hpp"
@@ -17,9 +20,6 @@ namespace samebits {
 // Takes a model's modules from a checkpoint, in whichever format each is stored, and places them on its
 // device. Whatever it returns can be updated through the placer's slots.
 struct WeightLoader {
-  // Ranks divide outputs at multiples of this, which no format's blocks straddle.
-  static constexpr std::int64_t kBlock = 128;
-
   struct Module {
     std::string name;  // Without ".weight".
     std::int64_t outputs;
@@ -27,7 +27,16 @@ struct WeightLoader {
     bool as_stored = false;   // It is never quantized on load.
     bool is_bare = false;     // See MatrixSpec.
     std::int64_t shards = 1;  // See Format::read_shards.
-    std::vector<Share> only;  // The runs of outputs to keep, in whole blocks, if not all.
+    // The runs of outputs to keep, if not all. Each is widened to whole blocks.
+    std::vector<Share> only;
+
+    // With the outputs that this rank holds.
+    static Module held(std::string module, const Shares& columns, bool stays_as_stored = false) {
+      return {.name = std::move(module),
+              .outputs = columns.total(),
+              .as_stored = stays_as_stored,
+              .only = {columns.held()}};
+    }
   };
 
   CheckpointReader& checkpoint;
@@ -39,6 +48,11 @@ struct WeightLoader {
 
   // Of the activations.
   [[nodiscard]] DType dtype() const { return formats.dense().dtype(); }
+
+  // Of heads with `size` outputs each. Heads that share a block stay together.
+  [[nodiscard]] Shares heads(std::int64_t count, std::int64_t size) const {
+    return ranks.shares(count, Shares::kBlock / std::gcd(Shares::kBlock, size));
+  }
 
   // Modules that read the same input. The ranks divide their outputs, and gather them.
   [[nodiscard]] Linear linear(const std::vector<Module>& modules, std::int64_t inputs) const;
@@ -59,13 +73,15 @@ struct WeightLoader {
                                      const std::vector<Share>& runs) const;
   // One that keeps f32's digits in any model, as a router's bias must.
   [[nodiscard]] TensorView in_f32(const std::string& name, const Dims& shape) const;
-  // Small tensors of one shape, end to end in f32.
-  [[nodiscard]] TensorView joined_in_f32(const std::vector<std::string>& names, const Dims& shape) const;
+  // The same run of the first axis of small tensors of one shape, end to end in f32.
+  [[nodiscard]] TensorView joined_in_f32(const std::vector<std::string>& names, const Dims& shape,
+                                         Share run) const;
   // A matrix of i64 or i32 numbers from 0 to below `limit`, in i32.
   [[nodiscard]] TensorView indices(const std::string& name, const Dims& shape, std::int64_t limit) const;
-  // A matrix in the model's 16 bits, in the parts that `cut` makes of it on the CPU.
-  using Cut = std::function<std::vector<Tensor>(const Tensor& matrix)>;
-  [[nodiscard]] std::vector<TensorView> rearranged(const MatrixSpec& spec, const Cut& cut) const;
+  // A matrix in the model's 16 bits, as matrices of other `shapes`, which `cut` fills from it on the CPU.
+  using Cut = std::function<void(const TensorView& matrix, std::span<const Tensor> parts)>;
+  [[nodiscard]] std::vector<TensorView> rearranged(const MatrixSpec& spec, const std::vector<Dims>& shapes,
+                                                   const Cut& cut) const;
   [[nodiscard]] NgramLookup ngram_table(const NgramTableSpec& spec) const;
   // A tensor that checkpoints may hold, though nothing needs it.
   void ignore(const std::string& name) const;

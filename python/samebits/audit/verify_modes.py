@@ -9,6 +9,7 @@ from samebits.audit.verify_prompts import COUNT, SMALL_PAGE, Prompt
 from samebits.engine.llm import LLM
 
 _CHUNK = 5
+_SPARSE_LATENT = "deepseek_v32", "glm_moe_dsa", "glm5_next"
 _DRAFT_TOKENS = 3
 
 
@@ -119,6 +120,10 @@ def _mixture(run: Run) -> Evidence:
     return reused > 0 and drafted > 0, f"{reused} reused, {drafted} drafted"
 
 
+def _lending(run: Run) -> Evidence:
+    return "lend_rows" in run.stats.variants, "the ranks lent each other rows"
+
+
 def _plain_options(prompts: list[Prompt]) -> dict[str, Any]:
     """No prompt is cut when it runs alone, and nothing is reused or padded."""
     lengths = [prompt.length for prompt in prompts]
@@ -168,6 +173,10 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         Mode("head drafts", llm, plain | head, _drafts("drafted_tokens")),
         Mode("combined with the head", llm, paged | snug | head | everything, _mixture),
     ]
+    divided = Mode(
+        "divided cache", llm, paged | snug | ngrams | everything | {"divide_cache": True}, _lending
+    )
+    can_divide = llm.ranks > 1 and llm.info.architecture in _SPARSE_LATENT
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
         Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),
@@ -182,4 +191,5 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         Mode("combined", llm, paged | snug | ngrams | everything, _mixture),
         *(with_head if llm._has_draft_head else []),
         *(sparse if llm.info.indexed_layers else []),
+        *([divided] if can_divide else []),
     ]

@@ -2,12 +2,18 @@
 // from the op: rule(row, item), for each of its `rows` and `items`.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/parallel.hpp"
 #include "ops/rowwise/rows.hpp"
 
 namespace samebits {
+
+// What a rule that only moves bytes copies at once.
+struct alignas(16) ByteChunk {
+  std::byte bytes[16];
+};
 
 template <class Rule>
 void apply_by_item(const Rule& rule) {

@@ -60,7 +60,10 @@ def test_a_model_too_large_for_the_Gpu(tmp_path):
     checkpoint.tensors["model.embed_tokens.weight"] = Hole("BF16", 2**19, 256)
     folder = checkpoint.save(tmp_path)
     expected = answer_of(sb.LLM(MODELS / "llama", device="cuda"))
-    with gpu_memory_down_to(128 * MIB), reports_a_shortage():
+    refusal = (
+        r"out of memory: the weights take \d+\.\d MB, but cuda:0 has \d+\.\d MB free\. More ranks would not"
+    )
+    with gpu_memory_down_to(128 * MIB), pytest.raises(sb.DeviceError, match=refusal):
         sb.LLM(folder, device="cuda")
     assert torch.ones(3, device="cuda").sum() == 3
     assert answer_of(sb.LLM(MODELS / "llama", device="cuda")) == expected

@@ -5,9 +5,12 @@ import json
 import pytest
 
 import samebits
+from samebits import _native
 from support import exl3_checkpoints, hybrid_checkpoints, latent_checkpoints, moe_checkpoints
 from support.checkpoints import MODELS, Checkpoint, biased_llama, qwen2, ragged_llama, vector_model
 from support.conversations import ChatCheckpoint
+from support.flash_checkpoints import FlashCheckpoint
+from support.native_requests import engine_for
 from support.running import command_json, skip_without_gpu
 
 PROMPT = [position * 37 % 128 for position in range(70)]
@@ -36,6 +39,38 @@ def fused_moe():
     return moe_checkpoints.fused(moe_checkpoints.qwen3_moe())
 
 
+def latent_heads():
+    """Five heads of 192, which go in pairs."""
+    return latent_checkpoints.glm_moe_dsa(num_attention_heads=5, qk_nope_head_dim=128)
+
+
+def exl3_latent_heads():
+    return latent_checkpoints.deepseek_v3(
+        num_attention_heads=3, qk_nope_head_dim=64, q_lora_rank=None
+    ).in_exl3()
+
+
+def wide_shared_expert():
+    """Its three blocks of columns are also those that the ranks add."""
+    return moe_checkpoints.qwen2_moe(hidden_size=300)
+
+
+def fused_delta_net():
+    return FlashCheckpoint("glm5_next").fuse_delta_net()
+
+
+def shards_inside_blocks():
+    return FlashCheckpoint("mimo_v2").widen_projections()
+
+
+def mimo_heads():
+    return FlashCheckpoint("mimo_v2").widen_projections().split_projections()
+
+
+def sliced_groups():
+    return FlashCheckpoint("deepseek_v4").slice_groups().in_exl3()
+
+
 CASES = [
     (biased_llama, {}),
     (ragged_llama, {"quant": "fp8"}),
@@ -54,6 +89,13 @@ CASES = [
     (latent_checkpoints.deepseek_v3, {"quant": "fp8", "draft": "mtp"}),
     (latent_checkpoints.deepseek_v32, {"cache": "fp8"}),
     (latent_checkpoints.glm_moe_dsa, {"cache": "nvfp4", "draft": "mtp"}),
+    (latent_heads, {"quant": "fp8", "draft": "mtp"}),
+    (exl3_latent_heads, {}),
+    (wide_shared_expert, {}),
+    (fused_delta_net, {}),
+    (shards_inside_blocks, {"quant": "fp8"}),
+    (mimo_heads, {}),
+    (sliced_groups, {}),
     ("qwen4_exp_mtp", {"draft": "mtp"}),
     ("mimo_v2", {"draft": "mtp"}),
     ("mimo_v2_flash", {"quant": "fp8"}),
@@ -108,7 +150,40 @@ def test_verify_passes_and_holds_the_ranks_to_one_cpu(make, ranks, options, load
     result = command_json("verify", saved(make), "--device", device, "--ranks", ranks, *options)
     exercised = {mode["name"] for mode in result["modes"] if mode["status"] == "same"}
     assert exercised >= {"prefix reuse", "small cache", "model drafts", "combined", "cpu"}
+    assert ("divided cache" in exercised) == (make is not many_heads)
     assert result["ranks"] == ranks
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (latent_checkpoints.deepseek_v32, {"cache": "fp8"}),
+        (latent_heads, {"cache": "nvfp4", "draft": "mtp"}),
+        ("glm5_next", {"draft": "mtp"}),
+    ],
+)
+def test_a_divided_cache_has_the_bits_of_a_whole_one(model, options, load, saved):
+    folder = vector_model(model) if isinstance(model, str) else saved(model)
+    # Later requests arrive beside decoding ones, and reuse a prefix.
+    prompts = [PROMPT[:3], PROMPT[:60], PROMPT[5:45], PROMPT[:60] + PROMPT[:30]]
+
+    def answers(ranks):
+        engine = engine_for(
+            load(folder, ranks, **options)._model,
+            divide_cache=True,
+            max_streams=3,
+            chunk=40,
+            graphs=True,
+            shuffle_pages=1,
+            draft_tokens=2,
+            draft_head="draft" in options,
+        )
+        done = engine.complete([_native.Request(prompt, max_tokens=6) for prompt in prompts])
+        assert ("lend_rows" in engine.stats().variants) == (ranks > 1)
+        assert done[-1].reused_tokens > 0
+        return [each.logits_sha256 for each in done]
+
+    assert [answers(ranks) for ranks in (3, 8)] == [answers(1)] * 2
 
 
 def test_masks_stop_strings_and_penalties_reach_every_rank(load, saved):

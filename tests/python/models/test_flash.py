@@ -94,16 +94,8 @@ def test_mxfp4_has_the_bits_of_its_weights_in_bf16(name, device, tmp_path):
 
 
 def test_a_fused_projection_in_shards_has_the_bits_of_three(device, tmp_path):
-    fused = FlashCheckpoint("mimo_v2", attention_projection_layout="split")
-    apart = FlashCheckpoint("mimo_v2", attention_projection_layout="split")
-    for module in [module for module in fused.shapes if module.endswith("qkv_proj")]:
-        weight = Stored.of("BF16", fused.tensors[f"{module}.weight"].values / 1024)
-        fused.change(module, {".weight": weight, ".weight_scale_inv": None})
-        apart.change(module, {".weight": None, ".weight_scale_inv": None})
-        shards = weight.array.reshape(2, -1, 128)
-        kv_heads = (shards.shape[1] - 2 * 192) // (192 + 128)
-        for letter, part in zip("qkv", np.split(shards, [2 * 192, (2 + kv_heads) * 192], 1), strict=True):
-            apart.tensors[module.replace("qkv", letter) + ".weight"] = Stored("BF16", part.reshape(-1, 128))
+    fused = FlashCheckpoint("mimo_v2", attention_projection_layout="split").widen_projections()
+    apart = FlashCheckpoint("mimo_v2").widen_projections().split_projections()
     assert_same_bits(
         logits_of(fused.save(tmp_path / "fused"), TOKENS, device=device),
         logits_of(apart.save(tmp_path / "apart"), TOKENS),
@@ -181,6 +173,12 @@ def test_what_cannot_be_updated_is_refused_by_name(tensor, cause):
     [
         ("mimo_v2", {"v_head_dim": 192}, '"v_head_dim" = 192 is not supported'),
         ("mimo_v2", {"hybrid_layer_pattern": None}, '"hybrid_layer_pattern" is missing'),
+        ("mimo_v2", {"mlp_layer_types": ["sparse"] * 2}, '"moe_layer_freq" contradicts "mlp_layer_types"'),
+        (
+            "mimo_v2",
+            {"rope_parameters": {"sliding_attention": {"rope_theta": 7}}},
+            '"swa_rope_theta" = 10000 contradicts',
+        ),
         ("mimo_v2", {"moe_layer_freq": 1}, '"moe_layer_freq" must list 2 layers'),
         ("mimo_v2", {"sliding_window_size": 33}, '"sliding_window" = 32 contradicts'),
         ("mimo_v2", {"partial_rotary_factor": 0.5}, "must rotate 64 values, not 96"),

@@ -48,6 +48,33 @@ class FlashCheckpoint(ListedCheckpoint):
                 self.tensors[f"{module}.slice.{group}.weight"] = Stored(whole.dtype, part)
         return self
 
+    def fuse_delta_net(self):
+        """As exllamav3 may store GLM-5.3-Flash's."""
+        for module in [module for module in self.shapes if module.endswith("self_attn.v_proj")]:
+            parts = [
+                self.tensors.pop(module.replace("v_proj", f"{name}_proj.weight")).array for name in "qkv"
+            ]
+            self.tensors[module.replace("v_proj", "qkv_proj.weight")] = Stored("BF16", np.concatenate(parts))
+        return self
+
+    def widen_projections(self):
+        """MiMo's qkv_proj, from FP8 to bf16."""
+        for module in [module for module in self.shapes if module.endswith("qkv_proj")]:
+            weight = Stored.of("BF16", self.tensors[f"{module}.weight"].values / 1024)
+            self.change(module, {".weight": weight, ".weight_scale_inv": None})
+        return self
+
+    def split_projections(self):
+        """MiMo's two shards of qkv_proj in bf16, as three modules."""
+        for module in [module for module in self.shapes if module.endswith("qkv_proj")]:
+            shards = self.tensors.pop(f"{module}.weight").array.reshape(2, -1, 128)
+            kv_heads = (shards.shape[1] - 2 * 192) // (192 + 128)
+            for letter, part in zip("qkv", np.split(shards, [2 * 192, (2 + kv_heads) * 192], 1), strict=True):
+                self.tensors[module.replace("qkv", letter) + ".weight"] = Stored(
+                    "BF16", part.reshape(-1, 128)
+                )
+        return self
+
     def widen_experts(self):
         """From MXFP4 to bf16."""
         for module in [module for module in self.shapes if ".experts." in module]:

@@ -81,16 +81,17 @@ class LatentCheckpoint(ListedCheckpoint):
         self.tensors[f"{module}.weight"] = Stored.of("BF16", 1 + uniform(module, size) / 4)
 
     def _attention(self, module, has_indexer):
+        heads, plain = self.config["num_attention_heads"], self.config["qk_nope_head_dim"]
         if self.config["q_lora_rank"]:
             self._matrix(f"{module}.q_a_proj", RANK, HIDDEN)
             self._norm(f"{module}.q_a_layernorm", RANK)
-            self._matrix(f"{module}.q_b_proj", HEADS * (PLAIN + 64), RANK)
+            self._matrix(f"{module}.q_b_proj", heads * (plain + 64), RANK)
         else:
-            self._matrix(f"{module}.q_proj", HEADS * (PLAIN + 64), HIDDEN)
+            self._matrix(f"{module}.q_proj", heads * (plain + 64), HIDDEN)
         self._matrix(f"{module}.kv_a_proj_with_mqa", 576, HIDDEN)
         self._norm(f"{module}.kv_a_layernorm", 512)
-        self._matrix(f"{module}.kv_b_proj", HEADS * (PLAIN + VALUE), 512)
-        self._matrix(f"{module}.o_proj", HIDDEN, HEADS * VALUE)
+        self._matrix(f"{module}.kv_b_proj", heads * (plain + VALUE), 512)
+        self._matrix(f"{module}.o_proj", HIDDEN, heads * VALUE)
         if has_indexer:
             self._matrix(f"{module}.indexer.wq_b", INDEX_HEADS * 128, RANK)
             self._matrix(f"{module}.indexer.wk", 128, HIDDEN)

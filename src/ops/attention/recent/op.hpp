@@ -10,7 +10,7 @@
 #include "core/divisor.hpp"
 #include "core/matrix.hpp"
 #include "core/variant.hpp"
-#include "ops/rowwise/rows.hpp"
+#include "ops/rowwise/by_item.hpp"
 
 namespace samebits {
 
@@ -92,20 +92,16 @@ struct Recent {
 };
 
 struct KeepRule {
-  struct alignas(16) Chunk {
-    std::byte bytes[16];
-  };
-
   explicit KeepRule(const KeepRecent& op)
       : recent(op.recent),
         rows(recent.rows.rows),
-        items(static_cast<int>(recent.rows.columns * size_of(recent.rows.dtype) / sizeof(Chunk))) {}
+        items(static_cast<int>(recent.rows.columns * size_of(recent.rows.dtype) / sizeof(ByteChunk))) {}
 
   SAMEBITS_HD void operator()(int row, int chunk) const {
     const Recent::Place place = recent.place_of(row);
     if (place.position >= 0 && place.later < recent.ring_size.value)
-      reinterpret_cast<Chunk*>(recent.kept(place, place.position))[chunk] =
-          recent.rows.row<const Chunk>(row)[chunk];
+      reinterpret_cast<ByteChunk*>(recent.kept(place, place.position))[chunk] =
+          recent.rows.row<const ByteChunk>(row)[chunk];
   }
 
   Recent recent;
