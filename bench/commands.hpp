@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "bench/cases.hpp"
 #include "bench/pools.hpp"
 #include "bench/timer.hpp"
+#include "samebits/model.hpp"
 
 namespace samebits::bench {
 
@@ -26,7 +28,9 @@ struct Machine {
   std::string card;
   Pools& pools;
   Timer& timer;
-  Device device;  // For whole models.
+  // These two are for whole models.
+  Device device;
+  std::shared_ptr<Lockstep> ranks;
 };
 
 int run_list(const Options& options, const std::vector<Case>& cases, Pools& pools, std::ostream& out);

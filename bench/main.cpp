@@ -1,13 +1,13 @@
 #include <CLI/CLI.hpp>
 
-#include <algorithm>
 #include <iostream>
-#include <iterator>
+#include <optional>
 
 #include "bench/commands.hpp"
 #include "bench/gpu/data.hpp"
 #include "bench/model_cases.hpp"
 #include "bench/profile.hpp"
+#include "bench/ranks.hpp"
 #include "core/gpu.hpp"
 #include "core/has_cuda.hpp"
 #include "core/portable.hpp"
@@ -20,11 +20,25 @@ namespace {
 
 constexpr int kRefused = 2;
 
-int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
-  std::vector<Case> cases = sweep ? swept_cases() : benchmarked_cases();
-  if (options.profile) cases.clear();
-  if (!sweep) std::ranges::move(model_cases(), std::back_inserter(cases));
-  matching(cases, options.filter);  // Mistakes in the arguments are named even without a GPU.
+struct ModelOptions {
+  bool large = false;
+  int ranks = 1;
+  bool alone = false;
+  std::string nccl_library = "libnccl.so.2";
+};
+
+std::vector<Case> cases_for(const Options& options, const ModelOptions& models) {
+  std::vector<Case> cases;
+  if (!options.profile && !models.large && models.ranks == 1) cases = benchmarked_cases();
+  for (const Case& one : models.large ? large_model_cases() : model_cases())
+    cases.push_back(models.ranks > 1 ? on_ranks(one, models.ranks, models.alone) : one);
+  return cases;
+}
+
+int run_on_gpu(const Options& options, const ModelOptions& models, bool sweep, bool list, bool segments) {
+  const std::vector<Case> cases = sweep ? swept_cases() : cases_for(options, models);
+  // Mistakes in the arguments are named even without a GPU.
+  const std::vector<Case> chosen = matching(cases, options.filter);
   if (sweep && !list) {
     if (options.table.empty()) refuse("--sweep needs --table FILE, to write its winners to");
     if (options.out == options.table) refuse("--out and --table must be different files");
@@ -34,6 +48,13 @@ int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
     load_tuning_table(options.table);
   }
   tuning_table_card();
+  std::optional<ForkedRanks> forked;
+  std::shared_ptr<Lockstep> ranks;
+  if (models.ranks > 1 && !list) {
+    ranks = models.alone
+                ? stand_in(models.ranks, Device::cuda())
+                : forked.emplace(models.ranks, models.nccl_library, chosen, options.profile).lockstep();
+  }
   require_usable(Device::cuda());
   if (options.profile) require_profiler();
   if constexpr (kHasCuda) {
@@ -41,7 +62,7 @@ int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
     Pools pools(Device::cuda(), random_on_gpu, kChunkBytes);
     if (list) return run_list(options, cases, pools, std::cout);
     const std::unique_ptr<Timer> timer = make_gpu_timer();
-    const Machine machine{gpu_info(0).name, pools, *timer, Device::cuda()};
+    const Machine machine{gpu_info(0).name, pools, *timer, Device::cuda(), ranks};
     if (segments) return run_segments(options, machine, std::cout);
     return (sweep ? run_sweep : run_benchmark)(options, cases, machine, std::cout);
   }
@@ -50,6 +71,7 @@ int run_on_gpu(const Options& options, bool sweep, bool list, bool segments) {
 
 int run_program(int argc, char** argv) {
   Options options;
+  ModelOptions models;
   bool sweep = false;
   bool list = false;
   bool segments = false;
@@ -72,6 +94,17 @@ int run_program(int argc, char** argv) {
       ->excludes("FILTER", "--json", "--variant", "--list", "--sweep", "--table");
   app.add_flag("--profile", options.profile, "Run whole models only, and give each step's time by kernel")
       ->excludes("--variant", "--list", "--sweep", "--segments");
+  app.add_flag("--large", models.large, "Run the whole models that are too large for one H100")
+      ->excludes("--variant", "--sweep", "--segments");
+  app.add_option("--ranks", models.ranks, "Run whole models only, each divided among this many GPUs")
+      ->type_name("N")
+      ->check(CLI::Range(2, 64))
+      ->excludes("--variant", "--sweep", "--segments");
+  app.add_flag("--alone", models.alone, "Time rank 0's share on one GPU, with zeros from the other ranks")
+      ->needs("--ranks");
+  app.add_option("--nccl", models.nccl_library, "NCCL's shared library, for --ranks")
+      ->type_name("FILE")
+      ->take_last();
   app.add_flag("--portable", portable, "On a Hopper GPU, take the kernels that other GPUs run");
   try {
     app.parse(argc, argv);
@@ -79,7 +112,7 @@ int run_program(int argc, char** argv) {
     return app.exit(help);
   }
   if (portable) force_portable_kernels(true);
-  return run_on_gpu(options, sweep, list, segments);
+  return run_on_gpu(options, models, sweep, list, segments);
 }
 
 }  // namespace

@@ -21,6 +21,9 @@ struct ModelFigures {
   std::size_t other_device_bytes = 0;  // All that is in use on the GPU but the weights and the cache.
   std::size_t peak_host_bytes = 0;
   std::vector<KernelTime> kernels;
+  // Of one step on several ranks, for one of them.
+  std::int64_t collectives = 0;
+  std::int64_t received_bytes = 0;
 };
 
 struct Measurement {

@@ -10,6 +10,9 @@
 #include <random>
 
 #include "core/portable.hpp"
+#include "engine/lockstep.hpp"
+#include "engine/weight_room.hpp"
+#include "models/architecture.hpp"
 #include "samebits/engine.hpp"
 #include "samebits/error.hpp"
 
@@ -118,6 +121,20 @@ class Trial {
     }
   }
 
+  // Only steps that replay no graph are counted. A decoding step's does not depend on the context.
+  [[nodiscard]] Traffic traffic(const Ranks& ranks) const {
+    std::vector<Request> batch(batch_.begin(), batch_.begin() + case_.streams);
+    for (Request& request : batch) {
+      request.max_tokens = 1;
+      if (decodes()) request.prompt.resize(1);
+    }
+    Engine engine(model_, {.chunk = case_.chunk, .graphs = false});
+    const Traffic before = ranks.traffic();
+    engine.complete(batch);
+    return {ranks.traffic().collectives - before.collectives,
+            ranks.traffic().received_bytes - before.received_bytes};
+  }
+
   [[nodiscard]] EngineStats stats() const { return engine_.stats(); }
 
  private:
@@ -186,7 +203,10 @@ const Model& ModelBench::model_for(const RandomModel& wanted) {
   const RandomCheckpoint& checkpoint = checkpoint_.emplace(wanted.config, wanted.format, 0, options_.device);
   model_name_ = wanted.name;
   options_.cache = wanted.cache;
-  weight_bytes_ = checkpoint.device_bytes();
+  weight_bytes_ = !options_.ranks ? checkpoint.device_bytes()
+                                  : weight_bytes(read_model_config(wanted.config.config()),
+                                                 stored_in(checkpoint.tensors()), {.cache = wanted.cache},
+                                                 options_.ranks->ranks().size());
   return model_.emplace(model_of(wanted.config, checkpoint.tensors(), options_));
 }
 
@@ -204,7 +224,15 @@ Measurement ModelBench::measure(const Case& which) {
     figures.other_device_bytes = std::max(used_device_bytes(options_.device), counted) - counted;
     figures.peak_host_bytes = peak_host_bytes();
     if (profile_) figures.kernels = profile_kernels([&] { trial.step(); });
+    if (options_.ranks) {
+      const Traffic traffic = trial.traffic(options_.ranks->ranks());
+      figures.collectives = traffic.collectives;
+      figures.received_bytes = traffic.received_bytes;
+    }
   } catch (const Error& error) {
+    // A check fails on all ranks. After any other failure they would be out of step.
+    if (options_.ranks && dynamic_cast<const DeviceError*>(&error) != nullptr)
+      options_.ranks->ranks().fail(error.what());
     result.timing.reset();
     result.failure = error.what();
   }

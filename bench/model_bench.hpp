@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "bench/measure.hpp"
@@ -22,8 +24,11 @@ double route_spread(const ModelShape& config, const std::vector<std::span<const 
 // Keeps the model of the last case for the next.
 class ModelBench {
  public:
-  ModelBench(Device device, bool profile, PlantedFault fault = PlantedFault::none)
-      : options_{.device = device, .copy_weights = true, .fault = fault}, profile_(profile) {}
+  // All `ranks` must measure the same cases.
+  ModelBench(Device device, bool profile, PlantedFault fault = PlantedFault::none,
+             std::shared_ptr<Lockstep> ranks = nullptr)
+      : options_{.device = device, .copy_weights = true, .fault = fault, .ranks = std::move(ranks)},
+        profile_(profile) {}
 
   Measurement measure(const Case& which);
 

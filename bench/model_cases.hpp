@@ -40,5 +40,9 @@ struct ModelCase {
 Case case_of(const ModelCase& which);
 // Those of one model follow each other.
 std::vector<Case> model_cases();
+// The Flash models and GLM-5 with all their layers, which one H100 cannot hold.
+std::vector<Case> large_model_cases();
+// It gets a name and a family of its own, and that part of the limit.
+Case on_ranks(Case which, int ranks, bool is_alone);
 
 }  // namespace samebits::bench

@@ -3,6 +3,26 @@
 #include "samebits/indexer.hpp"
 
 namespace samebits::bench {
+namespace {
+
+Json flash_options(const ModelShape& shape) {
+  const std::vector<std::int64_t> kinds(shape.kinds.begin(), shape.kinds.begin() + shape.layers);
+  if (shape.architecture == "deepseek_v4")
+    return {{"compress_ratios", kinds}, {"intermediate_size", nullptr}};
+  Json options;
+  if (shape.architecture == "glm5_next") {
+    for (const std::int64_t kind : kinds)
+      options["layer_types"].push_back(kind == 1 ? "linear_attention" : "deepseek_sparse_attention");
+    options["linear_attn_config"]["num_heads"] = shape.heads;
+    return options;
+  }
+  options = {{"hybrid_layer_pattern", kinds}, {"swa_num_key_value_heads", 2 * shape.kv_heads}};
+  for (std::int64_t layer = 0; layer < shape.layers; ++layer)
+    options["moe_layer_freq"].push_back(shape.mixture.is_sparse(layer) ? 1 : 0);
+  return options;
+}
+
+}  // namespace
 
 Json ModelShape::config() const {
   Json config{{"model_type", architecture},
@@ -20,8 +40,11 @@ Json ModelShape::config() const {
                    {"qk_nope_head_dim", latent.plain_size},
                    {"v_head_dim", head_size},
                    {"index_n_heads", latent.index_heads},
-                   {"first_k_dense_replace", mixture.dense_layers.size()},
-                   {"n_routed_experts", mixture.experts},
+                   {"first_k_dense_replace", mixture.dense_layers.size()}});
+  }
+  if (!kinds.empty()) config.update(flash_options(*this));
+  if (is_latent() || !kinds.empty()) {
+    config.update({{"n_routed_experts", mixture.experts},
                    {"num_experts_per_tok", mixture.experts_per_token},
                    {"moe_intermediate_size", mixture.intermediate}});
     config.update(options);

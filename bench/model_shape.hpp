@@ -1,9 +1,10 @@
-// The sizes of a Qwen or GLM-5 model, from which both its config and its random tensors are made.
+// The sizes of a model, from which both its config and its random tensors are made.
 #pragma once
 
 #include <cstdint>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "checkpoint/json.hpp"
 #include "samebits/rope.hpp"
@@ -58,6 +59,8 @@ struct ModelShape {
   std::int64_t hyper_rank = 0;
   Ngrams ngrams;
   Latent latent;
+  // For each layer of a Flash model: 1 for MiMo's window or GLM's delta net, or DeepSeek's ratio.
+  std::vector<std::int64_t> kinds;
   Json options = Json::object();  // Any others of config.json.
 
   [[nodiscard]] bool is_latent() const { return latent.query_rank > 0; }

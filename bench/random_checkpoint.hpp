@@ -9,23 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "bench/model_shape.hpp"
+#include "bench/inventory.hpp"
 #include "samebits/model.hpp"
 
 namespace samebits::bench {
-
-// Of the large matrices in the layers. The others are bf16, and so is the head unless the format is exl3.
-enum class WeightFormat : std::uint8_t {
-  bf16,
-  fp8,
-  exl3,
-  exl3_experts,  // Only the routed experts are quantized.
-  exl3_and_fp8,  // The routed experts have 3 and 4 bits in turn, and the rest is FP8.
-};
-
-inline constexpr int kExl3Bits = 4;
-inline constexpr int kExl3ExpertsBits = 3;
-inline constexpr int kExl3HeadBits = 6;
 
 // A quantized model's layers add little to the embeddings, so that routes follow the tokens and are as spread
 // as they. An n-gram table has four rows for each token of the vocabulary.
@@ -41,7 +28,7 @@ class RandomCheckpoint {
 
  private:
   std::vector<std::shared_ptr<void>> pools_;
-  std::map<std::string, std::vector<std::int64_t>> integers_;
+  std::map<std::string, Inventory::Integers> integers_;
   Model::Weights tensors_;
 };
 

@@ -36,6 +36,9 @@ std::string model_lines_of(const Measurement& one, const ModelFigures& model) {
       fmt::format("{:.1f}%", 100 * one.timing->spread), fmt::format("{:.0f}", one.tokens_per_second()),
       fmt::format("{:.0f}%", 100 * one.share_of_limit()), gigabytes(model.working_bytes),
       gigabytes(model.other_device_bytes), gigabytes(model.peak_host_bytes));
+  if (model.collectives > 0)
+    text += fmt::format("  {} collectives, in which a rank receives {} bytes\n", model.collectives,
+                        model.received_bytes);
   for (const auto& [name, launches, us] : model.kernels)
     text += fmt::format("  {:>9.1f} us = {:>3} x {:>7.2f}  {}\n", us, launches, us / launches, name);
   return text;
@@ -88,6 +91,8 @@ Json model_json_of(const Measurement& one, const ModelFigures& model) {
                {"working_bytes", model.working_bytes},
                {"other_device_bytes", model.other_device_bytes},
                {"peak_host_bytes", model.peak_host_bytes}});
+  if (model.collectives > 0)
+    json.update({{"collectives", model.collectives}, {"received_bytes", model.received_bytes}});
   for (const auto& [name, launches, us] : model.kernels)
     json["kernels"].push_back({{"kernel", name}, {"launches", launches}, {"us", us}});
   return json;
@@ -205,7 +210,7 @@ int run_benchmark(const Options& options, const std::vector<Case>& cases, const 
     out << fmt::format("{}, cuBLASLt {}\n", machine.card,
                        cublaslt_version().empty() ? "missing" : cublaslt_version());
   }
-  ModelBench models(machine.device, options.profile);
+  ModelBench models(machine.device, options.profile, PlantedFault::none, machine.ranks);
   std::vector<Measurement> measurements;
   std::string heading;
   for (const Case& one : chosen) {

@@ -4,10 +4,13 @@
 #include <nlohmann/json.hpp>
 
 #include <sstream>
+#include <thread>
 
 #include "bench/commands.hpp"
 #include "bench/csv.hpp"
 #include "bench/fake_machine.hpp"
+#include "bench/ranks.hpp"
+#include "engine/lockstep.hpp"
 #include "support/models.hpp"
 #include "support/on_device.hpp"
 #include "support/scratch_folder.hpp"
@@ -52,14 +55,14 @@ TEST_P(ModelBench, ChecksTimesAndRecordsEachCase) {
   EXPECT_EQ(table.cell("model/tiny_exl3_prefill_64", "family"), "model_moe");
 }
 
-TEST_P(ModelBench, RunsTheCutOfGlm5) {
+bench::RandomModel tiny_glm_5() {
   bench::RandomModel model = bench::glm_5_cut();
-  ModelShape& config = model.config;
-  config.layers = 2;
-  config.vocabulary = 1024;
-  config.hidden = config.intermediate = config.latent.query_rank = 128;
-  config.heads = 2;
-  config.mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .dense_layers = {0}};
+  model.config = tiny_latent(model.config);
+  return model;
+}
+
+TEST_P(ModelBench, RunsTheCutOfGlm5) {
+  const bench::RandomModel model = tiny_glm_5();
   bench::Pools pools = cpu_pools();
   FakeTimer timer;
   std::ostringstream out;
@@ -67,6 +70,63 @@ TEST_P(ModelBench, RunsTheCutOfGlm5) {
                           case_of({model, ModelCase::Phase::prefill, 1, 64, 1, 24})};
   ASSERT_EQ(run_benchmark({.json = true}, cases, {"Card", pools, timer, device()}, out), 0) << out.str();
   EXPECT_EQ(nlohmann::json::parse(out.str())["cases"][1]["family"], "model_latent_prefill");
+}
+
+TEST_P(ModelBench, TimesShrunkFlashModels) {
+  bench::ModelBench models(device(), false);
+  const std::vector<bench::Case> cases = bench::matching(bench::model_cases(), "^model_flash_prefill$");
+  ASSERT_EQ(cases.size(), 3);
+  for (const bench::Case& real : cases) {
+    bench::RandomModel model = real.model->model;
+    ModelShape& config = model.config;
+    config.layers = 4;  // They are of every kind.
+    config.vocabulary = 1024;
+    config.hidden = config.intermediate = 128;
+    config.heads = 8;
+    config.mixture = {.experts = 4,
+                      .experts_per_token = 2,
+                      .intermediate = 128,
+                      .dense_layers = config.mixture.dense_layers};
+    const bench::Measurement result = models.measure(case_of({model, ModelCase::Phase::decode, 1, 32, 1}));
+    EXPECT_TRUE(result.timing) << result.name << ": " << result.failure;
+    EXPECT_EQ(result.family, "model_flash");
+  }
+}
+
+TEST_P(ModelBench, TimesOneRanksShareAloneAndCountsWhatItWouldReceive) {
+  const bench::Case divided = on_ranks(case_of({tiny_glm_5(), ModelCase::Phase::decode, 3, 8, 1}), 2, true);
+  const bench::Measurement result =
+      bench::ModelBench(device(), false, PlantedFault::none, bench::stand_in(2, device())).measure(divided);
+  ASSERT_TRUE(result.timing) << result.failure;
+  EXPECT_TRUE(result.name.ends_with("_decode_b3_ctx8_alone_of2")) << result.name;
+  // Attention takes two in each layer, the MLP two, the experts three, and the logits one.
+  EXPECT_EQ(result.model.value().collectives, 2 * 2 + 2 + 3 + 1);
+  // For each row, half of the 16-bit values, and of the f32 outputs, routes and logits.
+  const std::int64_t narrow = 2 * 512 + 256 + 256;
+  const std::int64_t wide = 4 * 256 + 2 * 256 + 1024;
+  EXPECT_EQ(result.model.value().received_bytes, 3 * (2 * narrow + 4 * wide) / 2);
+}
+
+TEST(ModelBenchOnRanks, EachRunsTheSameCases) {
+  const std::vector cases{
+      on_ranks(case_of({tiny_glm_5(), ModelCase::Phase::decode, 3, 8, 1}), 2, false),
+      on_ranks(case_of({tiny_glm_5(), ModelCase::Phase::prefill, 1, 64, 1, 32}), 2, false)};
+  const std::array<Link, 2> ends = bench::linked_ends();
+  const auto take_place = [&](int rank) {
+    return std::make_shared<Lockstep>(Membership{.rank = rank, .size = 2, .is_led = false},
+                                      std::vector{ends.at(rank)});
+  };
+  const std::jthread other([&] { bench::keep_up(take_place(1), cases, false); });
+  bench::Pools pools = cpu_pools();
+  FakeTimer timer;
+  std::ostringstream out;
+  ASSERT_EQ(run_benchmark({.json = true}, cases, {"Card", pools, timer, Device::cpu(), take_place(0)}, out),
+            0)
+      << out.str();
+  const nlohmann::json report = nlohmann::json::parse(out.str())["cases"];
+  EXPECT_EQ(report[0]["family"], "model_latent_ranks");
+  EXPECT_EQ(report[0]["collectives"], 10);
+  EXPECT_EQ(report[1]["collectives"], 19);  // Only the second chunk has logits.
 }
 
 // A delta net and then attention, at the least sizes that the ops take.

@@ -20,4 +20,15 @@ inline ModelShape tiny_config() {
           .mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 128, .dense_layers = {0}}};
 }
 
+// The same two layers for a model with latent attention. Two ranks can divide each of their parts.
+inline ModelShape tiny_latent(ModelShape config) {
+  config.layers = 2;
+  config.vocabulary = 1024;
+  config.hidden = config.intermediate = 256;
+  config.latent.query_rank = 128;
+  config.heads = 2;
+  config.mixture = {.experts = 4, .experts_per_token = 2, .intermediate = 256, .dense_layers = {0}};
+  return config;
+}
+
 }  // namespace samebits::testing

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from samebits import _native
+from samebits.engine.ranks.member import nccl_library
 from samebits.errors import Error
 
 SUMMARIES = {
@@ -18,6 +19,8 @@ SUMMARIES = {
 def become(command: str, arguments: Sequence[str]) -> NoReturn:
     """Replaces this process, so that signals and the exit status are the program's."""
     program = Path(_native.__file__).with_name(f"samebits-{command}")
+    if command == "bench":
+        arguments = ["--nccl", nccl_library(), *arguments]
     before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would too.
     try:
         os.execv(program, [str(program), *arguments])

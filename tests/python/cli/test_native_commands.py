@@ -60,6 +60,13 @@ def test_recording_resources_keeps_other_toolchains(tmp_path):
     assert committed.keys() <= json.loads((tmp_path / "resources.json").read_text()).keys()
 
 
+def test_bench_refuses_more_ranks_than_gpus_in_one_line():
+    result = samebits_command("bench", "--ranks", 17, "glm_5_8")
+    assert (result.returncode, result.stdout) == (2, "")
+    [line] = result.stderr.splitlines()
+    assert "GPU" in line or "CUDA" in line
+
+
 def test_bench_gets_its_own_arguments():
     assert "--sweep" in samebits_command("bench", "--help").stdout
     assert "contract" in samebits_command("--help").stdout

@@ -13,7 +13,7 @@ Link = tuple[socket.socket, socket.socket]
 _NCCL = "libnccl.so.2"
 
 
-def _nccl_library() -> str:
+def nccl_library() -> str:
     """NVIDIA's wheel if it is installed, and otherwise the system's."""
     for wheel in metadata.distributions(name="nvidia-nccl-cu13"):
         return str(wheel.locate_file(f"nvidia/nccl/lib/{_NCCL}"))
@@ -26,7 +26,7 @@ def take_place(rank: int, size: int, links: Sequence[Link], gpu: int, on_one_mac
     if keeps_to_loopback:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     try:
-        library = _nccl_library() if gpu >= 0 else ""
+        library = nccl_library() if gpu >= 0 else ""
         sockets = [(data.detach(), pulse.detach()) for data, pulse in links]
         return _native.Ranks(rank, size, sockets, gpu, on_one_machine, _native.VERSION, library)
     finally:
