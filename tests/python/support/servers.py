@@ -174,6 +174,9 @@ def served(folder, api_key=None, max_queue=2048, client_timeout=60, device="cpu"
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
+            # It imports as it starts, which must not meet a test's patches.
+            wait_until(lambda: server.started or not thread.is_alive())
+            assert server.started
             yield client
         finally:
             client.sdk.close()
