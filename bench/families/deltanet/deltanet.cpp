@@ -1,9 +1,8 @@
 // A delta net in the middle of its sequences, with FP8 output. Each launch finds its state in DRAM.
-#include "samebits/deltanet.hpp"
-
 #include <fmt/core.h>
 
 #include "bench/cases.hpp"
+#include "ops/deltanet/op.hpp"
 
 namespace samebits::bench {
 namespace {
@@ -23,7 +22,9 @@ Copies updated_copies(Pools& pools, Outputs& outputs, DType dtype, const Dims& s
   return own;
 }
 
+template <class Op>
 Problem make(Pools& pools, std::int64_t heads, std::int32_t requests, std::int32_t rows_each) {
+  constexpr bool kByChannel = std::is_same_v<Op, ChannelDeltaNet>;
   const auto list = [&](std::int32_t count, std::int32_t first, std::int32_t step, std::int32_t period) {
     std::vector<std::int32_t> values(count);
     for (std::int32_t i = 0; i < count; ++i) values[i] = first + i % period * step;
@@ -31,16 +32,17 @@ Problem make(Pools& pools, std::int64_t heads, std::int32_t requests, std::int32
   };
   const std::int32_t rows = requests * rows_each;
   const std::int64_t width = heads * kDeltaHeadSize;
-  const std::int64_t channels = 2 * kKeyHeads * kDeltaHeadSize + width;
+  const std::int64_t channels = 2 * (kByChannel ? heads : kKeyHeads) * kDeltaHeadSize + width;
+  const std::int64_t decays = kByChannel ? width : heads;
   const TensorView q = pools.scratch(e4m3, {rows, width})[0];
   const TensorView scale = pools.scratch(f32, {rows, heads})[0];
   const GatedDeltaNet op{.qkv = pools.random(bf16, {rows, channels})[0],
                          .z = pools.random(bf16, {rows, width})[0],
-                         .a = pools.random(bf16, {rows, heads})[0],
+                         .a = pools.random(bf16, {rows, decays})[0],
                          .b = pools.random(bf16, {rows, heads})[0],
                          .conv_weight = pools.random(bf16, {channels, kConvTaps})[0],
                          .a_log = pools.random(f32, {heads})[0],
-                         .dt_bias = pools.random(bf16, {heads})[0],
+                         .dt_bias = pools.random(bf16, {decays})[0],
                          .norm_weight = pools.random(bf16, {kDeltaHeadSize})[0],
                          .qo_indptr = list(requests + 1, 0, rows_each, requests + 1),
                          .positions = list(rows, kContext, 1, rows_each),
@@ -55,23 +57,26 @@ Problem make(Pools& pools, std::int64_t heads, std::int32_t requests, std::int32
   Outputs outputs{.written = {q, scale}};
   const Copies matrices = updated_copies(pools, outputs, f32, shape, rotation.copies);
   const Copies history = updated_copies(pools, outputs, bf16,
-                                        delta_history_shape(requests, kKeyHeads, heads, 0), rotation.copies);
+                                        kByChannel ? channel_history_shape(requests, heads, 0)
+                                                   : delta_history_shape(requests, kKeyHeads, heads, 0),
+                                        rotation.copies);
   const Work work{.bytes = static_cast<double>(2 * state_bytes + rows * (2 * channels + 3 * width))};
   return make_problem(pools, rotation, work, outputs, [=](int copy) {
     GatedDeltaNet own = op;
     own.matrices = matrices[copy];
     own.history = history[copy];
-    return own;
+    return Op{own};
   });
 }
 
+template <class Op, int... Heads>
 std::vector<Case> cases() {
   std::vector<Case> list;
-  for (const std::int64_t heads : {32, 48}) {
+  for (const std::int64_t heads : {Heads...}) {
     const auto add = [&](std::int32_t requests, std::int32_t rows_each) {
-      list.push_back({.family = "gated_delta_net",
-                      .name = fmt::format("gated_delta_net/b{}_q{}_v{}", requests, rows_each, heads),
-                      .make = [=](Pools& pools) { return make(pools, heads, requests, rows_each); }});
+      list.push_back({.family = std::string(Op::kName),
+                      .name = fmt::format("{}/b{}_q{}_v{}", Op::kName, requests, rows_each, heads),
+                      .make = [=](Pools& pools) { return make<Op>(pools, heads, requests, rows_each); }});
     };
     for (const std::int32_t rows_each : {1, 4, 8, 16, 64, 512, 4096}) add(1, rows_each);
     for (const std::int32_t requests : {4, 16, 64}) {
@@ -81,7 +86,8 @@ std::vector<Case> cases() {
   return list;
 }
 
-const Registration kCases(GatedDeltaNet::kName, cases);
+const Registration kCases(GatedDeltaNet::kName, cases<GatedDeltaNet, 32, 48>);
+const Registration kChannelCases(ChannelDeltaNet::kName, cases<ChannelDeltaNet, 64>);
 
 }  // namespace
 }  // namespace samebits::bench

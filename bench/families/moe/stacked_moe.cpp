@@ -2,33 +2,15 @@
 // are only swept.
 #include <fmt/core.h>
 
-#include <cmath>
-#include <random>
-
 #include "bench/cases.hpp"
+#include "bench/families/moe/routes.hpp"
 #include "samebits/fp8.hpp"
 #include "samebits/moe.hpp"
 
 namespace samebits::bench {
 namespace {
 
-constexpr std::int64_t kSlots = 8;
 constexpr std::int64_t kHidden = 2048;
-
-// Each token walks over the experts with a random start and odd stride, so no id repeats within a token,
-// nor between its copies.
-std::vector<std::int32_t> routes_of(std::int64_t tokens, std::int64_t experts, int copies) {
-  std::mt19937 random(0);
-  std::vector<std::int32_t> ids(copies * tokens * kSlots);
-  for (std::int64_t token = 0; token < tokens; ++token) {
-    const std::int64_t start = random() % experts;
-    const std::int64_t stride = random() % experts | 1;
-    for (std::int64_t i = 0; i < copies * kSlots; ++i)
-      ids[(i / kSlots * tokens + token) * kSlots + i % kSlots] =
-          static_cast<std::int32_t>((start + i * stride) % experts);
-  }
-  return ids;
-}
 
 template <class Op>
 Problem make(Pools& pools, std::int64_t tokens, std::int64_t experts, std::int64_t intermediate) {
@@ -48,17 +30,10 @@ Problem make(Pools& pools, std::int64_t tokens, std::int64_t experts, std::int64
                  .down = projection(kHidden, intermediate)};
 
   const std::int64_t expert_weights = 3 * kHidden * intermediate;
-  const double used = experts * (1 - std::pow(1 - 1.0 * kSlots / experts, tokens));
-  const Work work{used * expert_weights * (kFp8 ? 1 : 2), 2.0 * tokens * kSlots * expert_weights,
-                  kFp8 ? kPeak8Bit : kPeak16Bit};
+  const Work work{experts_used(tokens, experts) * expert_weights * (kFp8 ? 1 : 2),
+                  2.0 * tokens * kSlots * expert_weights, kFp8 ? kPeak8Bit : kPeak16Bit};
   const Rotation rotation = Rotation::of_weights(static_cast<std::int64_t>(work.bytes));
-  const TensorView ids =
-      pools.indices(routes_of(tokens, experts, rotation.copies)).reshape({rotation.copies * tokens, kSlots});
-  return make_problem(pools, rotation, work, {{first.tokens.out}}, [=](int copy) {
-    Op op = first;
-    op.tokens.ids = ids.slice(0, copy * tokens, tokens);
-    return op;
-  });
+  return rerouted(pools, rotation, work, first, experts);
 }
 
 template <class Op>

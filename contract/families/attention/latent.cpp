@@ -305,6 +305,8 @@ Spec latent_attention_spec() {
       {"edges", {bf16}, 3, edges, Kind::small, 0, false, 250},
       {"edges", {f16, kFp8LatentBytes}, 2, edges, Kind::small, 70, true},
       {"edges", {bf16, kNvfp4LatentBytes}, 17, edges, Kind::small, 0, true},
+      // A wgmma block's heads, and a few more.
+      {"bundles", {f16}, 70, {{130, 0, 3}}, Kind::small},
       {"bare", {bf16, kLatentRowSize, false}, 3, edges, Kind::small, 70},
       {"bare", {f16, kFp8LatentBytes, false}, 2, edges},
       {"bare", {bf16, kNvfp4LatentBytes, false}, 2, edges},

@@ -31,10 +31,11 @@ Tensor widened(const Mxfp4Weights& weights, DType dtype) {
   Dims shape = weights.codes.shape;
   shape[-1] *= 2;
   Tensor wide(dtype, shape);
-  for (std::int64_t i = 0; i < shape.product(); ++i)
+  for (std::int64_t i = 0; i < shape.product(); ++i) {
+    const int scale = scales.as<std::uint8_t>()[i / kMxfp4Block];
     set_value(wide, i,
-              static_cast<float>(std::ldexp(reference::e2m1_at(bytes, i),
-                                            scales.as<std::uint8_t>()[i / kMxfp4Block] - 127)));
+              scale == 255 ? NAN : static_cast<float>(std::ldexp(reference::e2m1_at(bytes, i), scale - 127)));
+  }
   return wide;
 }
 
@@ -53,7 +54,7 @@ std::vector<Expectation> expectations(const MoeShape& shape, const Views& v) {
   return moe_expectations(shape, v, {[&](const MoeTokens& tokens) { run(bind(v, tokens)); }, linear});
 }
 
-Case case_of(const MoeShape& shape) {
+Case case_of(const MoeShape& shape, const Fill& scales = bytes_from(118, 6)) {
   Case result{.name = shape.name(),
               .operands = moe_operands(shape),
               .bind = [shape](const Views& v) { return bind(v, bind_tokens(shape, v)); },
@@ -64,8 +65,18 @@ Case case_of(const MoeShape& shape) {
                                        : std::pair(shape.intermediate, shape.hidden);
     result.operands.push_back(input(name, u8, {shape.experts, n, k / 2}, bytes_from(0, 256)).spaced(16));
     result.operands.push_back(
-        input(name + "_scales", u8, {shape.experts, n, k / kMxfp4Block}, bytes_from(118, 6)).spaced(1));
+        input(name + "_scales", u8, {shape.experts, n, k / kMxfp4Block}, scales).spaced(1));
   }
+  return result;
+}
+
+// Each output of the first product has one scale, so its capture shows them all: NaN, overflow and subnormals
+// too.
+Case every_scale(DType dtype, std::int64_t tokens) {
+  Case result =
+      case_of({.tokens = tokens, .hidden = 32, .intermediate = 512, .experts = 2, .top = 2, .x = dtype},
+              bytes_from(0, 256));
+  result.reference = nullptr;
   return result;
 }
 
@@ -114,6 +125,9 @@ Spec mxfp4_moe_spec() {
                              .unaligned = true,
                              .non_finite = true,
                              .capacity = 4}),
+                    // More k-blocks than a ring has stages, and a part of one.
+                    case_of({.tokens = 3, .hidden = 1312, .intermediate = 64, .experts = 2, .top = 2}),
+                    every_scale(bf16, 2), every_scale(f16, 3),
                     // Experts of several blocks.
                     case_of({.tokens = 150,
                              .hidden = 32,

@@ -255,6 +255,14 @@ struct OpTraits<ChannelDeltaNet> {
   static bool is_empty(const ChannelDeltaNet& op) { return op.net.z.shape[0] == 0; }
   static void twin(const ChannelDeltaNet& op) { deltanet::net_twin(op.net, op.least_log_decay); }
   static auto kernels() { return deltanet::channel_net_kernels(); }
+  static TuningKey key(const ChannelDeltaNet& op) {
+    return {ChannelDeltaNet::kName,
+            op.net.z.shape[0],
+            {{{"heads", op.net.b.shape[1]}, {"requests", power_of_two(op.net.states.shape[0])}}}};
+  }
+  static std::string_view choose(const ChannelDeltaNet& op) {
+    return OpTraits<GatedDeltaNet>::choose(op.net);
+  }
 };
 
 SAMEBITS_DEFINE_OP(CausalConv);

@@ -168,9 +168,14 @@ struct NormCall {
 struct NetCall {
   // `mixed` is room for what the delta rule hands to the norm: mixed_count() floats.
   NetCall(const GatedDeltaNet& op, float* mixed);
+  NetCall(const ChannelDeltaNet& op, float* mixed) : NetCall(op.net, mixed) {
+    least_log_decay = op.least_log_decay;
+  }
   static std::int64_t mixed_count(const GatedDeltaNet& op) { return op.z.elements(); }
+  static std::int64_t mixed_count(const ChannelDeltaNet& op) { return mixed_count(op.net); }
 
   [[nodiscard]] SAMEBITS_HD int value_heads() const { return norm.heads.value; }
+  [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
   // Among the heads of qkv.
   [[nodiscard]] SAMEBITS_HD int query_of(int value_head) const { return group.divide(value_head); }
   [[nodiscard]] SAMEBITS_HD int key_of(int value_head) const { return key_heads + query_of(value_head); }

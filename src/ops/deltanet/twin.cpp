@@ -194,7 +194,7 @@ class Recurrence {
     return heads_.as<float>() + index(head, position) * kSize;
   }
 
-  [[nodiscard]] bool by_channel() const { return call_.least_log_decay < 0; }
+  [[nodiscard]] bool by_channel() const { return call_.by_channel(); }
   // The key under which a token's change is stored. With decays by channel, their products follow it.
   [[nodiscard]] float* stored_key(int key_head, int position) const {
     return by_channel() ? undecayed_.as<float>() + index(key_head, position) * 2 * kSize

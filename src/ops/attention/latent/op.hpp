@@ -74,6 +74,11 @@ struct Call {
       const int place = attention::stretched_start(segment, attention::kLatentStretch);
       return place < length ? place : length;
     }
+    // Or -1 past the end.
+    [[nodiscard]] SAMEBITS_HD int token_at(int place) const {
+      if (place >= length) return -1;
+      return tokens != nullptr ? tokens[place] : place;
+    }
 
     int length;
     bool is_too_long;
@@ -106,8 +111,7 @@ struct Call {
 
   // Or -1 for a hole.
   [[nodiscard]] SAMEBITS_HD int slot_at(const List& list, int place) const {
-    if (place >= list.length) return -1;
-    return lookup.slot_of(list.pages, list.tokens != nullptr ? list.tokens[place] : place);
+    return lookup.slot_of(list.pages, list.token_at(place));
   }
 
   [[nodiscard]] SAMEBITS_HD static float output_factor(const List& list, int /*head*/,
@@ -127,6 +131,8 @@ struct Call {
 
 void write_twin(const WriteCall& call);
 void attention_twin(const LatentAttention& op);
+
+void attend_by_warpgroups(const LatentAttention& op, const Launch& launch);
 
 std::span<const Variant<LatentCacheWrite>> write_variants();
 std::span<const Variant<BareLatentWrite>> bare_write_variants();

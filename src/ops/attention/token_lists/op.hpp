@@ -61,6 +61,20 @@ struct PageLookup {
     const int page = kv_indices[own.first + index];
     return page >= 0 && page < pages ? page * page_size.value + (token - index * page_size.value) : -1;
   }
+
+  // Replaces tokens with their slots. No branch keeps the loads from overlapping.
+  template <int Count>
+  SAMEBITS_HD void resolve(Pages own, int (&tokens)[Count]) const {
+    int found[Count];
+    for (int i = 0; i < Count; ++i) {
+      const int index = page_size.divide(tokens[i] < 0 ? 0 : tokens[i]);
+      found[i] = tokens[i] >= 0 && index < own.count ? kv_indices[own.first + index] : -1;
+    }
+    for (int i = 0; i < Count; ++i)
+      tokens[i] = found[i] >= 0 && found[i] < pages
+                      ? found[i] * page_size.value + page_size.remainder(tokens[i])
+                      : -1;
+  }
 };
 
 struct Resolution {

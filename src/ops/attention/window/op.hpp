@@ -180,6 +180,8 @@ struct Call {
   const float* sinks;
 };
 
+void attend_by_warpgroups(const WindowAttention& op, const Launch& launch);
+
 std::span<const Variant<WindowAttention>> kernels();
 std::string_view choose(const WindowAttention& op);
 

@@ -60,40 +60,6 @@ struct Sums {
   float overlaps[kQuad];
 };
 
-// What a quad adds to its TokenHeads where each channel has its own decay.
-struct ChannelHeads {
-  float4 undecayed_keys[kQuad][kHeadPieces];
-  float4 decays[kHeadPieces];  // Over the whole quad.
-
-  // As TokenHeads::put(), with the quad's decay up to `token` moved into x.
-  __device__ __forceinline__ void put(const NetCall& call, const Request& request, int start, int token,
-                                      TokenHeads& heads, Vec8& x, bool is_key) {
-    const auto head = static_cast<int>(blockIdx.y);
-    const int channel = head * kSize + static_cast<int>(threadIdx.x) % kChains * kVecSize;
-    const float rate = elementary::exp(load_float(call.a_log.data, call.a_log.dtype, head));
-    const Vec8 dt_bias = widen(load_vec(call.dt_bias.data, call.dt_bias.dtype, channel), call.dt_bias.dtype);
-    Vec8 scale = filled_vec(1);
-#pragma unroll 1
-    for (int position = start; position <= start + token; ++position) {
-      const Vec8 a =
-          widen(load_vec(call.a.at(request, position), call.a.rows.dtype, channel), call.a.rows.dtype);
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i)
-        scale[i] *= channel_decay(a[i], rate, dt_bias[i], call.least_log_decay);
-    }
-    give_length(x, is_key);
-    Vec8 undecayed;
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      undecayed[i] = x[i] / scale[i];
-      x[i] *= scale[i];
-    }
-    put_head(is_key ? heads.key : heads.query, x);
-    if (is_key) put_head(undecayed_keys[token], undecayed);
-    if (is_key && ends_quad(token)) put_head(decays, scale);
-  }
-};
-
 template <int Columns, bool ByChannel>
 __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
   constexpr int kBlockColumns = Columns * kColumnStep;
@@ -144,7 +110,11 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
           if (lane * kVecSize < kBlockColumns) targets[own_token][lane * kVecSize + i] = gain * x[0][i];
         }
       } else if constexpr (ByChannel) {
-        channels.put(call, request, start, own_token, heads[own_token], x[0], makes_key);
+        ChannelDecay decay(call, head);
+#pragma unroll 1
+        for (int position = start; position <= start + own_token; ++position)
+          decay.take(call, request, position);
+        channels.put(own_token, decay.product(), heads[own_token], x[0], makes_key);
       } else {
         heads[own_token].put(x[0], makes_key);
       }
@@ -213,7 +183,7 @@ void launch_columns(const NetCall& call, Stream stream) {
 }  // namespace
 
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream) {
-  if (call.least_log_decay < 0) return launch_columns<1, true>(call, stream);  // Two columns would spill.
+  if (call.by_channel()) return launch_columns<1, true>(call, stream);  // Two columns would spill.
   (columns_per_lane == 1 ? launch_columns<1> : launch_columns<2>)(call, stream);
 }
 

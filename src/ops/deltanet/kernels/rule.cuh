@@ -110,6 +110,53 @@ struct TokenHeads {
   }
 };
 
+// Where each channel has its own decay: their product since the quad's start, for a thread's channels of a
+// head.
+class ChannelDecay {
+ public:
+  __device__ __forceinline__ ChannelDecay(const NetCall& call, int head)
+      : channel_(head * kSize + static_cast<int>(threadIdx.x) % kChains * kVecSize),
+        rate_(elementary::exp(load_float(call.a_log.data, call.a_log.dtype, head))),
+        dt_bias_(widen(load_vec(call.dt_bias.data, call.dt_bias.dtype, channel_), call.dt_bias.dtype)) {}
+
+  __device__ __forceinline__ void take(const NetCall& call, const Request& request, int position) {
+    const Vec8 a =
+        widen(load_vec(call.a.at(request, position), call.a.rows.dtype, channel_), call.a.rows.dtype);
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i)
+      product_[i] *= channel_decay(a[i], rate_, dt_bias_[i], call.least_log_decay);
+  }
+  [[nodiscard]] __device__ __forceinline__ const Vec8& product() const { return product_; }
+
+ private:
+  int channel_;
+  float rate_;
+  Vec8 dt_bias_;
+  Vec8 product_ = filled_vec(1);
+};
+
+// What a quad then adds to its TokenHeads.
+struct ChannelHeads {
+  float4 undecayed_keys[kQuad][kHeadPieces];
+  float4 decays[kHeadPieces];  // Over the whole quad.
+
+  // As TokenHeads::put(), with the quad's decay up to `token` moved into x. Returns x divided by that
+  // instead.
+  __device__ __forceinline__ Vec8 put(int token, const Vec8& scale, TokenHeads& heads, Vec8& x, bool is_key) {
+    give_length(x, is_key);
+    Vec8 undecayed;
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) {
+      undecayed[i] = x[i] / scale[i];
+      x[i] *= scale[i];
+    }
+    put_head(is_key ? heads.key : heads.query, x);
+    if (is_key) put_head(undecayed_keys[token], undecayed);
+    if (is_key && ends_quad(token)) put_head(decays, scale);
+    return undecayed;
+  }
+};
+
 struct TokenGates {
   float beta;
   float scale;  // The product of the quad's decays so far.

@@ -4,6 +4,7 @@
 namespace samebits::deltanet {
 
 template void launch_shape<StagedShape<1, true>>(const NetCall&, const Staging&, Stream);
+template void launch_shape<StagedShape<1, true, true>>(const NetCall&, const Staging&, Stream);
 template void launch_shape<StagedShape<2, true>>(const NetCall&, const Staging&, Stream);
 template void launch_shape<StagedShape<3, true>>(const NetCall&, const Staging&, Stream);
 

@@ -24,8 +24,10 @@ inline constexpr int kMathWarps = kMathThreads / kWarpLanes;
 inline constexpr int kBuffers = 2;
 
 // Without `Bulk`, every helper copies a share of each chunk, and chunks fit any GPU's shared memory.
-template <int Heads, bool Bulk>
+template <int Heads, bool Bulk, bool ByChannel = false>
 struct StagedShape {
+  static_assert(Heads == 1 || !ByChannel, "heads with decays by channel share no keys");
+  static constexpr bool kByChannel = ByChannel;
   static constexpr int kHeads = Heads;
   static constexpr bool kBulk = Bulk;
   static constexpr int kChunkQuads = Bulk ? 8 : 4;
@@ -37,8 +39,15 @@ struct StagedShape {
 inline constexpr int kChunkComputed = 1;
 inline constexpr int kChunkWritten = 2;
 
+template <class Shape, bool = Shape::kByChannel>
+struct ChunkChannels {};
 template <class Shape>
-struct Chunk {
+struct ChunkChannels<Shape, true> {
+  ChannelHeads channels[Shape::kChunkQuads];
+};
+
+template <class Shape>
+struct Chunk : ChunkChannels<Shape> {
   QuadHeads heads[Shape::kChunkQuads];
   QuadSlice slices[Shape::kHeads][Shape::kChunkQuads];
   // Each math lane's part of the queries' sums. The padding spreads the helpers over the banks.
@@ -87,6 +96,8 @@ class MathLane {
       changes_[h] = {-0.0F, -0.0F, -0.0F, -0.0F};
       scales_[h] = 1;
     }
+#pragma unroll
+    for (float& decay : decays_.values) decay = 1;
   }
 
   __device__ __forceinline__ void take_chunk(Chunk<Shape>& chunk, int index) {
@@ -106,13 +117,17 @@ class MathLane {
     return task_.slice * kSliceColumns + column_;
   }
 
+  __device__ __forceinline__ void decay(Fragment& fragment, int head) const {
+    Shape::kByChannel ? fragment.multiply(decays_) : fragment.multiply(scales_[head]);
+  }
+
   __device__ __forceinline__ void store() const {
 #pragma unroll
     for (int h = 0; h < Shape::kHeads; ++h) {
       Fragment fragment = fragments_[h];
 #pragma unroll
       for (int token = 0; token < kQuad; ++token) fragment.add(keys_[token], changes_[h].of[token]);
-      fragment.multiply(scales_[h]);
+      decay(fragment, h);
       fragment.store(stored_fragment(call_, task_.request.slot, task_.first_head + h, head_column()));
     }
   }
@@ -129,7 +144,7 @@ class MathLane {
       keys_[token] = Fragment::at(heads.tokens[token].key + lane_);
     }
 #pragma unroll
-    for (int h = 0; h < Shape::kHeads; ++h) fragments_[h].multiply(scales_[h]);
+    for (int h = 0; h < Shape::kHeads; ++h) decay(fragments_[h], h);
 
     Fragment queries[kQuad];
 #pragma unroll
@@ -170,6 +185,12 @@ class MathLane {
       chunk.parts[quad][h][threadIdx.x / kWarpLanes][threadIdx.x % kWarpLanes] = parts[h];
       if (lane_ == 0) chunk.changes[quad][h][column_] = changes_[h];
     }
+    if constexpr (Shape::kByChannel) {
+#pragma unroll
+      for (int token = 0; token < kQuad; ++token)
+        keys_[token] = Fragment::at(chunk.channels[quad].undecayed_keys[token] + lane_);
+      decays_ = Fragment::at(chunk.channels[quad].decays + lane_);
+    }
   }
 
   template <class Visit>
@@ -191,6 +212,7 @@ class MathLane {
   Fragment keys_[kQuad] = {};
   Four changes_[Shape::kHeads];
   float scales_[Shape::kHeads];
+  Fragment decays_;  // By channel, in their place.
 };
 
 // For one thread if the copies are bulk, and else for all helpers. `bytes` is a multiple of 16.
@@ -214,8 +236,13 @@ __device__ __forceinline__ void load_chunk(const NetCall& call, const Staging& s
   const int first =
       staging.first_quad(static_cast<int>(blockIdx.z), task.request.first_row) + index * Shape::kChunkQuads;
   const unsigned quads = task.quads_in(index);
+  constexpr std::size_t kChannelBytes = Shape::kByChannel ? sizeof(ChannelHeads) : 0;
   if constexpr (Shape::kBulk)
-    chunk.landed.arrive_expecting(quads * (sizeof(QuadHeads) + Shape::kHeads * sizeof(QuadSlice)));
+    chunk.landed.arrive_expecting(quads *
+                                  (sizeof(QuadHeads) + Shape::kHeads * sizeof(QuadSlice) + kChannelBytes));
+  if constexpr (Shape::kByChannel)
+    copy_to_chunk<Shape>(chunk.channels, staging.channels_of(task.first_head, first), quads * kChannelBytes,
+                         chunk.landed);
   copy_to_chunk<Shape>(chunk.heads, staging.heads_of(call.query_of(task.first_head), first),
                        quads * sizeof(QuadHeads), chunk.landed);
 #pragma unroll
@@ -310,6 +337,7 @@ void launch_shape(const NetCall& call, const Staging& staging, Stream stream) {
 }
 
 extern template void launch_shape<StagedShape<1, true>>(const NetCall&, const Staging&, Stream);
+extern template void launch_shape<StagedShape<1, true, true>>(const NetCall&, const Staging&, Stream);
 extern template void launch_shape<StagedShape<2, true>>(const NetCall&, const Staging&, Stream);
 extern template void launch_shape<StagedShape<3, true>>(const NetCall&, const Staging&, Stream);
 

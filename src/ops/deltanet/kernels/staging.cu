@@ -15,15 +15,17 @@ __device__ __forceinline__ Four of_quad(float own) {
   return {of_token(0), of_token(1), of_token(2), of_token(3)};
 }
 
-// For a whole warp, whose first half holds a head's queries and whose second half holds its keys.
-__device__ __forceinline__ void put_heads(Vec8 (&x)[kQuad], bool is_key, QuadHeads& heads) {
+// For a whole warp, whose first half holds a head's queries and whose second half holds its keys. put(token)
+// stores one, and returns the key under which that token's change is stored.
+template <class Put>
+__device__ __forceinline__ void put_heads(Vec8 (&x)[kQuad], bool is_key, QuadHeads& heads, const Put& put) {
   Vec8 keys[kQuad];
 #pragma unroll
   for (int token = 0; token < kQuad; ++token) {
-    heads.tokens[token].put(x[token], is_key);
+    const Vec8 stored = put(token);
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i)
-      keys[token][i] = __shfl_sync(kAllLanes, x[token][i], static_cast<int>(kChains + threadIdx.x % kChains));
+      keys[token][i] = __shfl_sync(kAllLanes, stored[i], static_cast<int>(kChains + threadIdx.x % kChains));
     Four overlaps{};
 #pragma unroll
     for (int i = 0; i <= token; ++i) overlaps.of[i] = sum_of_products(x[token], keys[i]);
@@ -32,6 +34,7 @@ __device__ __forceinline__ void put_heads(Vec8 (&x)[kQuad], bool is_key, QuadHea
 }
 
 // A thread takes eight channels of one quad. Tokens that the request lacks get values that nothing uses.
+template <bool ByChannel>
 __global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging staging) {
   ptx::allow_next_kernel();
   const int quad = static_cast<int>(blockIdx.x);
@@ -59,10 +62,24 @@ __global__ void __launch_bounds__(kThreads, 4) stage_quads(NetCall call, Staging
   Vec8 x[kQuad];
   if (value_head < 0) {
     window.convolve(x);
-    put_heads(x, is_key, *staging.heads_of(head / 2, quad));
+    QuadHeads& heads = *staging.heads_of(head / 2, quad);
+    if constexpr (ByChannel) {
+      ChannelDecay decay(call, head / 2);
+      put_heads(x, is_key, heads, [&](int token) {
+        decay.take(call, request, start + token);
+        return staging.channels_of(head / 2, quad)
+            ->put(token, decay.product(), heads.tokens[token], x[token], is_key);
+      });
+    } else {
+      put_heads(x, is_key, heads, [&](int token) {
+        heads.tokens[token].put(x[token], is_key);
+        return x[token];
+      });
+    }
     return;
   }
-  const TokenGates own = QuadGates(call, request, start, value_head).own(call);
+  const QuadGates gates(call, request, start, value_head);
+  const TokenGates own = ByChannel ? gates.without_decay(call) : gates.own(call);
   const Four beta = of_quad(own.beta);
   const Four scale = of_quad(own.scale);
   const Four gain = of_quad(own.gain);
@@ -88,7 +105,8 @@ std::size_t staging_bytes(const NetCall& call) {
 void launch_staging(const NetCall& call, const Staging& staging, Stream stream) {
   const Grid grid{.blocks = dim3(staging.quads, ceil_div(call.value_of(call.value_heads()), kBlockHeads)),
                   .threads = dim3(kThreads)};
-  launch_kernel<stage_quads>(grid, stream, call, staging);
+  if (call.by_channel()) return launch_kernel<stage_quads<true>>(grid, stream, call, staging);
+  launch_kernel<stage_quads<false>>(grid, stream, call, staging);
 }
 
 }  // namespace samebits::deltanet

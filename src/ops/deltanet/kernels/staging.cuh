@@ -40,7 +40,8 @@ struct Staging {
       : spare_quads(ceil_div(call.requests.max_drafts + 2 * (kQuad - 1), kQuad)),
         quads(call.requests.rows / kQuad + call.requests.count * spare_quads),
         heads(memory.take<QuadHeads>(std::int64_t{call.key_heads} * quads)),
-        slices(memory.take<QuadSlice>(std::int64_t{call.value_heads()} * kSlices * quads)) {}
+        slices(memory.take<QuadSlice>(std::int64_t{call.value_heads()} * kSlices * quads)),
+        channels(memory.take<ChannelHeads>(call.by_channel() ? std::int64_t{call.key_heads} * quads : 0)) {}
 
   // A request's quads start with that of stored_before.
   [[nodiscard]] __device__ __forceinline__ int first_quad(int request, int first_row) const {
@@ -48,6 +49,9 @@ struct Staging {
   }
   [[nodiscard]] __device__ __forceinline__ QuadHeads* heads_of(int key_head, int quad) const {
     return heads + std::int64_t{key_head} * quads + quad;
+  }
+  [[nodiscard]] __device__ __forceinline__ ChannelHeads* channels_of(int key_head, int quad) const {
+    return channels + std::int64_t{key_head} * quads + quad;
   }
   [[nodiscard]] __device__ __forceinline__ QuadSlice* slice_of(int value_head, int slice, int quad) const {
     return slices + std::int64_t{value_head * kSlices + slice} * quads + quad;
@@ -57,6 +61,7 @@ struct Staging {
   int quads;
   QuadHeads* heads;
   QuadSlice* slices;
+  ChannelHeads* channels;
 };
 
 void launch_staging(const NetCall& call, const Staging& staging, Stream stream);

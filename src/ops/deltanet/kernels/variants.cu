@@ -6,41 +6,31 @@
 namespace samebits::deltanet {
 namespace {
 
-std::size_t direct_bytes(const GatedDeltaNet& op) {
+template <class Op>
+std::size_t direct_bytes(const Op& op) {
   return round_up(NetCall::mixed_count(op) * sizeof(float), kAllocationAlignment);
 }
 
-std::size_t staged_bytes(const GatedDeltaNet& op) {
+template <class Op>
+std::size_t staged_bytes(const Op& op) {
   return direct_bytes(op) + staging_bytes(NetCall(op, nullptr));
 }
 
-template <int ColumnsPerLane>
-void direct_with(const GatedDeltaNet& op, float least_log_decay, const Launch& launch) {
-  NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
-  call.least_log_decay = least_log_decay;
+template <int ColumnsPerLane, class Op>
+void direct(const Op& op, const Launch& launch) {
+  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
   if (call.requests.count > 0) launch_direct(call, ColumnsPerLane, launch.stream);
   launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
 
-template <int ColumnsPerLane>
-void direct(const GatedDeltaNet& op, const Launch& launch) {
-  direct_with<ColumnsPerLane>(op, 0, launch);
-}
-
-void by_channel(const ChannelDeltaNet& op, const Launch& launch) {
-  direct_with<1>(op.net, op.least_log_decay, launch);
-}
-
-std::size_t by_channel_bytes(const ChannelDeltaNet& op) { return direct_bytes(op.net); }
-
-template <int Heads, bool Bulk>
-void staged(const GatedDeltaNet& op, const Launch& launch) {
+template <int Heads, bool Bulk, class Op>
+void staged(const Op& op, const Launch& launch) {
   const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
   if (call.requests.count > 0) {
     WorkspaceCursor memory(launch.workspace.data() + direct_bytes(op));
     const Staging staging(call, memory);
     launch_staging(call, staging, launch.stream);
-    launch_shape<StagedShape<Heads, Bulk>>(call, staging, launch.stream);
+    launch_shape<StagedShape<Heads, Bulk, std::is_same_v<Op, ChannelDeltaNet>>>(call, staging, launch.stream);
   }
   launch_finish(call, /*beside_gemm=*/false, launch.stream);
 }
@@ -54,7 +44,10 @@ bool share_keys(const GatedDeltaNet& op) {
 
 std::span<const Variant<ChannelDeltaNet>> channel_net_kernels() {
   static constexpr Variant<ChannelDeltaNet> kVariants[] = {
-      {"direct_32", by_channel, nullptr, by_channel_bytes}};
+      {"direct_32", direct<1>, nullptr, direct_bytes},
+      {"staged_1", staged<1, true>, nullptr, staged_bytes, Sets::hopper},
+      {"small_staged_1", staged<1, false>, nullptr, staged_bytes, Sets::portable},
+  };
   return kVariants;
 }
 

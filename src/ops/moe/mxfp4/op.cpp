@@ -83,6 +83,13 @@ struct OpTraits<Mxfp4Moe> {
   }
 
   static auto kernels() { return mxfp4::kernels(); }
+  static TuningKey key(const Mxfp4Moe& op) {
+    return moe::key_of(Mxfp4Moe::kName, op.tokens, mxfp4::sizes_of(op));
+  }
+  // Short blocks read an expert again for each 16 of its rows.
+  static std::string_view choose(const Mxfp4Moe& op) {
+    return op.tokens.ids.elements() <= 16 * mxfp4::sizes_of(op).experts ? mxfp4::kShort : mxfp4::kTall;
+  }
 };
 
 SAMEBITS_DEFINE_OP(Mxfp4Moe);

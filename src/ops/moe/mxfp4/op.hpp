@@ -29,6 +29,10 @@ struct Mxfp4Moe {
 
 namespace mxfp4 {
 
+// Variants, by a block's rows and outputs.
+inline constexpr std::string_view kShort = "mma_16x64";
+inline constexpr std::string_view kTall = "mma_64x128";
+
 inline moe::Sizes sizes_of(const Mxfp4Moe& op) {
   return {.experts = op.gate.codes.shape[0],
           .hidden = 2 * op.gate.codes.shape[2],

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/attention/kernels/fragments.cuh"
 #include "ops/attention/paged/kernels/prefill_block.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/registers.cuh"
@@ -212,25 +213,11 @@ class Multiplier {
     const float to_logit = logit_scale(p_.call.scale);
 #pragma unroll
     for (int which = 0; which < 2; ++which)
-      level[which] = next_level(level[which], top_score(which), to_logit);
+      level[which] = next_level(level[which], top_score(scores_.values, which), to_logit);
     const Weigher<Half> weighers[2] = {{level[0], to_logit}, {level[1], to_logit}};
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = weighers[i / 2 % 2](scores[i]);
     scores_.pin();
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float top_score(int which) const {
-    const float* scores = scores_.values + 2 * which;
-    float even = scores[0];
-    float odd = scores[1];
-#pragma unroll
-    for (int i = 4; i < Scores::kSize; i += 4) {
-      even = max_or_nan(even, scores[i]);
-      odd = max_or_nan(odd, scores[i + 1]);
-    }
-    float top = max_or_nan(even, odd);
-    top = max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 1));
-    return max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 2));
   }
 
   // Sixteen columns of a fragment have the layout of one left operand.
@@ -242,10 +229,8 @@ class Multiplier {
 
   __device__ __forceinline__ void raise_sums(const float (&level)[2]) {
     const float factor[2] = {level_factor(level_[0], level[0]), level_factor(level_[1], level[1])};
-#pragma unroll
-    for (int i = 0; i < Values::kSize; ++i) values_.values[i] *= factor[i / 2 % 2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) weight_.values[i] *= factor[i / 2];
+    scale_queries(values_.values, factor);
+    scale_queries(weight_.values, factor);
   }
 
   __device__ __forceinline__ void merge_segment() {

@@ -1,72 +1,13 @@
-// WindowAttention is the kernel of attention/kernels/row_block.cuh, with this source of keys.
-#include <array>
-
+// The variants of WindowAttention.
 #include "ops/attention/kernels/row_block.cuh"
-#include "ops/attention/window/op.hpp"
-#include "ops/rowwise/kernels/widen_codes.cuh"
+#include "ops/attention/window/kernels/key_loader.cuh"
+
+template void samebits::attention::launch_merge(const samebits::window::Call&, const RowSchedule&, Stream);
 
 namespace samebits::window {
 namespace {
 
-using attention::kChunkBytes;
-
-// Lane i knows where its warp's key i lies. Holes become zeros.
-template <class Shape>
-class KeyLoader {
- public:
-  static constexpr int kWarpKeys = Shape::kSliceKeys;
-  static constexpr int kTiles = 1;
-
-  __device__ KeyLoader(const Call& call, const Call::List& list, int kv_head)
-      : call_(call), list_(list), kv_head_(kv_head) {}
-
-  [[nodiscard]] __device__ bool widens() const { return call_.is_fp8; }
-
-  __device__ __forceinline__ void look_up(int tile_start) {
-    own_ = call_.find(list_, kv_head_, tile_start + first_key() + coord_.lane % kWarpKeys);
-  }
-
-  template <class Between>
-  __device__ __forceinline__ void fetch(int tile_start, unsigned /*which*/, attention::Stage<Shape>& stage,
-                                        ptx::Eviction eviction, const Between& between) const {
-    const bool is_fp8 = call_.is_fp8_at(list_, tile_start);
-    const auto present = static_cast<std::uint16_t>(__ballot_sync(kAllLanes, own_.key != nullptr));
-    move<Shape::kHeadSize>(own_.key, stage.k, is_fp8, eviction);
-    if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = present;
-    between();
-    if constexpr (!Shape::kKeysAreValues) move<Shape::kValueSize>(own_.value, stage.v, is_fp8, eviction);
-  }
-
- private:
-  [[nodiscard]] __device__ int first_key() const { return coord_.warp * kWarpKeys; }
-
-  template <int Size, class Tile>
-  __device__ __forceinline__ void move(const std::byte* own, Tile& tile, bool is_fp8,
-                                       ptx::Eviction eviction) const {
-    constexpr int kChunks = Size / kVecSize;
-#pragma unroll 4
-    for (int turn = 0; turn < kWarpKeys * kChunks / kWarpLanes; ++turn) {
-      const int key = (turn * kWarpLanes + coord_.lane) / kChunks;
-      const int chunk = (turn * kWarpLanes + coord_.lane) % kChunks;
-      const std::byte* head = attention::pointer_of_lane(own, key);
-      uint4* target = tile.at(first_key(), key, chunk);
-      if (head == nullptr) {
-        ptx::copy_16_async(target, call_.queries.q.data, 0, eviction);
-      } else if (is_fp8) {
-        *target = widen_fp8<typename Shape::Half>(reinterpret_cast<const uint2*>(head)[chunk],
-                                                  *reinterpret_cast<const float*>(head + Size));
-      } else {
-        ptx::copy_16_async(target, head + chunk * kChunkBytes, kChunkBytes, eviction);
-      }
-    }
-  }
-
-  const Call& call_;
-  Call::List list_;
-  int kv_head_;
-  attention::KeyAndValue own_;
-  attention::ThreadCoord<Shape> coord_;
-};
+bool shares_values(const WindowAttention& op) { return op.q.shape[2] == kSharedSize; }
 
 void attend(const WindowAttention& op, const Launch& launch) {
   const Call call(op);
@@ -85,9 +26,13 @@ void attend(const WindowAttention& op, const Launch& launch) {
 }  // namespace
 
 std::span<const Variant<WindowAttention>> kernels() {
-  static constexpr std::array<Variant<WindowAttention>, 2> kVariants{
-      {{attention::kWalk, attend},
-       {attention::kSplit, attend, nullptr, attention::split_workspace_bytes<Call>}}};
+  static constexpr Variant<WindowAttention> kVariants[] = {
+      {attention::kWalk, attend},
+      {attention::kSplit, attend, nullptr, attention::split_workspace_bytes<Call>},
+      {attention::kWalkWgmma, attend_by_warpgroups, shares_values, attention::totals_workspace_bytes<Call>,
+       Sets::hopper, attention::kOrderSince, attention::kWalk},
+      {attention::kSplitWgmma, attend_by_warpgroups, shares_values, attention::split_workspace_bytes<Call>,
+       Sets::hopper, attention::kOrderSince, attention::kSplit}};
   return kVariants;
 }
 

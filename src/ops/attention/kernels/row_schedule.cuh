@@ -1,0 +1,228 @@
+// What the kernels of row_attention.hpp's ops share: how a call is dealt out, and where its results go.
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/divisor.hpp"
+#include "core/launch.cuh"
+#include "core/workspace.hpp"
+#include "ops/attention/kernels/merge.cuh"
+#include "ops/attention/row_attention.hpp"
+#include "ptx/async_copy.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace samebits::attention {
+
+inline constexpr std::string_view kWalk = "walk";
+inline constexpr std::string_view kSplit = "split";
+inline constexpr std::string_view kWalkWgmma = "walk_wgmma";
+inline constexpr std::string_view kSplitWgmma = "split_wgmma";
+
+inline constexpr int kWgmmaHeads = 64;
+inline constexpr int kWgmmaValues = 512;
+inline constexpr int kLoadingThreads = 128;
+
+// The sums of single segments, in the workspace. A level of -infinity marks one without keys.
+struct RowPartials {
+  RowPartials() = default;
+  RowPartials(const RowQueries& queries, int most_segments, WorkspaceCursor& workspace)
+      : segments(most_segments),
+        levels_and_weights(workspace.take<float2>(std::int64_t{queries.rows} * queries.heads * segments)),
+        values(workspace.take<float>(std::int64_t{queries.rows} * queries.heads * segments *
+                                     queries.value_size)) {}
+
+  int segments = 0;                      // Zero if the blocks walk.
+  float2* levels_and_weights = nullptr;  // [rows, heads, segments]
+  float* values = nullptr;               // [rows, heads, segments, value size]
+};
+
+// A bundle is some of one row's heads that share a KV head. Each bundle's list is cut into `pieces`.
+struct RowSchedule {
+  RowSchedule(const RowQueries& queries, int heads_in_bundle, int numerics_version)
+      : bundle_heads(heads_in_bundle),
+        bundles(Divisor::of(ceil_div(queries.group, bundle_heads))),
+        kv_heads(Divisor::of(queries.heads / queries.group)),
+        lists(queries.rows * kv_heads.value * bundles.value),
+        numerics(numerics_version) {}
+
+  // Shares the segments among as many blocks as there are SMs.
+  template <class Call>
+  void split(const Call& call, const Launch& launch) {
+    WorkspaceCursor workspace(launch.workspace.data());
+    partials = {call.queries, call.most_segments(), workspace};
+    pieces = Divisor::of(std::clamp(usable_sms(launch) / lists, 1, partials.segments));
+  }
+  [[nodiscard]] __host__ __device__ bool splits() const { return partials.segments > 0; }
+
+  int bundle_heads;
+  Divisor bundles;
+  Divisor kv_heads;
+  int lists;
+  Divisor pieces = Divisor::of(1);
+  int numerics;
+  RowPartials partials;
+  int stages = 0;
+};
+
+// A thread's share of two queries' sums, as the tensor cores lay them out.
+template <int Columns>
+struct HeldSums {
+  int query;   // In the bundle. The second is eight further on.
+  int column;  // The first of two neighbours, which recur every eight.
+  RowTotals totals[2];
+  const float* values;  // Two of the first query, two of the second, and so on.
+};
+
+// A bundle, and a run of whole segments of its list. Either those are all, and the block writes the output,
+// or it leaves each segment's sums for merge_rows.
+template <class Call>
+struct RowWork {
+  __device__ __forceinline__ RowWork(const Call& whole, const RowSchedule& schedule, int bundle,
+                                     unsigned piece)
+      : call(whole),
+        // Later rows take longer.
+        row(call.queries.rows - 1 - schedule.kv_heads.divide(schedule.bundles.divide(bundle))),
+        kv_head(schedule.kv_heads.remainder(schedule.bundles.divide(bundle))),
+        first_head(kv_head * call.queries.group + schedule.bundles.remainder(bundle) * schedule.bundle_heads),
+        list(call.list_of(row)),
+        first_segment(schedule.pieces.divide(static_cast<int>(piece) * list.segments())),
+        end_segment(schedule.pieces.divide(static_cast<int>(piece + 1) * list.segments())) {}
+
+  [[nodiscard]] __device__ int start() const { return list.start(first_segment); }
+  [[nodiscard]] __device__ int end() const { return list.start(end_segment); }
+  [[nodiscard]] __device__ int keys_in(int segment) const {
+    return list.start(segment + 1) - list.start(segment);
+  }
+  [[nodiscard]] __device__ int end_head() const { return (kv_head + 1) * call.queries.group; }
+
+  // For the loading threads. Places past the last head repeat it, and their results are dropped.
+  template <int Queries, int Chunks, class Tile>
+  __device__ __forceinline__ void copy_queries(Tile& tile) const {
+    constexpr int kLanesInHead = 8;
+    const auto thread = static_cast<int>(threadIdx.x % kLoadingThreads);
+#pragma unroll 1
+    for (int query = thread / kLanesInHead; query < Queries; query += kLoadingThreads / kLanesInHead) {
+      const std::byte* head = call.queries.q.at(row, min(first_head + query, end_head() - 1));
+#pragma unroll
+      for (int first = 0; first < Chunks; first += kLanesInHead) {
+        const int chunk = first + thread % kLanesInHead;
+        const bool exists = chunk * kChunkBytes < call.queries.key_size * 2;
+        ptx::copy_16_async(tile.at(0, query, chunk), exists ? head + chunk * kChunkBytes : head,
+                           exists ? kChunkBytes : 0);
+      }
+    }
+  }
+
+  template <int Columns>
+  __device__ __forceinline__ void store_partial(const RowPartials& partials, int segment,
+                                                const HeldSums<Columns>& sums) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int head = first_head + sums.query + 8 * which;
+      if (head >= end_head()) continue;
+      const std::int64_t index =
+          (std::int64_t{row} * call.queries.heads + head) * partials.segments + segment;
+      const RowTotals& totals = sums.totals[which];
+      if (sums.column == 0)
+        partials.levels_and_weights[index] = {totals.has_keys ? totals.level : -INFINITY, totals.weight};
+      auto* pairs =
+          reinterpret_cast<float2*>(partials.values + index * call.queries.value_size + sums.column);
+#pragma unroll
+      for (int i = 0; i < Columns / 2; i += 4)
+        pairs[i] = {sums.values[i + 2 * which], sums.values[i + 2 * which + 1]};
+    }
+  }
+
+  template <class Half, int Columns>
+  __device__ __forceinline__ void store_output(const HeldSums<Columns>& sums) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int head = first_head + sums.query + 8 * which;
+      if (head >= end_head()) continue;
+      const float factor = call.output_factor(list, head, sums.totals[which]);
+      std::byte* out = call.queries.out.at(row, head);
+#pragma unroll
+      for (int i = 0; i < Columns / 2; i += 4) {
+        const float low = normalise(sums.values[i + 2 * which], factor);
+        const float high = normalise(sums.values[i + 2 * which + 1], factor);
+        if (call.queries.out_dtype == DType::f32) {
+          reinterpret_cast<float2*>(out)[sums.column / 2 + i] = {low, high};
+        } else {
+          reinterpret_cast<std::uint32_t*>(out)[sums.column / 2 + i] = narrow_pair<Half>(low, high);
+        }
+      }
+    }
+  }
+
+  const Call& call;
+  int row;
+  int kv_head;
+  int first_head;
+  typename Call::List list;
+  int first_segment;
+  int end_segment;
+};
+
+// One block for each query.
+template <class Call>
+__global__ void __launch_bounds__(512 / kMergedColumns)
+    merge_rows(const __grid_constant__ Call call, const RowPartials partials, const Divisor heads) {
+  ptx::allow_next_kernel();
+  const auto query = static_cast<int>(blockIdx.x);
+  const std::int64_t first = std::int64_t{query} * partials.segments;
+  const auto* columns =
+      reinterpret_cast<const float2*>(partials.values + first * call.queries.value_size) + threadIdx.x;
+  ptx::wait_for_prior_kernels();
+  const typename Call::List list = call.list_of(heads.divide(query));
+  const MergedSums total =
+      merge_segments({partials.levels_and_weights + first, 1, columns, blockDim.x}, list.segments());
+  const float factor = call.output_factor(
+      list, heads.remainder(query), {__any_sync(kAllLanes, total.saw_keys) != 0, total.level, total.weight});
+  store_merged(call.queries.out.at(heads.divide(query), heads.remainder(query)), call.queries.out_dtype,
+               {normalise(total.values.x, factor), normalise(total.values.y, factor)});
+}
+
+template <class Call>
+void launch_merge(const Call& call, const RowSchedule& schedule, Stream stream) {
+  const RowQueries& queries = call.queries;
+  launch_kernel<merge_rows<Call>>(
+      {dim3(queries.rows * queries.heads), dim3(queries.value_size / kMergedColumns)}, stream, call,
+      schedule.partials, Divisor::of(queries.heads));
+}
+
+template <class Call, class Op>
+std::size_t split_workspace_bytes(const Op& op) {
+  const Call call(op);
+  WorkspaceCursor counter;
+  const RowPartials unused(call.queries, call.most_segments(), counter);
+  return counter.bytes();
+}
+
+// Between segments, a wgmma block that walks keeps its totals in the workspace.
+template <class Call, class Op>
+std::size_t totals_workspace_bytes(const Op& op) {
+  const Call call(op);
+  const int lists = RowSchedule(call.queries, kWgmmaHeads, kOrderSince).lists;
+  const std::size_t blocks =
+      call.most_segments() > 1 ? std::min(lists, gpu_info(op.q.device.index).sm_count) : 0;
+  return blocks * kWgmmaHeads * call.queries.value_size * sizeof(float);
+}
+
+// Narrow blocks finish a tile sooner, but read it once for each 16 heads. So wide ones take over where narrow
+// ones would not all run at once. It splits only where that gives each list a second block, which also bounds
+// the workspace.
+template <class Call>
+std::string_view choose_rows(const Call& call, Device gpu) {
+  const RowQueries& queries = call.queries;
+  const int sms = gpu_info(gpu.index).sm_count;
+  const std::int64_t narrow_blocks =
+      std::int64_t{RowSchedule(queries, kWarpQueries, kOrderSince).lists} * call.most_segments();
+  const bool is_wide = !is_portable(gpu) && queries.value_size == kWgmmaValues &&
+                       queries.group > kWgmmaHeads / 2 && narrow_blocks > sms;
+  const int lists = RowSchedule(queries, is_wide ? kWgmmaHeads : kWarpQueries, kOrderSince).lists;
+  if (lists <= sms / 2 && call.most_segments() > 1) return is_wide ? kSplitWgmma : kSplit;
+  return is_wide ? kWalkWgmma : kWalk;
+}
+
+}  // namespace samebits::attention

@@ -1,0 +1,13 @@
+#include "ops/attention/kernels/row_warpgroups.cuh"
+#include "ops/attention/latent/kernels/row_loader.cuh"
+
+extern template void samebits::attention::launch_merge(const samebits::latent::Call&, const RowSchedule&,
+                                                       Stream);
+
+namespace samebits::latent {
+
+void attend_by_warpgroups(const LatentAttention& op, const Launch& launch) {
+  attention::row_warpgroups::launch<kLatentRowSize, RowLoader>(Call(op), launch);
+}
+
+}  // namespace samebits::latent
