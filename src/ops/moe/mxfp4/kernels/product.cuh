@@ -86,7 +86,8 @@ __device__ __forceinline__ __nv_bfloat162 as_pair(std::uint32_t bits) {
 
 // A lane's two pairs of one step, from that step's two words of codes. bf16 holds each product exactly.
 template <class Half>
-__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right, __nv_bfloat162 scale) {
+__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right,
+                                        const __nv_bfloat162& scale) {
   // In the lowest bits of a bf16's exponent and the highest of its fraction, a code means 2^-126 of its
   // value.
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0;
