@@ -7,7 +7,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,7 @@ def mlp(module: str, hidden: int, inner: int) -> Tensors:
     return gate | up | fp8(f"{module}.down_proj", hidden, inner)
 
 
-def shards(config: dict[str, Any]) -> Iterator[Tensors]:
-    """The layers differ only in their routers."""
+def layer_of(config: dict[str, Any]) -> Tensors:
     hidden, experts = config["hidden_size"], config.get("num_experts", 0)
     q, kv = 128 * config["num_attention_heads"], 128 * config["num_key_value_heads"]
     layer = {f"{name}_layernorm.weight": ones(hidden) for name in ("input", "post_attention")}
@@ -74,6 +73,12 @@ def shards(config: dict[str, Any]) -> Iterator[Tensors]:
         layer |= mlp(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"])
     if not experts:
         layer |= mlp("mlp", hidden, config["intermediate_size"])
+    return layer
+
+
+def shards(config: dict[str, Any], layer: Tensors) -> Iterator[Tensors]:
+    """The layers differ only in their routers."""
+    hidden, experts = config["hidden_size"], config.get("num_experts", 0)
     yield {
         "model.embed_tokens.weight": normal(1, VOCABULARY, hidden),
         "model.norm.weight": ones(hidden),
@@ -85,10 +90,9 @@ def shards(config: dict[str, Any]) -> Iterator[Tensors]:
         yield {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
 
 
-def write(folder: Path, config: dict[str, Any]) -> None:
-    torch.manual_seed(0)
+def write(folder: Path, config: dict[str, Any], files: Iterable[Tensors]) -> None:
     weight_map = {}
-    for index, tensors in enumerate(shards(config)):
+    for index, tensors in enumerate(files):
         save_file(tensors, folder / f"{index}.safetensors")
         weight_map |= dict.fromkeys(tensors, f"{index}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -141,17 +145,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--out", type=Path, help="a CSV file, in which to update these cases' rows")
+    parser.add_argument("--cache", choices=["fp8"], help="the one option to change")
     arguments = parser.parse_args()
+    ending = f"_{arguments.cache}_cache" if arguments.cache else ""
     for name in arguments.model or MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder), MODELS[name])
-            for case, taken, tokens in cases(samebits.LLM(folder)):
+            torch.manual_seed(0)
+            write(Path(folder), MODELS[name], shards(MODELS[name], layer_of(MODELS[name])))
+            for case, taken, tokens in cases(samebits.LLM(folder, cache=arguments.cache)):
                 print(f"{name}_{case}: {taken * 1e3:.2f} ms, {tokens / taken:.0f} tokens/s", flush=True)
                 row: dict[str, object] = {
-                    "case": f"engine/{name}_{case}",
+                    "case": f"engine/{name}_{case}{ending}",
                     "us": round(taken * 1e6),
                     "tokens_per_s": round(tokens / taken),
-                    "family": f"engine_{case.partition('_')[0]}",
+                    "family": f"engine_{case.partition('_')[0]}{ending}",
                     "card": torch.cuda.get_device_name(),
                 }
                 if arguments.out:

@@ -35,7 +35,7 @@ class Engine::State {
         ranks_(decoder_.ranks()),
         draft_model_(std::move(draft_model)),
         options_(std::move(options)),
-        step_size_(options_, decoder_.sizes(), decoder_.device(), ranks_,
+        step_size_(options_, decoder_.sizes(), decoder_.layout().total_work(), decoder_.device(), ranks_,
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
         divides_cache_(should_divide_cache()),

@@ -16,6 +16,8 @@ constexpr std::int64_t kMaxOutputs = 512;
 // For activations and the workspace. With CUDA's context, one request then stays under 2 GB.
 constexpr std::size_t kBytesAlone = 768 << 20;
 constexpr std::size_t kBytesInBatch = 4 * kBytesAlone;
+// In a layer. Each chunk reads them all, so with more even a lone prompt needs the rows of a batch.
+constexpr std::int64_t kManyExpertWeights = std::int64_t{1} << 32;
 
 // Logits and their adjusted copy take at most a tenth of what is free.
 std::int64_t outputs_that_fit(const ModelSizes& sizes, Device device) {
@@ -26,9 +28,11 @@ std::int64_t outputs_that_fit(const ModelSizes& sizes, Device device) {
 
 }  // namespace
 
-StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, Device device, const Ranks& ranks,
-                   bool has_hooks)
-    : device_(device), ranks_(ranks) {
+StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, const Work& work, Device device,
+                   const Ranks& ranks, bool has_hooks)
+    : device_(device),
+      ranks_(ranks),
+      bytes_alone_(work.expert_weights > kManyExpertWeights ? kBytesInBatch : kBytesAlone) {
   const std::int64_t outputs = ranks.least(outputs_that_fit(sizes, device));
   const std::int64_t usual_streams = device.is_cuda() ? outputs : kCpuStreams;
   const std::int64_t streams = options.max_streams > 0 ? options.max_streams : usual_streams;
@@ -42,7 +46,7 @@ StepSize::StepSize(const EngineOptions& options, const ModelSizes& sizes, Device
 void StepSize::note_step(std::int64_t rows, std::size_t bytes, bool is_alone) {
   if (rows_ == capacity_.rows || 2 * rows <= rows_) return;
   const std::size_t budget =
-      std::min(is_alone ? kBytesAlone : kBytesInBatch, bytes + ranks_.obtainable_bytes(device_) / 2);
+      std::min(is_alone ? bytes_alone_ : kBytesInBatch, bytes + ranks_.obtainable_bytes(device_) / 2);
   const auto fitting = static_cast<std::int64_t>(std::bit_floor(budget * rows / bytes));
   rows_ = std::clamp(ranks_.least(fitting), rows_, capacity_.rows);
 }

@@ -13,8 +13,8 @@ namespace samebits {
 class StepSize {
  public:
   // `has_hooks` if hooks hold memory for every row that a step could have.
-  StepSize(const EngineOptions& options, const ModelSizes& sizes, Device device, const Ranks& ranks,
-           bool has_hooks);
+  StepSize(const EngineOptions& options, const ModelSizes& sizes, const Work& work, Device device,
+           const Ranks& ranks, bool has_hooks);
 
   // What no step will exceed.
   [[nodiscard]] const PassShape& capacity() const { return capacity_; }
@@ -27,6 +27,7 @@ class StepSize {
  private:
   Device device_;
   const Ranks& ranks_;
+  std::size_t bytes_alone_;
   PassShape capacity_;
   std::int64_t rows_;
 };

@@ -47,8 +47,8 @@ class Experts final : public Sublayer {
         {.per_row = static_cast<double>(3 * config.experts_per_token * hidden * config.intermediate) /
                     Work::kExpertsRate / ranks.size(),
          .all_experts = Work::reading(module.weights.placer.storage.bytes() - bytes_before),
-         .expert_share =
-             static_cast<double>(config.experts_per_token) / static_cast<double>(config.experts)});
+         .expert_share = static_cast<double>(config.experts_per_token) / static_cast<double>(config.experts),
+         .expert_weights = 3 * config.experts * hidden * config.intermediate});
   }
 
   [[nodiscard]] InputForms reads() const override {

@@ -24,14 +24,19 @@ struct Work {
   }
 
   double per_row = 0;
-  double per_pair = 0;      // Of a row and a position that it looks back on.
-  double per_pass = 0;      // However few its rows are.
-  double all_experts = 0;   // To read every routed expert.
-  double expert_share = 0;  // Of those, what one row reads.
+  double per_pair = 0;              // Of a row and a position that it looks back on.
+  double per_pass = 0;              // However few its rows are.
+  double all_experts = 0;           // To read every routed expert.
+  double expert_share = 0;          // Of those, what one row reads.
+  std::int64_t expert_weights = 0;  // In the layer that has most.
 
   Work operator+(const Work& other) const {
-    return {per_row + other.per_row, per_pair + other.per_pair, per_pass + other.per_pass,
-            all_experts + other.all_experts, std::max(expert_share, other.expert_share)};
+    return {per_row + other.per_row,
+            per_pair + other.per_pair,
+            per_pass + other.per_pass,
+            all_experts + other.all_experts,
+            std::max(expert_share, other.expert_share),
+            std::max(expert_weights, other.expert_weights)};
   }
 
   // Without attention. Reading and multiplying overlap, but not wholly.

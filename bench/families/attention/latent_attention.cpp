@@ -154,13 +154,20 @@ std::vector<Case> cases() {
   for (const std::int32_t heads : {64, 128})
     shapes.push_back({"mla_sparse_prefill", 4096, heads, 32768, kLatentRowSize, true, true});
 
+  const std::size_t benchmarked = shapes.size();
+  for (const std::int32_t rows : {2, 4, 8, 24, 48}) {
+    for (const std::int32_t heads : {16, 128}) shapes.push_back({kDense, rows, heads, 8192});
+    shapes.push_back({"mla_sparse_decode", rows, 64, 32768, kFp8LatentBytes, true});
+    shapes.push_back({"mla_sparse_decode_nvfp4", rows, 64, 32768, kNvfp4LatentBytes, true});
+  }
+
   std::vector<Case> list;
   list.reserve(shapes.size());
   for (const Shape& shape : shapes) {
     list.push_back(
         {.family = shape.family,
          .name = fmt::format("{}/m{}_h{}_ctx{}", shape.family, shape.rows, shape.heads, shape.context),
-         .benchmarked = true,
+         .benchmarked = list.size() < benchmarked,
          .make = [=](Pools& pools) { return make(pools, shape); }});
   }
   return list;

@@ -126,7 +126,7 @@ Spec mxfp4_moe_spec() {
                              .non_finite = true,
                              .capacity = 4}),
                     // More k-blocks than a ring has stages, and a part of one.
-                    case_of({.tokens = 3, .hidden = 1312, .intermediate = 64, .experts = 2, .top = 2}),
+                    case_of({.tokens = 3, .hidden = 1824, .intermediate = 64, .experts = 2, .top = 2}),
                     every_scale(bf16, 2), every_scale(f16, 3),
                     // Experts of several blocks.
                     case_of({.tokens = 150,

@@ -3,7 +3,7 @@
 //
 //   RowQueries queries
 //   List list_of(row), with segments(), and start(segment) up to that count; all but the last start a tile
-//   int most_segments()
+//   int most_segments(), and most_places() in whole tiles
 //   float output_factor(list, head, RowTotals), which turns a query's sums into its output
 #pragma once
 

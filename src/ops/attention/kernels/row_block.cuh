@@ -3,12 +3,11 @@
 //   warps 4-7 each look up 16 keys of a tile, and copy or widen them --> stages --> warps 0-3 share the heads
 //
 // Shared memory and barriers are those of block.cuh. An op brings the Source of its TileProducer, which is
-// made from the call, the list and the KV head.
+// made from the RowWork.
 #pragma once
 
-#include <bit>
-
 #include "core/launch.cuh"
+#include "ops/attention/kernels/row_keys.cuh"
 #include "ops/attention/kernels/row_schedule.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/row_attention.hpp"
@@ -50,11 +49,6 @@ struct Stage<RowShape<Half, KeySize, 512>> {
 
   [[nodiscard]] __device__ auto& room_for_weights() { return weights; }
 };
-
-// For a whole warp.
-__device__ __forceinline__ const std::byte* pointer_of_lane(const std::byte* own, int lane) {
-  return std::bit_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(own), lane));
-}
 
 template <class Shape, class Source, class Call>
 class RowBlock {
@@ -106,9 +100,9 @@ class RowBlock {
     const int start = work_.start();
     const int end = work_.end();
     if (start >= end) return;
-    TileProducer<Shape, Source> producer(memory_, schedule_.stages, Source(call_, work_.list, work_.kv_head),
-                                         start, end, ptx::Eviction::normal);
-    work_.template copy_queries<Shape::kQueries, Shape::kHeadChunks>(memory_.q);
+    TileProducer<Shape, Source> producer(memory_, schedule_.stages, Source(work_), start, end,
+                                         ptx::Eviction::normal);
+    work_.template copy_queries<Shape::kHeadChunks>(memory_.q, Shape::kQueries);
     producer.fill_all();
   }
 
@@ -134,7 +128,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
 template <int KeySize, int ValueSize, template <class> class Source, class Call>
 void launch_rows(const Call& call, int numerics, const Launch& launch) {
   RowSchedule schedule(call.queries, kWarpQueries, numerics);
-  if (launch.variant == kSplit) schedule.split(call, launch);
+  if (launch.variant == kSplit)
+    schedule.split(call, launch, RowShape<Bf16, KeySize, ValueSize>::kBlocksPerSm);
   const auto with_half = [&]<class Half>(Half) {
     using Shape = RowShape<Half, KeySize, ValueSize>;
     const Ring ring = ring_on<Shape, BlockMemory<Shape>>(current_gpu());
@@ -144,7 +139,7 @@ void launch_rows(const Call& call, int numerics, const Launch& launch) {
         launch.stream, call, schedule);
   };
   call.queries.dtype == DType::bf16 ? with_half(Bf16{}) : with_half(F16{});
-  if (schedule.splits()) launch_merge(call, schedule, launch.stream);
+  if (schedule.splits()) launch_merge(call, schedule.partials, launch.stream);
 }
 
 }  // namespace samebits::attention

@@ -7,10 +7,11 @@
 #include "core/divisor.hpp"
 #include "core/launch.cuh"
 #include "core/workspace.hpp"
-#include "ops/attention/kernels/merge.cuh"
+#include "ops/attention/kernels/block.cuh"
 #include "ops/attention/row_attention.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/store_pairs.cuh"
 
 namespace samebits::attention {
 
@@ -18,6 +19,9 @@ inline constexpr std::string_view kWalk = "walk";
 inline constexpr std::string_view kSplit = "split";
 inline constexpr std::string_view kWalkWgmma = "walk_wgmma";
 inline constexpr std::string_view kSplitWgmma = "split_wgmma";
+inline constexpr std::string_view kColumns16 = "columns_16";
+inline constexpr std::string_view kColumns32 = "columns_32";
+inline constexpr std::string_view kColumns64 = "columns_64";
 
 inline constexpr int kWgmmaHeads = 64;
 inline constexpr int kWgmmaValues = 512;
@@ -46,12 +50,12 @@ struct RowSchedule {
         lists(queries.rows * kv_heads.value * bundles.value),
         numerics(numerics_version) {}
 
-  // Shares the segments among as many blocks as there are SMs.
+  // Shares the segments among as many blocks as run at once.
   template <class Call>
-  void split(const Call& call, const Launch& launch) {
+  void split(const Call& call, const Launch& launch, int blocks_per_sm) {
     WorkspaceCursor workspace(launch.workspace.data());
     partials = {call.queries, call.most_segments(), workspace};
-    pieces = Divisor::of(std::clamp(usable_sms(launch) / lists, 1, partials.segments));
+    pieces = Divisor::of(std::clamp(blocks_per_sm * usable_sms(launch) / lists, 1, partials.segments));
   }
   [[nodiscard]] __host__ __device__ bool splits() const { return partials.segments > 0; }
 
@@ -97,12 +101,12 @@ struct RowWork {
   [[nodiscard]] __device__ int end_head() const { return (kv_head + 1) * call.queries.group; }
 
   // For the loading threads. Places past the last head repeat it, and their results are dropped.
-  template <int Queries, int Chunks, class Tile>
-  __device__ __forceinline__ void copy_queries(Tile& tile) const {
+  template <int Chunks, class Tile>
+  __device__ __forceinline__ void copy_queries(Tile& tile, int queries) const {
     constexpr int kLanesInHead = 8;
     const auto thread = static_cast<int>(threadIdx.x % kLoadingThreads);
 #pragma unroll 1
-    for (int query = thread / kLanesInHead; query < Queries; query += kLoadingThreads / kLanesInHead) {
+    for (int query = thread / kLanesInHead; query < queries; query += kLoadingThreads / kLanesInHead) {
       const std::byte* head = call.queries.q.at(row, min(first_head + query, end_head() - 1));
 #pragma unroll
       for (int first = 0; first < Chunks; first += kLanesInHead) {
@@ -139,19 +143,12 @@ struct RowWork {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int head = first_head + sums.query + 8 * which;
-      if (head >= end_head()) continue;
-      const float factor = call.output_factor(list, head, sums.totals[which]);
-      std::byte* out = call.queries.out.at(row, head);
-#pragma unroll
-      for (int i = 0; i < Columns / 2; i += 4) {
-        const float low = normalise(sums.values[i + 2 * which], factor);
-        const float high = normalise(sums.values[i + 2 * which + 1], factor);
-        if (call.queries.out_dtype == DType::f32) {
-          reinterpret_cast<float2*>(out)[sums.column / 2 + i] = {low, high};
-        } else {
-          reinterpret_cast<std::uint32_t*>(out)[sums.column / 2 + i] = narrow_pair<Half>(low, high);
-        }
-      }
+      const float factor = call.output_factor(list, min(head, end_head() - 1), sums.totals[which]);
+      const int first = sums.column & -8;
+      ptx::store_pairs<Half, Columns>(call.queries.out.at(row, head), call.queries.out_dtype == DType::f32,
+                                      first, head < end_head() ? first + Columns : 0, [&](int piece, int i) {
+                                        return normalise(sums.values[4 * piece + 2 * which + i], factor);
+                                      });
     }
   }
 
@@ -164,31 +161,87 @@ struct RowWork {
   int end_segment;
 };
 
-// One block for each query.
-template <class Call>
-__global__ void __launch_bounds__(512 / kMergedColumns)
+inline constexpr int kMergeThreads = kWgmmaValues / 4;
+
+// A thread takes four columns of one query. It loads `Batch` segments at a time, before it knows how many
+// count.
+template <int Batch, class Call>
+__global__ void __launch_bounds__(kMergeThreads)
     merge_rows(const __grid_constant__ Call call, const RowPartials partials, const Divisor heads) {
   ptx::allow_next_kernel();
-  const auto query = static_cast<int>(blockIdx.x);
-  const std::int64_t first = std::int64_t{query} * partials.segments;
+  const RowQueries& queries = call.queries;
+  const auto query = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
+  const std::int64_t index = std::int64_t{query} * partials.segments;
   const auto* columns =
-      reinterpret_cast<const float2*>(partials.values + first * call.queries.value_size) + threadIdx.x;
+      reinterpret_cast<const float4*>(partials.values + index * queries.value_size) + threadIdx.x;
+  if (query >= queries.rows * queries.heads) return;
   ptx::wait_for_prior_kernels();
+
   const typename Call::List list = call.list_of(heads.divide(query));
-  const MergedSums total =
-      merge_segments({partials.levels_and_weights + first, 1, columns, blockDim.x}, list.segments());
-  const float factor = call.output_factor(
-      list, heads.remainder(query), {__any_sync(kAllLanes, total.saw_keys) != 0, total.level, total.weight});
-  store_merged(call.queries.out.at(heads.divide(query), heads.remainder(query)), call.queries.out_dtype,
-               {normalise(total.values.x, factor), normalise(total.values.y, factor)});
+  RowTotals totals{false, kEmptyLevel, 0};
+  float4 sums{};
+  int first = 0;
+#pragma unroll 1
+  do {
+    float2 parts[Batch] = {};
+    float4 values[Batch] = {};
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      if (first + i >= partials.segments) break;
+      parts[i] = __ldcg(partials.levels_and_weights + index + first + i);
+      values[i] = __ldcg(columns + (first + i) * blockDim.x);
+    }
+    const int left = list.segments() - first;
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      if (i >= left) break;
+      const float level = fmaxf(totals.level, parts[i].x);
+      const float factor = level_factor(totals.level, level);
+      const float part_factor = level_factor(parts[i].x, level);
+      const auto merged = [&](float total, float part) { return merge(total, factor, part, part_factor); };
+      totals = {totals.has_keys || parts[i].x != -INFINITY, level, merged(totals.weight, parts[i].y)};
+      sums = {merged(sums.x, values[i].x), merged(sums.y, values[i].y), merged(sums.z, values[i].z),
+              merged(sums.w, values[i].w)};
+    }
+    first += Batch;
+  } while (first < list.segments());
+
+  const float factor = call.output_factor(list, heads.remainder(query), totals);
+  sums = {normalise(sums.x, factor), normalise(sums.y, factor), normalise(sums.z, factor),
+          normalise(sums.w, factor)};
+  std::byte* out = queries.out.at(heads.divide(query), heads.remainder(query));
+  if (queries.out_dtype == DType::f32) {
+    reinterpret_cast<float4*>(out)[threadIdx.x] = sums;
+  } else {
+    reinterpret_cast<uint2*>(out)[threadIdx.x] =
+        queries.out_dtype == DType::bf16
+            ? uint2{narrow_pair<Bf16>(sums.x, sums.y), narrow_pair<Bf16>(sums.z, sums.w)}
+            : uint2{narrow_pair<F16>(sums.x, sums.y), narrow_pair<F16>(sums.z, sums.w)};
+  }
 }
 
 template <class Call>
-void launch_merge(const Call& call, const RowSchedule& schedule, Stream stream) {
+void launch_merge(const Call& call, const RowPartials& partials, Stream stream) {
+  constexpr int kFew = 4;
   const RowQueries& queries = call.queries;
-  launch_kernel<merge_rows<Call>>(
-      {dim3(queries.rows * queries.heads), dim3(queries.value_size / kMergedColumns)}, stream, call,
-      schedule.partials, Divisor::of(queries.heads));
+  const int in_block = kWgmmaValues / queries.value_size;
+  const Grid grid{dim3(ceil_div(queries.rows * queries.heads, in_block)),
+                  dim3(kMergeThreads / in_block, in_block)};
+  if (partials.segments <= kFew) {
+    launch_kernel<merge_rows<kFew, Call>>(grid, stream, call, partials, Divisor::of(queries.heads));
+  } else {
+    launch_kernel<merge_rows<4 * kFew, Call>>(grid, stream, call, partials, Divisor::of(queries.heads));
+  }
+}
+
+// Each key's scores wait in the workspace, so this bounds that at 64 MiB and the segments' sums.
+template <class Call, class Op>
+bool fits_columns(const Op& op) {
+  constexpr std::int64_t kMostPlaces = 1 << 18;
+  const Call call(op);
+  return call.queries.value_size == kWgmmaValues &&
+         std::int64_t{RowSchedule(call.queries, kWgmmaHeads, kOrderSince).lists} * call.most_places() <=
+             kMostPlaces;
 }
 
 template <class Call, class Op>
@@ -218,6 +271,9 @@ std::string_view choose_rows(const Call& call, Device gpu) {
   const int sms = gpu_info(gpu.index).sm_count;
   const std::int64_t narrow_blocks =
       std::int64_t{RowSchedule(queries, kWarpQueries, kOrderSince).lists} * call.most_segments();
+  if (!is_portable(gpu) && queries.value_size == kWgmmaValues && narrow_blocks <= sms / 2 &&
+      call.most_places() > 256)
+    return narrow_blocks <= 16 ? kColumns16 : narrow_blocks <= 64 ? kColumns32 : kColumns64;
   const bool is_wide = !is_portable(gpu) && queries.value_size == kWgmmaValues &&
                        queries.group > kWgmmaHeads / 2 && narrow_blocks > sms;
   const int lists = RowSchedule(queries, is_wide ? kWgmmaHeads : kWarpQueries, kOrderSince).lists;

@@ -14,6 +14,7 @@
 #include <cstdint>
 
 #include "ops/attention/kernels/fragments.cuh"
+#include "ops/attention/kernels/panels.cuh"
 #include "ops/attention/kernels/row_block.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/tma.cuh"
@@ -23,21 +24,6 @@ namespace samebits::attention {
 
 template <class Half, int KeySize>
 struct WgmmaRowShape : RowShape<Half, KeySize, kWgmmaValues> {};
-
-// Queries or keys, as ptx::SwizzledRows of 64 columns each.
-template <int Size>
-struct alignas(1024) Panels {
-  static constexpr int kChunks = 8;
-  static constexpr int kCount = Size * 2 / (kChunks * kChunkBytes);
-  static constexpr int kBytes = kTileKeys * kChunks * kChunkBytes;
-
-  // As SwizzledHeads::at().
-  [[nodiscard]] __device__ uint4* at(int base, int row, int chunk) {
-    return &chunks[static_cast<unsigned>(chunk) / kChunks][base + row][(chunk ^ row) & 7];
-  }
-
-  uint4 chunks[kCount][kTileKeys][kChunks];
-};
 
 // What a Source fills. The two lie apart, since a stage has no room for padding.
 template <class Half, int KeySize>
@@ -103,7 +89,7 @@ __device__ __forceinline__ void load(const Params<Call>& p, Memory<Shape::kHeadS
   ptx::Stage at;
   std::uint32_t walks = 0;  // Their parity.
   p.for_each_work([&](const RowWork<Call>& work) {
-    Source source(p.call, work.list, work.kv_head);
+    Source source(work);
     const int start = work.start();
     const int end = work.end();
 #pragma unroll 1
@@ -114,7 +100,7 @@ __device__ __forceinline__ void load(const Params<Call>& p, Memory<Shape::kHeadS
       source.fetch(tile, 0, stage, ptx::Eviction::normal, [] {});
       if (tile == start) {
         memory.queries_scored.wait(walks ^= 1);
-        work.template copy_queries<kWgmmaHeads, Shape::kHeadChunks>(memory.q);
+        work.template copy_queries<Shape::kHeadChunks>(memory.q, kWgmmaHeads);
       }
       ptx::wait_for_all_copies();
       ptx::publish_to_async_readers();
@@ -369,7 +355,7 @@ void launch(const Call& call, const Launch& launch) {
   static_assert(sizeof(Memory<KeySize>) <= kMaxSharedBytes, "the stages must fit in shared memory");
   Params<Call> p{
       call, {call.queries, kWgmmaHeads, kOrderSince}, reinterpret_cast<float4*>(launch.workspace.data())};
-  if (launch.variant == kSplitWgmma) p.schedule.split(call, launch);
+  if (launch.variant == kSplitWgmma) p.schedule.split(call, launch, 1);
   const Grid grid{dim3(std::min(p.schedule.lists * p.schedule.pieces.value, usable_sms(launch))),
                   dim3(kThreads), sizeof(Memory<KeySize>)};
   const auto with_half = [&]<class Half>(Half) {
@@ -377,7 +363,7 @@ void launch(const Call& call, const Launch& launch) {
     launch_kernel<attend_rows<Shape, Source<Shape>, Call>>(grid, launch.stream, p);
   };
   call.queries.dtype == DType::bf16 ? with_half(Bf16{}) : with_half(F16{});
-  if (p.schedule.splits()) launch_merge(call, p.schedule, launch.stream);
+  if (p.schedule.splits()) launch_merge(call, p.schedule.partials, launch.stream);
 }
 
 }  // namespace row_warpgroups

@@ -100,6 +100,7 @@ struct Call {
   [[nodiscard]] int most_segments() const {
     return attention::stretched_count(longest, attention::kLatentStretch);
   }
+  [[nodiscard]] int most_places() const { return round_up(longest, attention::kTileKeys); }
   [[nodiscard]] SAMEBITS_HD bool has_rotary() const { return queries.key_size > kLatentSize; }
 
   [[nodiscard]] SAMEBITS_HD List list_of(int row) const {
@@ -133,6 +134,8 @@ void write_twin(const WriteCall& call);
 void attention_twin(const LatentAttention& op);
 
 void attend_by_warpgroups(const LatentAttention& op, const Launch& launch);
+void attend_by_columns(const LatentAttention& op, const Launch& launch);
+std::size_t columns_workspace_bytes(const LatentAttention& op);
 
 std::span<const Variant<LatentCacheWrite>> write_variants();
 std::span<const Variant<BareLatentWrite>> bare_write_variants();

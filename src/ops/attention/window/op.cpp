@@ -44,6 +44,14 @@ void check_paged(OverlapChecker& check, const WindowAttention& op, const PagedKe
   check.require(paged.chosen->shape[1] >= 1, "chosen must have a column");
 }
 
+// Adds of_run(the most places, the window) for each of the two runs.
+template <class OfRun>
+int over_runs(const Call& call, const OfRun& of_run) {
+  const std::int64_t seen = call.positions != nullptr ? call.max_kv_length / call.entries.ratio.value : 0;
+  return of_run(call.chosen.columns > 0 ? std::min(call.chosen.columns, seen) : seen, call.paged_window) +
+         (call.recent.positions != nullptr ? of_run(call.max_kv_length, call.recent_window) : 0);
+}
+
 }  // namespace
 
 Call::Call(const WindowAttention& op)
@@ -74,9 +82,15 @@ int Call::most_segments() const {
     const int all = attention::stretched_count(static_cast<int>(places), stretch);
     return most == 0 ? all : std::min(all, ceil_div(most, stretch * attention::kShortestSegment) + 1);
   };
-  const std::int64_t seen = positions != nullptr ? max_kv_length / entries.ratio.value : 0;
-  const int paged = of_run(chosen.columns > 0 ? std::min(chosen.columns, seen) : seen, paged_window);
-  return std::max(paged + (recent.positions != nullptr ? of_run(max_kv_length, recent_window) : 0), 1);
+  return std::max(over_runs(*this, of_run), 1);
+}
+
+int Call::most_places() const {
+  const auto of_run = [](std::int64_t places, int most) {
+    const auto tiles = static_cast<int>(ceil_div(places, attention::kTileKeys));
+    return most == 0 ? tiles : std::min(tiles, ceil_div(most, attention::kTileKeys) + 1);
+  };
+  return std::max(over_runs(*this, of_run), 1) * attention::kTileKeys;
 }
 
 }  // namespace window

@@ -101,6 +101,7 @@ struct Call {
   explicit Call(const WindowAttention& op);
 
   [[nodiscard]] int most_segments() const;
+  [[nodiscard]] int most_places() const;
 
   [[nodiscard]] SAMEBITS_HD List list_of(int row) const {
     List list{.stretch = stretch, .row = row};
@@ -181,6 +182,8 @@ struct Call {
 };
 
 void attend_by_warpgroups(const WindowAttention& op, const Launch& launch);
+void attend_by_columns(const WindowAttention& op, const Launch& launch);
+std::size_t columns_workspace_bytes(const WindowAttention& op);
 
 std::span<const Variant<WindowAttention>> kernels();
 std::string_view choose(const WindowAttention& op);

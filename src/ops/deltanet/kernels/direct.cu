@@ -1,5 +1,5 @@
-// The delta rule for few rows a request. Block (x, y, z) keeps 32 or 64 columns of head y of request z in
-// registers, and convolves what they need itself. For each quad:
+// The delta rule for few rows a request. Block (x, y, z) keeps 32, 64 or 128 columns of head y of request z
+// in registers, and convolves what they need itself. For each quad:
 //
 //   warps 0-3: a token's query and key    --+--> all warps: the rule, with eight lanes to a column
 //   warps 4-7: a token's values and gates --+
@@ -61,7 +61,7 @@ struct Sums {
 };
 
 template <int Columns, bool ByChannel>
-__global__ void __launch_bounds__(kThreads, 2) recur_directly(NetCall call) {
+__global__ void __launch_bounds__(kThreads, Columns < 4 ? 2 : 1) recur_directly(NetCall call) {
   constexpr int kBlockColumns = Columns * kColumnStep;
   __shared__ TokenHeads heads[kQuad];
   __shared__ float targets[kQuad][kBlockColumns];
@@ -183,7 +183,8 @@ void launch_columns(const NetCall& call, Stream stream) {
 }  // namespace
 
 void launch_direct(const NetCall& call, int columns_per_lane, Stream stream) {
-  if (call.by_channel()) return launch_columns<1, true>(call, stream);  // Two columns would spill.
+  if (call.by_channel())
+    return (columns_per_lane == 1 ? launch_columns<1, true> : launch_columns<4, true>)(call, stream);
   (columns_per_lane == 1 ? launch_columns<1> : launch_columns<2>)(call, stream);
 }
 

@@ -45,6 +45,7 @@ bool share_keys(const GatedDeltaNet& op) {
 std::span<const Variant<ChannelDeltaNet>> channel_net_kernels() {
   static constexpr Variant<ChannelDeltaNet> kVariants[] = {
       {"direct_32", direct<1>, nullptr, direct_bytes},
+      {"direct_128", direct<4>, nullptr, direct_bytes},
       {"staged_1", staged<1, true>, nullptr, staged_bytes, Sets::hopper},
       {"small_staged_1", staged<1, false>, nullptr, staged_bytes, Sets::portable},
   };

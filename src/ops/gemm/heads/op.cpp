@@ -41,6 +41,12 @@ struct OpTraits<HeadGemm> {
     }
   }
   static auto kernels() { return head_gemm_variants(); }
+  static TuningKey key(const HeadGemm& op) {
+    return {HeadGemm::kName,
+            op.a.shape[0],
+            {{{"heads", op.b.shape[0]}, {"n", op.b.shape[1]}, {"k", op.b.shape[2]}}}};
+  }
+  static std::string_view choose(const HeadGemm& op) { return choose_head_gemm(op); }
 };
 
 SAMEBITS_DEFINE_OP(HeadGemm);

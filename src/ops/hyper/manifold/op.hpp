@@ -17,7 +17,7 @@ namespace samebits {
 
 // What makes a connection's gates from the normed streams. N is 24, or 4 for one that only reads them.
 struct ManifoldWeights {
-  TensorView projection;  // [N, 4 H] f32
+  TensorView projection;  // [N, 4 H] f32. It is read while the kernel before still runs.
   TensorView base;        // [N] f32
   TensorView scale;       // [3] f32, or [1] where N is 4
 };

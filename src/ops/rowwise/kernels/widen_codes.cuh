@@ -20,13 +20,4 @@ __device__ __forceinline__ uint4 widen_fp8(uint2 codes, float scale) {
   return {scaled(first.low), scaled(first.high), scaled(second.low), scaled(second.high)};
 }
 
-// Every e2m1 value is an e4m3 value too, and a byte permutation looks up four at once.
-__device__ __forceinline__ uint2 e2m1_as_e4m3(std::uint32_t codes) {
-  const auto four = [](std::uint32_t nibbles) {
-    return __byte_perm(0x3C383000, 0x4C484440, nibbles & 0x7777) |
-           __byte_perm(0x8000, 0, nibbles >> 3 & 0x1111);
-  };
-  return {four(codes), four(codes >> 16)};
-}
-
 }  // namespace samebits

@@ -1,9 +1,7 @@
 // The source of latent attention's keys, for the kernels of attention/kernels/row_*.cuh.
 #pragma once
 
-#include "ops/attention/kernels/cache_formats.cuh"
-#include "ops/attention/kernels/row_block.cuh"
-#include "ops/attention/latent/op.hpp"
+#include "ops/attention/latent/kernels/groups.cuh"
 
 namespace samebits::latent {
 
@@ -13,57 +11,55 @@ class RowLoader {
  public:
   static constexpr int kTiles = 1;
 
-  __device__ RowLoader(const Call& call, const Call::List& list, int /*kv_head*/)
-      : call_(call), list_(list) {}
+  __device__ __forceinline__ RowLoader(const attention::RowWork<Call>& work)
+      : call_(work.call), list_(work.list) {
+    list_.length = work.end();
+    place_ =
+        work.start() + coord_.lane / kWarpKeys * attention::kTileKeys + first_key() + coord_.lane % kWarpKeys;
+    token_ = next_token();
+    later_token_ = next_token();
+    page_ = page_of(token_);
+    advance();
+  }
 
   [[nodiscard]] __device__ bool widens() const { return call_.format != RowFormat::plain; }
 
   // Quantized rows start on their way to registers now, while their stage is still in use.
-  __device__ __forceinline__ void look_up(int tile_start) {
-    const int slot = next_slot(tile_start);
-    own_row_ = slot >= 0 ? call_.cache.at(slot) : nullptr;
+  __device__ __forceinline__ void look_up(int /*tile_start*/) {
+    own_row_ = attention::pointer_of_lane(rows_, (is_second_ ? kWarpKeys : 0) + coord_.lane % kWarpKeys);
 #pragma unroll
     for (uint4& codes : codes_) codes = {};
     scales_[0] = scales_[1] = 0;
     if (call_.format == RowFormat::fp8) request<Fp8Row>();
     if (call_.format == RowFormat::nvfp4) request<Nvfp4Row>();
+    if (is_second_) advance();
+    is_second_ = !is_second_;
   }
 
   template <class Between>
   __device__ __forceinline__ void fetch(int /*tile_start*/, unsigned /*which*/,
                                         attention::Stage<Shape>& stage, ptx::Eviction eviction,
                                         const Between& between) const {
-    const auto copy = [&](const std::byte* stored, std::size_t offset, int key, int chunk) {
-      ptx::copy_16_async(stage.k.at(first_key(), key, chunk),
-                         stored != nullptr ? stored + offset : call_.queries.q.data,
-                         stored != nullptr ? kChunkBytes : 0, eviction);
-    };
-    const int rotary_chunk = coord_.lane % kRotaryChunks;
+    attention::for_each_key(own_row_, [&](int key, const std::byte* row, int chunk) {
+      const int bytes = row != nullptr ? kChunkBytes : 0;
+      const std::byte* source = (row != nullptr ? row : call_.queries.q.data) + chunk * kChunkBytes;
 #pragma unroll
-    for (int first = 0; first < kWarpKeys; first += kWarpLanes / kRotaryChunks) {
-      const int key = first + coord_.lane / kRotaryChunks;
-      const std::byte* stored = row(key);
-      copy(call_.has_rotary() ? stored : nullptr,
-           rotary_offset(call_.format) + std::size_t{kChunkBytes} * rotary_chunk, key,
-           kLatentChunks + rotary_chunk);
-    }
+      for (int first = 0; first < kLatentChunks && !widens(); first += attention::kKeyLanes)
+        ptx::copy_16_async(stage.k.at(first_key(), key, first + chunk), source + first * kChunkBytes, bytes,
+                           eviction);
+      ptx::copy_16_async(stage.k.at(first_key(), key, kLatentChunks + chunk),
+                         source + rotary_offset(call_.format), call_.has_rotary() ? bytes : 0, eviction);
+    });
     if (call_.format == RowFormat::fp8) {
-      store_widened(stage, [](uint4 codes, float scale, bool second) {
-        return widen_fp8<Half>(second ? uint2{codes.z, codes.w} : uint2{codes.x, codes.y}, scale);
+      store_widened(stage, [](uint4 codes, float scale, bool swaps) {
+        return attention::widen_fp8_group<Half>(
+            {swaps ? uint4{codes.z, codes.w, codes.x, codes.y} : codes, {bits_of(scale)}});
       });
     } else if (widens()) {
-      store_widened(stage, [](uint4 codes, float scale, bool second) {
-        return widen_fp8<Half>(e2m1_as_e4m3(second ? codes.y : codes.x),
-                               widen(E4m3{static_cast<std::uint8_t>(codes.z)}) * scale);
+      store_widened(stage, [](uint4 codes, float scale, bool swaps) {
+        const Nvfp4Table<Half> table(codes.z, scale);
+        return attention::Group{table(swaps ? codes.y : codes.x), table(swaps ? codes.x : codes.y)};
       });
-    } else {
-#pragma unroll 4
-      for (int key = 0; key < kWarpKeys; ++key) {
-        const std::byte* latent = row(key);
-#pragma unroll
-        for (int chunk = coord_.lane, i = 0; i < kLaneChunks; ++i, chunk += kWarpLanes)
-          copy(latent, std::size_t{kChunkBytes} * chunk, key, chunk);
-      }
     }
     const auto present = static_cast<std::uint16_t>(__ballot_sync(kAllLanes, own_row_ != nullptr));
     if (coord_.lane == 0) reinterpret_cast<std::uint16_t*>(&stage.listed_keys)[coord_.warp] = present;
@@ -75,11 +71,10 @@ class RowLoader {
   static constexpr int kChunkBytes = attention::kChunkBytes;
   static constexpr int kWarpKeys = Shape::kSliceKeys;
   static constexpr int kLatentChunks = kLatentSize * 2 / kChunkBytes;
-  static constexpr int kRotaryChunks = Shape::kHeadChunks - kLatentChunks;
-  static constexpr int kLaneChunks = kLatentChunks / kWarpLanes;
-  static constexpr int kScaleLanes = Fp8Row::kGroup / (kLaneChunks * kVecSize);  // That share a scale.
-  static constexpr int kSlots = 4;  // That a lane finds at a time.
-  static_assert(2 * kWarpKeys == kWarpLanes && kLaneChunks == 2, "a warp's slots are of two tiles");
+  static constexpr int kScaleLanes = Fp8Row::kGroup / attention::kGroupSize;  // That share a scale.
+  static_assert(2 * kWarpKeys == kWarpLanes, "a warp finds the rows of two tiles at once");
+  static_assert(Shape::kHeadChunks - kLatentChunks == attention::kKeyLanes,
+                "a key's lanes copy its rotary values");
 
   [[nodiscard]] __device__ int first_key() const { return coord_.warp * kWarpKeys; }
   // For a whole warp. Null for a hole.
@@ -87,20 +82,27 @@ class RowLoader {
     return attention::pointer_of_lane(own_row_, key);
   }
 
-  // A slot takes two loads, one after the other, so those of eight tiles wait together.
-  __device__ __forceinline__ int next_slot(int tile_start) {
-    if (tiles_ % (2 * kSlots) == 0) {
-      const int first =
-          tile_start + coord_.lane / kWarpKeys * attention::kTileKeys + first_key() + coord_.lane % kWarpKeys;
-#pragma unroll
-      for (int i = 0; i < kSlots; ++i) slots_[i] = list_.token_at(first + 2 * i * attention::kTileKeys);
-      call_.lookup.resolve(list_.pages, slots_);
-    } else if (tiles_ % 2 == 0) {
-#pragma unroll
-      for (int i = 1; i < kSlots; ++i) slots_[i - 1] = slots_[i];
-    }
-    return __shfl_sync(kAllLanes, slots_[0],
-                       static_cast<int>(tiles_++ % 2) * kWarpKeys + coord_.lane % kWarpKeys);
+  __device__ __forceinline__ int next_token() {
+    place_ += 2 * attention::kTileKeys;
+    return list_.token_at(place_ - 2 * attention::kTileKeys);
+  }
+  [[nodiscard]] __device__ __forceinline__ int page_of(int token) const {
+    const int index = call_.lookup.page_size.divide(max(token, 0));
+    return token >= 0 && index < list_.pages.count ? call_.lookup.kv_indices[list_.pages.first + index] : -1;
+  }
+
+  // A row is three loads from its place: the token, the page and the row. Each starts two tiles before the
+  // next.
+  __device__ __forceinline__ void advance() {
+    const attention::TokenRows& cache = call_.cache;
+    rows_ = page_ >= 0 && page_ < call_.lookup.pages
+                ? cache.data + page_ * cache.page_bytes + cache.page_size.remainder(token_) * cache.row_bytes
+                : nullptr;
+    attention::prefetch_key(
+        rows_, static_cast<int>(rotary_offset(call_.format)) + 2 * (call_.queries.key_size - kLatentSize));
+    token_ = later_token_;
+    page_ = page_of(token_);
+    later_token_ = next_token();
   }
 
   [[nodiscard]] __device__ uint4 codes_of(const Fp8Row& row) const {
@@ -137,16 +139,23 @@ class RowLoader {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key) {
       const float scale = __shfl_sync(kAllLanes, scales_[key / kScaleLanes], key, kScaleLanes);
-      *stage.k.at(first_key(), key, 2 * coord_.lane + int{swaps}) = widened(codes_[key], scale, swaps);
-      *stage.k.at(first_key(), key, 2 * coord_.lane + int{!swaps}) = widened(codes_[key], scale, !swaps);
+      const attention::Group values = widened(codes_[key], scale, swaps);
+      *stage.k.at(first_key(), key, 2 * coord_.lane + int{swaps}) = values.low;
+      *stage.k.at(first_key(), key, 2 * coord_.lane + int{!swaps}) = values.high;
     }
   }
 
   const Call& call_;
   Call::List list_;
   attention::ThreadCoord<Shape> coord_;
-  unsigned tiles_ = 0;
-  int slots_[kSlots] = {};
+
+  // Each half of the warp has those of one tile.
+  const std::byte* rows_ = nullptr;
+  int page_;
+  int token_;
+  int later_token_;
+  int place_;
+  bool is_second_ = false;
 
   // Of the latest tile. A lane has 16 values of each quantized row, and in NVFP4 their group's scale in z.
   const std::byte* own_row_ = nullptr;

@@ -1,7 +1,7 @@
 #include "ops/attention/kernels/row_warpgroups.cuh"
 #include "ops/attention/latent/kernels/row_loader.cuh"
 
-extern template void samebits::attention::launch_merge(const samebits::latent::Call&, const RowSchedule&,
+extern template void samebits::attention::launch_merge(const samebits::latent::Call&, const RowPartials&,
                                                        Stream);
 
 namespace samebits::latent {

@@ -2,7 +2,7 @@
 #include "ops/attention/kernels/row_block.cuh"
 #include "ops/attention/window/kernels/key_loader.cuh"
 
-template void samebits::attention::launch_merge(const samebits::window::Call&, const RowSchedule&, Stream);
+template void samebits::attention::launch_merge(const samebits::window::Call&, const RowPartials&, Stream);
 
 namespace samebits::window {
 namespace {
@@ -23,6 +23,16 @@ void attend(const WindowAttention& op, const Launch& launch) {
   }
 }
 
+constexpr Variant<WindowAttention> by_columns(std::string_view name) {
+  return {name,
+          attend_by_columns,
+          attention::fits_columns<Call>,
+          columns_workspace_bytes,
+          Sets::hopper,
+          attention::kOrderSince,
+          attention::kSplit};
+}
+
 }  // namespace
 
 std::span<const Variant<WindowAttention>> kernels() {
@@ -32,7 +42,10 @@ std::span<const Variant<WindowAttention>> kernels() {
       {attention::kWalkWgmma, attend_by_warpgroups, shares_values, attention::totals_workspace_bytes<Call>,
        Sets::hopper, attention::kOrderSince, attention::kWalk},
       {attention::kSplitWgmma, attend_by_warpgroups, shares_values, attention::split_workspace_bytes<Call>,
-       Sets::hopper, attention::kOrderSince, attention::kSplit}};
+       Sets::hopper, attention::kOrderSince, attention::kSplit},
+      by_columns(attention::kColumns16),
+      by_columns(attention::kColumns32),
+      by_columns(attention::kColumns64)};
   return kVariants;
 }
 

@@ -1,7 +1,7 @@
 #include "ops/attention/kernels/row_warpgroups.cuh"
 #include "ops/attention/window/kernels/key_loader.cuh"
 
-extern template void samebits::attention::launch_merge(const samebits::window::Call&, const RowSchedule&,
+extern template void samebits::attention::launch_merge(const samebits::window::Call&, const RowPartials&,
                                                        Stream);
 
 namespace samebits::window {

@@ -140,8 +140,19 @@ void launch_tiles(const HeadGemm& op, const Launch& launch) {
 }  // namespace
 
 std::span<const Variant<HeadGemm>> head_gemm_variants() {
-  static constexpr Variant<HeadGemm> kVariant{"mma_64x64", launch_tiles};
-  return {&kVariant, 1};
+  static constexpr Variant<HeadGemm> kVariants[] = {
+      {"mma_64x64", launch_tiles},
+      {"tile_64x64", launch_head_tiles<64>, fits_head_tiles, nullptr, Sets::hopper},
+      {"tile_128x128", launch_head_tiles<128>, fits_head_tiles, nullptr, Sets::hopper}};
+  return kVariants;
+}
+
+// The larger tile, once there is one for each SM and the rows fill more than half of it.
+std::string_view choose_head_gemm(const HeadGemm& op) {
+  const std::int64_t tiles =
+      ceil_div(op.a.shape[0], 2 * kTile) * ceil_div(op.b.shape[1], 2 * kTile) * op.b.shape[0];
+  return op.a.shape[0] > kTile && tiles >= gpu_info(op.a.device.index).sm_count ? "tile_128x128"
+                                                                                : "tile_64x64";
 }
 
 }  // namespace samebits

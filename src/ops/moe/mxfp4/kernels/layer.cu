@@ -4,8 +4,10 @@
 namespace samebits::mxfp4 {
 namespace {
 
-// The short one keeps many codes in flight, and the tall one decodes each for many rows.
-using Short = Shape<2, 1, 4>;
+// The deep one keeps many codes in flight with few blocks, and the tall one decodes each for many rows.
+using Deep = Shape<1, 1, 6>;
+using Low = Shape<1, 1, 3>;
+using Short = Shape<2, 1, 3>;
 using Tall = Shape<8, 2, 2>;
 
 // The second product's operand and sums take the place of the first's.
@@ -69,7 +71,7 @@ void launch_layer(const Mxfp4Moe& op, const Launch& launch) {
 std::size_t workspace_bytes(const Mxfp4Moe& op) {
   const moe::Call call = moe::call_of(op.tokens, sizes_of(op));
   WorkspaceCursor workspace;
-  moe::Packing::in(workspace, call, Short::kRows);
+  moe::Packing::in(workspace, call, Low::kRows);
   const Buffers buffers(workspace, op, call);
   return workspace.bytes();
 }
@@ -77,8 +79,11 @@ std::size_t workspace_bytes(const Mxfp4Moe& op) {
 }  // namespace
 
 std::span<const Variant<Mxfp4Moe>> kernels() {
-  static constexpr Variant<Mxfp4Moe> kVariants[] = {{kShort, launch_layer<Short>, nullptr, workspace_bytes},
-                                                    {kTall, launch_layer<Tall>, nullptr, workspace_bytes}};
+  static constexpr Variant<Mxfp4Moe> kVariants[] = {
+      {kShort, launch_layer<Short>, nullptr, workspace_bytes},
+      {kTall, launch_layer<Tall>, nullptr, workspace_bytes},
+      {"mma_8x64", launch_layer<Low>, nullptr, workspace_bytes},
+      {"mma_8x64_deep", launch_layer<Deep>, nullptr, workspace_bytes}};
   return kVariants;
 }
 

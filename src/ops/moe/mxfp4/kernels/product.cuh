@@ -1,14 +1,12 @@
 // The product of MXFP4 experts, on mma.sync. A block multiplies some of one expert's rows by some of its
 // outputs. Each of its four warps decodes its own outputs in registers, as the left operand.
 //
-// Shared memory: a ring of stages, each with a k-block of the codes and of the rows, which all threads copy.
-// Barriers: a __syncthreads() for each k-block. Scales may have any alignment, so they go straight to
-// registers.
+// Shared memory: a ring of stages, each with a k-block of the codes, their scales and the rows, which all
+// threads copy. Weights set out while the kernel before still makes the rows.
+// Barriers: a __syncthreads() for each k-block.
 #pragma once
 
-#include <cuda_bf16.h>
-
-#include <bit>
+#include <algorithm>
 #include <type_traits>
 
 #include "core/launch.cuh"
@@ -58,36 +56,101 @@ struct KBlock {
   uint4 chunks[Rows][Chunks];
 
   [[nodiscard]] __device__ uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row & 7)]; }
+};
 
-  // Chunks past `end` become zeros. Rows past `rows` stay as they are, and their sums are dropped.
-  __device__ __forceinline__ void fetch(const Matrix& source, int first_row, int rows, int first, int end) {
-    const auto chunk = static_cast<int>(threadIdx.x % Chunks);
-    const bool exists = first + chunk < end;
+// A thread's part in copying a matrix, k-block by k-block. Chunks past its end become zeros. Rows past `rows`
+// stay as they are, and their sums are dropped.
+template <int Rows, int Chunks>
+class Copier {
+ public:
+  __device__ Copier(const Matrix& source, int first_row, int rows, int chunks)
+      : next_(source.row(first_row + row()) + chunk() * sizeof(uint4)),
+        stride_(source.row_bytes * kRowsAtOnce),
+        rows_(rows - row()),
+        left_(chunks - chunk()) {}
+
+  __device__ __forceinline__ void copy(KBlock<Rows, Chunks>& target) {
+    const std::byte* source = next_;
 #pragma unroll
-    for (int step = 0; step < Rows; step += kThreads / Chunks) {
-      const int row = step + static_cast<int>(threadIdx.x / Chunks);
-      if (row < rows)
-        ptx::copy_16_async(at(row, chunk),
-                           source.row<const uint4>(first_row + row) + (exists ? first + chunk : 0),
-                           exists ? 16 : 0);
+    for (int step = 0; step < Rows; step += kRowsAtOnce, source += stride_) {
+      if (step < rows_)
+        ptx::copy_16_async(target.at(step % 8 + row(), chunk()) + step / 8 * 8 * Chunks, source,
+                           left_ > 0 ? 16 : 0);
     }
+    next_ += Chunks * sizeof(uint4);
+    left_ -= Chunks;
   }
+
+ private:
+  static constexpr int kRowsAtOnce = kThreads / Chunks;
+  static __device__ int row() { return static_cast<int>(threadIdx.x / Chunks); }
+  static __device__ int chunk() { return static_cast<int>(threadIdx.x % Chunks); }
+
+  const std::byte* next_;
+  std::int64_t stride_;
+  int rows_;
+  int left_;
+};
+
+// The same for scales, which may have any alignment.
+template <int Outputs>
+class ScaleCopier {
+ public:
+  __device__ ScaleCopier(const Matrix& scales, int first_output)
+      : next_(scales.row<const std::uint8_t>(first_output + threadIdx.x / 2) + threadIdx.x % 2 * 4),
+        stride_(scales.row_bytes * (kThreads / 2)),
+        outputs_(static_cast<int>(scales.rows - first_output - threadIdx.x / 2)),
+        left_(static_cast<int>(scales.columns - threadIdx.x % 2 * 4)) {}
+
+  __device__ __forceinline__ void copy(std::uint8_t (&target)[Outputs][kScales]) {
+#pragma unroll
+    for (int step = 0; step < Outputs / (kThreads / 2) && step * (kThreads / 2) < outputs_; ++step) {
+      const std::uint8_t* source = next_ + step * stride_;
+      std::uint8_t* own = target[step * (kThreads / 2)] + threadIdx.x * 4;
+      if (left_ >= 4 && reinterpret_cast<std::uintptr_t>(source) % 4 == 0) {
+        ptx::copy_word_async(own, source);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < 4; ++i) own[i] = i < left_ ? source[i] : 0;
+      }
+    }
+    next_ += kScales;
+    left_ -= kScales;
+  }
+
+ private:
+  const std::uint8_t* next_;
+  std::int64_t stride_;
+  int outputs_;
+  int left_;
 };
 
 template <class Shape>
-struct Stage {
+struct alignas(128) Stage {
   KBlock<Shape::kOutputs, kScales> codes;
   KBlock<Shape::kRows, kRowChunks> x;
+  std::uint8_t scales[Shape::kOutputs][kScales];
 };
 
-__device__ __forceinline__ __nv_bfloat162 as_pair(std::uint32_t bits) {
-  return __nv_bfloat162_raw{static_cast<std::uint16_t>(bits), static_cast<std::uint16_t>(bits >> 16)};
+// Of bf16 pairs. Adding -0 changes no product.
+__device__ __forceinline__ std::uint32_t times(std::uint32_t a, std::uint32_t b,
+                                               std::uint32_t addend = 0x80008000) {
+  std::uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(addend));
+  return result;
 }
 
-// A lane's two pairs of one step, from that step's two words of codes. bf16 holds each product exactly.
-template <class Half>
-__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right,
-                                        const __nv_bfloat162& scale) {
+// From an e8m0 code in each half to a bf16 pair. The least is subnormal, and the largest NaN.
+__device__ __forceinline__ std::uint32_t widen_scales(std::uint32_t codes) {
+  std::uint32_t pair;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(codes << 7), "r"(0x00400040));
+  return times(pair, 0, pair);
+}
+
+// A lane's two pairs of one step, from that step's two words of codes, times half `Which` of `scales`. bf16
+// holds each product exactly.
+template <class Half, int Which>
+__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right, std::uint32_t scales) {
   // In the lowest bits of a bf16's exponent and the highest of its fraction, a code means 2^-126 of its
   // value.
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0;
@@ -95,73 +158,53 @@ __device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right,
   const std::uint32_t bytes = __byte_perm(left, right, 0x0400 + threadIdx.x % 4 * 0x0101);
   const std::uint32_t even = (bytes & 0x000F000F) * 0x1040 & kSignsAndMagnitudes;
   const std::uint32_t odd = (bytes & 0x00F000F0) * 0x0104 & kSignsAndMagnitudes;
-  const auto scaled = [scale](std::uint32_t tiny) {
-    const auto pair = std::bit_cast<std::uint32_t>(
-        static_cast<__nv_bfloat162_raw>(__hmul2_rn(__hmul2_rn(as_pair(tiny), as_pair(kTwoTo126)), scale)));
+  const auto scaled = [scale = __byte_perm(scales, 0, Which == 0 ? 0x1010 : 0x3232)](std::uint32_t tiny) {
+    const std::uint32_t pair = times(times(tiny, kTwoTo126), scale);
     if constexpr (std::is_same_v<Half, Bf16>) return pair;
     return narrow_pair<Half>(float_from_bits(pair << 16), float_from_bits(pair & 0xFFFF0000));
   };
   return {scaled(__byte_perm(even, odd, 0x5410)), scaled(__byte_perm(even, odd, 0x7632))};
 }
 
-// The scales of a k-block. The four lanes that share two outputs each hold a quarter of them.
-template <int Tiles>
-class Scales {
- public:
-  // It only starts the loads.
-  __device__ __forceinline__ void fetch(const Matrix& scales, int output, int first) {
-#pragma unroll
-    for (int i = 0; i < 4 * Tiles; ++i) {
-      const int row = output + i / 4 * 16 + i % 2 * 8;
-      const int column = first + static_cast<int>(threadIdx.x % 4) * 2 + i / 2 % 2;
-      next_[i] =
-          row < scales.rows && column < scales.columns ? scales.row<const std::uint8_t>(row)[column] : 0;
-    }
-  }
-  __device__ __forceinline__ void advance() {
-    const auto next = [this](int i) { return widen(E8m0{static_cast<std::uint8_t>(next_[i])}); };
-#pragma unroll
-    for (int i = 0; i < 2 * Tiles; ++i) pairs_[i] = narrow_pair<Bf16>(next(2 * i), next(2 * i + 1));
-  }
-  // For a whole warp: that of the upper output, and that of the lower.
-  [[nodiscard]] __device__ __forceinline__ __nv_bfloat162 at(int tile, int index) const {
-    return as_pair(__shfl_sync(kAllLanes, pairs_[2 * tile + index % 2], index / 2, 4));
-  }
-
- private:
-  std::uint32_t next_[4 * Tiles] = {};
-  std::uint32_t pairs_[2 * Tiles] = {};
-};
-
 template <class Shape>
 using Sums = float[Shape::kRowTiles][Shape::kOutputTiles][4];
 
 // `output` is the lane's first, within the block.
-template <class Half, class Shape>
-__device__ __forceinline__ void multiply(Stage<Shape>& stage, const Scales<Shape::kOutputTiles>& scales,
-                                         int output, int rows, Sums<Shape>& sums) {
+template <class Half, class Shape, int RowTiles>
+__device__ __forceinline__ void multiply(Stage<Shape>& stage, int output, Sums<Shape>& sums) {
   const auto lane = static_cast<int>(threadIdx.x % kWarpLanes);
+  // The four lanes that share two outputs each widen a quarter of their scales.
+  std::uint32_t scales[Shape::kOutputTiles][2];
+#pragma unroll
+  for (int tile = 0; tile < Shape::kOutputTiles; ++tile) {
+    const auto two = [&](int row) -> std::uint32_t {
+      return reinterpret_cast<std::uint16_t*>(stage.scales[output + row])[lane % 4];
+    };
+    const std::uint32_t four = __byte_perm(two(16 * tile), two(16 * tile + 8), 0x5410);
+    scales[tile][0] = widen_scales(four & 0x00FF00FF);
+    scales[tile][1] = widen_scales(four >> 8 & 0x00FF00FF);
+  }
 #pragma unroll
   for (int index = 0; index < kScales; ++index) {
     ptx::Matrices weights[Shape::kOutputTiles][2];
 #pragma unroll
     for (int tile = 0; tile < Shape::kOutputTiles; ++tile) {
-      const __nv_bfloat162 scale = scales.at(tile, index);
-      const uint4 upper = *stage.codes.at(output + 16 * tile, index);
-      const uint4 lower = *stage.codes.at(output + 16 * tile + 8, index);
+      const std::uint32_t scale = __shfl_sync(kAllLanes, scales[tile][index % 2], index / 2, 4);
+      const uint4* codes = stage.codes.at(output, index) + 16 * tile * kScales;
+      const uint4 upper = codes[0];
+      const uint4 lower = codes[8 * kScales];
       const auto step = [](uint2 top, uint2 bottom) {
         return ptx::Matrices{{top.x, bottom.x, top.y, bottom.y}};
       };
-      weights[tile][0] = step(decode<Half>(upper.x, upper.y, __low2bfloat162(scale)),
-                              decode<Half>(lower.x, lower.y, __high2bfloat162(scale)));
-      weights[tile][1] = step(decode<Half>(upper.z, upper.w, __low2bfloat162(scale)),
-                              decode<Half>(lower.z, lower.w, __high2bfloat162(scale)));
+      weights[tile][0] =
+          step(decode<Half, 0>(upper.x, upper.y, scale), decode<Half, 1>(lower.x, lower.y, scale));
+      weights[tile][1] =
+          step(decode<Half, 0>(upper.z, upper.w, scale), decode<Half, 1>(lower.z, lower.w, scale));
     }
 #pragma unroll
-    for (int row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
-      // A branch for every second tile leaves two chains to overlap.
-      if (row_tile > 0 && row_tile % 2 == 0 && row_tile * 8 >= rows) break;
-      const ptx::Matrices x = ptx::load_matrices(stage.x.at(8 * row_tile + lane % 8, 4 * index + lane / 8));
+    for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
+      const ptx::Matrices x = ptx::load_matrices(stage.x.at(lane % 8, index % 2 * 4 + lane / 8) +
+                                                 (8 * row_tile * kRowChunks + index / 2 * 8));
 #pragma unroll
       for (int i = 0; i < 2 * Shape::kOutputTiles; ++i) {
         const int tile = i % Shape::kOutputTiles;
@@ -178,12 +221,12 @@ template <class Half, class Shape>
 __global__ void __launch_bounds__(kThreads) multiply_mxfp4(const __grid_constant__ Product product) {
   extern __shared__ __align__(128) std::byte mxfp4_memory[];
   auto* stages = reinterpret_cast<Stage<Shape>*>(mxfp4_memory);
-  ptx::wait_for_prior_kernels();
-  ptx::allow_next_kernel();
+  // The packing ended before this kernel started, but L1 may be older.
   const int index = product.tiles.divide(static_cast<int>(blockIdx.x));
-  if (index >= *product.block_count) return;
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(product.blocks + index));
+  if (index >= __ldcg(product.block_count)) return ptx::wait_for_prior_kernels();
   const Projection& projection = product.projections[blockIdx.y];
-  const moe::RowBlock block = product.blocks[index];
+  const moe::RowBlock block{words.x, words.y, words.z};
   const Matrix codes = projection.codes[block.group];
   const Matrix scale_rows = projection.scales[block.group];
   const int first_output = product.tiles.remainder(static_cast<int>(blockIdx.x)) * Shape::kOutputs;
@@ -193,26 +236,41 @@ __global__ void __launch_bounds__(kThreads) multiply_mxfp4(const __grid_constant
   const auto depth = static_cast<int>(scale_rows.columns);
   const int k_blocks = ceil_div(depth, kScales);
 
-  Scales<Shape::kOutputTiles> scales;
-  scales.fetch(scale_rows, first_output + output, 0);
-  Sums<Shape> sums = {};
+  Copier<Shape::kOutputs, kScales> weights(codes, first_output, outputs, depth);
+  ScaleCopier<Shape::kOutputs> scales(scale_rows, first_output);
+  Copier<Shape::kRows, kRowChunks> rows(product.x, block.first_row, block.rows,
+                                        depth * (kRowChunks / kScales));
+  const auto copy_weights = [&](Stage<Shape>& stage) {
+    weights.copy(stage.codes);
+    scales.copy(stage.scales);
+  };
 #pragma unroll 1
-  for (int k = 1 - Shape::kStages; k < k_blocks; ++k) {
-    if (k >= 0) {
-      ptx::wait_for_copy_groups<Shape::kStages - 2>();
-      __syncthreads();  // It also frees the stage of the k-block before.
-    }
-    if (const int ahead = k + Shape::kStages - 1; ahead < k_blocks) {
-      Stage<Shape>& stage = stages[ahead % Shape::kStages];
-      stage.codes.fetch(codes, first_output, outputs, ahead * kScales, depth);
-      stage.x.fetch(product.x, block.first_row, block.rows, ahead * kRowChunks,
-                    depth * (kRowChunks / kScales));
+  for (int k = 0; k < min(k_blocks, Shape::kStages - 1); ++k) copy_weights(stages[k]);
+  ptx::wait_for_prior_kernels();
+  ptx::allow_next_kernel();
+#pragma unroll 1
+  for (int k = 0; k < Shape::kStages - 1; ++k) {
+    if (k < k_blocks) rows.copy(stages[k].x);
+    ptx::commit_copies();
+  }
+
+  Sums<Shape> sums = {};
+  int free = Shape::kStages - 1;
+#pragma unroll 1
+  for (int k = 0; k < k_blocks; ++k) {
+    ptx::wait_for_copy_groups<Shape::kStages - 2>();
+    __syncthreads();  // It also frees the stage of the k-block before.
+    if (k + Shape::kStages - 1 < k_blocks) {
+      copy_weights(stages[free]);
+      rows.copy(stages[free].x);
     }
     ptx::commit_copies();
-    if (k < 0) continue;
-    scales.advance();
-    scales.fetch(scale_rows, first_output + output, (k + 1) * kScales);
-    multiply<Half>(stages[k % Shape::kStages], scales, output, block.rows, sums);
+    free = free + 1 == Shape::kStages ? 0 : free + 1;
+    if (Shape::kRowTiles > 1 && 2 * block.rows <= Shape::kRows) {
+      multiply<Half, Shape, Shape::kRowTiles / 2>(stages[free], output, sums);
+    } else {
+      multiply<Half, Shape, Shape::kRowTiles>(stages[free], output, sums);
+    }
   }
 
 #pragma unroll
@@ -229,11 +287,13 @@ __global__ void __launch_bounds__(kThreads) multiply_mxfp4(const __grid_constant
 
 template <class Shape>
 void launch_product(Product product, int max_blocks, int projections, Stream stream) {
-  constexpr std::size_t kSharedBytes = Shape::kStages * sizeof(Stage<Shape>);
-  static_assert(kSharedBytes <= kPortableSharedBytes, "every GPU must have room for the ring");
+  const std::int64_t k_blocks = ceil_div(product.x.columns, kScales * kMxfp4Block);
+  static_assert(Shape::kStages * sizeof(Stage<Shape>) <= kPortableSharedBytes,
+                "every GPU must have room for the ring");
   product.tiles =
       Divisor::of(ceil_div(static_cast<int>(product.projections[0].out.columns), Shape::kOutputs));
-  const Grid grid{dim3(max_blocks * product.tiles.value, projections), dim3(kThreads), kSharedBytes};
+  const Grid grid{dim3(max_blocks * product.tiles.value, projections), dim3(kThreads),
+                  std::min<std::size_t>(Shape::kStages, k_blocks) * sizeof(Stage<Shape>)};
   if (product.x.dtype == DType::bf16)
     return launch_kernel<multiply_mxfp4<Bf16, Shape>>(grid, stream, product);
   launch_kernel<multiply_mxfp4<F16, Shape>>(grid, stream, product);
