@@ -16,6 +16,8 @@ struct ModelCase;
 // The family of the shapes that only Qwen3.5-35B-A3B and Qwen3.8-Flash-Next launch, which are swept at few
 // row counts.
 inline constexpr const char* kHybridShapes = "hybrid_shapes";
+// The same for decoding with GLM-5 and the Flash models.
+inline constexpr const char* kLargeShapes = "large_model_shapes";
 
 struct Case {
   std::string family;

@@ -26,8 +26,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kLongestCheckedPrompt = 4096;  // Twice the budget of sparse attention.
-constexpr std::int64_t kLeastChunk = 2048;            // Of a batch, after its first step.
-constexpr int kWarmSteps = 3;                         // A shape runs plainly before it is replayed.
+constexpr std::int64_t kLeastChunk = 512;  // Of a batch. In a large model, the bound on stalls shortens it.
+constexpr int kWarmSteps = 3;              // A shape runs plainly before it is replayed.
 constexpr int kTimedSteps = 15;
 constexpr int kTimedPrefills = 5;
 constexpr std::int64_t kRouteWindow = 32;

@@ -56,13 +56,16 @@ void keep_up(const std::shared_ptr<Lockstep>& ranks, const std::vector<Case>& ca
 ForkedRanks::ForkedRanks(int size, const std::string& nccl_library, const std::vector<Case>& cases,
                          bool profile) {
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  const char* sharing = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  const bool shares_gpus = sharing != nullptr && std::string_view(sharing) == "1";
   const auto take_place = [&](int rank, std::vector<Link> links) {
-    return std::make_shared<Lockstep>(Membership{.rank = rank,
-                                                 .size = size,
-                                                 .device = Device::cuda(rank),
-                                                 .nccl_library = nccl_library,
-                                                 .is_led = false},
-                                      std::move(links));
+    return std::make_shared<Lockstep>(
+        Membership{.rank = rank,
+                   .size = size,
+                   .device = Device::cuda(shares_gpus ? rank % std::max(gpu_count(), 1) : rank),
+                   .nccl_library = nccl_library,
+                   .is_led = false},
+        std::move(links));
   };
   std::vector<Link> links;
   for (int rank = 1; rank < size; ++rank) {

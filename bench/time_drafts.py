@@ -3,15 +3,39 @@
 import argparse
 import tempfile
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from time_engine import DENSE, MOE, Tensors, fp8, layer_of, mlp, normal, ones, seconds, shards, write
+from time_engine import (
+    DENSE,
+    MOE,
+    VOCABULARY,
+    Tensors,
+    fp8,
+    layer_of,
+    mlp,
+    normal,
+    ones,
+    seconds,
+    shards,
+    write,
+)
 
 import samebits
 
-PROMPT, SHORT, LONG = 888, 8, 264
+PROMPT, SHORT, LONG = 760, 8, 264
+IDS = {"low": range(VOCABULARY // 4 - LONG), "high": range(VOCABULARY * 7 // 8, VOCABULARY - LONG)}
+# A head's noise over the root of the width, its guesses unless they adapt, and the ids of the text.
+RUNS = {
+    "none": (0, None, "high"),
+    "right_three_guesses_low_ids": (0, 3, "low"),
+    "right_three_guesses": (0, 3, "high"),
+    "right": (0, None, "high"),
+    "often_wrong": (0.25, None, "high"),
+    "wrong": (100, None, "high"),
+}
 # Only Qwen3.5 has a draft head, so these are its architectures with attention in every layer.
 AS_QWEN3_5 = {"full_attention_interval": 1, "partial_rotary_factor": 1.0}
 MODELS = {
@@ -32,22 +56,31 @@ def gated_layer(config: dict[str, Any]) -> Tensors:
     return layer
 
 
-def join(hidden: int, is_right: bool) -> Tensors:
-    """The layers add little, so a head that passes the embedding on guesses well."""
+def counting(tensors: Tensors) -> Tensors:
+    """The layers add little, so with this output matrix each token is followed by the next id."""
+    if "lm_head.weight" in tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(1, 0) * 0.02
+    return tensors
+
+
+def join(hidden: int, noise: float) -> Tensors:
+    """A head that passes the embedding on is right. Noise, in units of the embedding, makes it err."""
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    matrix = torch.eye(hidden, 2 * hidden).bfloat16() if is_right else normal(0.02, hidden, 2 * hidden)
+    matrix = torch.eye(hidden, 2 * hidden).bfloat16() + normal(
+        noise / (2 * hidden) ** 0.5, hidden, 2 * hidden
+    )
     return {f"mtp.{name}.weight": ones(hidden) for name in norms} | {"mtp.fc.weight": matrix}
 
 
-def decoding(llm: samebits.LLM, batch: int) -> tuple[float, float]:
+def decoding(llm: samebits.LLM, batch: int, ids: range) -> tuple[float, float]:
     """Milliseconds for a token of each request, and for a step."""
 
     def run(tokens: int) -> tuple[float, int]:
         before = llm.stats().steps
-        return 1e3 * seconds(llm, [(PROMPT, tokens)] * batch), llm.stats().steps - before
+        return 1e3 * seconds(llm, [(PROMPT, tokens)] * batch, ids=ids), llm.stats().steps - before
 
-    run(8 * SHORT)
-    (short, few), (long, many) = run(SHORT), run(LONG)
+    run(LONG)
+    (short, few), (long, many) = (median_low(run(tokens) for _ in range(3)) for tokens in (SHORT, LONG))
     return (long - short) / (LONG - SHORT), (long - short) / (many - few)
 
 
@@ -55,21 +88,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--head", choices=RUNS, nargs="+", default=list(RUNS))
     arguments = parser.parse_args()
-    print("model,head,guesses,batch,ms_a_token,ms_a_step")
+    print("model,head,batch,ms_a_token,ms_a_step")
     for name in arguments.model or MODELS:
         config, hidden = MODELS[name], MODELS[name]["hidden_size"]
         with tempfile.TemporaryDirectory() as folder:
             torch.manual_seed(0)
             layer = gated_layer(config)
             head = {f"mtp.layers.0.{key}": tensor for key, tensor in layer.items()}
-            write(Path(folder), config, [join(hidden, True), head, *shards(config, layer)])
-            for kind, guesses in (("none", None), ("right", 3), ("right", None), ("wrong", None)):
-                save_file(join(hidden, kind != "wrong"), Path(folder, "0.safetensors"))
+            write(Path(folder), config, [join(hidden, 0), head, *map(counting, shards(config, layer))])
+            for kind in arguments.head:
+                noise, guesses, ids = RUNS[kind]
+                save_file(join(hidden, noise * hidden**0.5), Path(folder, "0.safetensors"))
                 llm = samebits.LLM(folder, draft=None if kind == "none" else "mtp", draft_tokens=guesses)
                 for batch in [1] if guesses else arguments.batch:
-                    token, step = decoding(llm, batch)
-                    print(f"{name},{kind},{guesses or 'default'},{batch},{token:.3f},{step:.3f}", flush=True)
+                    token, step = decoding(llm, batch, IDS[ids])
+                    print(f"{name},{kind},{batch},{token:.3f},{step:.3f}", flush=True)
                 del llm
 
 

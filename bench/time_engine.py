@@ -38,6 +38,7 @@ MOE = DENSE | {
 }
 MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MODELS = {"qwen3_8b_fp8": DENSE, "qwen3_30b_a3b_fp8": MOE}
+IDS = range(VOCABULARY)
 PROMPTS = random.Random(1)
 
 Tensors = dict[str, torch.Tensor]
@@ -99,13 +100,11 @@ def write(folder: Path, config: dict[str, Any], files: Iterable[Tensors]) -> Non
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def seconds(llm: samebits.LLM, lengths: list[tuple[int, int]], repeats: int = 1) -> float:
+def seconds(llm: samebits.LLM, lengths: list[tuple[int, int]], repeats: int = 1, ids: range = IDS) -> float:
     """For requests of so many tokens in and out. Every prompt is new, so no prefix is reused."""
     times = []
     for _ in range(repeats):
-        requests = [
-            samebits.Request(PROMPTS.choices(range(VOCABULARY), k=n), max_tokens=out) for n, out in lengths
-        ]
+        requests = [samebits.Request(PROMPTS.choices(ids, k=n), max_tokens=out) for n, out in lengths]
         start = time.perf_counter()
         results = llm.generate(requests, stop_tokens=[])
         times.append(time.perf_counter() - start)

@@ -154,8 +154,9 @@ struct EngineOptions {
   // Guesses only as many of draft_tokens as should pay on an H100, for the batch and for how often each
   // request's guesses were right.
   bool adapt_drafts = false;
-  // Whether ranks divide the cache of sparse latent attention by position, which gives room and costs time.
-  // By default they do if a whole one could not hold cache_tokens, or without that one full context.
+  // Whether ranks divide the cache of latent attention by position, which gives room and costs time. By
+  // default they do if a whole one could not hold cache_tokens. Without that, sparse attention asks for a
+  // full context.
   std::optional<bool> divide_cache;
 };
 

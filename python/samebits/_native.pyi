@@ -112,6 +112,9 @@ class Ranks:
     @property
     def has_failed(self) -> bool: ...
 
+def share_edges(items: int, ranks: int) -> list[int]:
+    """Where each rank's share starts, and then the total."""
+
 def follow(ranks: Ranks) -> None:
     """Does as rank 0 says, until the ranks end."""
 

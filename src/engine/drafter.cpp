@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/drafts.hpp"
 #include "samebits/embedding.hpp"
 
 namespace samebits {
@@ -76,6 +77,12 @@ void Drafter::guess(std::span<Turn> turns) {
   rounds_.clear();
   std::vector<Guess> last(turns.size());
   for (std::size_t turn = 0; turn < turns.size(); ++turn) last[turn].turn = turn;
+  vocabulary_ = 0;
+  for (const Turn& turn : turns) {
+    if (turn.draft_room > 0)
+      vocabulary_ =
+          std::max(vocabulary_, likely_vocabulary(turn.sequence->tokens(), decoder_.sizes().vocabulary));
+  }
 
   while (true) {
     Pass pass{.draws_ahead = kind_ == Kind::head ? 2 : 1};
@@ -128,7 +135,7 @@ void Drafter::run_round(const Pass& pass, const TokenFeed& feed) {
   Sample sample = uploaded.arrays.sample;
   sample.ids = TensorView::packed(place_of(rounds_.size(), 0), DType::i32, {shape.outputs}, guesses_.device);
   sample.logprobs = unused_logprobs_.slice(0, 0, shape.outputs);
-  layers_.draw(uploaded, hidden, sample);
+  layers_.draw(uploaded, hidden, sample, vocabulary_);
 }
 
 void Drafter::download_guesses() {

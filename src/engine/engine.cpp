@@ -35,7 +35,7 @@ class Engine::State {
         ranks_(decoder_.ranks()),
         draft_model_(std::move(draft_model)),
         options_(std::move(options)),
-        step_size_(options_, decoder_.sizes(), decoder_.layout().total_work(), decoder_.device(), ranks_,
+        step_size_(options_, decoder_.sizes(), work_, decoder_.device(), ranks_,
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
         divides_cache_(should_divide_cache()),
@@ -138,6 +138,7 @@ class Engine::State {
     Pass pass;
     PassRunner::Ticket ticket = 0;
     std::int64_t number = 0;
+    double seconds = 0;  // By the estimate for an H100.
     bool is_early = false;
     bool awaits_masks = false;  // It has yet to get its extra draws.
 
@@ -216,12 +217,14 @@ class Engine::State {
     if (ranks_.size() == 1) return false;
     const std::int64_t budget = CacheSize::first_budget(decoder_.device(), ranks_);
     const CacheSize::Costs whole = cache_costs(false);
-    return CacheSize::should_divide(options_, decoder_.sizes().context_limit, budget, whole,
+    // Without an indexer, a divided cache is sent whole in every step. Only cache_tokens can ask for that.
+    const bool is_sparse = decoder_.layout().find(kChosenBlocks) != nullptr;
+    return CacheSize::should_divide(options_, is_sparse ? decoder_.sizes().context_limit : 1, budget, whole,
                                     cache_costs(true));
   }
 
   [[nodiscard]] StallBound::Costs step_costs() const {
-    return {decoder_.layout().total_work() + drafter_work(), cache_costs_.page_bytes / options_.page_size};
+    return {work_, cache_costs_.page_bytes / options_.page_size};
   }
 
   // A row that it has in flight still runs, but before whatever the next owner of its pages and state queues.
@@ -261,16 +264,41 @@ class Engine::State {
   // A step whose requests have all ended has nothing to report.
   void skip_if_deserted() {
     if (in_flight_.empty() || std::ranges::any_of(in_flight_.front().turns, &Turn::sequence)) return;
-    runner_.wait(in_flight_.front().ticket);
+    await_first();
     in_flight_.pop_front();
+  }
+
+  [[nodiscard]] double seconds_for(std::span<const Turn> turns) const {
+    double seconds = work_.all_experts;
+    for (const Turn& turn : turns) {
+      const auto rows = static_cast<double>(turn.count + turn.draft_room);
+      seconds +=
+          rows * (work_.per_row +
+                  work_.per_pair * (static_cast<double>(turn.sequence->residence.model.cached) + rows));
+    }
+    return seconds;
+  }
+
+  [[nodiscard]] double seconds_in_flight() const {
+    double seconds = 0;
+    for (const Step& step : in_flight_) seconds += step.seconds;
+    return seconds;
+  }
+
+  PassResults await_first() {
+    const Ranks::Deadline deadline(ranks_, seconds_in_flight());
+    return runner_.wait(in_flight_.front().ticket);
   }
 
   void launch(bool polls) try {
     polls_ = polls && ranks_.size() == 1;  // Ranks cannot abandon a step together.
-    if (demand_has_changed_) grow_cache();
+    if (const Ranks::Deadline deadline(ranks_, seconds_in_flight()); demand_has_changed_) grow_cache();
     Schedule schedule = scheduler_.next_step(step_size_.rows());
+    const double seconds = seconds_for(schedule.turns);
+    const Ranks::Deadline deadline(ranks_, seconds_in_flight() + seconds);
     copy_in_cache(schedule.copies.before);
-    if (!schedule.turns.empty()) in_flight_.push_back(launch_pass(std::move(schedule.turns)));
+    if (!schedule.turns.empty())
+      in_flight_.emplace_back(launch_pass(std::move(schedule.turns))).seconds = seconds;
     copy_in_cache(schedule.copies.after);
   } catch (...) {
     restart();
@@ -368,11 +396,11 @@ class Engine::State {
 
   Finished finish() {
     if (in_flight_.front().awaits_masks) {  // They have until the logits exist, and no longer.
-      runner_.drain();
+      await_first();
       static_cast<void>(collect_masks(in_flight_.front()));
       launch_extras(in_flight_.front());
     }
-    const PassResults results = runner_.wait(in_flight_.front().ticket);
+    const PassResults results = await_first();
     ranks_.require_alive();  // Or the collectives may have been cut short.
     const Step step = std::move(in_flight_.front());
     in_flight_.pop_front();
@@ -435,6 +463,7 @@ class Engine::State {
   Lockstep::Id id_ = -1;
   std::shared_ptr<const LoadedModel> draft_model_;
   EngineOptions options_;
+  Work work_ = decoder_.layout().total_work() + drafter_work();
   StepSize step_size_;
   PassShape capacity_;
   bool divides_cache_;

@@ -107,10 +107,10 @@ TensorView LayerRunner::gather(const TensorView& all, const TensorView& rows) {
   return gathered;
 }
 
-void LayerRunner::draw(const Uploaded& pass, const TensorView& hidden, Sample sample) {
-  const TensorView all = logits(hidden.shape[0]);
-  decoder_.logits(Forward(execute_, pass.arrays.batch, cache_, *activations_), hidden, all);
-  sample.logits = all.slice(1, 0, std::min(all.shape[1], settings_.drawn_vocabulary));
+void LayerRunner::draw(const Uploaded& pass, const TensorView& hidden, Sample sample, std::int64_t wanted) {
+  const TensorView made = decoder_.logits(Forward(execute_, pass.arrays.batch, cache_, *activations_), hidden,
+                                          logits(hidden.shape[0]), wanted);
+  sample.logits = made.slice(1, 0, std::min(made.shape[1], settings_.drawn_vocabulary));
   execute_(sample);
 }
 

@@ -59,8 +59,8 @@ class LayerRunner {
   Uploaded upload(const Pass& pass, const TokenFeed& feed, bool may_be_graphed, Staging& staging);
   // Where it is graphed, `layers` must be the same each time.
   void run(const Uploaded& pass, const std::function<void(Forward&)>& layers);
-  // Gives `sample` the logits of `hidden`, and runs it.
-  void draw(const Uploaded& pass, const TensorView& hidden, Sample sample);
+  // Gives `sample` the logits of `hidden`, and runs it. It may leave out the ids from `wanted` on.
+  void draw(const Uploaded& pass, const TensorView& hidden, Sample sample, std::int64_t wanted);
   // Of the last draw. They last until the next.
   [[nodiscard]] TensorView logits(std::int64_t outputs) const;
   // Those rows of `all`, until the next call.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "samebits/dense.hpp"
 #include "samebits/embedding.hpp"
 
 namespace samebits {
@@ -187,6 +188,19 @@ TensorView Decoder::forward(Forward& pass) const {
   before_head_->run(pass, pass.input(pass.normed, {.plain = true}));
   pass.joined();
   return pass.normed;
+}
+
+TensorView Decoder::logits(const Forward& pass, const TensorView& hidden, const TensorView& out,
+                           std::int64_t wanted) const {
+  const TensorView* matrix = head_.plain_matrix();
+  if (matrix == nullptr || wanted == sizes().vocabulary) {
+    head_.apply(pass, hidden, out);
+    return out;
+  }
+  const TensorView first = out.slice(1, 0, wanted);
+  pass.execute(
+      DenseGemm{.a = hidden, .b = matrix->slice(0, 0, wanted), .out = first, .constant_weights = true});
+  return first;
 }
 
 void Decoder::forward_draft_head(Forward& pass, bool only_caches) const {

@@ -53,10 +53,10 @@ class Decoder {
   void look_up(const TensorView& contexts, const TensorView& looked_up) const;
   // Adds the batch to the cache, and returns its rows as the head takes them.
   TensorView forward(Forward& pass) const;
-  // `hidden` is any run of such rows.
-  void logits(const Forward& pass, const TensorView& hidden, const TensorView& out) const {
-    head_.apply(pass, hidden, out);
-  }
+  // `hidden` is any run of such rows. Returns the first columns of `out` that it wrote, which are at least
+  // `wanted`.
+  TensorView logits(const Forward& pass, const TensorView& hidden, const TensorView& out,
+                    std::int64_t wanted) const;
 
   // The draft head has a cache and buffers of its own, and the model's logits().
   [[nodiscard]] bool has_draft_head() const { return draft_head_.last != nullptr; }

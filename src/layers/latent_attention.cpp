@@ -30,14 +30,13 @@ void cut_keys_and_values(const TensorView& matrix, std::span<const Tensor> parts
   }
 }
 
-// Dense attention reads every row in every step, which is too much to send.
-RowCache declare_latents(const Scope& module, std::int64_t size, bool is_sparse) {
+RowCache declare_latents(const Scope& module, std::int64_t size) {
   const CacheFormat format = module.layout().cache_format();
   const bool is_plain = format == CacheFormat::sixteen_bit;
   const std::int64_t bytes =
       (format == CacheFormat::fp8 ? kFp8LatentBytes : kNvfp4LatentBytes) - 2 * (kLatentRowSize - size);
   return {module.layout(), module.name("latents"), is_plain ? module.weights.dtype() : DType::u8,
-          is_plain ? size : bytes, is_sparse ? module.weights.ranks : Ranks::alone()};
+          is_plain ? size : bytes, module.weights.ranks};
 }
 
 Work work_of(const LatentAttentionConfig& config) {
@@ -95,7 +94,7 @@ class LatentLayer final : public Sublayer {
 
     absorbed_ = scratch.take(weights.dtype(), heads * row_size());
     attended_ = scratch.take(weights.dtype(), out_.inputs.total());
-    latents_ = declare_latents(module, row_size(), config.indexer.has_value());
+    latents_ = declare_latents(module, row_size());
     if (config.rotary_size > 0) rope_table_ = declare_rope_table(module.layout(), config.rope);
     module.layout().work(module.prefix, work_of(config_));
   }
@@ -140,7 +139,7 @@ class LatentLayer final : public Sublayer {
                                     .epsilon = config_.epsilon,
                                     .interleaved = config_.interleaved});
     }
-    if (lists) latents_.share(pass, *lists);
+    latents_.share(pass, lists);
     pass.execute(LatentAttention{.q = absorbed,
                                  .cache = cache,
                                  .places = batch.places(),

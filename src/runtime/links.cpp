@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <utility>
 
 #include "core/refuse.hpp"
@@ -60,11 +61,15 @@ void Links::receive(int peer, std::span<std::byte> bytes) {
 void Links::fail(const std::string& reason) {
   if (rank_ > 0) ::send(to(0).pulse, reason.data(), reason.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   end(fmt::format("rank {} failed: {}", rank_, reason));
+  shutdown(links_.front().pulse, SHUT_RDWR);
 }
 
 void Links::require_alive() const {
   if (getpid() != process_) refuse("a forked process cannot use its parent's ranks");
-  if (has_failed_) throw DeviceError(failure_);
+  const std::scoped_lock lock(mutex_);  // What arrives while a hung rank is sought must not be used.
+  if (!has_failed_) return;
+  shutdown(links_.front().pulse, SHUT_RDWR);
+  throw DeviceError(failure_);
 }
 
 void Links::end(const std::string& failure) {
@@ -73,7 +78,7 @@ void Links::end(const std::string& failure) {
   failure_ = failure;
   has_failed_ = true;
   for (const Link& link : links_) {
-    shutdown(link.pulse, SHUT_RDWR);
+    shutdown(link.pulse, rank_ == 0 ? SHUT_RDWR : SHUT_RD);
     shutdown(link.data, SHUT_RDWR);
   }
   on_failure_();
@@ -98,6 +103,22 @@ void Links::lose(int peer) {
   end(fmt::format("rank {} has died", peer));
 }
 
+// In a stalled step, all ranks wait alike. But once they abort their collectives, only the hung one still
+// does.
+void Links::name_hung_rank() {
+  constexpr auto kPatience = std::chrono::seconds(5);
+  const std::scoped_lock lock(mutex_);
+  for (const Link& link : links_) shutdown(link.pulse, SHUT_WR);
+  const auto until = std::chrono::steady_clock::now() + kPatience;
+  for (int peer = 1; peer <= std::ssize(links_); ++peer) {
+    pollfd pulse{.fd = to(peer).pulse, .events = POLLRDHUP};
+    while (poll(&pulse, 1, 100) <= 0) {
+      if (std::chrono::steady_clock::now() > until) return end(fmt::format("rank {} hangs in a step", peer));
+    }
+  }
+  end("rank 0 hangs in a step, or the connection between the ranks' devices does");
+}
+
 // Only rank 0 judges silence, and in its own turns of this loop. So it may be suspended for any time.
 void Links::watch() {
   std::vector<pollfd> pulses;
@@ -113,6 +134,9 @@ void Links::watch() {
       if (silent_seconds[i] == kSilentSeconds)
         end(fmt::format("rank {} has not answered for {} s", peer, kSilentSeconds));
     }
+    if (int left = seconds_left_;
+        rank_ == 0 && left > 0 && seconds_left_.compare_exchange_strong(left, left - 1) && left == 1)
+      name_hung_rank();
   }
 }
 

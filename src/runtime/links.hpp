@@ -17,7 +17,8 @@ namespace samebits {
 // Two connected, blocking stream sockets.
 struct Link {
   int data = -1;
-  int pulse = -1;  // Towards rank 0: a zero byte each second, and the reason for a failure.
+  int pulse = -1;  // Towards rank 0: a zero byte each second, and the reason for a failure. It closes once
+                   // the rank has noticed one.
 };
 
 // The first failure ends all links, and with them every wait. It is what all later calls throw.
@@ -35,6 +36,9 @@ class Links {
   void send(int peer, std::span<const std::byte> bytes);
   void receive(int peer, std::span<std::byte> bytes);
 
+  // On rank 0: unless it is set again within so many seconds, a rank is taken to hang. Zero is no limit.
+  void set_deadline(int seconds) { seconds_left_ = seconds; }
+
   // For a failure of this rank's own.
   void fail(const std::string& reason);
   [[nodiscard]] bool has_failed() const { return has_failed_; }
@@ -47,13 +51,15 @@ class Links {
   // Reads its pulse. Says whether there was any.
   bool listen_to(int peer);
   void lose(int peer);
+  void name_hung_rank();
   void watch();
 
   int rank_;
   std::vector<Link> links_;
   std::function<void()> on_failure_;
   pid_t process_;
-  std::recursive_mutex mutex_;
+  mutable std::recursive_mutex mutex_;
+  std::atomic<int> seconds_left_ = 0;
   std::string failure_;
   std::atomic<bool> has_failed_ = false;
   std::thread watcher_;

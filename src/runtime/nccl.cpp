@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <thread>
 #include <utility>
 
 #include "core/gpu.hpp"
@@ -55,10 +56,19 @@ void Nccl::join(const UniqueId& id, int rank, int ranks) {
 }
 
 // Aborting frees the communicator, so it lets a call return first, unless that is stuck on the lost rank.
+// NCCL ends the collectives at once, but returns only when every graph that holds one is destroyed.
 void Nccl::abort() {
   const std::unique_lock lock(in_use_, std::chrono::seconds(2));
-  if (void* communicator = std::exchange(communicator_, nullptr))
-    reinterpret_cast<int (*)(void*)>(symbol("ncclCommAbort"))(communicator);
+  void* communicator = std::exchange(communicator_, nullptr);
+  if (communicator == nullptr) return;
+  std::packaged_task<int(void*)> task(reinterpret_cast<int (*)(void*)>(symbol("ncclCommAbort")));
+  aborted_ = task.get_future();
+  std::thread(std::move(task), communicator).detach();
+}
+
+// The process may be about to unload CUDA.
+Nccl::~Nccl() {
+  if (aborted_.valid()) aborted_.wait_for(std::chrono::seconds(5));
 }
 
 void Nccl::all_gather(std::byte* all, std::size_t bytes, Stream stream) const {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <mutex>
 #include <string>
 
@@ -18,6 +19,9 @@ class Nccl {
   };
 
   explicit Nccl(Device device) : device_(device) {}
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+  ~Nccl();
 
   // Throws DeviceError if it cannot. It comes before all but abort().
   void load(const std::string& library);
@@ -44,6 +48,7 @@ class Nccl {
   int ranks_ = 1;
   mutable std::timed_mutex in_use_;
   void* communicator_ = nullptr;
+  std::future<int> aborted_;
 };
 
 }  // namespace samebits

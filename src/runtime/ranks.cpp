@@ -163,6 +163,17 @@ void Ranks::agree_on(const std::string& what, const std::function<std::string()>
   }
 }
 
+// It outlasts the wait for a pulse, which names a stopped process more plainly.
+Ranks::Deadline::Deadline(const Ranks& ranks, double seconds) : links_(ranks.links_.get()) {
+  const double slowest = ranks.own_.device.is_cuda() ? 20 : 1e7;  // Times an H100's time.
+  if (links_ != nullptr)
+    links_->set_deadline(Links::kSilentSeconds + 2 + static_cast<int>(std::min(seconds * slowest, 1e9)));
+}
+
+Ranks::Deadline::~Deadline() {
+  if (links_ != nullptr) links_->set_deadline(0);
+}
+
 void Ranks::fail(const std::string& reason) const {
   if (links_) links_->fail(reason);
 }

@@ -79,6 +79,18 @@ class Ranks {
   // Each rank finds its own `what`. If that throws an Error on any, or if they differ, all throw.
   void agree_on(const std::string& what, const std::function<std::string()>& find) const;
 
+  // While one lives, this rank waits for work of them all that should take about `seconds` on an H100.
+  class Deadline {
+   public:
+    Deadline(const Ranks& ranks, double seconds);
+    Deadline(const Deadline&) = delete;
+    Deadline& operator=(const Deadline&) = delete;
+    ~Deadline();
+
+   private:
+    Links* links_;
+  };
+
   // Ends the ranks, when this one cannot keep up with the others.
   void fail(const std::string& reason) const;
   [[nodiscard]] bool has_failed() const;

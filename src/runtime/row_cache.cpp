@@ -8,17 +8,18 @@ namespace samebits {
 namespace {
 
 // The rows' own lists, or all of their requests' pages if that is less. Returns how many entries those are.
-std::int64_t name_entries(const Forward& pass, const RequestGroup& group, const TensorView& tokens,
-                          LendRows& op) {
+std::int64_t name_entries(const Forward& pass, const RequestGroup& group,
+                          const std::optional<TensorView>& tokens, LendRows& op) {
   const auto own = [&](const TensorView& rows) { return rows.slice(0, group.first_row, group.rows); };
-  const TensorView lists = own(tokens).slice(1, 0, std::min(tokens.shape[1], group.max_kv_length));
   const std::int64_t in_pages =
       (group.kv_indptr.elements() - 1) * round_up(group.max_kv_length, pass.page_size());
-  const bool takes_pages = in_pages < lists.elements();
+  const TensorView lists =
+      tokens ? own(*tokens).slice(1, 0, std::min(tokens->shape[1], group.max_kv_length)) : TensorView{};
+  const bool takes_pages = !tokens || in_pages < lists.elements();
   op.places = {own(pass.batch.positions), own(pass.batch.requests),
                takes_pages ? group.kv_indptr : pass.batch.kv_indptr, pass.batch.kv_indices};
   op.tokens = takes_pages ? std::nullopt : std::optional(lists);
-  return std::min(in_pages, lists.elements());
+  return takes_pages ? in_pages : lists.elements();
 }
 
 }  // namespace
@@ -34,7 +35,7 @@ RowCache::RowCache(Layout& layout, const std::string& name, DType dtype, std::in
   });
 }
 
-void RowCache::share(const Forward& pass, const TensorView& tokens) const {
+void RowCache::share(const Forward& pass, const std::optional<TensorView>& tokens) const {
   constexpr std::int64_t kMostLent = 1 << 16;  // It bounds the staging.
   if (!is_divided(pass)) return;
   const TensorView& positions = pass.batch.positions;

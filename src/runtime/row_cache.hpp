@@ -17,8 +17,9 @@ class RowCache {
 
   // [pages, page_size, width], to write the pass's rows to.
   [[nodiscard]] TensorView in(const Forward& pass) const { return pass[is_divided(pass) ? whole_ : own_]; }
-  // Once they are written: keeps them, and brings in each row's `tokens`.
-  void share(const Forward& pass, const TensorView& tokens) const;
+  // Once they are written: keeps them, and brings in each row's `tokens`, or without them all of its
+  // request's.
+  void share(const Forward& pass, const std::optional<TensorView>& tokens) const;
 
  private:
   [[nodiscard]] bool is_divided(const Forward& pass) const { return pass[own_].shape[1] < pass.page_size(); }

@@ -77,6 +77,15 @@ TEST(BenchCases, AttentionsCheckSeesOneWrongBit) {
   }
 }
 
+TEST(BenchCases, TheCheckOfMxfp4ExpertsSeesOneWrongBit) {
+  bench::Pools pools = cpu_pools(std::int64_t{256} * 512 * 2048 / 4);
+  const bench::Problem problem = named("mxfp4_moe/t1_h2048_i512_e256_top8").set_up(pools);
+  problem.launch(0, "", nullptr);
+  EXPECT_TRUE(problem.matches_twin());
+  problem.outputs.written[0].as<std::uint16_t>()[0] ^= 1;
+  EXPECT_FALSE(problem.matches_twin());
+}
+
 TEST(BenchPools, LendDistinctMemoryUntilItIsReclaimed) {
   bench::Pools pools = cpu_pools();
   const bench::Copies first = pools.scratch(DType::f32, {129}, 2);

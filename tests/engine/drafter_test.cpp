@@ -69,7 +69,7 @@ class Rig {
     const Activations& activations = head_.layers().activations();
     decoder.logits(
         Forward(head_.layers().execute(), batch, ModelCache(Layout(), decoder.device(), {}), activations),
-        activations.normed().slice(0, 0, rows), out);
+        activations.normed().slice(0, 0, rows), out, decoder.sizes().vocabulary);
     runner_.drain();
     return values_of(out);
   }

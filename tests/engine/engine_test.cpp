@@ -353,5 +353,16 @@ TEST(Drafts, FollowTheLongestMatchAndThenTheLatest) {
   EXPECT_EQ(look_up_drafts(Tokens{1}, 2), Tokens{});
 }
 
+TEST(Drafts, AreChosenAmongTheIdsThatTheRequestHasLatelyUsed) {
+  std::vector<Token> tokens(127, 1024);
+  EXPECT_EQ(likely_vocabulary(tokens, 8000), 8000);
+  tokens.insert(tokens.end(), 4, 7999);
+  EXPECT_EQ(likely_vocabulary(tokens, 8000), 2048);
+  tokens.push_back(7999);
+  EXPECT_EQ(likely_vocabulary(tokens, 8000), 8000);
+  tokens.insert(tokens.end(), 124, 1023);
+  EXPECT_EQ(likely_vocabulary(tokens, 8000), 1024);
+}
+
 }  // namespace
 }  // namespace samebits::testing

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import samebits
 from support.checkpoints import DATA, Checkpoint
+from support.flash_checkpoints import FlashCheckpoint
 from support.hybrid_checkpoints import exl3_hybrid, qwen3_5, qwen3_5_moe, qwen4_exp, wrapped
+from support.latent_checkpoints import deepseek_v3, deepseek_v32, glm_moe_dsa
 from support.moe_checkpoints import exl3_qwen2_moe, qwen3_moe
 from support.running import command_json
 
@@ -21,6 +23,14 @@ MODELS = {
     "qwen3_5": qwen3_5,
     "qwen3_5_moe-fp8": lambda: wrapped(qwen3_5_moe().quantize()),
     "qwen4_exp-exl3": lambda: wrapped(exl3_hybrid(qwen4_exp())),
+    "deepseek_v3": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "glm_moe_dsa-exl3": lambda: glm_moe_dsa().in_exl3(".experts."),
+    "mimo_v2": lambda: FlashCheckpoint("mimo_v2"),
+    "mimo_v2_flash": lambda: FlashCheckpoint("mimo_v2_flash"),
+    "glm5_next": lambda: FlashCheckpoint("glm5_next"),
+    "deepseek_v4-exl3": lambda: FlashCheckpoint("deepseek_v4").slice_groups().in_exl3(),
+    "deepseek_v4_fp4": lambda: FlashCheckpoint("deepseek_v4_fp4"),
 }
 _SHARED = "A prefix that fills a whole page of the cache, so that it is reused. "
 _PROMPTS = [
@@ -30,7 +40,7 @@ _PROMPTS = [
     {"prompt_tokens": [7], "temperature": 1.3, "top_p": 0.6, "seed": 2, "max_tokens": 9},
 ]
 _BATCH = ["--prompts", "prompts.jsonl", "--max-tokens", 20]
-RUNS = {
+FIRST_RUNS = {
     "dense-greedy": ["dense", "--prompt", "Why is the sky blue?", "--max-tokens", 70],
     "dense-quantized-drafted": [
         "dense",
@@ -49,6 +59,23 @@ RUNS = {
     "qwen3_5_moe-fp8-batched": ["qwen3_5_moe-fp8", *_BATCH, "--streams", 3, "--chunk", 32],
     "qwen4_exp-exl3-drafted": ["qwen4_exp-exl3", *_BATCH, "--draft", "qwen3_5", "--draft-tokens", "4"],
 }
+# The first prompt crosses every window, block and compressor.
+_IDS = [
+    {"prompt_tokens": [position * 37 % 101 for position in range(140)]},
+    {"prompt_tokens": [5, 6, 7, 5, 6], "temperature": 1.0, "seed": 3},
+]
+_OF_IDS = ["--prompts", "ids.jsonl", "--max-tokens", 12, "--chunk", 48]
+_HEAD = ["--draft", "mtp", "--draft-tokens", "3"]
+RUNS = FIRST_RUNS | {
+    "deepseek_v3-fp8-drafted": ["deepseek_v3", *_OF_IDS, "--quant", "fp8", *_HEAD],
+    "deepseek_v32-fp8-cache": ["deepseek_v32", *_OF_IDS, "--cache", "fp8"],
+    "glm_moe_dsa-exl3-nvfp4-cache": ["glm_moe_dsa-exl3", *_OF_IDS, "--cache", "nvfp4", *_HEAD],
+    "mimo_v2-drafted": ["mimo_v2", *_OF_IDS, *_HEAD],
+    "mimo_v2_flash-fp8-cache": ["mimo_v2_flash", *_OF_IDS, "--cache", "fp8"],
+    "glm5_next-drafted": ["glm5_next", *_OF_IDS, *_HEAD],
+    "deepseek_v4-exl3": ["deepseek_v4-exl3", *_OF_IDS],
+    "deepseek_v4_fp4-drafted": ["deepseek_v4_fp4", *_OF_IDS, *_HEAD],
+}
 
 
 def record(out, device):
@@ -56,7 +83,8 @@ def record(out, device):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for name, make in MODELS.items():
             make().save(Path(name))
-        Path("prompts.jsonl").write_text("\n".join(map(json.dumps, _PROMPTS)))
+        for name, prompts in (("prompts", _PROMPTS), ("ids", _IDS)):
+            Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, prompts)))
         for name, arguments in RUNS.items():
             run = command_json("run", *arguments, "--device", device, "--receipt", "receipt.json")
             receipts[name] = samebits.Receipt.load("receipt.json")

@@ -91,20 +91,26 @@ Problem make_fused_problem(Pools& pools, const Batch& batch, Rotation rotation, 
   });
 }
 
-enum class Kind : std::uint8_t { plain, long_prompt, fused };
+enum class Kind : std::uint8_t { plain, long_prompt, fused, fp8_cache };
 
 Problem make(Pools& pools, const Batch& batch, Kind kind = Kind::plain) {
-  const bool long_prompt = kind == Kind::long_prompt;
+  const bool long_prompt = kind == Kind::long_prompt || (kind == Kind::fp8_cache && batch.rows_each > 1);
   const auto [kv_heads, context, requests, rows_each, heads, head_size] = batch;
   const std::int32_t pages_each = context / kPageSize;
-  const Dims cache{requests * pages_each, kPageSize, kv_heads, head_size};
+  const bool is_fp8 = kind == Kind::fp8_cache;
+  const Dims cache{requests * pages_each, kPageSize, kv_heads, head_size + (is_fp8 ? kFp8HeadTailBytes : 0)};
   const Dims queries{requests * rows_each, heads, head_size};
-  const std::int64_t cache_bytes = 4 * cache.product();
+  const std::int64_t cache_bytes = (is_fp8 ? 2 : 4) * cache.product();
   // A millisecond of long prompts would read too little of the cache.
   const Rotation rotation =
       long_prompt ? Rotation::of_weights(cache_bytes) : Rotation::of_inputs(cache_bytes);
-  const Copies k = pools.random(DType::bf16, cache, rotation.copies);
-  const Copies v = pools.random(DType::bf16, cache, rotation.copies);
+  const auto random_cache = [&] {
+    Copies copies = pools.random(is_fp8 ? DType::e4m3 : DType::bf16, cache, rotation.copies);
+    if (is_fp8) copies.first.dtype = DType::u8;  // Its scales are random bytes too.
+    return copies;
+  };
+  const Copies k = random_cache();
+  const Copies v = random_cache();
   const PagedAttention first{.q = pools.random(DType::bf16, queries)[0],
                              .qo_indptr = pools.indices(multiples(requests + 1, rows_each)),
                              .kv_indptr = pools.indices(multiples(requests + 1, pages_each)),
@@ -179,6 +185,14 @@ std::vector<Case> cases() {
                     .make = [=](Pools& pools) {
                       return make(pools, {8, context, 1, context}, Kind::long_prompt);
                     }});
+  }
+  for (const Batch& batch : {Batch{8, 8192, 1, 1}, {8, 8192, 16, 1}, {8, 1024, 64, 1}, {8, 2048, 1, 2048}}) {
+    list.push_back({.family = "attention_fp8_cache",
+                    .name = fmt::format("attention_fp8_cache/b{}_q{}_ctx{}", batch.requests, batch.rows_each,
+                                        batch.context),
+                    .benchmarked = true,
+                    .make = [=](Pools& pools) { return make(pools, batch, Kind::fp8_cache); },
+                    .swept = false});
   }
   const auto add_hybrid = [&](const std::string& name, const Batch& batch) {
     list.push_back({.family = kHybridShapes,

@@ -57,6 +57,36 @@ std::vector<Shape> hybrid_fp8_shapes() {
   return {{12288, 2048}, {9216, 2048}, {1024, 2048}, {2048, 512, {}, DType::f32}};
 }
 
+std::vector<Shape> large_fp8_shapes() {
+  return {// GLM-5's attention, MLP and shared expert.
+          {2624, 6144},
+          {20480, 2048},
+          {6144, 16384, {}, DType::f32},
+          {24576, 6144},
+          {6144, 12288, {}, DType::f32},
+          {4096, 6144},
+          {6144, 2048, {}, DType::f32},
+          // DeepSeek-V4-Flash's.
+          {1536, 4096},
+          {32768, 1024},
+          {40960, 1024},
+          {4096, 8192, {}, DType::f32},
+          {4096, 2048, {}, DType::f32},
+          // MiMo's attention, and the output projection of GLM-5.3-Flash's.
+          {14848, 4096},
+          {13568, 4096},
+          {4096, 16384, {}, DType::f32}};
+}
+
+// Routers, DeepSeek-V4-Flash's compressors, and the output projection of MiMo and of KDA.
+std::vector<Shape> large_bf16_shapes() {
+  return {{256, 6144, {}, DType::f32},
+          {256, 4096, {}, DType::f32},
+          {2560, 4096, {}, DType::f32},
+          {1024, 4096, {}, DType::f32},
+          {4096, 8192, {}, DType::f32}};
+}
+
 std::vector<Shape> hybrid_bf16_shapes() {
   const auto of_flash_next = [](std::int64_t n, std::int64_t k, DType out) {
     return Shape{.n = n, .k = k, .out = out, .max_rows = 8192};
@@ -155,6 +185,9 @@ std::vector<Case> cases() {
   }
   for (const Shape& shape : kFp8 ? hybrid_fp8_shapes() : hybrid_bf16_shapes()) {
     for (const std::int64_t m : kHybridRows) add(kHybridShapes, m, shape);
+  }
+  for (const Shape& shape : kFp8 ? large_fp8_shapes() : large_bf16_shapes()) {
+    for (const std::int64_t m : {1, 4, 16, 32, 64}) add(kLargeShapes, m, shape);
   }
   return list;
 }

@@ -23,7 +23,7 @@ std::vector<Case> cases() {
   std::vector<Case> list;
   for (const Dims& weights :
        {Dims{128, 512, 128}, {128, 128, 512}, {64, 512, 192}, {64, 256, 512}, {8, 1024, 4096}}) {
-    for (const int rows : {1, 16, 64, 128, 256, 1024, 4096}) {
+    for (const int rows : {16, 64, 128, 256, 1024, 4096}) {
       list.push_back(
           {.family = "head_gemm",
            .name = fmt::format("head_gemm/m{}_h{}_n{}_k{}", rows, weights[0], weights[1], weights[2]),

@@ -33,7 +33,9 @@ constexpr Sizes kFlashNextSizes{2560, 640, 512, 10};
 constexpr std::array kBenchmarkedTokens{1, 4, 16, 64, 512, 3072};
 constexpr std::array kSweptTokens{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072};
 
-enum class Kind : std::uint8_t { uniform, skewed, in_8_row_tiles };
+enum class Kind : std::uint8_t { uniform, skewed, in_8_row_tiles, of_a_rank };
+
+constexpr std::int64_t kExpertsOfAllRanks = 256;
 
 struct Shape {
   Exl3Codebook codebook;
@@ -47,7 +49,8 @@ struct Shape {
   }
 };
 
-// A token's experts are distinct, except that a skewed routing gives half of the slots to one.
+// A token's experts are distinct, except that a skewed routing gives half of the slots to one. A rank's
+// routes to the others' experts are -1.
 std::vector<std::int32_t> random_ids(const Shape& shape, std::int64_t launches) {
   std::mt19937 engine(shape.tokens);
   std::vector<std::int32_t> experts(shape.sizes.experts);
@@ -57,6 +60,7 @@ std::vector<std::int32_t> random_ids(const Shape& shape, std::int64_t launches) 
     const std::size_t slot = i % shape.sizes.top;
     std::swap(experts[slot], experts[slot + engine() % (experts.size() - slot)]);
     ids[i] = shape.kind == Kind::skewed && slot % 2 == 0 ? 0 : experts[slot];
+    if (shape.kind == Kind::of_a_rank && slot % (kExpertsOfAllRanks / shape.sizes.experts) != 0) ids[i] = -1;
   }
   return ids;
 }
@@ -67,7 +71,7 @@ std::int64_t bytes_read(const Shape& shape, const std::vector<std::int32_t>& ids
   for (auto first = ids.begin(); first != ids.end(); first += shape.tokens * shape.sizes.top) {
     std::int64_t bytes = 0;
     for (const std::int32_t expert : std::set(first, first + shape.tokens * shape.sizes.top))
-      bytes += kProjections * shape.layer_bytes(expert);
+      bytes += expert < 0 ? 0 : kProjections * shape.layer_bytes(expert);
     least = std::min(least, bytes);
   }
   return least;
@@ -162,7 +166,7 @@ Problem problem_of(const Shape& shape, Pools& pools) {
                   2.0 * shape.tokens * top * kProjections * hidden * intermediate};
   Problem problem = make_problem(pools, {static_cast<int>(launches)}, work, {{tokens.out}}, op_on);
   problem.rotation = layers;
-  problem.matches_twin = [=] { return matches_twin(op_on(0), table); };
+  if (shape.kind != Kind::of_a_rank) problem.matches_twin = [=] { return matches_twin(op_on(0), table); };
   if constexpr (kHasCuda) {
     if (shape.kind != Kind::in_8_row_tiles) return problem;
     const std::span workspace = pools.workspace(plan(op_on(0)).workspace_bytes);
@@ -180,8 +184,8 @@ Case case_of(const Shape& shape, bool benchmarked) {
   const bool mixed = shape.even_bits != shape.odd_bits;
   const char* family = shape.tokens <= 64 ? "exl3_moe_decode" : "exl3_moe_prefill";
   if (shape.even_bits != 3 && shape.even_bits != 4) family = "exl3_moe_widths";
-  const char* prefix =
-      std::array{"exl3_moe", "exl3_moe_skewed", "exl3_moe_8_rows"}.at(static_cast<int>(shape.kind));
+  const char* prefix = std::array{"exl3_moe", "exl3_moe_skewed", "exl3_moe_8_rows", "exl3_moe_of_a_rank"}.at(
+      static_cast<int>(shape.kind));
   return {
       .family = shape.kind == Kind::uniform ? family : prefix,
       .name = fmt::format("{}/{}_b{}_t{}_h{}_i{}_e{}_top{}", prefix, shape.codebook == mul1 ? "mul1" : "mcg",
@@ -214,11 +218,20 @@ std::vector<Case> cases() {
   for (const std::int64_t tokens : kSweptTokens)
     list.push_back(case_of({mul1, 3, 4, tokens, kQwen3Sizes}, false));
   list.push_back(case_of({mul1, 3, 4, 4096, kQwen3Sizes}, false));
-  for (const std::int64_t tokens : {1, 4, 16, 64, 256, 1024, 2048, 4096, 8192}) {
-    Case& added = list.emplace_back(case_of({mul1, 3, 3, tokens, kFlashNextSizes}, false));
-    added.family = kHybridShapes;
-    added.swept = true;
-  }
+  const auto sweep = [&](const char* family, const Sizes& sizes, std::initializer_list<std::int64_t> counts,
+                         Kind kind = Kind::uniform) {
+    for (const std::int64_t tokens : counts) {
+      Case& added = list.emplace_back(case_of({mul1, 3, 3, tokens, sizes, kind}, false));
+      added.family = family;
+      added.swept = true;
+    }
+  };
+  sweep(kHybridShapes, kFlashNextSizes, {1, 4, 16, 64, 256, 1024, 2048, 4096, 8192});
+  for (const Sizes& sizes : {Sizes{4096, 2048, 256, 6}, {4096, 2048, 256}, {6144, 2048, 256}})
+    sweep(kLargeShapes, sizes, {1, 2, 4, 16, 32, 128, 512, 1024, 4096});
+  for (const std::int64_t ranks : {4, 8})
+    sweep(kLargeShapes, {6144, 2048, kExpertsOfAllRanks / ranks}, {1, 4, 16, 32, 128, 512, 1024, 4096},
+          Kind::of_a_rank);
   return list;
 }
 

@@ -1,12 +1,35 @@
-// mxfp4_moe at the sizes of the benchmarked exl3_moe cases. No peer was timed on it, so it is only swept.
+// mxfp4_moe at the sizes of the benchmarked exl3_moe cases.
 #include <fmt/core.h>
+
+#include <numeric>
 
 #include "bench/cases.hpp"
 #include "bench/families/moe/routes.hpp"
+#include "bench/samples.hpp"
 #include "ops/moe/mxfp4/op.hpp"
 
 namespace samebits::bench {
 namespace {
+
+// The first token, through a layer of just its own experts.
+bool matches_twin(const Mxfp4Moe& op, const std::vector<std::int32_t>& routes) {
+  const std::vector<std::int64_t> experts(routes.begin(), routes.begin() + kSlots);
+  std::vector<std::int32_t> ids(kSlots);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::vector<Tensor> kept;
+  const auto own = [&](const TensorView& all) {
+    kept.push_back(gather_rows(all.reshape({all.shape[0], all.shape[1] * all.shape[2]}), experts));
+    return kept.back().view().reshape({kSlots, all.shape[1], all.shape[2]});
+  };
+  const Tensor expected(op.tokens.out.dtype, {1, op.tokens.out.shape[1]});
+  run(Mxfp4Moe{
+      .tokens = {gather_rows(op.tokens.x, {0}), TensorView::packed(ids.data(), DType::i32, {1, kSlots}),
+                 gather_rows(op.tokens.weights, {0}), expected},
+      .gate = {own(op.gate.codes), own(op.gate.scales)},
+      .up = {own(op.up.codes), own(op.up.scales)},
+      .down = {own(op.down.codes), own(op.down.scales)}});
+  return same_bytes(gather_rows(op.tokens.out, {0}), expected);
+}
 
 Problem make(Pools& pools, std::int64_t tokens, const moe::Sizes& sizes) {
   const std::int64_t experts = sizes.experts;
@@ -28,7 +51,9 @@ Problem make(Pools& pools, std::int64_t tokens, const moe::Sizes& sizes) {
                        .gate = projection(sizes.intermediate, sizes.hidden),
                        .up = projection(sizes.intermediate, sizes.hidden),
                        .down = projection(sizes.hidden, sizes.intermediate)};
-  return rerouted(pools, rotation, work, first, experts);
+  Problem problem = rerouted(pools, rotation, work, first, experts);
+  problem.matches_twin = [=] { return matches_twin(first, routes_of(1, experts, 1)); };
+  return problem;
 }
 
 std::vector<Case> cases() {
@@ -39,6 +64,7 @@ std::vector<Case> cases() {
       list.push_back({.family = "mxfp4_moe",
                       .name = fmt::format("mxfp4_moe/t{}_h{}_i{}_e{}_top{}", tokens, sizes.hidden,
                                           sizes.intermediate, sizes.experts, kSlots),
+                      .benchmarked = tokens <= 64 || tokens == 3072,
                       .make = [=](Pools& pools) { return make(pools, tokens, sizes); }});
     }
   }

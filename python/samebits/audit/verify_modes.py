@@ -9,7 +9,7 @@ from samebits.audit.verify_prompts import COUNT, SMALL_PAGE, Prompt
 from samebits.engine.llm import LLM
 
 _CHUNK = 5
-_SPARSE_LATENT = "deepseek_v32", "glm_moe_dsa", "glm5_next"
+_LATENT = "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm5_next"
 _DRAFT_TOKENS = 3
 
 
@@ -176,7 +176,7 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
     divided = Mode(
         "divided cache", llm, paged | snug | ngrams | everything | {"divide_cache": True}, _lending
     )
-    can_divide = llm.ranks > 1 and llm.info.architecture in _SPARSE_LATENT
+    can_divide = llm.ranks > 1 and llm.info.architecture in _LATENT
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
         Mode(f"{COUNT} streams", llm, plain, _streams(COUNT)),

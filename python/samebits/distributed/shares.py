@@ -1,8 +1,9 @@
-"""Which rank takes which columns, heads and experts. Each function lists every rank's share."""
+"""Which rank takes which columns, heads and experts, by the engine's rule. Each function lists every rank's share."""
 
 import itertools
 from dataclasses import dataclass
 
+from samebits import _native
 from samebits.errors import InvalidArgument
 
 BLOCK = 128
@@ -16,8 +17,7 @@ def _require_positive(**sizes: int) -> None:
 
 
 def _deal(items: range, hands: int) -> list[range]:
-    each, extra = divmod(len(items), hands)
-    edges = [hand * each + min(hand, extra) for hand in range(hands + 1)]
+    edges = _native.share_edges(len(items), hands)
     return [range(items.start + first, items.start + end) for first, end in itertools.pairwise(edges)]
 
 

@@ -261,7 +261,9 @@ struct OpTraits<ChannelDeltaNet> {
             {{{"heads", op.net.b.shape[1]}, {"requests", power_of_two(op.net.states.shape[0])}}}};
   }
   static std::string_view choose(const ChannelDeltaNet& op) {
-    return OpTraits<GatedDeltaNet>::choose(op.net);
+    constexpr std::int64_t kMostDirectRows = 16;  // Of a mean request.
+    if (op.net.z.shape[0] <= kMostDirectRows * op.net.states.shape[0]) return "direct_128";
+    return is_portable(op.net.z.device) ? "small_staged_1" : "staged_1";
   }
 };
 

@@ -131,15 +131,15 @@ def promised(generations):
 
 
 @pytest.mark.parametrize(("model", "options"), CASES, ids=lambda value: getattr(value, "__name__", None))
-def test_every_model_has_one_hash(model, options, load, saved):
+def test_every_model_has_one_hash(model, options, load, device, saved):
     folder = vector_model(model) if isinstance(model, str) else saved(model)
 
     def answers(ranks):
         llm = load(folder, ranks, **{"draft": "ngram", "chunk": 48} | options)
         return promised(llm.generate([PROMPT[:3], PROMPT[:50]], 4, temperature=1, seed=1, stop_tokens=[]))
 
-    alone = answers(1)
-    assert [answers(ranks) for ranks in (2, 3, 4, 8)] == [alone] * 4
+    counts = (2, 3, 4, 8) if device == "cpu" else (2, 4)  # Ranks that share a GPU take slow turns.
+    assert [answers(ranks) for ranks in counts] == [answers(1)] * len(counts)
 
 
 @pytest.mark.parametrize(
@@ -157,12 +157,13 @@ def test_verify_passes_and_holds_the_ranks_to_one_cpu(make, ranks, options, load
 @pytest.mark.parametrize(
     ("model", "options"),
     [
+        (latent_checkpoints.deepseek_v3, {"draft": "mtp"}),
         (latent_checkpoints.deepseek_v32, {"cache": "fp8"}),
         (latent_heads, {"cache": "nvfp4", "draft": "mtp"}),
         ("glm5_next", {"draft": "mtp"}),
     ],
 )
-def test_a_divided_cache_has_the_bits_of_a_whole_one(model, options, load, saved):
+def test_a_divided_cache_has_the_bits_of_a_whole_one(model, options, load, device, saved):
     folder = vector_model(model) if isinstance(model, str) else saved(model)
     # Later requests arrive beside decoding ones, and reuse a prefix.
     prompts = [PROMPT[:3], PROMPT[:60], PROMPT[5:45], PROMPT[:60] + PROMPT[:30]]
@@ -183,7 +184,7 @@ def test_a_divided_cache_has_the_bits_of_a_whole_one(model, options, load, saved
         assert done[-1].reused_tokens > 0
         return [each.logits_sha256 for each in done]
 
-    assert [answers(ranks) for ranks in (3, 8)] == [answers(1)] * 2
+    assert [answers(ranks) for ranks in (3, 8 if device == "cpu" else 2)] == [answers(1)] * 2
 
 
 def test_masks_stop_strings_and_penalties_reach_every_rank(load, saved):

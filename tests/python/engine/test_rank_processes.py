@@ -1,5 +1,6 @@
 """Ranks start, agree, fail and end cleanly."""
 
+import ctypes
 import gc
 import json
 import os
@@ -56,18 +57,39 @@ def expected():
     return answer(samebits.LLM(MODEL, device="cpu"))
 
 
+def stop_main_thread(pid):
+    """Its other threads go on, and with them its pulse."""
+    seize, interrupt = 0x4206, 0x4207
+    libc = ctypes.CDLL(None)
+    if libc.ptrace(seize, pid, None, None) != 0 or libc.ptrace(interrupt, pid, None, None) != 0:
+        pytest.skip("ptrace is not allowed here")
+    os.waitpid(pid, 0)
+
+
 @pytest.mark.parametrize(
-    ("sent", "cause"),
-    [(signal.SIGKILL, "rank 3 has died"), (signal.SIGSTOP, "rank 3 has not answered for 20 s")],
+    ("lose", "cause"),
+    [
+        (lambda pid: os.kill(pid, signal.SIGKILL), "rank 3 has died"),
+        (lambda pid: os.kill(pid, signal.SIGSTOP), "rank 3 has not answered for 20 s"),
+        (stop_main_thread, "rank 3 hangs in a step"),
+    ],
+    ids=["killed", "stopped", "hung"],
 )
-def test_a_lost_rank_is_named_and_finished_answers_are_kept(sent, cause, expected):
-    llm = samebits.LLM(MODEL, device="cpu", ranks=5)
+def test_a_lost_rank_is_named_and_finished_answers_are_kept(lose, cause, expected, device, monkeypatch):
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    monkeypatch.setenv("NCCL_MAX_CTAS", "2")
+    llm = samebits.LLM(MODEL, device=device, ranks=5)
     pids = followers(5)
     requests = [samebits.Request([1, 2, 3], max_tokens=count) for count in (5, 400)]
-    began = time.monotonic()
+    began = []
+
+    def on_result(*_):
+        began.append(time.monotonic())
+        lose(pids[3])
+
     with pytest.raises(samebits.DeviceError, match=cause) as failure:
-        llm.generate(requests, stop_tokens=[], on_result=lambda *_: os.kill(pids[3], sent))
-    assert time.monotonic() - began < 30
+        llm.generate(requests, stop_tokens=[], on_result=on_result)
+    assert time.monotonic() - began[0] < 30
     assert [each and each.logits_sha256 for each in failure.value.results] == [expected, None]
     with pytest.raises(samebits.DeviceError, match=cause):
         answer(llm)

@@ -7,6 +7,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from contextlib import ExitStack
 from functools import partial
 
@@ -54,13 +56,18 @@ def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
         process.wait()
 
 
-def _reap(watched: socket.socket, processes: list[subprocess.Popen[bytes]]) -> None:
+def _reap(
+    watched: socket.socket, processes: list[subprocess.Popen[bytes]], ranks: "weakref.ref[_native.Ranks]"
+) -> None:
     kill = partial(_kill, processes)
     atexit.register(kill)
     with watched:
         poll = select.poll()
         poll.register(watched, select.POLLHUP)
         poll.poll()
+    # Rank 0 may still be finding out which of them hangs.
+    while not getattr(ranks(), "has_failed", True):
+        time.sleep(0.1)
     kill()
     atexit.unregister(kill)
 
@@ -74,6 +81,7 @@ def start(size: int, gpu: int) -> _native.Ranks:
         links = [_start_rank(rank, size, gpus[rank], processes) for rank in range(1, size)]
         watched = undo.enter_context(links[0][0].dup())
         ranks = take_place(0, size, links, gpu, on_one_machine=True)
-        threading.Thread(target=_reap, args=(watched, processes), name="samebits-ranks", daemon=True).start()
+        reaped = watched, processes, weakref.ref(ranks)
+        threading.Thread(target=_reap, args=reaped, name="samebits-ranks", daemon=True).start()
         undo.pop_all()
     return ranks

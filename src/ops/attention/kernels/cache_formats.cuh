@@ -6,6 +6,8 @@
 #include "ops/attention/cache_formats.hpp"
 #include "ops/rowwise/kernels/vec8.cuh"
 #include "ops/rowwise/kernels/widen_codes.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::attention {
 
@@ -41,6 +43,14 @@ __device__ __forceinline__ void store_fp8_head(std::byte* head, int column, cons
   if (column == 0) *reinterpret_cast<Fp8HeadTail*>(head + lanes * kVecSize) = {scale, 0};
 }
 
+// A hole reads these, which are zeros in any format. So no load needs a branch.
+static __device__ uint4 hole_bytes[576 / kVecSize];
+
+__device__ __forceinline__ const std::byte* hole() { return reinterpret_cast<const std::byte*>(hole_bytes); }
+__device__ __forceinline__ const std::byte* or_hole(const std::byte* key) {
+  return key != nullptr ? key : hole();
+}
+
 // A warp's run of `Keys` heads on its way from an FP8 cache to a tile. The steps are apart so that loads
 // overlap.
 template <class Shape, int Keys>
@@ -52,9 +62,10 @@ class Fp8Run {
   __device__ __forceinline__ explicit Fp8Run(const HeadOf& head_of) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const std::byte* head = head_of(key(turn));
-      if (head == nullptr) continue;
-      codes_[turn] = __ldcg(reinterpret_cast<const uint2*>(head) + chunk());
+      const std::byte* head = ptx::computed_once_global(or_hole(head_of(key(turn))));
+      const uint2* codes = ptx::computed_once_global(reinterpret_cast<const uint2*>(head) + lane());
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) codes_[turn][i] = __ldcg(codes + i * kLanes);
       scales_[turn] = __ldcg(reinterpret_cast<const float*>(head + Shape::kHeadSize));
     }
   }
@@ -62,21 +73,89 @@ class Fp8Run {
   template <class Tile>
   __device__ __forceinline__ void store(Tile& tile, int first_key) const {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn)
-      *tile.at(first_key, key(turn), chunk()) = widen_fp8<typename Shape::Half>(codes_[turn], scales_[turn]);
+    for (int turn = 0; turn < kTurns; ++turn) {
+      uint4* target = tile.at(first_key, key(turn % 2), lane()) + turn / 2 * 8 * Shape::kHeadChunks;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i)
+        target[i * kLanes] = widen_fp8<typename Shape::Half>(codes_[turn][i], scales_[turn]);
+    }
   }
 
  private:
-  static constexpr int kKeysInTurn = kWarpLanes / Shape::kHeadChunks;
-  static constexpr int kTurns = Keys / kKeysInTurn;
+  static constexpr int kLanes = 8;  // To a key.
+  static constexpr int kTurns = Keys * kLanes / kWarpLanes;
+  static constexpr int kChunks = Shape::kHeadChunks / kLanes;
 
-  static __device__ int chunk() { return static_cast<int>(threadIdx.x) % Shape::kHeadChunks; }
+  static __device__ int lane() { return static_cast<int>(threadIdx.x % kLanes); }
   static __device__ int key(int turn) {
-    return turn * kKeysInTurn + static_cast<int>(threadIdx.x) % kWarpLanes / Shape::kHeadChunks;
+    return turn * (kWarpLanes / kLanes) + static_cast<int>(threadIdx.x % kWarpLanes / kLanes);
   }
 
-  uint2 codes_[kTurns] = {};
-  float scales_[kTurns] = {};
+  uint2 codes_[kTurns][kChunks];
+  float scales_[kTurns];
+};
+
+// The same for heads that are evenly spaced. They wait in the tile's own rows, where they are then widened,
+// so they take no registers on their way. A head starts at a multiple of 8 bytes, and is copied from one
+// of 16.
+template <class Shape, int Keys>
+class Fp8Rows {
+ public:
+  // For a whole warp. The heads from `keys` on become zeros.
+  __device__ __forceinline__ void copy(const std::byte* first, std::int64_t pitch, int keys,
+                                       ptx::Eviction eviction) {
+    const auto start = reinterpret_cast<std::uintptr_t>(first);
+    if (lane() == 0) start_ = static_cast<unsigned>(start);
+    const auto chunk_of = [&](int key, int chunk) {
+      return reinterpret_cast<const std::byte*>(((start + key * pitch) & ~std::uintptr_t{15}) +
+                                                chunk * sizeof(uint4));
+    };
+    // An even number of keys at once keeps the alignment. Each head's last chunk follows by itself.
+    constexpr int kLanes = kChunks - 1;
+    constexpr int kKeysAtOnce = kWarpLanes / kLanes;
+    const int key = lane() / kLanes;
+    const std::byte* source = chunk_of(key, lane() % kLanes);
+#pragma unroll
+    for (int done = 0; done < Keys; done += kKeysAtOnce, source += kKeysAtOnce * pitch) {
+      ptx::copy_16_async(chunks_ + (lane() + key) + done * kChunks, source, key + done < keys ? 16 : 0,
+                         eviction);
+    }
+    if (lane() < Keys)
+      ptx::copy_16_async(chunks_ + lane() * kChunks + kLanes, chunk_of(lane(), kLanes),
+                         lane() < keys ? 16 : 0, eviction);
+  }
+
+  // For a whole warp, once every lane's copies have landed.
+  template <class Tile>
+  __device__ __forceinline__ void widen(std::int64_t pitch, Tile& tile, int first_key) const {
+    constexpr int kKeysAtOnce = kWarpLanes / Shape::kHeadChunks;
+    constexpr int kTurns = Keys / kKeysAtOnce;
+    const int chunk = lane() % Shape::kHeadChunks;
+    uint2 codes[kTurns];
+    float scales[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int key = turn * kKeysAtOnce + lane() / Shape::kHeadChunks;
+      const auto* head = reinterpret_cast<const std::byte*>(chunks_ + key * kChunks) +
+                         ((start_ + key % 2 * static_cast<unsigned>(pitch)) & 8);
+      codes[turn] = reinterpret_cast<const uint2*>(head)[chunk];
+      scales[turn] = *reinterpret_cast<const float*>(head + Shape::kHeadSize);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      *tile.at(first_key, turn * kKeysAtOnce + lane() / Shape::kHeadChunks, chunk) =
+          widen_fp8<typename Shape::Half>(codes[turn], scales[turn]);
+    }
+  }
+
+ private:
+  static constexpr int kChunks = Shape::kHeadSize / sizeof(uint4) + 1;
+
+  static __device__ int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+
+  uint4 chunks_[Keys * kChunks];
+  unsigned start_;
 };
 
 }  // namespace samebits::attention

@@ -2,8 +2,8 @@
 //
 //   warps 4-7 each look up 16 keys of a tile, and copy or widen them --> stages --> warps 0-3 share the heads
 //
-// Shared memory and barriers are those of block.cuh. An op brings the Source of its TileProducer, which is
-// made from the RowWork.
+// Shared memory and barriers are those of block.cuh. An op brings Sources, whose with_source()
+// names the Source of its TileProducer. That is made from the RowWork.
 #pragma once
 
 #include "core/launch.cuh"
@@ -50,7 +50,7 @@ struct Stage<RowShape<Half, KeySize, 512>> {
   [[nodiscard]] __device__ auto& room_for_weights() { return weights; }
 };
 
-template <class Shape, class Source, class Call>
+template <class Shape, class Sources, class Call>
 class RowBlock {
  public:
   __device__ RowBlock(const Call& call, const RowSchedule& schedule, BlockMemory<Shape>& memory)
@@ -100,10 +100,11 @@ class RowBlock {
     const int start = work_.start();
     const int end = work_.end();
     if (start >= end) return;
-    TileProducer<Shape, Source> producer(memory_, schedule_.stages, Source(work_), start, end,
-                                         ptx::Eviction::normal);
     work_.template copy_queries<Shape::kHeadChunks>(memory_.q, Shape::kQueries);
-    producer.fill_all();
+    Sources::template with_source<Shape>(call_, [&]<class Source>(std::type_identity<Source>) {
+      TileProducer<Shape, Source>(memory_, schedule_.stages, Source(work_), start, end, ptx::Eviction::normal)
+          .fill_all();
+    });
   }
 
   const Call& call_;
@@ -113,7 +114,7 @@ class RowBlock {
   RowWork<Call> work_;
 };
 
-template <class Shape, class Source, class Call>
+template <class Shape, class Sources, class Call>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
     attend_rows(const __grid_constant__ Call call, const __grid_constant__ RowSchedule schedule) {
   extern __shared__ __align__(128) std::byte attention_memory[];
@@ -122,10 +123,10 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
   init_ring(memory);
   __syncthreads();
   ptx::wait_for_prior_kernels();
-  RowBlock<Shape, Source, Call>(call, schedule, memory).run();
+  RowBlock<Shape, Sources, Call>(call, schedule, memory).run();
 }
 
-template <int KeySize, int ValueSize, template <class> class Source, class Call>
+template <int KeySize, int ValueSize, class Sources, class Call>
 void launch_rows(const Call& call, int numerics, const Launch& launch) {
   RowSchedule schedule(call.queries, kWarpQueries, numerics);
   if (launch.variant == kSplit)
@@ -134,7 +135,7 @@ void launch_rows(const Call& call, int numerics, const Launch& launch) {
     using Shape = RowShape<Half, KeySize, ValueSize>;
     const Ring ring = ring_on<Shape, BlockMemory<Shape>>(current_gpu());
     schedule.stages = ring.stages;
-    launch_kernel<attend_rows<Shape, Source<Shape>, Call>>(
+    launch_kernel<attend_rows<Shape, Sources, Call>>(
         {dim3(schedule.lists, schedule.pieces.value), dim3(Shape::kBlockThreads), ring.shared_bytes},
         launch.stream, call, schedule);
   };

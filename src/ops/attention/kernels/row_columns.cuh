@@ -5,8 +5,8 @@
 //   score_keys   a block takes 64 heads by some runs of 32 keys. It leaves the scores, and where each key
 //   lies sum_columns  a block takes a few heads by a few columns through one segment
 //
-// An op brings Groups, which is made from the call and the list. It can find(kv_head, place) a key, or null
-// for a hole, and load(key, place, group) and widen(group, place) 16 of its values. load_tail(key, chunk)
+// An op brings Groups, which is made from the call and the list. It can find(kv_head, place) a key or
+// the hole(), and load(key, place, group) and widen(group, place) 16 of its values. load_tail(key, chunk)
 // gives those past the first 512. All threads load, and the next run's loads are in flight during the
 // products.
 #pragma once
@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "ops/attention/kernels/fragments.cuh"
 #include "ops/attention/kernels/panels.cuh"
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if constexpr (KeySize > kWgmmaValues)
       *memory.k.at(0, key, kWgmmaValues / kVecSize + warpgroup * kLanes + lane) = tail;
-    if (warpgroup == 0 && lane == 0) memory.is_listed[key] = own != nullptr;
+    if (warpgroup == 0 && lane == 0) memory.is_listed[key] = own != hole();
     ptx::wait_for_all_copies();
     ptx::publish_to_async_readers();
     __syncthreads();
@@ -182,20 +183,24 @@ class ColumnBlock {
         to_logit_(logit_scale(call.queries.scale)),
         end_(round_up(work_.end(), kTileKeys)) {}
 
-  __device__ __forceinline__ void run(const RowPartials& partials) {
+  __device__ __forceinline__ void run(const RowPartials& partials, bool rehearses) {
     const int first = work_.start();
-    const bool is_idle = work_.first_segment == work_.end_segment;
-    ptx::wait_for_prior_kernels();
-    if (is_idle) return;
-    find_keys(first);
-    load(first);
+    if (work_.first_segment == work_.end_segment) return ptx::wait_for_prior_kernels();
+    for (float& score : scores_) score = -INFINITY;
+      // The run before the first only loads. One before that adds nothing, but fetches the instructions.
 #pragma unroll 1
-    for (int start = first; start < end_; start += kKeys) {
-      find_keys(start + kKeys);
-      store_tops_and_values(start);
-      __syncthreads();
-      weigh();
-      load(start + kKeys);
+    for (int start = first - (rehearses ? 2 : 1) * kKeys; start < end_; start += kKeys) {
+      const bool loads = start + kKeys >= first && start + kKeys < end_;
+      const bool computes = start != first - kKeys;
+      if (!computes) ptx::wait_for_prior_kernels();
+      if (loads) find_keys(start + kKeys);
+      if (computes) {
+        store_tops_and_values(start);
+        __syncthreads();
+        weigh();
+      }
+      if (loads) load(start + kKeys);
+      if (!computes) continue;
       __syncthreads();
       if (adds()) add(start);
       __syncthreads();
@@ -222,19 +227,18 @@ class ColumnBlock {
   }
   [[nodiscard]] static __device__ int group() { return static_cast<int>(threadIdx.x % kKeyGroups); }
 
+  // What lies past the end repeats the last tile, and is not added.
   __device__ __forceinline__ void find_keys(int start) {
 #pragma unroll
-    for (int i = 0; i < kThreadGroups; ++i)
-      keys_[i] = start + key(i) < end_ ? scored_.keys_of(work_)[start + key(i)] : nullptr;
+    for (int i = 0; i < kThreadGroups; ++i) keys_[i] = scored_.keys_of(work_)[min(start + key(i), end_ - 1)];
   }
 
   __device__ __forceinline__ void load(int start) {
-    const int tile = start + slice_ * kTileKeys;
+    const int tile = min(start + slice_ * kTileKeys, end_ - kTileKeys);
     const float4* pieces = scored_.scores_of(work_, bundle_) + tile / kPieceKeys * kWarpSize;
 #pragma unroll
     for (int i = 0; i < kTileKeys / kPieceKeys; ++i) {
-      const float4 four =
-          tile < end_ ? pieces[i * kWarpSize] : float4{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+      const float4 four = pieces[i * kWarpSize];
       scores_[4 * i] = four.x;
       scores_[4 * i + 1] = four.y;
       scores_[4 * i + 2] = four.z;
@@ -242,7 +246,7 @@ class ColumnBlock {
     }
 #pragma unroll
     for (int i = 0; i < kThreadGroups; ++i) {
-      met_keys_ |= keys_[i] != nullptr;
+      met_keys_ |= keys_[i] != hole();
       stored_[i] = groups_.load(keys_[i], start, static_cast<int>(blockIdx.x) * kKeyGroups + group());
     }
   }
@@ -266,7 +270,7 @@ class ColumnBlock {
 
   __device__ __forceinline__ void weigh() {
     float own[2] = {};
-#pragma unroll
+#pragma unroll 2
     for (int tile = 0; tile < kTiles; ++tile) {
       pass_tile(tile, level_);
       if (tile == slice_) own[0] = level_[0], own[1] = level_[1];
@@ -284,9 +288,8 @@ class ColumnBlock {
 
   __device__ __forceinline__ void add(int start) {
     const std::uint32_t ones = narrow_pair<Half>(1.0F, 1.0F);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      if (start + tile * kTileKeys >= end_) break;
+#pragma unroll 1
+    for (int tile = 0; tile < min(kTiles, (end_ - start) / kTileKeys); ++tile) {
       float level[2] = {sums_.level[0], sums_.level[1]};
       pass_tile(tile, level);
       sums_.raise_to(level);
@@ -331,12 +334,12 @@ class ColumnBlock {
 template <class Half, int Heads, class Groups, class Call>
 __global__ void __launch_bounds__(kThreads, Heads < kWgmmaHeads ? 2 : 1)
     sum_columns(const __grid_constant__ Call call, const __grid_constant__ RowSchedule schedule,
-                const __grid_constant__ Scored scored) {
+                const __grid_constant__ Scored scored, bool rehearses) {
   using Block = ColumnBlock<Half, Heads, Groups, Call>;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   ptx::allow_next_kernel();
   Block(call, schedule, scored, *reinterpret_cast<typename Block::Memory*>(shared_memory))
-      .run(schedule.partials);
+      .run(schedule.partials, rehearses);
 }
 
 template <class Call>
@@ -348,7 +351,7 @@ std::size_t workspace_bytes(const Call& call) {
 }
 
 template <int KeySize, class Groups, class Call>
-void launch(const Call& call, const Launch& launch) {
+void launch_columns(const Call& call, const Launch& launch) {
   WorkspaceCursor workspace(launch.workspace.data());
   const RowPartials partials(call.queries, call.most_segments(), workspace);
   const Scored scored(call, workspace);
@@ -357,10 +360,10 @@ void launch(const Call& call, const Launch& launch) {
     RowSchedule schedule(call.queries, Heads, kOrderSince);
     schedule.partials = partials;
     schedule.pieces = Divisor::of(partials.segments);
+    const dim3 blocks(kWgmmaValues / Block::kColumns, partials.segments, schedule.lists);
     launch_kernel<sum_columns<Half, Heads, Groups, Call>>(
-        {dim3(kWgmmaValues / Block::kColumns, partials.segments, schedule.lists), dim3(kThreads),
-         sizeof(typename Block::Memory)},
-        launch.stream, call, schedule, scored);
+        {blocks, dim3(kThreads), sizeof(typename Block::Memory)}, launch.stream, call, schedule, scored,
+        std::cmp_less_equal(blocks.x * blocks.y * blocks.z, usable_sms(launch)));
   };
   const auto with_half = [&]<class Half>(Half) {
     const RowSchedule whole(call.queries, kWgmmaHeads, kOrderSince);
@@ -369,8 +372,7 @@ void launch(const Call& call, const Launch& launch) {
         {dim3(whole.lists, pieces), dim3(kThreads), sizeof(ScoringMemory<KeySize>)}, launch.stream, call,
         whole, scored);
     if (launch.variant == kColumns16) return sum.template operator()<Half, 16>();
-    if (launch.variant == kColumns32) return sum.template operator()<Half, 32>();
-    sum.template operator()<Half, 64>();
+    sum.template operator()<Half, 32>();
   };
   call.queries.dtype == DType::bf16 ? with_half(Bf16{}) : with_half(F16{});
   launch_merge(call, partials, launch.stream);

@@ -11,6 +11,7 @@
 #include "ops/attention/row_attention.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/registers.cuh"
 #include "ptx/store_pairs.cuh"
 
 namespace samebits::attention {
@@ -21,7 +22,6 @@ inline constexpr std::string_view kWalkWgmma = "walk_wgmma";
 inline constexpr std::string_view kSplitWgmma = "split_wgmma";
 inline constexpr std::string_view kColumns16 = "columns_16";
 inline constexpr std::string_view kColumns32 = "columns_32";
-inline constexpr std::string_view kColumns64 = "columns_64";
 
 inline constexpr int kWgmmaHeads = 64;
 inline constexpr int kWgmmaValues = 512;
@@ -108,12 +108,13 @@ struct RowWork {
 #pragma unroll 1
     for (int query = thread / kLanesInHead; query < queries; query += kLoadingThreads / kLanesInHead) {
       const std::byte* head = call.queries.q.at(row, min(first_head + query, end_head() - 1));
+      const uint4* source =
+          ptx::computed_once_global(reinterpret_cast<const uint4*>(head) + thread % kLanesInHead);
+      uint4* target = tile.at(0, query, thread % kLanesInHead);
 #pragma unroll
       for (int first = 0; first < Chunks; first += kLanesInHead) {
-        const int chunk = first + thread % kLanesInHead;
-        const bool exists = chunk * kChunkBytes < call.queries.key_size * 2;
-        ptx::copy_16_async(tile.at(0, query, chunk), exists ? head + chunk * kChunkBytes : head,
-                           exists ? kChunkBytes : 0);
+        ptx::copy_16_async(target + (tile.at(0, 0, first) - tile.at(0, 0, 0)), source + first,
+                           first * kChunkBytes < call.queries.key_size * 2 ? kChunkBytes : 0);
       }
     }
   }
@@ -174,6 +175,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const std::int64_t index = std::int64_t{query} * partials.segments;
   const auto* columns =
       reinterpret_cast<const float4*>(partials.values + index * queries.value_size) + threadIdx.x;
+  const float2* pairs = partials.levels_and_weights + index;
   if (query >= queries.rows * queries.heads) return;
   ptx::wait_for_prior_kernels();
 
@@ -183,25 +185,30 @@ __global__ void __launch_bounds__(kMergeThreads)
   int first = 0;
 #pragma unroll 1
   do {
-    float2 parts[Batch] = {};
-    float4 values[Batch] = {};
+    float2 parts[Batch];
+    float4 values[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      if (first + i >= partials.segments) break;
-      parts[i] = __ldcg(partials.levels_and_weights + index + first + i);
-      values[i] = __ldcg(columns + (first + i) * blockDim.x);
+      const unsigned segment = min(first + i, partials.segments - 1);
+      parts[i] = __ldcg(pairs + segment);
+      values[i] = __ldcg(columns + segment * blockDim.x);
     }
     const int left = list.segments() - first;
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      if (i >= left) break;
       const float level = fmaxf(totals.level, parts[i].x);
       const float factor = level_factor(totals.level, level);
       const float part_factor = level_factor(parts[i].x, level);
-      const auto merged = [&](float total, float part) { return merge(total, factor, part, part_factor); };
-      totals = {totals.has_keys || parts[i].x != -INFINITY, level, merged(totals.weight, parts[i].y)};
-      sums = {merged(sums.x, values[i].x), merged(sums.y, values[i].y), merged(sums.z, values[i].z),
-              merged(sums.w, values[i].w)};
+      const auto merge_into = [&](float& total, float part) {
+        total = i < left ? merge(total, factor, part, part_factor) : total;
+      };
+      totals.has_keys |= i < left && parts[i].x != -INFINITY;
+      totals.level = i < left ? level : totals.level;
+      merge_into(totals.weight, parts[i].y);
+      merge_into(sums.x, values[i].x);
+      merge_into(sums.y, values[i].y);
+      merge_into(sums.z, values[i].z);
+      merge_into(sums.w, values[i].w);
     }
     first += Batch;
   } while (first < list.segments());
@@ -230,7 +237,7 @@ void launch_merge(const Call& call, const RowPartials& partials, Stream stream) 
   if (partials.segments <= kFew) {
     launch_kernel<merge_rows<kFew, Call>>(grid, stream, call, partials, Divisor::of(queries.heads));
   } else {
-    launch_kernel<merge_rows<4 * kFew, Call>>(grid, stream, call, partials, Divisor::of(queries.heads));
+    launch_kernel<merge_rows<3 * kFew, Call>>(grid, stream, call, partials, Divisor::of(queries.heads));
   }
 }
 
@@ -262,18 +269,22 @@ std::size_t totals_workspace_bytes(const Op& op) {
   return blocks * kWgmmaHeads * call.queries.value_size * sizeof(float);
 }
 
-// Narrow blocks finish a tile sooner, but read it once for each 16 heads. So wide ones take over where narrow
-// ones would not all run at once. It splits only where that gives each list a second block, which also bounds
-// the workspace.
+// Taking columns apart reads keys more than once, which pays while few are listed. Narrow blocks finish a
+// tile sooner than wide ones, but read it once for each 16 heads, so wide ones take over where narrow ones
+// would not all run at once. It splits only where that gives each list a second block, which also bounds the
+// workspace.
 template <class Call>
 std::string_view choose_rows(const Call& call, Device gpu) {
+  constexpr std::int64_t kMostPlacesByColumns = 1 << 14;
   const RowQueries& queries = call.queries;
   const int sms = gpu_info(gpu.index).sm_count;
   const std::int64_t narrow_blocks =
       std::int64_t{RowSchedule(queries, kWarpQueries, kOrderSince).lists} * call.most_segments();
-  if (!is_portable(gpu) && queries.value_size == kWgmmaValues && narrow_blocks <= sms / 2 &&
+  const std::int64_t places =
+      std::int64_t{RowSchedule(queries, kWgmmaHeads, kOrderSince).lists} * call.most_places();
+  if (!is_portable(gpu) && queries.value_size == kWgmmaValues && places <= kMostPlacesByColumns &&
       call.most_places() > 256)
-    return narrow_blocks <= 16 ? kColumns16 : narrow_blocks <= 64 ? kColumns32 : kColumns64;
+    return narrow_blocks <= 16 ? kColumns16 : kColumns32;
   const bool is_wide = !is_portable(gpu) && queries.value_size == kWgmmaValues &&
                        queries.group > kWgmmaHeads / 2 && narrow_blocks > sms;
   const int lists = RowSchedule(queries, is_wide ? kWgmmaHeads : kWarpQueries, kOrderSince).lists;

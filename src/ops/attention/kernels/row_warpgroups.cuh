@@ -286,20 +286,21 @@ class Multiplier {
     }
     constexpr int kFours = Values::kSize / 4;
     float4* kept = p_.totals + (blockIdx.x * kFours * kMathThreads + ptx::computed_once(threadIdx.x));
+    // A first segment has nothing to wait for. Another keeps as many loads in flight as there are registers.
+    constexpr int kAtOnce = 8;
+    float4 earlier[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) earlier[i] = is_first ? float4{} : __ldcg(kept + i * kMathThreads);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      const float4 total = is_first ? float4{} : __ldcg(kept + i * kMathThreads);
+      float4& total = earlier[i % kAtOnce];
       float* own = values_.values + 4 * i;
       own[0] = merge(total.x, factor[0], own[0], part_factor[0]);
       own[1] = merge(total.y, factor[0], own[1], part_factor[0]);
       own[2] = merge(total.z, factor[1], own[2], part_factor[1]);
       own[3] = merge(total.w, factor[1], own[3], part_factor[1]);
-    }
-    if (is_last) return;
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const float* own = values_.values + 4 * i;
-      __stcg(kept + i * kMathThreads, {own[0], own[1], own[2], own[3]});
+      if (!is_first && i + kAtOnce < kFours) total = __ldcg(kept + (i + kAtOnce) * kMathThreads);
+      if (!is_last) __stcg(kept + i * kMathThreads, {own[0], own[1], own[2], own[3]});
     }
   }
 
@@ -313,7 +314,7 @@ class Multiplier {
   Values values_ = {};
 };
 
-template <class Shape, class Source, class Call>
+template <class Shape, class Sources, class Call>
 __global__ void __launch_bounds__(kThreads, 1) attend_rows(const __grid_constant__ Params<Call> p) {
   using Half = typename Shape::Half;
   extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -346,11 +347,12 @@ __global__ void __launch_bounds__(kThreads, 1) attend_rows(const __grid_constant
     multiply.template operator()<false>();
   } else {
     ptx::shrink_registers<kLoadingRegisters>();
-    load<Shape, Source>(p, memory);
+    Sources::template with_source<Shape>(
+        p.call, [&]<class Source>(std::type_identity<Source>) { load<Shape, Source>(p, memory); });
   }
 }
 
-template <int KeySize, template <class> class Source, class Call>
+template <int KeySize, class Sources, class Call>
 void launch(const Call& call, const Launch& launch) {
   static_assert(sizeof(Memory<KeySize>) <= kMaxSharedBytes, "the stages must fit in shared memory");
   Params<Call> p{
@@ -360,7 +362,7 @@ void launch(const Call& call, const Launch& launch) {
                   dim3(kThreads), sizeof(Memory<KeySize>)};
   const auto with_half = [&]<class Half>(Half) {
     using Shape = WgmmaRowShape<Half, KeySize>;
-    launch_kernel<attend_rows<Shape, Source<Shape>, Call>>(grid, launch.stream, p);
+    launch_kernel<attend_rows<Shape, Sources, Call>>(grid, launch.stream, p);
   };
   call.queries.dtype == DType::bf16 ? with_half(Bf16{}) : with_half(F16{});
   if (p.schedule.splits()) launch_merge(call, p.schedule.partials, launch.stream);

@@ -25,7 +25,7 @@ constexpr ptx::Eviction eviction_of_keys(bool split) {
 // The filling side, for the tiles from `start` to `end`. A Source finds kTiles tiles at a time, with
 // look_up(tile_start), as that load queues behind the copies. Then fetch(tile_start, which, stage, eviction,
 // between) copies the keys of one, calls between(), and copies its values. Only a warp's first lane may store
-// otherwise, unless widens().
+// otherwise, unless widens(). With kWidensLater, what it fetched is ready only after widen(stage, between).
 template <class Shape, class Source>
 class TileProducer {
  public:
@@ -41,12 +41,33 @@ class TileProducer {
     StageBarriers& barriers = memory_.barriers[at_.index];
     // Where the same threads multiply, the barrier of pop() has freed the stage.
     if constexpr (Shape::kHasLoaders) barriers.empty.wait(at_.lap ^ 1);
-    source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_, [&] { publish(barriers.keys); });
-    publish(barriers.values);
+    if constexpr (kWidensLater) {
+      source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_, [] {});
+      ptx::commit_copies();
+      ++waiting_;
+    } else {
+      source_.fetch(tile_, which_, memory_.stages[at_.index], eviction_, [&] { publish(barriers.keys); });
+      publish(barriers.values);
+    }
     at_.advance(stages_);
     tile_ += kTileKeys;
     which_ = (which_ + 1) % Source::kTiles;
     if (which_ == 0) source_.look_up(tile_);
+  }
+
+  // Of the tiles that wait for it, the first.
+  __device__ __forceinline__ void widen_next() {
+    if constexpr (kWidensLater) {
+      --waiting_;
+      if (waiting_ == 0) ptx::wait_for_copy_groups<0>();
+      if (waiting_ == 1) ptx::wait_for_copy_groups<1>();
+      ptx::wait_for_copy_groups<2>();
+      __syncwarp();
+      StageBarriers& barriers = memory_.barriers[widening_.index];
+      source_.widen(memory_.stages[widening_.index], [&] { publish(barriers.keys); });
+      publish(barriers.values);
+      widening_.advance(stages_);
+    }
   }
 
   // Starts so many tiles beside the kernel before. One that it may still write, past `settled`, or that has
@@ -61,14 +82,22 @@ class TileProducer {
   __device__ __forceinline__ void prefetch(int i) { source_.prefetch(tile_ + i * kTileKeys, which_ + i); }
 
   __device__ __forceinline__ void fill_all() {
-    while (tile_ < end_) fill_next();
+    if constexpr (kWidensLater) {
+      // One stage is left to the threads that multiply.
+      while (tile_ < end_ || waiting_ > 0)
+        tile_ < end_&& waiting_ < max(stages_ - 1, 1) ? fill_next() : widen_next();
+    } else {
+      while (tile_ < end_) fill_next();
+    }
     ptx::wait_for_all_copies();
   }
 
  private:
+  static constexpr bool kWidensLater = requires { requires Source::kWidensLater; };
+
   __device__ __forceinline__ void publish(ptx::Barrier& landed) const {
     if (source_.widens()) {
-      ptx::wait_for_all_copies();
+      if (!kWidensLater) ptx::wait_for_all_copies();
       landed.arrive();
     } else {
       landed.arrive_after_copies();
@@ -84,6 +113,8 @@ class TileProducer {
   int tile_;
   int end_;
   unsigned which_ = 0;
+  int waiting_ = 0;
+  ptx::Stage widening_;
 };
 
 // The emptying side. All multiplying threads call each member together.

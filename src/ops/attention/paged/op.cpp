@@ -46,7 +46,7 @@ struct OpTraits<PagedAttention> {
             op.q.shape[0],
             {{{"heads", op.q.shape[1]},
               {"kv_heads", op.k_cache.shape[2]},
-              {"head_size", op.q.shape[2]},
+              {"head_size", op.k_cache.shape[3]},  // An FP8 cache needs more blocks, so it has its own.
               {"context", power_of_two(op.max_kv_length)},
               {"requests", power_of_two(op.kv_last_page_len.shape[0])}}}};
   }

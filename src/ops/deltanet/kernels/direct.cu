@@ -41,6 +41,22 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
   }
 }
 
+// For the whole block, in which a thread takes one channel of two tokens.
+__device__ __forceinline__ void put_decays(const NetCall& call, const Request& request, int start, int head,
+                                           float (&decays)[kQuad][kSize]) {
+  const int channel = head * kSize + static_cast<int>(threadIdx.x % kSize);
+  const auto first = static_cast<int>(threadIdx.x / kSize) * 2;
+  const auto a = [&](int token) {
+    return load_float(call.a.at(request, min(start + token, request.end() - 1)), call.a.rows.dtype, channel);
+  };
+  const float inputs[] = {a(first), a(first + 1)};
+  const float dt_bias = load_float(call.dt_bias.data, call.dt_bias.dtype, channel);
+  const float rate = elementary::exp(load_float(call.a_log.data, call.a_log.dtype, head));
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    decays[first + i][threadIdx.x % kSize] = channel_decay(inputs[i], rate, dt_bias, call.least_log_decay);
+}
+
 // The sums of one vector with a lane's columns as the quad found them, and with the quad's keys.
 template <int Columns>
 struct Sums {
@@ -66,7 +82,8 @@ __global__ void __launch_bounds__(kThreads, Columns < 4 ? 2 : 1) recur_directly(
   __shared__ TokenHeads heads[kQuad];
   __shared__ float targets[kQuad][kBlockColumns];
   __shared__ TokenGates gates[kQuad];
-  __shared__ ChannelHeads channels;  // It takes no room unless it is used.
+  __shared__ ChannelHeads channels;  // These two take no room unless they are used.
+  __shared__ alignas(16) float decays[kQuad][kSize];
   const auto stored_key = [&](int token) {
     return Fragment::at((ByChannel ? channels.undecayed_keys[token] : heads[token].key) + lane_in_column());
   };
@@ -96,6 +113,10 @@ __global__ void __launch_bounds__(kThreads, Columns < 4 ? 2 : 1) recur_directly(
 #pragma unroll 1
   for (int start = request.stored_before; start < request.end(); start += kQuad) {
     const int end = min(request.end() - start, kQuad);
+    if constexpr (ByChannel) {
+      put_decays(call, request, start, head, decays);
+      __syncthreads();
+    }
     if (own_token < end) {
       const ConvWindow<1> window(call.qkv, call.conv_weight, request, start + own_token, 1, channel);
       const QuadGates quad(call, request, start, head);
@@ -110,11 +131,13 @@ __global__ void __launch_bounds__(kThreads, Columns < 4 ? 2 : 1) recur_directly(
           if (lane * kVecSize < kBlockColumns) targets[own_token][lane * kVecSize + i] = gain * x[0][i];
         }
       } else if constexpr (ByChannel) {
-        ChannelDecay decay(call, head);
+        Vec8 product = filled_vec(1);
 #pragma unroll 1
-        for (int position = start; position <= start + own_token; ++position)
-          decay.take(call, request, position);
-        channels.put(own_token, decay.product(), heads[own_token], x[0], makes_key);
+        for (int token = 0; token <= own_token; ++token) {
+#pragma unroll
+          for (int i = 0; i < kVecSize; ++i) product[i] *= decays[token][lane % kChains * kVecSize + i];
+        }
+        channels.put(own_token, product, heads[own_token], x[0], makes_key);
       } else {
         heads[own_token].put(x[0], makes_key);
       }

@@ -8,7 +8,7 @@ namespace samebits::latent {
 namespace {
 
 void attend(const LatentAttention& op, const Launch& launch) {
-  attention::launch_rows<kLatentRowSize, kLatentSize, RowLoader>(Call(op), attention::kOrderSince, launch);
+  attention::launch_rows<kLatentRowSize, kLatentSize, RowLoaders>(Call(op), attention::kOrderSince, launch);
 }
 
 constexpr Variant<LatentAttention> by_columns(std::string_view name) {
@@ -26,8 +26,7 @@ std::span<const Variant<LatentAttention>> attention_variants() {
       {attention::kSplitWgmma, attend_by_warpgroups, nullptr, attention::split_workspace_bytes<Call>,
        Sets::hopper},
       by_columns(attention::kColumns16),
-      by_columns(attention::kColumns32),
-      by_columns(attention::kColumns64)};
+      by_columns(attention::kColumns32)};
   return kVariants;
 }
 

@@ -7,7 +7,13 @@ extern template void samebits::attention::launch_merge(const samebits::latent::C
 namespace samebits::latent {
 
 void attend_by_columns(const LatentAttention& op, const Launch& launch) {
-  attention::row_columns::launch<kLatentRowSize, Groups>(Call(op), launch);
+  using attention::row_columns::launch_columns;
+  const Call call(op);
+  if (call.format == RowFormat::plain)
+    return launch_columns<kLatentRowSize, Groups<RowFormat::plain>>(call, launch);
+  if (call.format == RowFormat::fp8)
+    return launch_columns<kLatentRowSize, Groups<RowFormat::fp8>>(call, launch);
+  launch_columns<kLatentRowSize, Groups<RowFormat::nvfp4>>(call, launch);
 }
 
 std::size_t columns_workspace_bytes(const LatentAttention& op) {

@@ -45,6 +45,7 @@ class Nvfp4Table {
 };
 
 // For attention/kernels/row_columns.cuh. A quantized group has its codes in `low`, and its scales in `high`.
+template <RowFormat Format>
 class Groups {
  public:
   using Group = attention::Group;
@@ -53,17 +54,17 @@ class Groups {
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* find(int /*kv_head*/, int place) const {
     const int slot = call_.slot_at(list_, place);
-    return slot >= 0 ? call_.cache.at(slot) : nullptr;
+    return slot >= 0 ? call_.cache.at(slot) : attention::hole();
   }
 
   [[nodiscard]] __device__ __forceinline__ Group load(const std::byte* row, int /*place*/, int group) const {
-    if (row == nullptr) return {};
     __builtin_assume(__isGlobal(row));
-    if (call_.format == RowFormat::plain) return reinterpret_cast<const Group*>(row)[group];
-    if (call_.format == RowFormat::fp8) {
+    if (Format == RowFormat::plain) return reinterpret_cast<const Group*>(row)[group];
+    if (Format == RowFormat::fp8) {
       const auto& stored = *reinterpret_cast<const Fp8Row*>(row);
-      return {reinterpret_cast<const uint4*>(stored.codes)[group],
-              {bits_of(stored.scales[group / (Fp8Row::kGroup / attention::kGroupSize)])}};
+      return {
+          reinterpret_cast<const uint4*>(stored.codes)[group],
+          {bits_of(stored.scales[static_cast<unsigned>(group) / (Fp8Row::kGroup / attention::kGroupSize)])}};
     }
     const auto& stored = *reinterpret_cast<const Nvfp4Row*>(row);
     const uint2 codes = reinterpret_cast<const uint2*>(stored.codes)[group];
@@ -71,14 +72,14 @@ class Groups {
   }
 
   [[nodiscard]] __device__ __forceinline__ uint4 load_tail(const std::byte* row, int chunk) const {
-    if (row == nullptr || !call_.has_rotary()) return {};
-    return reinterpret_cast<const uint4*>(row + rotary_offset(call_.format))[chunk];
+    return reinterpret_cast<const uint4*>(call_.has_rotary() ? row + rotary_offset(Format)
+                                                             : attention::hole())[chunk];
   }
 
   template <class Half>
   [[nodiscard]] __device__ __forceinline__ Group widen(const Group& stored, int /*place*/) const {
-    if (call_.format == RowFormat::plain) return stored;
-    if (call_.format == RowFormat::fp8) return attention::widen_fp8_group<Half>(stored);
+    if (Format == RowFormat::plain) return stored;
+    if (Format == RowFormat::fp8) return attention::widen_fp8_group<Half>(stored);
     const Nvfp4Table<Half> table(stored.high.y, float_from_bits(stored.high.x));
     return {table(stored.low.x), table(stored.low.y)};
   }

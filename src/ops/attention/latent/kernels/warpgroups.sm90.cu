@@ -7,7 +7,7 @@ extern template void samebits::attention::launch_merge(const samebits::latent::C
 namespace samebits::latent {
 
 void attend_by_warpgroups(const LatentAttention& op, const Launch& launch) {
-  attention::row_warpgroups::launch<kLatentRowSize, RowLoader>(Call(op), launch);
+  attention::row_warpgroups::launch<kLatentRowSize, RowLoaders>(Call(op), launch);
 }
 
 }  // namespace samebits::latent

@@ -74,6 +74,7 @@ template <class Shape>
 class PagedLoader {
  public:
   static constexpr int kTiles = kWarpSize;  // Each lane finds the page of one.
+  static constexpr bool kWidensLater = Shape::kReadsFp8;
 
   // Positions from `end` on are never read.
   __device__ PagedLoader(const Call& call, Divisor page_size, const Request& request, int kv_head, int end)
@@ -112,26 +113,8 @@ class PagedLoader {
     const int position = tile_start + coord_.warp * kWarpKeys;
     const int offset = page_size_.remainder(position);
     const int page = __shfl_sync(kAllLanes, page_, static_cast<int>(which));
-    if constexpr (Shape::kReadsFp8) {
-      // Only one tile fits in registers, so later ones wait in L2.
-      constexpr unsigned kAhead = 2;
-      if (which + kAhead < kTiles) prefetch(tile_start + kAhead * kTileKeys, which + kAhead);
-      if (cache_.has_page(page)) {
-        const auto run_of = [&](const Pages& pages) {
-          return Fp8Run<Shape, kWarpKeys>([&](int key) {
-            return key < end_ - position ? pages.at(page, offset + key, kv_head_) : nullptr;
-          });
-        };
-        const auto k = run_of(cache_.k);
-        const auto v = run_of(cache_.v);
-        k.store(stage.k, coord_.warp * kWarpKeys);
-        between();
-        return v.store(stage.v, coord_.warp * kWarpKeys);
-      }
-    }
-
     const auto copy_run = [&](const Pages& pages, auto& tile, std::uint32_t missing) {
-      if (Shape::kReadsFp8 || !cache_.has_page(page)) {
+      if (!cache_.has_page(page)) {
         // The warp's rows are adjacent, and swizzling moves no chunk out of its row.
         uint4* run = tile.chunks[coord_.warp * kWarpKeys];
         const int chunks = coord_.lane == 0 ? kWarpKeys * Shape::kHeadChunks : 0;
@@ -139,6 +122,9 @@ class PagedLoader {
         for (int i = 0; i < chunks; ++i) run[i] = {missing, missing, missing, missing};
         return;
       }
+      if (Shape::kReadsFp8)
+        return rows_in(tile).copy(pages.at(page, offset, kv_head_), pages.token_bytes, end_ - position,
+                                  eviction);
       const std::byte* source = pages.at(page, offset + key(0), kv_head_) + chunk() * kChunkBytes;
 #pragma unroll
       for (int copy = 0; copy < kCopies; ++copy, source += kKeysInCopy * pages.token_bytes)
@@ -151,12 +137,22 @@ class PagedLoader {
     copy_run(cache_.v, stage.v, 0);
   }
 
+  template <class Between>
+  __device__ __forceinline__ void widen(Stage<Shape>& stage, const Between& between) const {
+    rows_in(stage.k).widen(cache_.k.token_bytes, stage.k, coord_.warp * kWarpKeys);
+    between();
+    rows_in(stage.v).widen(cache_.v.token_bytes, stage.v, coord_.warp * kWarpKeys);
+  }
+
  private:
   static constexpr int kWarpKeys = kTileKeys / Shape::kWarps;
   static constexpr int kKeysInCopy = kWarpSize / Shape::kHeadChunks;
   static constexpr int kCopies = kWarpKeys / kKeysInCopy;
   static_assert(kWarpKeys == 8 || kWarpKeys == 16, "a warp's keys must be whole swizzle periods of one page");
 
+  [[nodiscard]] __device__ auto& rows_in(SwizzledHeads<kTileKeys, Shape::kHeadChunks>& tile) const {
+    return *reinterpret_cast<Fp8Rows<Shape, kWarpKeys>*>(tile.chunks[coord_.warp * kWarpKeys]);
+  }
   [[nodiscard]] __device__ int key(int copy) const {
     return copy * kKeysInCopy + coord_.lane / Shape::kHeadChunks;
   }
@@ -351,7 +347,10 @@ class PagedBlock {
       const int segment_end = min(end, segment_start(segment + 1, Shape::kHeadSize));
       Sums<Shape> part;
       for (; tile < segment_end; tile += kTileKeys) {
-        if constexpr (!Shape::kHasLoaders) producer.fill_next();
+        if constexpr (!Shape::kHasLoaders) {
+          producer.fill_next();
+          producer.widen_next();
+        }
         Stage<Shape>& stage = tiles.front();
         const int seen[2] = {lengths_[0] - tile, lengths_[1] - tile};
         if (min(end, tile + kTileKeys) > keys_seen_by_all) {

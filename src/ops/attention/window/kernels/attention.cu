@@ -13,13 +13,13 @@ void attend(const WindowAttention& op, const Launch& launch) {
   const Call call(op);
   switch (call.queries.key_size) {
     case 64:
-      return attention::launch_rows<64, 64, KeyLoader>(call, launch.numerics, launch);
+      return attention::launch_rows<64, 64, KeyLoaders>(call, launch.numerics, launch);
     case 128:
-      return attention::launch_rows<128, 128, KeyLoader>(call, launch.numerics, launch);
+      return attention::launch_rows<128, 128, KeyLoaders>(call, launch.numerics, launch);
     case 192:
-      return attention::launch_rows<192, 128, KeyLoader>(call, launch.numerics, launch);
+      return attention::launch_rows<192, 128, KeyLoaders>(call, launch.numerics, launch);
     default:
-      return attention::launch_rows<kSharedSize, kSharedSize, KeyLoader>(call, launch.numerics, launch);
+      return attention::launch_rows<kSharedSize, kSharedSize, KeyLoaders>(call, launch.numerics, launch);
   }
 }
 
@@ -44,8 +44,7 @@ std::span<const Variant<WindowAttention>> kernels() {
       {attention::kSplitWgmma, attend_by_warpgroups, shares_values, attention::split_workspace_bytes<Call>,
        Sets::hopper, attention::kOrderSince, attention::kSplit},
       by_columns(attention::kColumns16),
-      by_columns(attention::kColumns32),
-      by_columns(attention::kColumns64)};
+      by_columns(attention::kColumns32)};
   return kVariants;
 }
 

@@ -7,7 +7,7 @@ extern template void samebits::attention::launch_merge(const samebits::window::C
 namespace samebits::window {
 
 void attend_by_warpgroups(const WindowAttention& op, const Launch& launch) {
-  attention::row_warpgroups::launch<kSharedSize, KeyLoader>(Call(op), launch);
+  attention::row_warpgroups::launch<kSharedSize, KeyLoaders>(Call(op), launch);
 }
 
 }  // namespace samebits::window

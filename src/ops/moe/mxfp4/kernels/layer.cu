@@ -7,6 +7,7 @@ namespace {
 // The deep one keeps many codes in flight with few blocks, and the tall one decodes each for many rows.
 using Deep = Shape<1, 1, 6>;
 using Low = Shape<1, 1, 3>;
+using Wide = Shape<1, 2, 2>;
 using Short = Shape<2, 1, 3>;
 using Tall = Shape<8, 2, 2>;
 
@@ -83,6 +84,7 @@ std::span<const Variant<Mxfp4Moe>> kernels() {
       {kShort, launch_layer<Short>, nullptr, workspace_bytes},
       {kTall, launch_layer<Tall>, nullptr, workspace_bytes},
       {"mma_8x64", launch_layer<Low>, nullptr, workspace_bytes},
+      {"mma_8x128", launch_layer<Wide>, nullptr, workspace_bytes},
       {"mma_8x64_deep", launch_layer<Deep>, nullptr, workspace_bytes}};
   return kVariants;
 }

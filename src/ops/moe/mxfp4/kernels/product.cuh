@@ -16,6 +16,7 @@
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::mxfp4 {
 
@@ -64,30 +65,35 @@ template <int Rows, int Chunks>
 class Copier {
  public:
   __device__ Copier(const Matrix& source, int first_row, int rows, int chunks)
-      : next_(source.row(first_row + row()) + chunk() * sizeof(uint4)),
-        stride_(source.row_bytes * kRowsAtOnce),
-        rows_(rows - row()),
-        left_(chunks - chunk()) {}
+      : rows_(rows - row()), left_(chunks - chunk()) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      next_[i] =
+          ptx::computed_once_global(source.row<const uint4>(first_row + row() + i * kRowsAtOnce) + chunk());
+  }
 
   __device__ __forceinline__ void copy(KBlock<Rows, Chunks>& target) {
-    const std::byte* source = next_;
 #pragma unroll
-    for (int step = 0; step < Rows; step += kRowsAtOnce, source += stride_) {
+    for (int i = 0; i < kCopies; ++i) {
+      const int step = i * kRowsAtOnce;
       if (step < rows_)
-        ptx::copy_16_async(target.at(step % 8 + row(), chunk()) + step / 8 * 8 * Chunks, source,
-                           left_ > 0 ? 16 : 0);
+        ptx::copy_16_async(target.chunks[step / 8 * 8] + places_[step % 8 / 4], next_[i], left_ > 0 ? 16 : 0);
+      next_[i] += Chunks;
     }
-    next_ += Chunks * sizeof(uint4);
     left_ -= Chunks;
   }
 
  private:
   static constexpr int kRowsAtOnce = kThreads / Chunks;
+  static constexpr int kCopies = Rows / kRowsAtOnce;
   static __device__ int row() { return static_cast<int>(threadIdx.x / Chunks); }
   static __device__ int chunk() { return static_cast<int>(threadIdx.x % Chunks); }
+  static __device__ unsigned place(int step) {
+    return ptx::computed_once((step + row()) * Chunks + (chunk() ^ (step + row()) % 8));
+  }
 
-  const std::byte* next_;
-  std::int64_t stride_;
+  const uint4* next_[kCopies];
+  unsigned places_[2] = {place(0), place(4)};
   int rows_;
   int left_;
 };
@@ -140,6 +146,14 @@ __device__ __forceinline__ std::uint32_t times(std::uint32_t a, std::uint32_t b,
   return result;
 }
 
+// One half of a pair, twice. A multiplication takes that as an operand at no cost.
+template <int Which>
+__device__ __forceinline__ std::uint32_t in_both(std::uint32_t pair) {
+  std::uint32_t both;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(static_cast<std::uint16_t>(pair >> 16 * Which)));
+  return both;
+}
+
 // From an e8m0 code in each half to a bf16 pair. The least is subnormal, and the largest NaN.
 __device__ __forceinline__ std::uint32_t widen_scales(std::uint32_t codes) {
   std::uint32_t pair;
@@ -147,43 +161,68 @@ __device__ __forceinline__ std::uint32_t widen_scales(std::uint32_t codes) {
   return times(pair, 0, pair);
 }
 
-// A lane's two pairs of one step, from that step's two words of codes, times half `Which` of `scales`. bf16
-// holds each product exactly.
-template <class Half, int Which>
-__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right, std::uint32_t scales) {
+inline constexpr std::uint32_t kTwoTo126 = 0x7E807E80;
+
+__device__ __forceinline__ uint2 cross(std::uint32_t left, std::uint32_t right) {
+  return {__byte_perm(left, right, 0x5410), __byte_perm(left, right, 0x7632)};
+}
+
+// A lane's two pairs of one step, from that step's two words of codes. bf16 holds each product exactly.
+// Unless it `Raises` the codes by 2^126, the scale has been. `Crossed` pairs are the even values and the odd
+// ones, which saves two permutes.
+template <class Half, bool Raises, bool Crossed>
+__device__ __forceinline__ uint2 decode(std::uint32_t left, std::uint32_t right, std::uint32_t scale) {
   // In the lowest bits of a bf16's exponent and the highest of its fraction, a code means 2^-126 of its
   // value.
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0;
-  constexpr std::uint32_t kTwoTo126 = 0x7E807E80;
   const std::uint32_t bytes = __byte_perm(left, right, 0x0400 + threadIdx.x % 4 * 0x0101);
   const std::uint32_t even = (bytes & 0x000F000F) * 0x1040 & kSignsAndMagnitudes;
   const std::uint32_t odd = (bytes & 0x00F000F0) * 0x0104 & kSignsAndMagnitudes;
-  const auto scaled = [scale = __byte_perm(scales, 0, Which == 0 ? 0x1010 : 0x3232)](std::uint32_t tiny) {
-    const std::uint32_t pair = times(times(tiny, kTwoTo126), scale);
+  const auto scaled = [scale](std::uint32_t tiny) {
+    const std::uint32_t pair = times(Raises ? times(tiny, kTwoTo126) : tiny, scale);
     if constexpr (std::is_same_v<Half, Bf16>) return pair;
     return narrow_pair<Half>(float_from_bits(pair << 16), float_from_bits(pair & 0xFFFF0000));
   };
-  return {scaled(__byte_perm(even, odd, 0x5410)), scaled(__byte_perm(even, odd, 0x7632))};
+  const uint2 pairs = Crossed ? uint2{even, odd} : cross(even, odd);
+  return {scaled(pairs.x), scaled(pairs.y)};
 }
 
 template <class Shape>
 using Sums = float[Shape::kRowTiles][Shape::kOutputTiles][4];
 
-// `output` is the lane's first, within the block.
-template <class Half, class Shape, int RowTiles>
-__device__ __forceinline__ void multiply(Stage<Shape>& stage, int output, Sums<Shape>& sums) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpLanes);
-  // The four lanes that share two outputs each widen a quarter of their scales.
-  std::uint32_t scales[Shape::kOutputTiles][2];
+// The four lanes that share two outputs each hold a quarter of their scales.
+template <class Shape>
+using Scales = std::uint32_t[Shape::kOutputTiles][2];
+
+// For a whole warp. Returns whether all could be raised by 2^126, as those of a trained model can.
+template <class Shape>
+__device__ __forceinline__ bool load_scales(const Stage<Shape>& stage, int output, int outputs,
+                                            Scales<Shape>& scales) {
+  bool overflows = false;
 #pragma unroll
   for (int tile = 0; tile < Shape::kOutputTiles; ++tile) {
     const auto two = [&](int row) -> std::uint32_t {
-      return reinterpret_cast<std::uint16_t*>(stage.scales[output + row])[lane % 4];
+      return row < outputs ? reinterpret_cast<const std::uint16_t*>(stage.scales[row])[threadIdx.x % 4] : 0;
     };
-    const std::uint32_t four = __byte_perm(two(16 * tile), two(16 * tile + 8), 0x5410);
+    const std::uint32_t four = __byte_perm(two(output + 16 * tile), two(output + 16 * tile + 8), 0x5410);
+    overflows |= (four & ((four & 0x7F7F7F7F) + 0x7F7F7F7F) & 0x80808080) != 0;  // A code above 128.
     scales[tile][0] = widen_scales(four & 0x00FF00FF);
     scales[tile][1] = widen_scales(four >> 8 & 0x00FF00FF);
   }
+  if (__any_sync(kAllLanes, overflows)) return false;
+#pragma unroll
+  for (int i = 0; i < 2 * Shape::kOutputTiles; ++i)
+    scales[i / 2][i % 2] = times(scales[i / 2][i % 2], kTwoTo126);
+  return true;
+}
+
+// `output` is the lane's first, within the block.
+template <class Half, class Shape, int RowTiles, bool Raises>
+__device__ __forceinline__ void multiply(Stage<Shape>& stage, const Scales<Shape>& scales, int output,
+                                         Sums<Shape>& sums) {
+  // Within a step, the order of the products is free. So the rows may be permuted in place of the weights.
+  constexpr bool kCrossed = RowTiles < 2 * Shape::kOutputTiles;
+  const auto lane = static_cast<int>(threadIdx.x % kWarpLanes);
 #pragma unroll
   for (int index = 0; index < kScales; ++index) {
     ptx::Matrices weights[Shape::kOutputTiles][2];
@@ -193,13 +232,17 @@ __device__ __forceinline__ void multiply(Stage<Shape>& stage, int output, Sums<S
       const uint4* codes = stage.codes.at(output, index) + 16 * tile * kScales;
       const uint4 upper = codes[0];
       const uint4 lower = codes[8 * kScales];
-      const auto step = [](uint2 top, uint2 bottom) {
-        return ptx::Matrices{{top.x, bottom.x, top.y, bottom.y}};
+      const auto step = [](uint2 first, uint2 second) {
+        return ptx::Matrices{{first.x, second.x, first.y, second.y}};
       };
-      weights[tile][0] =
-          step(decode<Half, 0>(upper.x, upper.y, scale), decode<Half, 1>(lower.x, lower.y, scale));
-      weights[tile][1] =
-          step(decode<Half, 0>(upper.z, upper.w, scale), decode<Half, 1>(lower.z, lower.w, scale));
+      const auto top = [&](std::uint32_t left, std::uint32_t right) {
+        return decode<Half, Raises, kCrossed>(left, right, in_both<0>(scale));
+      };
+      const auto bottom = [&](std::uint32_t left, std::uint32_t right) {
+        return decode<Half, Raises, kCrossed>(left, right, in_both<1>(scale));
+      };
+      weights[tile][0] = step(top(upper.x, upper.y), bottom(lower.x, lower.y));
+      weights[tile][1] = step(top(upper.z, upper.w), bottom(lower.z, lower.w));
     }
 #pragma unroll
     for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
@@ -209,8 +252,9 @@ __device__ __forceinline__ void multiply(Stage<Shape>& stage, int output, Sums<S
       for (int i = 0; i < 2 * Shape::kOutputTiles; ++i) {
         const int tile = i % Shape::kOutputTiles;
         const int step = i / Shape::kOutputTiles;
-        ptx::mma_16x8x16<Half>(sums[row_tile][tile], weights[tile][step], x.pairs[2 * step],
-                               x.pairs[2 * step + 1]);
+        const uint2 own{x.pairs[2 * step], x.pairs[2 * step + 1]};
+        const uint2 pairs = kCrossed ? cross(own.x, own.y) : own;
+        ptx::mma_16x8x16<Half>(sums[row_tile][tile], weights[tile][step], pairs.x, pairs.y);
       }
     }
   }
@@ -218,9 +262,10 @@ __device__ __forceinline__ void multiply(Stage<Shape>& stage, int output, Sums<S
 
 // The grid is [blocks of rows x tiles of outputs, projections].
 template <class Half, class Shape>
-__global__ void __launch_bounds__(kThreads) multiply_mxfp4(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kThreads, Shape::kRowTiles > 2 ? 2 : 4)
+    multiply_mxfp4(const __grid_constant__ Product product) {
   extern __shared__ __align__(128) std::byte mxfp4_memory[];
-  auto* stages = reinterpret_cast<Stage<Shape>*>(mxfp4_memory);
+  auto* stages = reinterpret_cast<Stage<Shape>*>(ptx::computed_once(mxfp4_memory));
   // The packing ended before this kernel started, but L1 may be older.
   const int index = product.tiles.divide(static_cast<int>(blockIdx.x));
   const int4 words = __ldcg(reinterpret_cast<const int4*>(product.blocks + index));
@@ -266,10 +311,13 @@ __global__ void __launch_bounds__(kThreads) multiply_mxfp4(const __grid_constant
     }
     ptx::commit_copies();
     free = free + 1 == Shape::kStages ? 0 : free + 1;
-    if (Shape::kRowTiles > 1 && 2 * block.rows <= Shape::kRows) {
-      multiply<Half, Shape, Shape::kRowTiles / 2>(stages[free], output, sums);
+    Scales<Shape> own;
+    if (!load_scales(stages[free], output, outputs, own)) {
+      multiply<Half, Shape, Shape::kRowTiles, true>(stages[free], own, output, sums);
+    } else if (Shape::kRowTiles > 1 && 2 * block.rows <= Shape::kRows) {
+      multiply<Half, Shape, Shape::kRowTiles / 2, false>(stages[free], own, output, sums);
     } else {
-      multiply<Half, Shape, Shape::kRowTiles>(stages[free], output, sums);
+      multiply<Half, Shape, Shape::kRowTiles, false>(stages[free], own, output, sums);
     }
   }
 
