@@ -2,6 +2,8 @@
 // row, and its share of one of the drafter's passes.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -11,22 +13,28 @@
 namespace samebits {
 
 // How often a sequence's guesses were right. Old evidence fades, so one that has stopped guessing tries again
-// now and then. Guesses that are never right then cost less than kHope * (1 - kMemory) of its time.
+// now and then. A rare try costs more than its estimate, so each one that fails doubles the wait, up to a
+// bound.
 class Acceptance {
  public:
-  static constexpr double kHope = 0.8;
-  static constexpr double kMemory = 0.98;
-
   // After each step.
   void note(std::int64_t drafted, std::int64_t accepted) {
-    hits_ = hits_ * kMemory + static_cast<double>(accepted);
-    trials_ = trials_ * kMemory + static_cast<double>(accepted + (accepted < drafted ? 1 : 0));
+    if (drafted > 0) failures_ = accepted > 0 ? 0 : std::min(failures_ + 1, kUsualFailures + kMostDoublings);
+    const double memory = 1 - std::ldexp(kFading, -std::max(failures_ - kUsualFailures, 0));
+    hits_ = hits_ * memory + static_cast<double>(accepted);
+    trials_ = trials_ * memory + static_cast<double>(accepted + (accepted < drafted ? 1 : 0));
   }
 
   // Of a guess, given that those before it are right.
   [[nodiscard]] double chance() const { return (hits_ + kHope) / (trials_ + 1); }
 
  private:
+  static constexpr double kHope = 0.8;
+  static constexpr double kFading = 0.02;
+  static constexpr int kUsualFailures = 3;
+  static constexpr int kMostDoublings = 4;
+
+  int failures_ = 0;  // Steps in a row whose first guess was wrong.
   double hits_ = 0;
   double trials_ = 0;
 };

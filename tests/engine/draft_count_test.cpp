@@ -48,12 +48,29 @@ double estimated_time(const DraftCosts& costs, std::int64_t right) {
   return seconds / static_cast<double>(tokens) / costs.model.decoding(1);
 }
 
-TEST(DraftCount, GuessesThatAreNeverRightAreStillTriedButCostUnderThreePercent) {
+TEST(DraftCount, GuessesThatAreNeverRightAreStillTriedButCostLittle) {
   for (const DraftCosts& costs : {kDense, kExperts}) {
-    EXPECT_GT(estimated_time(costs, 0), 1.005);
-    EXPECT_LT(estimated_time(costs, 0), 1.03);
+    EXPECT_GT(estimated_time(costs, 0), 1.0);
+    EXPECT_LT(estimated_time(costs, 0), 1.01);
     EXPECT_LT(estimated_time(costs, 3), 0.7);
   }
+}
+
+TEST(DraftCount, FailedTriesGrowRareAndOneSuccessEndsThat) {
+  Acceptance acceptance;
+  const auto tries_in = [&](int steps, std::int64_t right) {
+    int tries = 0;
+    for (int step = 0; step < steps; ++step) {
+      const std::int64_t count = guesses(1, acceptance.chance(), kDense);
+      acceptance.note(count, std::min(count, right));
+      tries += count > 0 ? 1 : 0;
+    }
+    return tries;
+  };
+  EXPECT_LE(tries_in(256, 0), 8);
+  const int later = tries_in(1024, 0);
+  EXPECT_TRUE(later >= 2 && later <= 8) << later;
+  EXPECT_GT(tries_in(1024, 3), 700);
 }
 
 }  // namespace

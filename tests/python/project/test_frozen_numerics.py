@@ -9,29 +9,6 @@ import samebits
 from h100_hashes import RECORDS
 
 ROOT = Path(__file__).parents[3]
-# No H100 has run these yet, as docs/models.md says. An op leaves the list when its hashes are recorded.
-NOT_RECORDED = {
-    "bare_latent_write",
-    "channel_delta_net",
-    "head_gemm",
-    "head_write",
-    "deal_routes",
-    "keep_recent",
-    "key_norm",
-    "latent_attention",
-    "latent_cache_write",
-    "lend_rows",
-    "manifold_mix",
-    "mxfp4_moe",
-    "pool_blocks",
-    "rope_shards",
-    "rope_tail",
-    "split_columns",
-    "token_key_write",
-    "token_scores",
-    "token_select",
-    "window_attention",
-}
 
 
 def recorded_hashes(version):
@@ -57,4 +34,4 @@ def test_no_frozen_hash_was_changed_or_dropped(version):
 
 def test_every_op_has_frozen_hashes():
     frozen = {name.split("/")[0] for version in RECORDS for name in frozen_starts(version)}
-    assert set(samebits._native.OP_NAMES) - frozen == NOT_RECORDED
+    assert set(samebits._native.OP_NAMES) - frozen == set()
