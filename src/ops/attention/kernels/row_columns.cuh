@@ -2,8 +2,8 @@
 // A segment is one chain, but each key's scores and each column's sums are free of the others'. So the GPU
 // is filled twice, and merge_rows follows:
 //
-//   score_keys   a block takes 64 heads by some runs of 32 keys. It leaves the scores, and where each key
-//   lies sum_columns  a block takes a few heads by a few columns through one segment
+//   score_keys   a block takes 64 heads by some runs of 32 keys, and leaves the scores and the keys' places
+//   sum_columns  a block takes a few heads by a few columns through one segment
 //
 // An op brings Groups, which is made from the call and the list. It can find(kv_head, place) a key or
 // the hole(), and load(key, place, group) and widen(group, place) 16 of its values. load_tail(key, chunk)
