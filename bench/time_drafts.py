@@ -1,4 +1,4 @@
-"""Times decoding with a draft head against plain decoding, on the shapes of time_engine.py. It needs a GPU."""
+"""Times decoding with and without a draft head, on the shapes of time_engine.py. It needs a GPU."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""Which rank takes which columns, heads and experts, by the engine's rule. Each function lists every rank's share."""
+"""Each rank's columns, heads and experts, by the engine's rule. Each function lists every rank's share."""
 
 import itertools
 from dataclasses import dataclass
