@@ -32,7 +32,7 @@ REWORDINGS = {
     "conv_history_shape()": "[slots, 3 * dilation + max_drafts, channels]",
     "delta_matrices_shape()": "[slots, Hv, 128, 128]",
     "delta_history_shape()": (
-        "[slots, 6 + max_drafts, (2 Hk + Hv) * 128 + 2 Hv rounded up to a multiple of 8]"
+        "[slots, 18 + max_drafts, (2 Hk + Hv) * 128 + 2 Hv rounded up to a multiple of 8]"
     ),
 }
 

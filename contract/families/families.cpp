@@ -26,6 +26,7 @@ Spec in_version_before(Spec spec) {
   spec.baselines.clear();
   spec.is_superseded = true;
   --spec.since;
+  if (!spec.earlier_cases.empty()) spec.cases = spec.earlier_cases;
   for (Case& shape : spec.cases) {
     shape.bind = [bind = shape.bind, version = spec.since](const Views& views) {
       Call call = bind(views);

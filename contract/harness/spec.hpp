@@ -59,8 +59,9 @@ struct Spec {
   std::vector<Baseline> baselines;
   Products products = Products::none;
   int since = 1;  // The numerics version in which its order began, under which its hashes are recorded.
-  bool had_earlier_order = false;  // Its cases then run in the version before, too.
-  bool is_superseded = false;      // It is that run, which has no faults or baselines of its own.
+  bool had_earlier_order = false;   // Its cases then run in the version before, too.
+  std::vector<Case> earlier_cases;  // In their place, if that version takes other arguments.
+  bool is_superseded = false;       // It is that run, which has no faults or baselines of its own.
 
   [[nodiscard]] std::string title() const {
     return std::string(op) + (is_superseded ? "@" + std::to_string(since) : "");

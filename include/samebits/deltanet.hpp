@@ -27,7 +27,8 @@ namespace samebits {
 
 inline constexpr int kConvTaps = 4;
 inline constexpr int kDeltaHeadSize = 128;
-inline constexpr int kDeltaQuad = 4;
+inline constexpr int kDeltaChunk = 16;
+inline constexpr int kDeltaQuad = 4;  // What stands for a chunk in numerics version 1.
 inline constexpr int kMaxRecurrentDrafts = 16;
 
 // out[t] = silu(the sum over i of weight[:, i] * x[t - (3 - i) * dilation]), with zeros before position 0.
@@ -78,14 +79,15 @@ struct GatedNorm {
 //
 // A request's slot has taken in its first settled_before tokens for good; with 0 it counts as empty, whatever
 // it holds. The tokens from there to its first row were drafts of earlier calls. Afterwards it has taken in
-// settled_after tokens. `matrices` hold the settled tokens up to a multiple of kDeltaQuad, and all later ones
-// are replayed from `history`, so the two belong together. With `first` and `end` the positions of its rows,
-// a request is invalid unless
+// settled_after tokens. `matrices` hold the settled tokens up to a multiple of kDeltaChunk, and all later
+// ones are replayed from `history`, so the two belong together. With `first` and `end` the positions of its
+// rows, a request is invalid unless
 //
 //   0 <= settled_before <= first <= settled_before + max_drafts, and
 //   settled_before <= settled_after <= end <= settled_after + max_drafts.
 //
-// A request without rows is left alone. On a GPU the op needs a workspace.
+// A slot serves one numerics version. In version 1, rings may be 12 tokens shorter. A request without rows is
+// left alone. On a GPU the op needs a workspace.
 struct GatedDeltaNet {
   static constexpr std::string_view kName = "gated_delta_net";
 
@@ -117,7 +119,7 @@ inline Dims delta_matrices_shape(std::int64_t slots, std::int64_t value_heads) {
 inline Dims delta_history_shape(std::int64_t slots, std::int64_t key_heads, std::int64_t value_heads,
                                 int max_drafts) {
   const std::int64_t width = (2 * key_heads + value_heads) * kDeltaHeadSize + (2 * value_heads + 7) / 8 * 8;
-  return conv_history_shape(slots, width, 1, max_drafts + kDeltaQuad - 1);
+  return conv_history_shape(slots, width, 1, max_drafts + kDeltaChunk - 1);
 }
 
 }  // namespace samebits

@@ -429,14 +429,15 @@ samebits_status samebits_gated_norm(
 //
 // A request's slot has taken in its first settled_before tokens for good; with 0 it counts as empty, whatever
 // it holds. The tokens from there to its first row were drafts of earlier calls. Afterwards it has taken in
-// settled_after tokens. `matrices` hold the settled tokens up to a multiple of 4, and all later ones
-// are replayed from `history`, so the two belong together. With `first` and `end` the positions of its rows,
-// a request is invalid unless
+// settled_after tokens. `matrices` hold the settled tokens up to a multiple of 16, and all later
+// ones are replayed from `history`, so the two belong together. With `first` and `end` the positions of its
+// rows, a request is invalid unless
 //
 //   0 <= settled_before <= first <= settled_before + max_drafts, and
 //   settled_before <= settled_after <= end <= settled_after + max_drafts.
 //
-// A request without rows is left alone. On a GPU the op needs a workspace.
+// A slot serves one numerics version. In version 1, rings may be 12 tokens shorter. A request without rows is
+// left alone. On a GPU the op needs a workspace.
 typedef struct samebits_gated_delta_net_args {
   samebits_header header;
   samebits_tensor qkv;             // [rows, (2 Hk + Hv) * 128] f32, bf16 or f16
@@ -453,7 +454,7 @@ typedef struct samebits_gated_delta_net_args {
   samebits_tensor settled_before;  // [requests] i32
   samebits_tensor settled_after;   // [requests] i32
   samebits_tensor matrices;        // [slots, Hv, 128, 128] f32, updated. Only axis 0 may have gaps.
-  // [slots, 6 + max_drafts, (2 Hk + Hv) * 128 + 2 Hv rounded up to a multiple of 8], the dtype of qkv,
+  // [slots, 18 + max_drafts, (2 Hk + Hv) * 128 + 2 Hv rounded up to a multiple of 8], the dtype of qkv,
   // updated. It sets max_drafts.
   samebits_tensor history;
   samebits_gated_output output;

@@ -77,11 +77,10 @@ void Drafter::guess(std::span<Turn> turns) {
   rounds_.clear();
   std::vector<Guess> last(turns.size());
   for (std::size_t turn = 0; turn < turns.size(); ++turn) last[turn].turn = turn;
-  vocabulary_ = 0;
+  vocabulary_.wanted.reset();
   for (const Turn& turn : turns) {
     if (turn.draft_room > 0)
-      vocabulary_ =
-          std::max(vocabulary_, likely_vocabulary(turn.sequence->tokens(), decoder_.sizes().vocabulary));
+      vocabulary_.wanted |= likely_vocabulary(turn.sequence->tokens(), decoder_.sizes().vocabulary).wanted;
   }
 
   while (true) {

@@ -75,7 +75,7 @@ class Drafter {
   HostBuffer guesses_on_host_;
   Event has_guessed_;
   std::vector<std::vector<Guess>> rounds_;  // Of this step, in the order of their outputs.
-  std::int64_t vocabulary_ = 0;             // That this step guesses among.
+  VocabularyParts vocabulary_;              // That this step guesses among.
   std::int64_t followed_step_ = -1;         // The one whose states the head's activations hold.
 };
 

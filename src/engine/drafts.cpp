@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
-
-#include "core/portable.hpp"
+#include <utility>
 
 namespace samebits {
 namespace {
@@ -33,15 +31,19 @@ std::vector<Token> look_up_drafts(std::span<const Token> tokens, std::int64_t co
   return drafts;
 }
 
-// Whole eighths of the vocabulary, which hold all but one in 32 of the latest tokens.
-std::int64_t likely_vocabulary(std::span<const Token> tokens, std::int64_t vocabulary) {
+// The fewest that hold all but one in 32 of the latest tokens.
+VocabularyParts likely_vocabulary(std::span<const Token> tokens, std::int64_t vocabulary) {
   constexpr std::int64_t kLatest = 128;
-  constexpr std::int64_t kPassedOver = kLatest / 32;
-  if (std::ssize(tokens) < kLatest) return vocabulary;
-  std::array<Token, kPassedOver + 1> highest{};
-  std::ranges::partial_sort_copy(tokens.last(kLatest), highest, std::greater());
-  return std::min(vocabulary,
-                  round_up(std::int64_t{highest.back()} + 1, round_up(ceil_div(vocabulary, 8), 128)));
+  VocabularyParts parts;
+  if (std::ssize(tokens) < kLatest) return parts;
+  std::array<std::pair<std::int64_t, std::size_t>, VocabularyParts::kCount> counts;
+  for (std::size_t part = 0; part < counts.size(); ++part) counts[part] = {0, part};
+  for (const Token token : tokens.last(kLatest))
+    ++counts[std::min<std::int64_t>(token, vocabulary - 1) / VocabularyParts::size(vocabulary)].first;
+  std::ranges::sort(counts);
+  std::int64_t spare = kLatest / 32;
+  for (const auto& [count, part] : counts) parts.wanted[part] = (spare -= count) < 0;
+  return parts;
 }
 
 }  // namespace samebits

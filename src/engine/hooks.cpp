@@ -41,6 +41,8 @@ class BatchRounding final : public Hook {
     row_numbers_ = storage.copy_of(TensorView::packed(numbers.data(), DType::i32, {rows}));
   }
 
+  [[nodiscard]] bool meddles_with_outputs() const override { return true; }
+
   void on_layer_output(Executor& execute, std::int64_t layer, TensorView& output) override {
     const std::int64_t rows = output.shape[0];
     if (layer != layer_ || rows == 1) return;

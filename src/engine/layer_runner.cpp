@@ -107,7 +107,20 @@ TensorView LayerRunner::gather(const TensorView& all, const TensorView& rows) {
   return gathered;
 }
 
-void LayerRunner::draw(const Uploaded& pass, const TensorView& hidden, Sample sample, std::int64_t wanted) {
+void LayerRunner::blank_unwanted(VocabularyParts parts, std::int64_t rows) {
+  constexpr std::uint8_t kVeryLow = 0xFE;  // In each byte of an f32, -1.7e38.
+  if (std::exchange(last_parts_, parts).wanted != parts.wanted) blank_rows_ = 0;
+  if (parts.wanted.all() || rows <= blank_rows_) return;
+  const TensorView all = logits(rows);
+  execute_.fill(
+      TensorView::packed(all.data, DType::u8, {static_cast<std::int64_t>(all.span_bytes())}, all.device),
+      kVeryLow);
+  blank_rows_ = rows;
+}
+
+void LayerRunner::draw(const Uploaded& pass, const TensorView& hidden, Sample sample,
+                       VocabularyParts wanted) {
+  blank_unwanted(wanted, hidden.shape[0]);
   const TensorView made = decoder_.logits(Forward(execute_, pass.arrays.batch, cache_, *activations_), hidden,
                                           logits(hidden.shape[0]), wanted);
   sample.logits = made.slice(1, 0, std::min(made.shape[1], settings_.drawn_vocabulary));

@@ -59,8 +59,8 @@ class LayerRunner {
   Uploaded upload(const Pass& pass, const TokenFeed& feed, bool may_be_graphed, Staging& staging);
   // Where it is graphed, `layers` must be the same each time.
   void run(const Uploaded& pass, const std::function<void(Forward&)>& layers);
-  // Gives `sample` the logits of `hidden`, and runs it. It may leave out the ids from `wanted` on.
-  void draw(const Uploaded& pass, const TensorView& hidden, Sample sample, std::int64_t wanted);
+  // Gives `sample` the logits of `hidden`, and runs it. It may leave out the ids that are not wanted.
+  void draw(const Uploaded& pass, const TensorView& hidden, Sample sample, VocabularyParts wanted = {});
   // Of the last draw. They last until the next.
   [[nodiscard]] TensorView logits(std::int64_t outputs) const;
   // Those rows of `all`, until the next call.
@@ -71,6 +71,8 @@ class LayerRunner {
   void add_to(EngineStats& stats) const;
 
  private:
+  void blank_unwanted(VocabularyParts parts, std::int64_t rows);
+
   [[nodiscard]] std::int64_t array_words(std::int64_t pages) const;
   void make_room(const PassShape& shape, bool wants_blocks);
   void upload_looked_up(const Pass& pass, std::int64_t rows, HostBuffer& buffer);
@@ -89,6 +91,8 @@ class LayerRunner {
   Storage storage_;
   TensorView gathered_;
   GrowingTensor logits_;
+  VocabularyParts last_parts_;
+  std::int64_t blank_rows_ = 0;  // In these, the other parts hold logits that are never drawn.
 };
 
 }  // namespace samebits

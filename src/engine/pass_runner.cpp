@@ -85,8 +85,7 @@ void PassRunner::draw(const LayerRunner::Uploaded& pass) {
   logits_download_.hold_back(stream_.get());
   const TensorView all = layers_.activations().normed().slice(0, 0, pass.shape.rows);
   layers_.draw(pass, pass.shape.gathers ? layers_.gather(all, pass.arrays.output_rows) : all,
-               with_draws(pass.arrays.sample, draws_.slice(0, 0, kDrawWords * pass.shape.outputs)),
-               decoder_.sizes().vocabulary);
+               with_draws(pass.arrays.sample, draws_.slice(0, 0, kDrawWords * pass.shape.outputs)));
 }
 
 void PassRunner::download(const Pass& pass, const PassShape& used, const PassShape& padded) {

@@ -26,6 +26,7 @@ Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, co
       page_size_(options.page_size),
       draft_tokens_(options.draft_tokens),
       draft_costs_(options.adapt_drafts ? std::optional(draft_costs) : std::nullopt),
+      has_drafter_(options.draft_head || options.draft_model),
       reuse_prefixes_(options.reuse_prefixes),
       saves_states_(options.reuse_prefixes && is_recurrent),
       max_stall_(options.max_stall),
@@ -68,6 +69,7 @@ Scheduler::Demand Scheduler::demand() const {
 }
 
 void Scheduler::add(Sequence sequence) {
+  sequence.acceptance = last_acceptance_;
   const auto added = waiting_.insert(waiting_.end(), std::move(sequence));
   by_id_.emplace(added->id(), added);
 }
@@ -80,6 +82,7 @@ Sequence* Scheduler::find(RequestId id) {
 void Scheduler::remove(const Sequence& sequence, std::list<Sequence>& out) {
   std::list<Sequence>& queue = sequence.residence.pages.empty() ? waiting_ : running_;
   const auto found = by_id_.extract(sequence.id()).mapped();
+  if (has_drafter_) last_acceptance_ = found->acceptance;
   evict(*found);
   out.splice(out.end(), queue, found);
 }

@@ -2,7 +2,7 @@
 
 #include "core/check.hpp"
 #include "core/portable.hpp"
-#include "samebits/dense.hpp"
+#include "ops/gemm/adding/op.hpp"
 
 namespace samebits {
 
@@ -36,14 +36,12 @@ std::vector<Write> DenseFormat::writes(const StoredMatrix& source, const Rows& t
 }
 
 Product DenseFormat::product(const Rows& rows, const std::optional<TensorView>& bias) const {
-  return {.outputs = rows.weight.shape[0],
-          .reads = {.plain = true},
-          .multiply =
-              [weight = rows.weight, bias](OpRunner& execute, const Input& input, const TensorView& out) {
-                execute(DenseGemm{
-                    .a = input.plain, .b = weight, .out = out, .bias = bias, .constant_weights = true});
-              },
-          .plain_matrix = rows.weight};
+  const auto gemm = [weight = rows.weight, bias](const Input& input, const TensorView& out) {
+    return DenseGemm{.a = input.plain, .b = weight, .out = out, .bias = bias, .constant_weights = true};
+  };
+  Product product = gemm_product<AddingDenseGemm>(rows.weight, {.plain = true}, gemm);
+  product.plain_matrix = rows.weight;
+  return product;
 }
 
 ExpertProducts DenseFormat::experts(const StackedWeights& gate, const StackedWeights& up,

@@ -8,6 +8,7 @@
 #include "checkpoint/json.hpp"
 #include "core/check.hpp"
 #include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
 #include "samebits/exl3_linears.hpp"
 
@@ -116,6 +117,16 @@ Product place_together(const Placer& placer, std::span<const StoredMatrix> matri
       op.layers[i].out = out.slice(1, column, widths[i]);
     }
     widths.size() == 1 ? execute(op.layers.front()) : execute(op);
+  };
+  if (widths.size() != 2 || widths[0] != widths[1]) return product;
+  product.activate = [prepared](OpRunner& execute, const Input& input, const Activation& activation,
+                                const TensorView& out) {
+    Exl3SwiGlu op{prepared.layers[0], prepared.layers[1], activation};
+    op.gate.x = op.up.x = input.plain;
+    op.gate.out = op.up.out = out;
+    if (!saves_launch(op)) return false;
+    execute(op);
+    return true;
   };
   return product;
 }

@@ -72,6 +72,13 @@ struct Product {
   InputForms reads;
   std::function<void(OpRunner& execute, const Input& input, const TensorView& out)> multiply;
   std::optional<TensorView> plain_matrix;  // Its weight, if other ops can take that: one 16-bit matrix.
+  // As multiply(), but adds to an f32 `out`. Not every format can.
+  std::function<void(OpRunner& execute, const Input& input, const TensorView& out)> add;
+  // For gate and up: writes their activation, and not the products. False, with nothing done, if that would
+  // save no launch.
+  std::function<bool(OpRunner& execute, const Input& input, const Activation& activation,
+                     const TensorView& out)>
+      activate;
 };
 
 // Placed experts, which run `route` first unless it is null. They read the plain form of their input.

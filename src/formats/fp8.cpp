@@ -7,6 +7,7 @@
 #include "core/check.hpp"
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
+#include "ops/gemm/adding/op.hpp"
 
 namespace samebits {
 namespace {
@@ -157,15 +158,14 @@ std::vector<Write> Fp8Format::writes(const StoredMatrix& source, const Rows& tar
 Product Fp8Format::product(const Rows& rows, const std::optional<TensorView>& bias) const {
   const Fp8Gemm prepared{
       .b = rows.weight, .b_scale = rows.scale.value_or(TensorView{}), .bias = bias, .constant_weights = true};
-  return {.outputs = rows.weight.shape[0],
-          .reads = {.quantized = true, .ue8m0 = ue8m0_},
-          .multiply = [prepared](OpRunner& execute, const Input& input, const TensorView& out) {
-            Fp8Gemm op = prepared;
-            op.a = input.values;
-            op.a_scale = input.scales;
-            op.out = out;
-            execute(op);
-          }};
+  const auto gemm = [prepared](const Input& input, const TensorView& out) {
+    Fp8Gemm op = prepared;
+    op.a = input.values;
+    op.a_scale = input.scales;
+    op.out = out;
+    return op;
+  };
+  return gemm_product<AddingFp8Gemm>(rows.weight, {.quantized = true, .ue8m0 = ue8m0_}, gemm);
 }
 
 ExpertProducts Fp8Format::experts(const StackedWeights& gate, const StackedWeights& up,

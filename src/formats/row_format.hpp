@@ -53,4 +53,15 @@ StoredMatrix matrix_at(StoredMatrix stack, std::int64_t index);
 // The gate and the up projection in one of them. Refuses a block of scales that would span both.
 std::array<StoredMatrix, 2> halves_of(const StoredMatrix& gate_up, const std::string& name);
 
+// `gemm` makes the op from an input and an output.
+template <class Adding, class Gemm>
+Product gemm_product(const TensorView& weight, InputForms reads, const Gemm& gemm) {
+  return {.outputs = weight.shape[0],
+          .reads = reads,
+          .multiply = [gemm](OpRunner& execute, const Input& input,
+                             const TensorView& out) { execute(gemm(input, out)); },
+          .add = [gemm](OpRunner& execute, const Input& input,
+                        const TensorView& out) { execute(Adding{gemm(input, out)}); }};
+}
+
 }  // namespace samebits

@@ -64,8 +64,9 @@ class Attention final : public Sublayer {
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+  [[nodiscard]] bool can_add() const override { return out_.can_add(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     const TensorView attended = pass[attended_];
@@ -101,6 +102,7 @@ class Attention final : public Sublayer {
           .gate = gate});
       return out_.apply(pass, attended, out);
     }
+    if (pass.only_caches) return pass.execute(rope);
     // Until a sequence outgrows the window, the faster op has the same bits.
     if (config_.window > 0 && batch.max_kv_length > config_.window) {
       pass.execute(rope);

@@ -59,7 +59,7 @@ class ChannelLayer final : public Sublayer {
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     const TensorView low_ranks = columns_from(projected, 3 * width());

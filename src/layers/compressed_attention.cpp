@@ -152,7 +152,7 @@ class CompressedLayer final : public Sublayer {
 
   [[nodiscard]] InputForms reads() const override { return in_.reads() | to_compress_.reads(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const Batch& batch = pass.batch;
     const TensorView table = pass[rope_table_];
     const TensorView projected = pass[projected_];

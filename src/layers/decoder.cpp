@@ -191,19 +191,31 @@ TensorView Decoder::forward(Forward& pass) const {
 }
 
 TensorView Decoder::logits(const Forward& pass, const TensorView& hidden, const TensorView& out,
-                           std::int64_t wanted) const {
+                           VocabularyParts parts) const {
   const TensorView* matrix = head_.plain_matrix();
-  if (matrix == nullptr || wanted == sizes().vocabulary) {
+  if (matrix == nullptr || parts.wanted.all()) {
     head_.apply(pass, hidden, out);
     return out;
   }
-  const TensorView first = out.slice(1, 0, wanted);
-  pass.execute(
-      DenseGemm{.a = hidden, .b = matrix->slice(0, 0, wanted), .out = first, .constant_weights = true});
-  return first;
+  const auto edge = [&](std::size_t part) {
+    return std::min(static_cast<std::int64_t>(part) * VocabularyParts::size(sizes().vocabulary),
+                    sizes().vocabulary);
+  };
+  std::size_t end = 0;
+  for (std::size_t first = 0; (parts.wanted >> first).any(); first = end) {
+    while (end < VocabularyParts::kCount && parts.wanted[end] == parts.wanted[first]) ++end;
+    if (!parts.wanted[first]) continue;
+    const std::int64_t count = edge(end) - edge(first);
+    pass.execute(DenseGemm{.a = hidden,
+                           .b = matrix->slice(0, edge(first), count),
+                           .out = out.slice(1, edge(first), count),
+                           .constant_weights = true});
+  }
+  return out.slice(1, 0, edge(end));
 }
 
 void Decoder::forward_draft_head(Forward& pass, bool only_caches) const {
+  pass.only_caches = only_caches;
   pass.execute(Embedding{.ids = pass.batch.ids, .table = table_, .out = pass.normed});
   draft_head_.join->run(pass);
   for (const auto& step : draft_head_.layer.steps) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "layers/blueprint.hpp"
+#include "layers/vocabulary_parts.hpp"
 
 namespace samebits {
 
@@ -53,10 +54,10 @@ class Decoder {
   void look_up(const TensorView& contexts, const TensorView& looked_up) const;
   // Adds the batch to the cache, and returns its rows as the head takes them.
   TensorView forward(Forward& pass) const;
-  // `hidden` is any run of such rows. Returns the first columns of `out` that it wrote, which are at least
-  // `wanted`.
+  // `hidden` is any run of such rows. Returns the columns of `out` up to the last that it wrote. It may leave
+  // out the parts that are not wanted.
   TensorView logits(const Forward& pass, const TensorView& hidden, const TensorView& out,
-                    std::int64_t wanted) const;
+                    VocabularyParts parts) const;
 
   // The draft head has a cache and buffers of its own, and the model's logits().
   [[nodiscard]] bool has_draft_head() const { return draft_head_.last != nullptr; }

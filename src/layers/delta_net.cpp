@@ -54,8 +54,9 @@ class DeltaNet final : public Sublayer {
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+  [[nodiscard]] bool can_add() const override { return out_.can_add(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     const TensorView b_and_a = columns_from(projected, channels() + value_size());  // Of all heads.

@@ -55,7 +55,7 @@ class Experts final : public Sublayer {
     return InputForms{.plain = true} | router_.reads() | (shared_ ? shared_->reads() : InputForms{});
   }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const TensorView logits = pass[logits_];
     MoeTokens tokens{.x = x.plain,
                      .ids = pass[ids_],

@@ -100,8 +100,9 @@ class LatentLayer final : public Sublayer {
   }
 
   [[nodiscard]] InputForms reads() const override { return in_.reads(); }
+  [[nodiscard]] bool can_add() const override { return out_.can_add(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const Batch& batch = pass.batch;
     const TensorView projected = pass[projected_];
     in_.multiply(pass.execute, x, projected);

@@ -45,8 +45,10 @@ class Sublayer {
   virtual ~Sublayer() = default;
 
   [[nodiscard]] virtual InputForms reads() const = 0;
+  // Whether its Output may add.
+  [[nodiscard]] virtual bool can_add() const { return false; }
   // `x` holds those forms, and `out` is f32.
-  virtual void run(const Forward& pass, const Input& x, const TensorView& out) const = 0;
+  virtual void run(const Forward& pass, const Input& x, const Output& out) const = 0;
 };
 
 // How a sublayer, or the head, is joined to the residual.
@@ -54,6 +56,8 @@ class Connection {
  public:
   virtual ~Connection() = default;
 
+  // Whether its sublayer's output is just added to the residual.
+  [[nodiscard]] virtual bool is_plain_sum() const { return false; }
   // Adds pass.pending to the residual, and from that makes the next input.
   virtual void run(const Forward& pass, const Input& next) const = 0;
 };
@@ -68,6 +72,8 @@ class Residual final : public Step {
     const Input x = pass.input(pass.normed, sublayer_->reads());
     connection_->run(pass, x);
     pass.joined();
+    if (pass.adds_in_products() && connection_->is_plain_sum() && sublayer_->can_add())
+      return sublayer_->run(pass, x, {pass.residual, true});
     sublayer_->run(pass, x, pass.delta);
     pass.pending = pass.delta;
   }

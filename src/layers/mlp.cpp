@@ -23,15 +23,22 @@ class Mlp final : public Sublayer {
   }
 
   [[nodiscard]] InputForms reads() const override { return gate_up_.reads(); }
+  [[nodiscard]] bool can_add() const override { return down_.can_add(); }
 
-  void run(const Forward& pass, const Input& x, const TensorView& out) const override {
+  void run(const Forward& pass, const Input& x, const Output& out) const override {
     const TensorView projected = pass[projected_];
     const std::int64_t width = projected.shape[1] / 2;
     const TensorView gate = projected.slice(1, 0, width);
-    gate_up_.multiply(pass.execute, x, projected);
-    down_.apply_after(pass,
-                      SwiGlu{.gate = gate, .up = projected.slice(1, width, width), .activation = activation_},
-                      activated_ ? pass[*activated_] : gate, out);
+    const TensorView activated = activated_ ? pass[*activated_] : gate;
+    const Input input = down_.to_produce(pass, activated);
+    if (gate_up_.activate(pass.execute, x, activation_, input.plain)) {
+      complete(pass.execute, input);
+    } else {
+      gate_up_.multiply(pass.execute, x, projected);
+      produce(pass.execute,
+              SwiGlu{.gate = gate, .up = projected.slice(1, width, width), .activation = activation_}, input);
+    }
+    down_.apply_produced(pass, activated, out);
   }
 
  private:

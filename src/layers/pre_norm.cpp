@@ -9,6 +9,8 @@ class PreNorm final : public Connection {
       : weight_(module.weights.vector(module.name("weight"), {module.sizes.hidden}, config.adds_one)),
         epsilon_(config.epsilon) {}
 
+  [[nodiscard]] bool is_plain_sum() const override { return true; }
+
   void run(const Forward& pass, const Input& next) const override {
     produce(pass.execute,
             RmsNorm{.x = pass.residual, .weight = weight_, .delta = pass.pending, .epsilon = epsilon_}, next);

@@ -61,7 +61,8 @@ class VectorChains {
     Floats values[kPerWord];
   };
   // A slice of kPanelRows rows of `b`, with lanes across the rows.
-  using Panel = Decoded[kGroups][kSliceWords];
+  using Group = Decoded[kSliceWords];
+  using Panel = Group[kGroups];
   // A slice of one row of `a`, with lanes along the row.
   struct DecodedRow {
     std::uint32_t codes[kSliceWords];
@@ -217,10 +218,8 @@ class VectorChains {
     }
   }
 
-  // step() on the words from `word` on. Makes `unsure` negative in the lanes for which the result may be
-  // wrong.
-  static Floats vector_step(Floats c, const DecodedRow& a, const Decoded* b, int word, Ints& unsure) {
-    const Ints code = largest_product_code(&a.codes[word], &b[word]);
+  // The exponent that the terms of a step are aligned to.
+  static Ints step_exponent(Floats c, Ints code, Ints& unsure) {
     const Ints c_magnitude = as<Ints>(c) & 0x7FFFFFFF;
     // Where every term is zero, any exponent serves.
     const Ints c_exponent = (c_magnitude >> 23) - 127;
@@ -228,16 +227,33 @@ class VectorChains {
     const Ints without_products = c_magnitude == 0 ? Ints{} : c_exponent;
     const Ints exponent = code >= kNonZeroProduct ? larger(product_exponent, c_exponent) : without_products;
     unsure |= (kNonFinite - 1 - code) | (exponent - kLeastFastExponent) | (kGreatestFastExponent - exponent);
+    return exponent;
+  }
 
-    const Floats scale = two_to(kRule.aligned_bits - exponent);
-    Words sums[2] = {truncated(c * scale), Words{}};
+  // step() on the words from `word` on. Makes `unsure` negative in the lanes for which the result may be
+  // wrong. The groups are innermost since their chains are independent, so their latencies overlap.
+  template <int Groups>
+  static void vector_step(Floats* c, const DecodedRow& a, const Group* b, int word, Ints* unsure) {
+    Ints exponents[Groups];
+    Floats scales[Groups];
+    Words sums[Groups];
 #pragma GCC unroll 8
+    for (int g = 0; g < Groups; ++g) {
+      exponents[g] = step_exponent(c[g], largest_product_code(&a.codes[word], &b[g][word]), unsure[g]);
+      scales[g] = two_to(kRule.aligned_bits - exponents[g]);
+      sums[g] = truncated(c[g] * scales[g]);
+    }
+#pragma GCC unroll 1
     for (int i = 0; i < kStepWords; ++i) {
       for (int j = 0; j < kPerWord; ++j) {
-        sums[j % 2] += truncated(b[word + i].values[j] * a.values[j][word + i] * scale);
+#pragma GCC unroll 8
+        for (int g = 0; g < Groups; ++g)
+          sums[g] += truncated(b[g][word + i].values[j] * a.values[j][word + i] * scales[g]);
       }
     }
-    return kept_bits(sums[0] + sums[1], unsure) * two_to(exponent - kRule.aligned_bits);
+#pragma GCC unroll 8
+    for (int g = 0; g < Groups; ++g)
+      c[g] = kept_bits(sums[g], unsure[g]) * two_to(exponents[g] - kRule.aligned_bits);
   }
 
   static bool any_negative(Ints x) {
@@ -263,12 +279,14 @@ class VectorChains {
     Floats c[kGroups] = {};
     Ints unsure[kGroups] = {};
     copy_sums(c, sums, b.count);
-    // The groups are innermost since their chains are independent, so their latencies overlap.
     for (int word = 0; word * kPerWord < length; word += kStepWords) {
-      for (int group = 0; group * Lanes < b.count; ++group) {
-        if (prefetch) prefetch_rows(b, group * Lanes + word / kStepWords * (Lanes / 4), Lanes / 4);
-        c[group] = vector_step(c[group], row, panel[group], word, unsure[group]);
+      if (prefetch) prefetch_rows(b, word / kStepWords * (kPanelRows / 4), kPanelRows / 4);
+      if (b.count == kPanelRows) {
+        vector_step<kGroups>(c, row, panel, word, unsure);
+        continue;
       }
+      for (int group = 0; group * Lanes < b.count; ++group)
+        vector_step<1>(c + group, row, panel + group, word, unsure + group);
     }
     Ints any{};
     for (const Ints& lanes : unsure) any |= lanes;

@@ -99,6 +99,9 @@
   X(KeyNorm, key_norm) \
   X(WindowAttention, window_attention) \
   X(ChannelDeltaNet, channel_delta_net) \
+  X(AddingFp8Gemm, adding_fp8_gemm) \
+  X(AddingDenseGemm, adding_dense_gemm) \
+  X(Exl3SwiGlu, exl3_swiglu) \
   X(ManifoldMix, manifold_mix) \
   X(DealRoutes, deal_routes) \
   X(Mxfp4Moe, mxfp4_moe) \

@@ -18,6 +18,10 @@ void Executor::execute(const AnyOp& any) {
   variants_.emplace(any.name, planned.variant);
 }
 
+bool Executor::meddles_with_outputs() const {
+  return std::ranges::any_of(hooks_, &Hook::meddles_with_outputs);
+}
+
 void Executor::reserve(Room& room, std::size_t bytes) const {
   if (bytes <= room.bytes) return;
   // Attention asks for a little more at each step, and growing waits for the GPU.

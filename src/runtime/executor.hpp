@@ -28,6 +28,8 @@ class Hook {
   // These two may point the views elsewhere. The route has not yet run.
   virtual void before_experts(Executor& /*execute*/, const Route& /*route*/, MoeTokens& /*tokens*/) {}
   virtual void on_layer_output(Executor& /*execute*/, std::int64_t /*layer*/, TensorView& /*output*/) {}
+  // Whether it needs that call.
+  [[nodiscard]] virtual bool meddles_with_outputs() const { return false; }
   // Once that output has joined the residual.
   virtual void after_layer(Executor& /*execute*/, std::int64_t /*layer*/, const TensorView& /*residual*/) {}
 };
@@ -50,10 +52,14 @@ class Executor final : public OpRunner {
     for (const auto& hook : hooks_) ((*hook).*event)(*this, arguments...);
   }
 
+  [[nodiscard]] bool meddles_with_outputs() const;
+
   // Within the device.
   void copy(const TensorView& source, const TensorView& target) const {
     samebits::copy(source, target, stream_);
   }
+
+  void fill(const TensorView& target, std::uint8_t byte) const { fill_bytes(target, byte, stream_); }
 
   // Fills in the other ranks' columns of a matrix.
   void gather(const Shares& columns, const TensorView& matrix);

@@ -88,6 +88,11 @@ TensorView Forward::streams() const {
   return heads_of(residual, 0, residual.shape[1] / hidden, hidden);
 }
 
+bool Forward::adds_in_products() const {
+  constexpr std::int64_t kLeastRows = 256;  // With fewer it gains nothing.
+  return residual.shape[0] >= kLeastRows && !execute.meddles_with_outputs();
+}
+
 void Forward::joined() {
   pending.reset();
   if (const auto layer = std::exchange(ended_layer_, std::nullopt))

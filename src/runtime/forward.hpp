@@ -68,6 +68,7 @@ class Forward {
   const TensorView delta;     // f32 [rows, hidden]: a sublayer's output.
   // The latest such output. It joins the residual only in whatever comes next, which saves a launch.
   std::optional<TensorView> pending;
+  bool only_caches = false;  // Nothing reads what the next sublayer gives.
 
   TensorView operator[](CacheHandle part) const { return cache_[part]; }
   TensorView operator[](const ColumnsHandle& columns) const;
@@ -83,6 +84,8 @@ class Forward {
   // The residual as [rows, streams, hidden].
   [[nodiscard]] TensorView streams() const;
 
+  // Whether a product that can should add its result to the residual itself.
+  [[nodiscard]] bool adds_in_products() const;
   // To be called by whatever has added `pending` to the residual.
   void joined();
   void end_layer(std::int64_t layer);

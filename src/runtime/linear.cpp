@@ -1,5 +1,6 @@
 #include "runtime/linear.hpp"
 
+#include <algorithm>
 #include <ranges>
 
 namespace samebits {
@@ -15,17 +16,28 @@ const TensorView* Linear::plain_matrix() const {
   return products.size() == 1 && matrix && !columns.is_divided() ? &*matrix : nullptr;
 }
 
-void Linear::multiply(Executor& execute, const Input& input, const TensorView& out) const {
+bool Linear::can_add() const {
+  return gathers && !columns.is_divided() &&
+         std::ranges::all_of(products, [](const Product& product) { return product.add != nullptr; });
+}
+
+bool Linear::activate(Executor& execute, const Input& input, const Activation& activation,
+                      const TensorView& out) const {
+  return products.size() == 1 && products.front().activate &&
+         products.front().activate(execute, input, activation, out);
+}
+
+void Linear::multiply(Executor& execute, const Input& input, const Output& out) const {
   // Narrow products come last in a layout, and run first: a wide one loads its weights meanwhile.
   std::int64_t column = columns.held().end();
   for (const Product& product : std::views::reverse(products)) {
     column -= product.outputs;
-    product.multiply(execute, input, out.slice(1, column, product.outputs));
+    (out.adds ? product.add : product.multiply)(execute, input, out.slice(1, column, product.outputs));
   }
   if (gathers) execute.gather(columns, out);
 }
 
-void Linear::apply(const Forward& pass, const TensorView& x, const TensorView& out) const {
+void Linear::apply(const Forward& pass, const TensorView& x, const Output& out) const {
   pass.execute.gather(inputs, x);
   const Input input = pass.input(x, reads());
   complete(pass.execute, input);
@@ -36,7 +48,7 @@ Input Linear::to_produce(const Forward& pass, const TensorView& x) const {
   return inputs.is_divided() ? Input{{.plain = true}, inputs.held().columns_of(x)} : pass.input(x, reads());
 }
 
-void Linear::apply_produced(const Forward& pass, const TensorView& x, const TensorView& out) const {
+void Linear::apply_produced(const Forward& pass, const TensorView& x, const Output& out) const {
   inputs.is_divided() ? apply(pass, x, out) : multiply(pass.execute, pass.input(x, reads()), out);
 }
 

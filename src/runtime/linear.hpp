@@ -7,6 +7,14 @@
 
 namespace samebits {
 
+// Where a product goes.
+struct Output : TensorView {
+  Output(const TensorView& rows, bool is_added_to = false)  // NOLINT(google-explicit-constructor)
+      : TensorView(rows), adds(is_added_to) {}
+
+  bool adds;  // It is added to what is there.
+};
+
 // Projections of one input, in any formats, whose outputs lie side by side: query, key and value, say. The
 // weights must not be written while any of its work is unfinished.
 struct Linear {
@@ -20,17 +28,23 @@ struct Linear {
   // The weight, if that is one whole 16-bit matrix.
   [[nodiscard]] const TensorView* plain_matrix() const;
 
+  // Whether an Output may add.
+  [[nodiscard]] bool can_add() const;
+
+  // See Product.
+  [[nodiscard]] bool activate(Executor& execute, const Input& input, const Activation& activation,
+                              const TensorView& out) const;
   // From an input that holds the forms that it reads.
-  void multiply(Executor& execute, const Input& input, const TensorView& out) const;
+  void multiply(Executor& execute, const Input& input, const Output& out) const;
   // From x, [rows, K] in the model's 16 bits.
-  void apply(const Forward& pass, const TensorView& x, const TensorView& out) const;
+  void apply(const Forward& pass, const TensorView& x, const Output& out) const;
 
   // What produce() is to write for x, and the product once it has.
   [[nodiscard]] Input to_produce(const Forward& pass, const TensorView& x) const;
-  void apply_produced(const Forward& pass, const TensorView& x, const TensorView& out) const;
+  void apply_produced(const Forward& pass, const TensorView& x, const Output& out) const;
   // From what `op` would write to x.
   template <class Op>
-  void apply_after(const Forward& pass, const Op& op, const TensorView& x, const TensorView& out) const {
+  void apply_after(const Forward& pass, const Op& op, const TensorView& x, const Output& out) const {
     produce(pass.execute, op, to_produce(pass, x));
     apply_produced(pass, x, out);
   }

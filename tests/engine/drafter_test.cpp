@@ -62,14 +62,15 @@ class Rig {
   }
 
   // Of the head's first rows.
-  std::vector<double> logits(std::int64_t rows) {
+  std::vector<double> logits(std::int64_t rows, VocabularyParts parts = {}) {
     const Decoder& decoder = model_.decoder();
     const Tensor out(DType::f32, {rows, decoder.sizes().vocabulary}, decoder.device());
+    fill_bytes(out, 0, runner_.stream());
     const Batch batch{.ids = out.view()};
     const Activations& activations = head_.layers().activations();
     decoder.logits(
         Forward(head_.layers().execute(), batch, ModelCache(Layout(), decoder.device(), {}), activations),
-        activations.normed().slice(0, 0, rows), out, decoder.sizes().vocabulary);
+        activations.normed().slice(0, 0, rows), out, parts);
     runner_.drain();
     return values_of(out);
   }
@@ -126,6 +127,15 @@ TEST_P(DraftHeads, HaveTheRecordedLogits) {
         has_fp8_inputs ? 0.09 : 0.012)
         << name;
   }
+}
+
+TEST_P(DraftHeads, ComputeOnlyTheWantedPartsOfTheVocabulary) {
+  SKIP_WITHOUT_FURTHER_VECTORS();
+  Rig rig(further_vectors() / "models" / kModels.front(), device());
+  rig.prefill({{5, 6, 7}});
+  std::vector<double> wanted = rig.logits(1);
+  std::fill_n(wanted.begin(), VocabularyParts::size(std::ssize(wanted)), 0.0);
+  EXPECT_EQ(rig.logits(1, {0b10}), wanted);
 }
 
 TEST_P(DraftHeads, GuessInABatchAsTheyWouldRowByRow) {

@@ -355,13 +355,14 @@ TEST(Drafts, FollowTheLongestMatchAndThenTheLatest) {
 
 TEST(Drafts, AreChosenAmongTheIdsThatTheRequestHasLatelyUsed) {
   std::vector<Token> tokens(127, 1024);
-  EXPECT_EQ(likely_vocabulary(tokens, 8000), 8000);
+  const auto parts = [&] { return likely_vocabulary(tokens, 8000).wanted.to_string(); };
+  EXPECT_EQ(parts(), "11111111");
   tokens.insert(tokens.end(), 4, 7999);
-  EXPECT_EQ(likely_vocabulary(tokens, 8000), 2048);
+  EXPECT_EQ(parts(), "00000010");
   tokens.push_back(7999);
-  EXPECT_EQ(likely_vocabulary(tokens, 8000), 8000);
+  EXPECT_EQ(parts(), "10000010");
   tokens.insert(tokens.end(), 124, 1023);
-  EXPECT_EQ(likely_vocabulary(tokens, 8000), 1024);
+  EXPECT_EQ(parts(), "00000001");
 }
 
 }  // namespace

@@ -10,8 +10,8 @@ namespace {
 using enum DType;
 
 constexpr std::int64_t kKeyHeads = 16;
-// The first token ends a quad. That is the dearest step of decoding: it replays three, and writes the state.
-constexpr std::int32_t kContext = 1027;
+// The first token ends a chunk. That is the dearest step of decoding: it replays 15, and writes the state.
+constexpr std::int32_t kContext = 1039;
 
 // Copies that each start with the same random values.
 Copies updated_copies(Pools& pools, Outputs& outputs, DType dtype, const Dims& shape, int copies) {
@@ -78,7 +78,7 @@ std::vector<Case> cases() {
                       .name = fmt::format("{}/b{}_q{}_v{}", Op::kName, requests, rows_each, heads),
                       .make = [=](Pools& pools) { return make<Op>(pools, heads, requests, rows_each); }});
     };
-    for (const std::int32_t rows_each : {1, 4, 8, 16, 64, 512, 4096}) add(1, rows_each);
+    for (const std::int32_t rows_each : {1, 4, 16, 32, 64, 512, 4096}) add(1, rows_each);
     for (const std::int32_t requests : {4, 16, 64}) {
       for (const std::int32_t rows_each : {1, 4, 32}) add(requests, rows_each);
     }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "families/attention/attention_batch.hpp"
+#include "families/attention/fp8_cache.hpp"
 #include "families/attention/rope.hpp"
 #include "families/families.hpp"
 #include "families/narrowing.hpp"
@@ -179,7 +180,7 @@ Spec fused_attention_spec() {
   for (int i = 0; i < std::ssize(many); ++i) many[i] = {1, 30 + 11 * i};
   const Case normed = new_tokens_case("h8_kv2_d128", edges, DType::bf16, {8, 2, 128}, {1024, 128, 1e6},
                                       DType::bf16, {.quantizes = true});
-  return as_attention(
+  Spec spec = as_attention(
       {FusedAttention::kName,
        {normed,
         new_tokens_case("h9_kv3_d64", edges, DType::f16, {9, 3, 64}, {600, 64}, {}, {.quantizes = true}),
@@ -196,6 +197,8 @@ Spec fused_attention_spec() {
         {"the norms' weights swapped", Gate::bits, normed.name, swap_the_norms},
         {"the gate dropped", Gate::accuracy, gated.name, drop_the_gate}},
        {{.name = "each step on its own", .routine = run_apart<true>}}});
+  add_fp8_cache_cases(spec, {"new_tokens_h8_kv2_d128", "new_tokens_h9_kv3_d64", "new_tokens_h16_kv2_d256"});
+  return spec;
 }
 
 }  // namespace samebits::contract

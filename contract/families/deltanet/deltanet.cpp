@@ -21,7 +21,8 @@ using Values = std::vector<double>;
 constexpr std::int64_t kSize = kDeltaHeadSize;
 constexpr double kEpsilon = 1e-6;
 constexpr double kNormError = 20 * kF32Roundoff;
-constexpr double kTokenError = 64 * kF32Roundoff;
+constexpr double kTokenError = 0x1p-10;
+constexpr double kTokenErrorInQuads = 64 * kF32Roundoff;
 
 struct Gating {
   NormGate gate;
@@ -92,6 +93,7 @@ struct NetShape {
   DType dtype;
   Gating gating;
   float least_log_decay = 0;  // Zero: a head has one decay.
+  bool in_quads = false;      // As in numerics version 1.
 
   [[nodiscard]] std::int64_t channels() const { return (2 * key_heads + heads) * kSize; }
   [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
@@ -158,12 +160,14 @@ class NetReference {
                                         shape_.least_log_decay);
     return all;
   }
-  // A stored matrix has taken in whole quads.
-  static int in_matrix(int settled) { return settled / 4 * 4; }
+  // A stored matrix has taken in whole chunks.
+  [[nodiscard]] int in_matrix(int settled) const { return settled - settled % (shape_.in_quads ? 4 : 16); }
   // Of element i of a matrix that is laid out by value columns.
   [[nodiscard]] std::int64_t stored(int index, std::int64_t head, std::int64_t i) const {
-    return (index * shape_.heads + head) * kSize * kSize + i / kSize * kSize + i / 4 % 2 * 64 +
-           i % kSize / 8 * 4 + i % 4;
+    const std::int64_t row = i % kSize;
+    return (index * shape_.heads + head) * kSize * kSize + i - row +
+           (shape_.in_quads ? row / 4 % 2 * 64 + row / 8 * 4 + row % 4
+                            : row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2);
   }
 
   void take_head(int index, std::int64_t head, const std::vector<Values>& convolved) {
@@ -187,7 +191,9 @@ class NetReference {
       Values mixed(kSize);
       for (std::int64_t j = 0; j < kSize; ++j) {
         const auto column = std::span(matrix).subspan(j * kSize, kSize);
-        errors[j] = decay * errors[j] + kTokenError * (length_of(column) + std::abs(v[j]) + 1);
+        const double size = length_of(column) + std::abs(v[j]);
+        errors[j] = shape_.in_quads ? decay * errors[j] + kTokenErrorInQuads * (size + 1)
+                                    : std::hypot(decay * errors[j], kTokenError * (size + 0x1p-10));
         mixed[j] = reference::delta_rule(column, q, k, v[j], decays, beta);
       }
       if (position >= request.first) {
@@ -226,10 +232,10 @@ Case net_case(const NetShape& shape) {
   const std::int64_t rows = batch.rows();
   const DType other = shape.dtype == bf16 ? f32 : bf16;
   const Operand a = input("a", shape.dtype, {rows, shape.decays()}).by_row();
-  const Dims history =
-      shape.by_channel()
-          ? channel_history_shape(batch.requests, shape.heads, batch.max_drafts)
-          : delta_history_shape(batch.requests, shape.key_heads, shape.heads, batch.max_drafts);
+  Dims history = shape.by_channel()
+                     ? channel_history_shape(batch.requests, shape.heads, batch.max_drafts)
+                     : delta_history_shape(batch.requests, shape.key_heads, shape.heads, batch.max_drafts);
+  if (shape.in_quads) history[1] -= kDeltaChunk - kDeltaQuad;
   std::vector<Operand> operands = batch.descriptions(true);
   operands.insert(
       operands.end(),
@@ -310,22 +316,33 @@ Spec channel_delta_net_spec() {
           .faults = {{"half the bound on the decay", Gate::accuracy, drafts, halve_the_bound},
                      {"a state updated before it is read", Gate::bits, drafts,
                       take_tokens_twice<ChannelDeltaNet>}},
-          .since = 2};
+          .products = Products::sixteen_bit,
+          .since = deltanet::kChunksSince};
 }
 
 Spec gated_delta_net_spec() {
   const char* drafts = "b7_q6_k1_v3";
-  return {GatedDeltaNet::kName,
-          {net_case({{7, 6, 5}, 1, 3, f32, {silu, f32}}),
-           net_case({{9, 1, 16}, 2, 2, f16, {sigmoid, f32, f16, true}}),
-           // More chunks than the staged kernels have buffers.
-           net_case({{2, 139, 3}, 1, 6, bf16, {sigmoid, f32}}),
-           // Qwen3.5-35B-A3B and Qwen3.8-Flash-Next.
-           net_case({{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}}),
-           net_case({{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}})},
-          {{"a and b swapped", Gate::accuracy, drafts, swap_a_and_b},
-           {"a state updated before it is read", Gate::bits, drafts, take_tokens_twice<GatedDeltaNet>},
-           {"settled_after baked into the graph", Gate::graphs, drafts, bake_the_settled_count}}};
+  Spec spec{
+      .op = GatedDeltaNet::kName,
+      .faults = {{"a and b swapped", Gate::accuracy, drafts, swap_a_and_b},
+                 {"a state updated before it is read", Gate::bits, drafts, take_tokens_twice<GatedDeltaNet>},
+                 {"settled_after baked into the graph", Gate::graphs, drafts, bake_the_settled_count}},
+      .products = Products::sixteen_bit,
+      .since = deltanet::kChunksSince,
+      .had_earlier_order = true};
+  for (NetShape shape : {NetShape{{7, 6, 5}, 1, 3, f32, {silu, f32}},
+                         NetShape{{9, 1, 16}, 2, 2, f16, {sigmoid, f32, f16, true}},
+                         // More chunks than the staged kernel has stages, and more heads to a key than its
+                         // first launch has warps.
+                         NetShape{{2, 139, 3}, 1, 6, bf16, {sigmoid, f32}},
+                         // Qwen3.5-35B-A3B and Qwen3.8-Flash-Next.
+                         NetShape{{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}},
+                         NetShape{{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}}}) {
+    spec.cases.push_back(net_case(shape));
+    shape.in_quads = true;
+    spec.earlier_cases.push_back(net_case(shape));
+  }
+  return spec;
 }
 
 }  // namespace samebits::contract

@@ -4,6 +4,7 @@
 #include "families/gemm/exl3_cases.hpp"
 #include "families/gemm/exl3_plain.hpp"
 #include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/gemm/exl3/swiglu.hpp"
 
 namespace samebits::contract {
 namespace {
@@ -42,6 +43,21 @@ void one_by_one(Exl3Linears op, Session& session) {
   for (const Exl3Linear& layer : op.layers) session.run(layer);
 }
 
+template <bool Narrows>
+void activate_apart(Exl3SwiGlu op, Session& session) {
+  const TensorView out = op.gate.out;
+  for (Exl3Linear* layer : {&op.gate, &op.up}) {
+    layer->out = session.scratch(Narrows ? out.dtype : DType::f32, out.shape);
+    session.run(*layer);
+  }
+  session.run(SwiGlu{.gate = op.gate.out, .up = op.up.out, .out = out, .activation = op.activation});
+}
+
+void swap_gate_and_up(Exl3SwiGlu op, Session& session) {
+  std::swap(op.gate, op.up);
+  session.run(op);
+}
+
 template <KBlockOrder Order>
 void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& session) {
   if constexpr (kHasCuda) {
@@ -76,6 +92,17 @@ Spec exl3_linear_spec() {
             {{"a plain loop, with no load-ahead", "warps_", by_plain_loop<KBlockOrder::right>, true}}};
   spec.products = Products::sixteen_bit;
   return spec;
+}
+
+Spec exl3_swiglu_spec() {
+  const char* few = "m3_n640_k384";
+  return {.op = Exl3SwiGlu::kName,
+          .cases = exl3_swiglu_cases(),
+          .faults = {{"gate and up swapped", Gate::accuracy, few, swap_gate_and_up},
+                     {"results activated without narrowing", Gate::bits, few, activate_apart<false>}},
+          .baselines = {{"the layers, then the activation", "", activate_apart<true>}},
+          .products = Products::sixteen_bit,
+          .since = 2};
 }
 
 Spec exl3_linears_spec() {

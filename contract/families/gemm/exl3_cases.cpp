@@ -6,7 +6,9 @@
 #include <cmath>
 
 #include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
+#include "reference/activation.hpp"
 #include "reference/exl3.hpp"
 #include "samebits/exl3_linears.hpp"
 
@@ -232,6 +234,42 @@ Case linears_case(std::int64_t m, std::int64_t k,
   return result;
 }
 
+// The layers are held to float64 as Exl3Linears. Here the activation is, on the twins' results.
+Case swiglu_case(const Shape& gate, const Format& up_format, const Activation& activation) {
+  Shape up = gate;
+  up.format = up_format;
+  Case result{.name = fmt::format("m{}_n{}_k{}", gate.m, gate.n, gate.k),
+              .operands = operands_of(gate),
+              .small = gate.m < 8};
+  for (Operand operand : operands_of(up)) {
+    if (operand.name == "x" || operand.name == "out") continue;
+    operand.name += "_up";
+    result.operands.push_back(operand);
+  }
+  const auto bind = [=](Views v) {
+    v.entries.emplace_back("out_up", v["out"]);
+    return Exl3SwiGlu{linear_of(gate, v, ""), linear_of(up, v, "_up"), activation};
+  };
+  result.bind = bind;
+  result.reference = [=](const Views& v) {
+    const auto values_from = [](Exl3Linear layer) {
+      const Tensor out(layer.out.dtype, layer.out.shape);
+      layer.out = out;
+      run(layer);
+      return values_of(out);
+    };
+    const std::vector<double> gates = values_from(bind(v).gate);
+    const std::vector<double> ups = values_from(bind(v).up);
+    Expectation expected{"out"};
+    for (std::size_t i = 0; i < gates.size(); ++i) {
+      expected.exact.push_back(reference::activate(activation, gates[i], ups[i]));
+      expected.bound.push_back(reference::activation_bound(activation, gates[i], ups[i]));
+    }
+    return std::vector{expected};
+  };
+  return result;
+}
+
 Case decode_case(const Format& format, std::int64_t n, std::int64_t k, bool views) {
   return {
       .name = fmt::format("{}_n{}_k{}{}", format.name(), n, k, views ? "_views" : ""),
@@ -265,6 +303,14 @@ std::vector<Case> exl3_linear_cases() {
   std::vector<Case> cases;
   for (const Shape& shape : all_shapes()) cases.push_back(linear_case(shape));
   return cases;
+}
+
+std::vector<Case> exl3_swiglu_cases() {
+  return {swiglu_case({{mul1, 4}, 3, 640, 384, bf16, bf16}, {mcg, 3}, {}),
+          swiglu_case({{mcg, 5}, 35, 100, 200, f16, f16, f32, Kind::unaligned}, {mul1, 4},
+                      {Activation::Kind::gelu_tanh}),
+          swiglu_case({{mul1, 4}, 130, 256, 256, bf16, bf16, bf16, Kind::non_finite}, {mul1, 4},
+                      {Activation::Kind::clamped_swiglu})};
 }
 
 std::vector<Case> exl3_linears_cases() {

@@ -19,6 +19,7 @@ void fill_trellis(const TensorView& view, const Draw& draw);
 std::vector<Case> exl3_decode_cases();
 std::vector<Case> exl3_linear_cases();
 std::vector<Case> exl3_linears_cases();
+std::vector<Case> exl3_swiglu_cases();
 
 // For a call on packed CPU tensors.
 Expectation exl3_expectation(const Exl3Linear& op, bool with_16_bits);

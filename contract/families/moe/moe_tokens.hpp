@@ -75,4 +75,11 @@ void drop_shared_gate(Op op, Session& session) {
   session.run(op);
 }
 
+// For an earlier numerics version, which its frozen hashes hold: a reference follows the newest twin's
+// stages.
+inline std::vector<Case> without_references(std::vector<Case> cases) {
+  for (Case& one : cases) one.reference = nullptr;
+  return cases;
+}
+
 }  // namespace samebits::contract

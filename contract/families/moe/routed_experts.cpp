@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "families/families.hpp"
+#include "families/moe/moe_tokens.hpp"
 #include "ops/moe/routed/op.hpp"
+#include "ops/moe/stacked/op.hpp"
 #include "reference/router.hpp"
 
 namespace samebits::contract {
@@ -80,14 +82,19 @@ void bake_in_logits(RoutedExperts op, Session& session) {
 
 Spec routed_experts_spec() {
   const Case plain = case_of<Fp8Moe>("t5_h256_i128_e4_top4", 8, true);
-  return {RoutedExperts::kName,
-          {plain, case_of<Fp8Moe>("t9_h203_i77_e5_top3", 8), case_of<Fp8Moe>("t3_h136_i200_e264_top10", 264),
-           case_of<DenseMoe>("t1_h1152_i384_e6_top4", 8), case_of<Exl3Moe>("mul1_t16_h384_i128_e8_top8", 8),
-           case_of<Exl3Moe>("mcg_t7_h328_i640_e3_top3", 8)},
-          {{"weights not renormalised", Gate::accuracy, plain.name, leave_weights_whole},
-           {"logits baked in at capture", Gate::graphs, plain.name, bake_in_logits}},
-          {{.name = "the router, then the experts", .routine = run_apart}},
-          Products::fp8};
+  Spec spec{
+      RoutedExperts::kName,
+      {plain, case_of<Fp8Moe>("t9_h203_i77_e5_top3", 8), case_of<Fp8Moe>("t3_h136_i200_e264_top10", 264),
+       case_of<DenseMoe>("t1_h1152_i384_e6_top4", 8), case_of<Exl3Moe>("mul1_t16_h384_i128_e8_top8", 8),
+       case_of<Exl3Moe>("mcg_t7_h328_i640_e3_top3", 8)},
+      {{"weights not renormalised", Gate::accuracy, plain.name, leave_weights_whole},
+       {"logits baked in at capture", Gate::graphs, plain.name, bake_in_logits}},
+      {{.name = "the router, then the experts", .routine = run_apart}},
+      Products::fp8,
+      moe::kNarrowRoutesSince,
+      /*had_earlier_order=*/true};
+  spec.earlier_cases = without_references(spec.cases);
+  return spec;
 }
 
 }  // namespace samebits::contract

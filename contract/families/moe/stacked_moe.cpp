@@ -7,6 +7,7 @@
 #include "families/gemm/gemm_cases.hpp"
 #include "families/moe/moe_tokens.hpp"
 #include "ops/gemm/problem.hpp"
+#include "ops/moe/stacked/op.hpp"
 #include "samebits/fp8.hpp"
 
 namespace samebits::contract {
@@ -189,7 +190,10 @@ Case case_of(Shape shape) {
   result.reference = [shape](const Views& v) {
     const auto run_twin = [&](const MoeTokens& tokens) { run(bind_op<Op>(shape, v, tokens)); };
     const auto linear = [&](int expert, int projection, const TensorView& x) {
-      return linear_of(bind_projection(shape, v, projection), expert, shape.ue8m0, x);
+      Expectation rows = linear_of(bind_projection(shape, v, projection), expert, shape.ue8m0, x);
+      for (std::size_t i = 0; i < rows.exact.size() && kFp8 && projection == 2; ++i)
+        rows.bound[i] += 0x1p-8 * (std::abs(rows.exact[i]) + rows.bound[i]);  // A route is narrowed to bf16.
+      return rows;
     };
     return moe_expectations(shape.layer, v, {run_twin, linear});
   };
@@ -241,6 +245,9 @@ Spec fp8_moe_spec() {
   spec.faults.push_back(
       {"scales not rounded to powers of two", Gate::accuracy, kAwkward.layer.name(), ignore_ue8m0});
   spec.products = Products::fp8;
+  spec.since = moe::kNarrowRoutesSince;
+  spec.had_earlier_order = true;
+  spec.earlier_cases = without_references(spec.cases);
   return spec;
 }
 

@@ -65,6 +65,7 @@ class ShardedExperts:
         limit: float = 7.0,
         shared: Tensor | None = None,
         shared_gate: Tensor | None = None,
+        numerics: int | None = None,
     ) -> Tensor:
         """It reads `ids` on the host, since the sizes of the messages follow from them."""
         _require_tokens(x, ids, weights, shared)
@@ -85,6 +86,7 @@ class ShardedExperts:
                 alpha=alpha,
                 limit=limit,
                 captures=captures,
+                numerics=numerics,
             )
         own_rows = fc2.flatten(0, 1)[slots[rank].to(x.device)]
 

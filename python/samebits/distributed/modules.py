@@ -11,6 +11,7 @@ from samebits.errors import InvalidArgument
 from samebits.transformers.experts import Experts
 from samebits.transformers.linear import Linear
 from samebits.transformers.module import State
+from samebits.transformers.numerics import numerics_of
 
 
 class LocalColumns(Linear):
@@ -74,4 +75,5 @@ class DealtExperts(Experts):
             activation=self.activation,
             shared=shared,
             shared_gate=shared_gate,
+            numerics=numerics_of(self),
         )

@@ -23,12 +23,14 @@ __all__ = [
 
 _HEAD_SIZE = 128
 _CONV_TAPS = 4
-_QUAD = 4
+_CHUNK = 16
 
 
 _conv = declare("causal_conv", writes=["history", "out"])
 _norm = declare("gated_norm", writes=["out", "q", "scale"], fp8=["q"])
-_net = declare("gated_delta_net", writes=["matrices", "history", "out", "q", "scale"], fp8=["q"])
+_net = declare(
+    "gated_delta_net", writes=["matrices", "history", "out", "q", "scale"], fp8=["q"], versioned=True
+)
 
 
 def conv_history_shape(
@@ -48,7 +50,7 @@ def delta_history_shape(
 ) -> tuple[int, int, int]:
     """The shape of `gated_delta_net`'s history."""
     width = (2 * key_heads + value_heads) * _HEAD_SIZE + (2 * value_heads + 7) // 8 * 8
-    return conv_history_shape(slots, width, 1, max_drafts + _QUAD - 1)
+    return conv_history_shape(slots, width, 1, max_drafts + _CHUNK - 1)
 
 
 def causal_conv(
@@ -124,18 +126,20 @@ def gated_delta_net(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     variant: str | None = None,
+    numerics: int | None = None,
 ) -> Tensor:
     """A delta-net layer between its projections: `causal_conv`, the gated delta rule, and `gated_norm`.
 
     `qkv` is [rows, (2 Hk + Hv) * 128], `z` and the result [rows, Hv * 128], and `a` and `b` [rows, Hv]. It
     updates f32 `matrices`, and `history` in the dtype of `qkv`. Without drafts, a request's `settled_before`
-    is its first position, and its `settled_after` one past its last.
+    is its first position, and its `settled_after` one past its last. `numerics` is the numerics version, by
+    default the newest. A slot must keep to one.
     """
     out = like(z, out_dtype, out)
     q, scale = (None, None) if quantized is None else quantized
     _net(
         qkv, z, a, b, conv_weight, a_log, dt_bias, norm_weight, qo_indptr, positions, states,
         settled_before, settled_after, matrices, history,
-        out, q, scale, normed_dtype, ue8m0, gate, eps, variant,
+        out, q, scale, normed_dtype, ue8m0, gate, eps, variant, numerics,
     )  # fmt: skip
     return out

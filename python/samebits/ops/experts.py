@@ -29,7 +29,7 @@ _STACKS = {
 
 _declare_moe = partial(declare, writes=["out", "fc1", "activated", "fc2"], types={"capacity": "int"})
 _dense = _declare_moe("dense_moe", names=_STACKS)
-_fp8 = _declare_moe("fp8_moe", names=_STACKS, fp8=_PROJECTIONS)
+_fp8 = _declare_moe("fp8_moe", names=_STACKS, fp8=_PROJECTIONS, versioned=True)
 _exl3 = _declare_moe("exl3_moe")
 _combine = declare("moe_combine", writes=["out"])
 
@@ -188,12 +188,14 @@ def moe(
     captures: MoeCaptures | None = None,
     out: Tensor | None = None,
     variant: str | None = None,
+    numerics: int | None = None,
 ) -> Tensor:
     """For each row of `x` [T, H], the weighted sum of `down(activation(gate(x), up(x)))` over its experts.
 
     `ids` and `weights` [T, k] are as `route` gives them; an id outside the experts is skipped. `shared` [T,
     H] is added last, times the sigmoid of `shared_gate` [T, 1] if there is one. The workspace grows with the
     tokens up to `capacity`; more are taken in parts, with the same bits. The activations are `swiglu`'s.
+    `numerics` is the numerics version, by default the newest. Only FP8 experts differ between versions.
     """
     if not isinstance(experts, Experts):
         raise InvalidArgument(f"moe: experts must be samebits.Experts, not {type(experts).__name__}")
@@ -221,7 +223,7 @@ def moe(
         return out
     stacks = e.gate, e.gate_scale, e.gate_bias, e.up, e.up_scale, e.up_bias, e.down, e.down_scale, e.down_bias
     if e.format == "fp8":
-        _fp8(*tokens, *stacks, e.ue8m0, variant)
+        _fp8(*tokens, *stacks, e.ue8m0, variant, numerics)
     else:
         _dense(*tokens, *stacks, variant)
     return out

@@ -8,11 +8,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from samebits import ops
 from samebits.errors import InvalidArgument
 from samebits.transformers.module import Module
+from samebits.transformers.numerics import numerics_of
 from samebits.transformers.padding import Layout, OtherMask, make_layout
 from samebits.transformers.versions import CACHE
 
 NAME = "samebits"
-_NUMERICS = "_samebits_numerics"
 
 _HEAD_SIZES = (64, 128, 256)
 # What models hand to every attention function, though none has a use for it.
@@ -96,17 +96,6 @@ def refuse_unsupported(module: nn.Module, mask: object, dropout: float, options:
             raise InvalidArgument(f"samebits attention cannot honour {name}")
 
 
-def use_numerics(model: nn.Module, version: int) -> None:
-    """Of the ops that a patched model calls, only attention differs between versions."""
-    for module in filter(is_attention, model.modules()):
-        vars(module)[_NUMERICS] = version
-
-
-def numerics_of(model: nn.Module) -> int | None:
-    """None stands for the newest."""
-    return next((vars(module).get(_NUMERICS) for module in model.modules() if is_attention(module)), None)
-
-
 def _pages(cached: Tensor, layout: Layout) -> Tensor:
     """From [batch, heads, columns, size] to [pages, page size, heads, size], with the padding taken out."""
     return cached.transpose(1, 2)[layout.key_rows, layout.key_columns].contiguous()
@@ -139,7 +128,7 @@ def attend(
         layout.last_page_lengths,
         layout.longest,
         scale=None if scaling == size**-0.5 else scaling,
-        numerics=vars(module).get(_NUMERICS),
+        numerics=numerics_of(module),
     )
     if layout.query_places is not None:
         out = out[layout.query_places]

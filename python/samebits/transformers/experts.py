@@ -13,6 +13,7 @@ from samebits.transformers.expert_names import by_projection, fused_name
 from samebits.transformers.formats import BLOCK, blocks
 from samebits.transformers.linear import Linear
 from samebits.transformers.module import Module, State, assigns, frozen
+from samebits.transformers.numerics import numerics_of
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -67,6 +68,7 @@ class Experts(Module):
             activation=self.activation,
             shared=shared,
             shared_gate=shared_gate,
+            numerics=numerics_of(self),
         )
 
     @property

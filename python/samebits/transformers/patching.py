@@ -25,6 +25,7 @@ from samebits.transformers.layers import GatedMlp, RmsNorm
 from samebits.transformers.linear import Linear
 from samebits.transformers.methods import OwnMethod
 from samebits.transformers.module import Module
+from samebits.transformers.numerics import numerics_of, use_numerics
 from samebits.transformers.outputs import mark_outputs
 from samebits.transformers.ownership import make_own
 from samebits.transformers.recognition import is_wrapped
@@ -70,8 +71,8 @@ def patch(
         Formats.of(model.config, quant)  # A refusal must leave the model as it is.
         make_own(model)
         report = patch_own(model, quant)
-    if numerics is not None:
-        attention.use_numerics(model, numerics)
+    if numerics := numerics or numerics_of(model):  # Also for the modules that are new.
+        use_numerics(model, numerics)
     return report
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from samebits.engine.blank import blank_llm
 from samebits.engine.request import Request
 from samebits.engine.results import Generation
-from samebits.transformers.attention import numerics_of
+from samebits.transformers.numerics import numerics_of
 
 
 class Rollouts:

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/dispatch.hpp"
-#include "core/kernel_set.hpp"
 #include "core/overlap_checker.hpp"
 #include "core/power_of_two.hpp"
 #include "ops/rowwise/quantize/op.hpp"
@@ -53,7 +52,7 @@ NormCall::NormCall(const GatedNorm& op)
       gate(op.gate),
       epsilon(op.epsilon) {}
 
-NetCall::NetCall(const GatedDeltaNet& op, float* mixed)
+NetCall::NetCall(const GatedDeltaNet& op, float* mixed, int numerics)
     : requests(requests_of(op)),
       qkv(inputs_of(op.qkv, op.history, 0)),
       a(inputs_of(op.a, op.history, op.qkv.shape[1])),
@@ -69,7 +68,12 @@ NetCall::NetCall(const GatedDeltaNet& op, float* mixed)
       group(Divisor::of(static_cast<int>(group_of(op)))) {
   requests.settled_before = op.settled_before.as<int>();
   requests.settled_after = op.settled_after.as<int>();
-  requests.max_drafts = qkv.ring_size.value - kNetReach;
+  requests.unit = numerics >= kChunksSince ? kChunk : kQuad;
+  requests.max_drafts = qkv.ring_size.value - net_reach(requests.unit);
+  if (requests.max_drafts < 0) {
+    refuse("{}: history's rings must hold {} + max_drafts tokens since numerics version {}, not {}",
+           GatedDeltaNet::kName, net_reach(kChunk), kChunksSince, qkv.ring_size.value);
+  }
 }
 
 }  // namespace samebits::deltanet
@@ -102,9 +106,9 @@ class CallChecker : public OverlapChecker {
     return read(name, view).dtype(DType::i32).rank(1).packed();
   }
 
-  // The index arrays, and rings of `width` values that reach `reach` tokens back, plus the drafts.
+  // The index arrays, and rings of `width` values that reach `least` to `most` tokens back, plus the drafts.
   template <class Op>
-  void batch(const Op& op, const TensorView& input, std::int64_t width, int reach) {
+  void batch(const Op& op, const TensorView& input, std::int64_t width, int least, int most) {
     indices("states", op.states);
     require(op.states.shape[0] <= kMaxRequests, "states has {} requests, past the limit of {}",
             op.states.shape[0], kMaxRequests);
@@ -113,8 +117,8 @@ class CallChecker : public OverlapChecker {
     written("history", op.history).dtype(input.dtype).rank(3).shape(with_last(op.history.shape, width));
     check_head_rows(*this, "history", op.history).aligned(16);
     require(op.history.shape[0] > 0, "history has no slots");
-    require(op.history.shape[1] >= reach && op.history.shape[1] <= reach + kMaxRecurrentDrafts,
-            "history's rings must hold {} to {} tokens, not {}", reach, reach + kMaxRecurrentDrafts,
+    require(op.history.shape[1] >= least && op.history.shape[1] <= most + kMaxRecurrentDrafts,
+            "history's rings must hold {} to {} tokens, not {}", least, most + kMaxRecurrentDrafts,
             op.history.shape[1]);
   }
 
@@ -165,7 +169,8 @@ void check_net(CallChecker& check, const GatedDeltaNet& op, bool by_channel) {
 
   const Dims history =
       by_channel ? channel_history_shape(1, heads, 0) : delta_history_shape(1, key_heads, heads, 0);
-  check.batch(op, op.qkv, history[-1], deltanet::kNetReach);
+  check.batch(op, op.qkv, history[-1], deltanet::net_reach(by_channel ? deltanet::kChunk : deltanet::kQuad),
+              deltanet::net_reach(deltanet::kChunk));
   check.indices("settled_before", op.settled_before).shape(op.states.shape);
   check.indices("settled_after", op.settled_after).shape(op.states.shape);
   const std::int64_t slots = op.history.shape[0];
@@ -177,6 +182,11 @@ void check_net(CallChecker& check, const GatedDeltaNet& op, bool by_channel) {
   check.require(slot.is_packed() && (slots == 1 || op.matrices.strides[0] >= slot.elements()),
                 "matrices must be packed slots that do not overlap, but has strides {}",
                 to_string(op.matrices.strides));
+}
+
+// The direct kernels convolve a whole chunk at once, so staging cannot pay for a shorter request.
+std::string_view choose_net(const GatedDeltaNet& op) {
+  return op.z.shape[0] <= deltanet::kChunk * op.states.shape[0] ? "direct_64" : "staged_64";
 }
 
 }  // namespace
@@ -192,7 +202,8 @@ struct OpTraits<CausalConv> {
     check.require(op.dilation >= 1 && op.dilation <= kMaxDilation, "dilation must be from 1 to {}, not {}",
                   kMaxDilation, op.dilation);
     check.conv_weights("weight", op.weight, channels);
-    check.batch(op, op.x, channels, (kConvTaps - 1) * op.dilation);
+    const int reach = (kConvTaps - 1) * op.dilation;
+    check.batch(op, op.x, channels, reach, reach);
     check.written("out", op.out).dtype(kFloatTypes).shape(op.x.shape).matrix().aligned(16);
     return check.finish();
   }
@@ -223,7 +234,7 @@ struct OpTraits<GatedDeltaNet> {
     return check.finish();
   }
   static bool is_empty(const GatedDeltaNet& op) { return op.z.shape[0] == 0; }
-  static void twin(const GatedDeltaNet& op) { deltanet::net_twin(op); }
+  static void twin(const GatedDeltaNet& op, int numerics) { deltanet::net_twin(op, numerics); }
   static auto kernels() { return deltanet::net_kernels(); }
   static TuningKey key(const GatedDeltaNet& op) {
     const std::int64_t requests = power_of_two(op.states.shape[0]);
@@ -233,13 +244,7 @@ struct OpTraits<GatedDeltaNet> {
               {"value_heads", op.a.shape[1]},
               {"requests", requests}}}};
   }
-  // The direct kernels convolve a whole quad at once, so staging cannot pay for a shorter request.
-  static std::string_view choose(const GatedDeltaNet& op) {
-    if (op.z.shape[0] <= deltanet::kQuad * op.states.shape[0]) return "direct_32";
-    const std::int64_t group = deltanet::group_of(op);
-    if (is_portable(op.z.device)) return group % 2 == 0 ? "small_staged_2" : "small_staged_1";
-    return group % 3 == 0 ? "staged_3" : (group % 2 == 0 ? "staged_2" : "staged_1");
-  }
+  static std::string_view choose(const GatedDeltaNet& op) { return choose_net(op); }
 };
 
 template <>
@@ -253,18 +258,16 @@ struct OpTraits<ChannelDeltaNet> {
     return check.finish();
   }
   static bool is_empty(const ChannelDeltaNet& op) { return op.net.z.shape[0] == 0; }
-  static void twin(const ChannelDeltaNet& op) { deltanet::net_twin(op.net, op.least_log_decay); }
+  static void twin(const ChannelDeltaNet& op) {
+    deltanet::net_twin(op.net, deltanet::kChunksSince, op.least_log_decay);
+  }
   static auto kernels() { return deltanet::channel_net_kernels(); }
   static TuningKey key(const ChannelDeltaNet& op) {
     return {ChannelDeltaNet::kName,
             op.net.z.shape[0],
             {{{"heads", op.net.b.shape[1]}, {"requests", power_of_two(op.net.states.shape[0])}}}};
   }
-  static std::string_view choose(const ChannelDeltaNet& op) {
-    constexpr std::int64_t kMostDirectRows = 16;  // Of a mean request.
-    if (op.net.z.shape[0] <= kMostDirectRows * op.net.states.shape[0]) return "direct_128";
-    return is_portable(op.net.z.device) ? "small_staged_1" : "staged_1";
-  }
+  static std::string_view choose(const ChannelDeltaNet& op) { return choose_net(op.net); }
 };
 
 SAMEBITS_DEFINE_OP(CausalConv);

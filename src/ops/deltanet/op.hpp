@@ -19,8 +19,8 @@ namespace samebits {
 // 128], both on 16-byte boundaries, and its history has channel_history_shape().
 struct ChannelDeltaNet {
   static constexpr std::string_view kName = "channel_delta_net";
-  // It keeps a quad's decay, and what is divided by it, within the range of f32.
-  static constexpr float kLowest = -16;
+  // It keeps a chunk's decay, and what is divided by it, within the range of f32.
+  static constexpr float kLowest = -5;
 
   GatedDeltaNet net;
   float least_log_decay = -5;  // From kLowest to below 0.
@@ -28,7 +28,7 @@ struct ChannelDeltaNet {
 
 inline Dims channel_history_shape(std::int64_t slots, std::int64_t heads, int max_drafts) {
   return conv_history_shape(slots, 4 * heads * kDeltaHeadSize + round_up(heads, 8), 1,
-                            max_drafts + kDeltaQuad - 1);
+                            max_drafts + kDeltaChunk - 1);
 }
 
 }  // namespace samebits
@@ -45,7 +45,7 @@ struct Request {
   int rows = 0;
   int slot = 0;
   int first = 0;  // The position of its first row.
-  // The tokens that its stored matrices have taken in: the whole quads of those that are settled.
+  // The tokens that its stored matrices have taken in: the whole chunks of those that are settled.
   int stored_before = 0;
   int stored_after = 0;
 
@@ -80,6 +80,7 @@ struct Requests {
   const int* settled_before = nullptr;
   const int* settled_after = nullptr;
   int max_drafts = 0;
+  int unit = kChunk;  // Or kQuad.
 
   [[nodiscard]] SAMEBITS_HD Request at(int index) const {
     const int first_row = qo_indptr[index];
@@ -93,8 +94,8 @@ struct Requests {
     if (first_row < 0 || first_row >= end_row || end_row > rows) return {};
     if (first_row != index) first = positions[first_row];
 
-    Request request{Kind::padding, first_row,       end_row - first_row, slot,
-                    first,         before & -kQuad, after & -kQuad};
+    Request request{Kind::padding, first_row,      end_row - first_row, slot,
+                    first,         before & -unit, after & -unit};
     if (slot < 0 || first < 0) return request;
     const auto within_drafts = [this](int settled, int position) {
       return settled >= 0 && settled <= position && position - settled <= max_drafts;
@@ -167,15 +168,17 @@ struct NormCall {
 
 struct NetCall {
   // `mixed` is room for what the delta rule hands to the norm: mixed_count() floats.
-  NetCall(const GatedDeltaNet& op, float* mixed);
-  NetCall(const ChannelDeltaNet& op, float* mixed) : NetCall(op.net, mixed) {
+  NetCall(const GatedDeltaNet& op, float* mixed, int numerics);
+  // It has had only one order.
+  NetCall(const ChannelDeltaNet& op, float* mixed, int /*numerics*/) : NetCall(op.net, mixed, kChunksSince) {
     least_log_decay = op.least_log_decay;
   }
   static std::int64_t mixed_count(const GatedDeltaNet& op) { return op.z.elements(); }
   static std::int64_t mixed_count(const ChannelDeltaNet& op) { return mixed_count(op.net); }
 
   [[nodiscard]] SAMEBITS_HD int value_heads() const { return norm.heads.value; }
-  [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
+  [[nodiscard]] SAMEBITS_HD bool by_channel() const { return least_log_decay < 0; }
+  [[nodiscard]] bool in_quads() const { return requests.unit == kQuad; }
   // Among the heads of qkv.
   [[nodiscard]] SAMEBITS_HD int query_of(int value_head) const { return group.divide(value_head); }
   [[nodiscard]] SAMEBITS_HD int key_of(int value_head) const { return key_heads + query_of(value_head); }
@@ -210,15 +213,17 @@ inline std::int64_t group_of(const GatedDeltaNet& op) { return op.b.shape[1] / k
 
 void conv_twin(const CausalConv& op);
 void norm_twin(const GatedNorm& op);
-void net_twin(const GatedDeltaNet& op, float least_log_decay = 0);
+void net_twin(const GatedDeltaNet& op, int numerics, float least_log_decay = 0);
 
 std::span<const Variant<CausalConv>> conv_kernels();
 std::span<const Variant<GatedNorm>> norm_kernels();
 std::span<const Variant<GatedDeltaNet>> net_kernels();
 std::span<const Variant<ChannelDeltaNet>> channel_net_kernels();
 
-// The launches of a delta net that are not staged. The first fills call.norm.x and updates the matrices.
-void launch_direct(const NetCall& call, int columns_per_lane, Stream stream);
+// These fill call.norm.x and update the matrices. A block takes 32 or 64 `columns` of a head.
+void launch_direct(const NetCall& call, int columns, Stream stream);
+void launch_staged(const NetCall& call, int columns, std::byte* workspace, Stream stream);
+void launch_quads(const NetCall& call, Stream stream);
 // Applies the norm, and only now updates the rings, since nothing reads them any more.
 void launch_finish(const NetCall& call, bool beside_gemm, Stream stream);
 

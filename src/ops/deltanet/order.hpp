@@ -13,10 +13,13 @@ inline constexpr int kSize = kDeltaHeadSize;
 // A sum over a head is made of chains of this many adjacent terms, which are then added as a tree.
 inline constexpr int kChainTerms = 8;
 inline constexpr int kChains = kSize / kChainTerms;
-// The matrix changes once for each quad: this many tokens, from a multiple of it.
+// The matrix changes once for each chunk: this many tokens, from a multiple of it. Before that numerics
+// version, it changed once for each quad.
+inline constexpr int kChunk = kDeltaChunk;
+inline constexpr int kChunksSince = 2;
 inline constexpr int kQuad = kDeltaQuad;
-// What a ring holds besides drafts: a quad's earlier tokens, and the taps of the first.
-inline constexpr int kNetReach = kQuad - 1 + kConvTaps - 1;
+// What a ring holds besides drafts: the earlier tokens of a chunk or a quad, and the taps of the first.
+constexpr int net_reach(int unit) { return unit - 1 + kConvTaps - 1; }
 // Keeps a quad's decay, and what is divided by it, well within the range of f32.
 inline constexpr float kLeastDecay = 0x1p-24F;
 
@@ -40,13 +43,12 @@ SAMEBITS_HD float channel_decay(float a, float rate, float dt_bias, float least_
   return elementary::exp(least_log_decay * elementary::sigmoid(rate * (a + dt_bias)));
 }
 
-SAMEBITS_HD bool ends_quad(int position) { return position % kQuad == kQuad - 1; }
-
-// Turns a sum over a column as the quad found it into the sum after the quad's first `tokens` changes.
-// `overlaps` are the sums of the same vector with those tokens' keys.
-SAMEBITS_HD float caught_up(float sum, const float* overlaps, const float* changes, int tokens) {
-  for (int i = 0; i < tokens; ++i) sum = std::fma(overlaps[i], changes[i], sum);
-  return sum;
+// Row `token` of column `own` of the matrix that turns a chunk's errors into its changes. `overlaps` are that
+// token's, and `column` holds the rows above.
+SAMEBITS_HD float substituted(int token, int own, const float* overlaps, float beta, const float* column) {
+  float sum = token == own ? 1.0F : 0.0F;
+  for (int i = 0; i < token; ++i) sum = std::fma(-overlaps[i], column[i], sum);
+  return token < own ? 0.0F : beta * sum;
 }
 
 SAMEBITS_HD float norm_factor(float squares, float epsilon) {
@@ -58,10 +60,9 @@ SAMEBITS_HD float gate_numerator(NormGate gate, float z) {
   return gate == NormGate::silu || is_nan(z) ? z : 1.0F;
 }
 
-// Where a row of the matrix lies in a stored column: the chains' first halves, and then their second halves.
-// Lanes that hold whole chains then move adjacent 16-byte pieces.
+// Where a row of the matrix lies in a stored column, so that a lane's four of each 16 are adjacent.
 SAMEBITS_HD constexpr int stored_place(int row) {
-  return row / 4 % 2 * (kSize / 2) + row / kChainTerms * 4 + row % 4;
+  return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
 }
 
 }  // namespace samebits::deltanet

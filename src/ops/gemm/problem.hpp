@@ -24,6 +24,7 @@ struct Output {
   Matrix matrix;
   const void* bias = nullptr;
   DType bias_dtype = DType::f32;
+  bool adds = false;  // The result is added to what the matrix holds, which is f32.
 };
 
 struct Problem {

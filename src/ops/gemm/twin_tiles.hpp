@@ -42,6 +42,7 @@ struct TwinTile {
       for (std::int64_t j = 0; j < columns; ++j) {
         float value = sums[i * kColumns + j];
         if (out.bias != nullptr) value += load_float(out.bias, out.bias_dtype, first_column + j);
+        if (out.adds) value += out.matrix.row<float>(first_row + i)[first_column + j];
         store_float(out.matrix.row(first_row + i), out.matrix.dtype, first_column + j, value);
       }
     }

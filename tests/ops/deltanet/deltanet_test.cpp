@@ -101,6 +101,10 @@ class Layer {
             Tensor::copy_of(conv.out, Device::cpu())};
   }
 
+  void overwrite(int position, std::int64_t column, float value) {
+    set_value(texts_, position * kProjected + column, value);
+  }
+
   [[nodiscard]] Tensor matrices() const { return Tensor::copy_of(matrices_, Device::cpu()); }
   [[nodiscard]] Tensor history() const { return Tensor::copy_of(history_, Device::cpu()); }
 
@@ -150,25 +154,50 @@ TEST_P(DeltaNets, AgreeWithTransformers) {
   const int tokens = static_cast<int>(file.at("z").shape[0]);
   Integers positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
-  const Tensor out = poisoned(f32, file.at("out").shape, device());
   const Tensor zero = there(from_integers({0}));
-  run_now(GatedDeltaNet{t["qkv"],
-                        t["z"],
-                        t["a"],
-                        t["b"],
-                        t["conv_weight"],
-                        t["a_log"],
-                        t["dt_bias"],
-                        t["norm_weight"],
-                        there(from_integers({0, tokens})),
-                        there(from_integers(positions)),
-                        zero,
-                        zero,
-                        there(from_integers({tokens})),
-                        poisoned(f32, delta_matrices_shape(1, 4), device()),
-                        poisoned(bf16, delta_history_shape(1, 2, 4, 0), device()),
-                        {.out = out}});
-  EXPECT_LT(relative_error(values_of(out), values_of(file.at("out"))), 1e-5);
+  const auto error_of = [&](int numerics, DType dtype) {
+    const Tensor out = poisoned(dtype, file.at("out").shape, device());
+    run_now(GatedDeltaNet{t["qkv"],
+                          t["z"],
+                          t["a"],
+                          t["b"],
+                          t["conv_weight"],
+                          t["a_log"],
+                          t["dt_bias"],
+                          t["norm_weight"],
+                          there(from_integers({0, tokens})),
+                          there(from_integers(positions)),
+                          zero,
+                          zero,
+                          there(from_integers({tokens})),
+                          poisoned(f32, delta_matrices_shape(1, 4), device()),
+                          poisoned(bf16, delta_history_shape(1, 2, 4, 0), device()),
+                          {.out = out}},
+            {.numerics = numerics});
+    return relative_error(values_of(out), values_of(file.at("out")));
+  };
+  EXPECT_LT(error_of(1, f32), 1e-5);
+  EXPECT_LT(error_of(2, f32), 6e-4);
+  EXPECT_LT(error_of(2, bf16), 1.1 * error_of(1, bf16));
+}
+
+TEST_P(DeltaNets, KeepEarlierTokensFromValuesThatAreNotFinite) {
+  for (const float value : {kNan, 3e38F, 1e7F}) {
+    // In a query, a key and a value.
+    for (const std::int64_t column : {5, 133, 300}) {
+      Layer layer(device());
+      layer.overwrite(27, column, value);
+      Layer twin(Device::cpu());
+      twin.overwrite(27, column, value);
+      const Tensor expected = twin.take({{0, 40, 0, 40}}).net;
+      for (int variant = 0; variant < 4; ++variant) {
+        const Layer::Results got = layer.take({{0, 40, 0, 40}});
+        expect_rows(got, 0, 0, 27);
+        EXPECT_TRUE(same_bits(got.net, expected));
+      }
+      EXPECT_TRUE(!std::isnan(value) || std::isnan(values_of(expected.view().slice(0, 27, 1))[0]));
+    }
+  }
 }
 
 TEST_P(DeltaNets, GiveTheSameBitsInAnyChunks) {
@@ -272,7 +301,9 @@ TEST(DeltaNet, RefusesBadArguments) {
   refuses_with(net, &GatedDeltaNet::qkv, net.qkv.slice(1, 0, kChannels - kDeltaHeadSize), "qkv must have");
   refuses_with(net, &GatedDeltaNet::z, net.z.slice(1, 0, 8), "z must have");
   refuses_with(net, &GatedDeltaNet::a, Tensor(f32, net.a.shape).view(), "a must");
-  refuses_with(net, &GatedDeltaNet::history, net.history.slice(1, 0, 2), "rings must hold 6 to 22");
+  refuses_with(net, &GatedDeltaNet::history, net.history.slice(1, 0, 2), "rings must hold 6 to 34");
+  refuses_with(net, &GatedDeltaNet::history, net.history.slice(1, 0, 6),
+               "18 + max_drafts tokens since numerics version 2");
   refuses_with(net, &GatedDeltaNet::matrices, net.matrices.slice(0, 0, 1), "matrices");
   refuses_with(net, &GatedDeltaNet::settled_after, net.qo_indptr, "settled_after");
   refuses_with(net, &GatedDeltaNet::output, GatedOutput{}, "output needs out");

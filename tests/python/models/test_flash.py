@@ -188,7 +188,7 @@ def test_what_cannot_be_updated_is_refused_by_name(tensor, cause):
         ("glm5_next", {"index_topk": 30}, "must be a multiple of 4, not 30"),
         ("glm5_next", {"indexer_types": ["full", "shared"]}, 'has "shared", which is not supported'),
         ("glm5_next", {"qk_rope_head_dim": 64}, 'qk_rope_head_dim" = 64 is not supported'),
-        ("glm5_next", {"linear_attn_config": {"gate_lower_bound": -20}}, "must be from -16 to below 0"),
+        ("glm5_next", {"linear_attn_config": {"gate_lower_bound": -20}}, "must be from -5 to below 0"),
         ("glm5_next", {"linear_head_dim": 64}, "contradicts"),
         ("glm5_next", {"hc_mult": 2}, 'hc_mult" = 2 is not supported'),
         ("deepseek_v4", {"compress_ratios": [0, 4]}, "for each of 3 layers"),

@@ -93,7 +93,8 @@ def test_the_schema_names_all_that_is_written(name):
     case.call(*case.arguments)
     for tensor, copy, version in before:
         unchanged = torch.equal(tensor.view(torch.uint8), copy.view(torch.uint8))
-        assert unchanged == (tensor._version == version)
+        awaits_whole_chunk = name == "gated_delta_net" and tensor is case.arguments[-2]
+        assert (unchanged and not awaits_whole_chunk) == (tensor._version == version)
 
 
 @every_op

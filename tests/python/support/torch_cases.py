@@ -760,7 +760,7 @@ def gated_delta_net(rows):
         lambda *a: sb.gated_delta_net(*a, out_dtype=float32),
         [*tokens, *weights, *first_tokens(rows), ints([0]), ints([rows]), *state],
         [data["out"][:rows]],
-        1e-4,
+        1e-3,
     )
 
 

@@ -11,6 +11,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from samebits import ops
 from samebits.errors import InvalidArgument
+from samebits.transformers.numerics import numerics_of
 from samebits.transformers.training.autograd import with_backward
 from samebits.transformers.training.module import Trainable
 from samebits.transformers.training.sequences import KEYWORD, Sequences
@@ -71,7 +72,7 @@ class DeltaNet(Trainable):
         packed = history.contiguous()
         out = ops.gated_delta_net(
             qkv, z, a, b, conv, a_log, dt_bias, norm, requests.starts, positions, slots, before, after,
-            matrices, packed, eps=self.norm.variance_epsilon,
+            matrices, packed, eps=self.norm.variance_epsilon, numerics=numerics_of(self),
         )  # fmt: skip
         if cache is not None:
             history.copy_(packed)

@@ -10,6 +10,7 @@ from torch.nn.functional import grouped_mm, pad
 from samebits import ops
 from samebits.transformers.expert_names import FUSED
 from samebits.transformers.formats import BLOCK
+from samebits.transformers.numerics import numerics_of
 from samebits.transformers.training.autograd import Gradients, with_backward, with_formula
 from samebits.transformers.training.layers import Linear, swiglu_gradients
 from samebits.transformers.training.module import Trainable
@@ -114,6 +115,7 @@ class Experts(Trainable):
             shared=shared,
             shared_gate=shared_gate,
             capacity=_CAPACITY,
+            numerics=numerics_of(self),
         )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

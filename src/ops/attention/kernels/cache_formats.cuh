@@ -105,7 +105,18 @@ class Fp8Rows {
   __device__ __forceinline__ void copy(const std::byte* first, std::int64_t pitch, int keys,
                                        ptx::Eviction eviction) {
     const auto start = reinterpret_cast<std::uintptr_t>(first);
-    if (lane() == 0) start_ = static_cast<unsigned>(start);
+    const bool is_packed = pitch == kHeadBytes && start % sizeof(uint4) == 0 && keys >= Keys;
+    if (lane() == 0)
+      layout_ = is_packed ? kPacked : static_cast<unsigned>((start & 8) | ((start + pitch) & 8) << 1);
+    if (is_packed) {
+      constexpr int kAll = Keys * kHeadBytes / sizeof(uint4);
+      const uint4* source = reinterpret_cast<const uint4*>(first) + lane();
+#pragma unroll
+      for (int done = 0; done < kAll; done += kWarpLanes) {
+        if (done + lane() < kAll) ptx::copy_16_async(chunks_ + lane() + done, source + done, 16, eviction);
+      }
+      return;
+    }
     const auto chunk_of = [&](int key, int chunk) {
       return reinterpret_cast<const std::byte*>(((start + key * pitch) & ~std::uintptr_t{15}) +
                                                 chunk * sizeof(uint4));
@@ -127,17 +138,19 @@ class Fp8Rows {
 
   // For a whole warp, once every lane's copies have landed.
   template <class Tile>
-  __device__ __forceinline__ void widen(std::int64_t pitch, Tile& tile, int first_key) const {
+  __device__ __forceinline__ void widen(Tile& tile, int first_key) const {
     constexpr int kKeysAtOnce = kWarpLanes / Shape::kHeadChunks;
     constexpr int kTurns = Keys / kKeysAtOnce;
     const int chunk = lane() % Shape::kHeadChunks;
+    const unsigned layout = layout_;
+    const unsigned row_bytes = (layout & kPacked) != 0 ? kHeadBytes : kChunks * sizeof(uint4);
     uint2 codes[kTurns];
     float scales[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int key = turn * kKeysAtOnce + lane() / Shape::kHeadChunks;
-      const auto* head = reinterpret_cast<const std::byte*>(chunks_ + key * kChunks) +
-                         ((start_ + key % 2 * static_cast<unsigned>(pitch)) & 8);
+      const auto* head =
+          reinterpret_cast<const std::byte*>(chunks_) + (key * row_bytes + (layout >> key % 2 & 8));
       codes[turn] = reinterpret_cast<const uint2*>(head)[chunk];
       scales[turn] = *reinterpret_cast<const float*>(head + Shape::kHeadSize);
     }
@@ -150,12 +163,15 @@ class Fp8Rows {
   }
 
  private:
+  static constexpr int kHeadBytes = Shape::kHeadSize + sizeof(Fp8HeadTail);
   static constexpr int kChunks = Shape::kHeadSize / sizeof(uint4) + 1;
+  static constexpr unsigned kPacked = 1;
 
   static __device__ int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 
   uint4 chunks_[Keys * kChunks];
-  unsigned start_;
+  // kPacked, or bits 3 and 4 if the even and the odd heads start 8 bytes into a chunk. Any value is safe.
+  unsigned layout_;
 };
 
 }  // namespace samebits::attention

@@ -6,9 +6,14 @@
 
 namespace samebits::attention {
 
-// For a whole warp.
+// Whether next_level() would leave the level as it is.
+__device__ __forceinline__ bool keeps_level(float level, float top_score, float to_logit) {
+  return top_score * to_logit <= fminf(level + kHeadroom, kLevelLimit);
+}
+
+// Among the thread's own.
 template <int Size>
-__device__ __forceinline__ float top_score(const float (&tile)[Size], int which) {
+__device__ __forceinline__ float own_top_score(const float (&tile)[Size], int which) {
   const float* scores = tile + 2 * which;
   float even = scores[0];
   float odd = scores[1];
@@ -17,9 +22,18 @@ __device__ __forceinline__ float top_score(const float (&tile)[Size], int which)
     even = max_or_nan(even, scores[i]);
     odd = max_or_nan(odd, scores[i + 1]);
   }
-  float top = max_or_nan(even, odd);
+  return max_or_nan(even, odd);
+}
+
+// These two are for a whole warp.
+__device__ __forceinline__ float top_of_query(float top) {
   top = max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 1));
   return max_or_nan(top, __shfl_xor_sync(kAllLanes, top, 2));
+}
+
+template <int Size>
+__device__ __forceinline__ float top_score(const float (&tile)[Size], int which) {
+  return top_of_query(own_top_score(tile, which));
 }
 
 template <int Size>

@@ -28,7 +28,6 @@ namespace {
 constexpr std::int64_t kRotaryUnit = 16;
 
 void check_new_tokens(OverlapChecker& check, const PagedAttention& op, const NewTokens& tokens) {
-  check.require(!attention::is_fp8(op.k_cache), "new tokens need a cache of 16 bits");
   const Dims heads{op.q.shape[0], op.k_cache.shape[2], op.q.shape[2]};
   for (const auto& [name, view] : {std::pair{"k", &tokens.k}, {"v", &tokens.v}}) {
     attention::check_heads(check, name, *view, 3).dtype(op.q.dtype).shape(heads);
@@ -82,7 +81,7 @@ Tensor cache_new_tokens(const PagedAttention& op, const NewTokens& tokens) {
 // The mean request's queries must fit one narrow block.
 bool takes_new_tokens(const PagedAttention& op, const TensorView& table) {
   constexpr std::int64_t kNarrowQueries = 16;
-  return !attention::is_fp8(op.k_cache) && table.shape[1] % kRotaryUnit == 0 &&
+  return table.shape[1] % kRotaryUnit == 0 &&
          op.q.shape[0] * op.q.shape[1] <= op.kv_last_page_len.shape[0] * op.k_cache.shape[2] * kNarrowQueries;
 }
 

@@ -20,6 +20,43 @@ __device__ __forceinline__ RawVec8 load_vec(const void* row, DType dtype, int co
   return load_raw<true>(row, dtype, column, row == nullptr ? 0 : INT_MAX);
 }
 
+// One value. Making it only starts its load, and a null row reads as zero.
+struct RawValue {
+  RawValue() = default;
+  __device__ __forceinline__ RawValue(const void* row, DType dtype, int index) {
+    if (row != nullptr && dtype == DType::f32) bits = static_cast<const std::uint32_t*>(row)[index];
+    if (row != nullptr && dtype != DType::f32) bits = static_cast<const std::uint16_t*>(row)[index];
+  }
+  [[nodiscard]] __device__ __forceinline__ float as(DType dtype) const {
+    return widen(RawVec8{{bits}}, dtype)[0];
+  }
+
+  std::uint32_t bits = 0;
+};
+
+// A token's, for one value head. Making them only starts their loads.
+class RawGates {
+ public:
+  __device__ __forceinline__ RawGates(const NetCall& call, const Request& request, int position, int head)
+      : a_(call.a.at(request, position), call.a.rows.dtype, head),
+        b_(call.b.at(request, position), call.b.rows.dtype, head),
+        a_log_(call.a_log.data, call.a_log.dtype, head),
+        dt_bias_(call.dt_bias.data, call.dt_bias.dtype, head) {}
+
+  [[nodiscard]] __device__ __forceinline__ float alpha(const NetCall& call) const {
+    return decay(a_.as(call.a.rows.dtype), a_log_.as(call.a_log.dtype), dt_bias_.as(call.dt_bias.dtype));
+  }
+  [[nodiscard]] __device__ __forceinline__ float beta(const NetCall& call) const {
+    return elementary::sigmoid(b_.as(call.b.rows.dtype));
+  }
+
+ private:
+  RawValue a_;
+  RawValue b_;
+  RawValue a_log_;
+  RawValue dt_bias_;
+};
+
 // For a whole warp.
 __device__ __forceinline__ float sum_of_products(const Vec8& x, const Vec8& y) {
   float sum = x[0] * y[0];

@@ -1,6 +1,5 @@
 // The schedules of a delta net. The workspace holds the delta rule's result, and then any staging.
-#include "core/workspace.hpp"
-#include "ops/deltanet/kernels/staged_kernel.cuh"
+#include "core/gpu.hpp"
 #include "ops/deltanet/op.hpp"
 
 namespace samebits::deltanet {
@@ -13,54 +12,41 @@ std::size_t direct_bytes(const Op& op) {
 
 template <class Op>
 std::size_t staged_bytes(const Op& op) {
-  return direct_bytes(op) + staging_bytes(NetCall(op, nullptr));
+  return direct_bytes(op) + staging_bytes(NetCall(op, nullptr, kChunksSince));
 }
 
-template <int ColumnsPerLane, class Op>
+template <int Columns, class Op>
 void direct(const Op& op, const Launch& launch) {
-  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
-  if (call.requests.count > 0) launch_direct(call, ColumnsPerLane, launch.stream);
+  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()), launch.numerics);
+  if (call.requests.count > 0)
+    call.in_quads() ? launch_quads(call, launch.stream) : launch_direct(call, Columns, launch.stream);
   launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
 
-template <int Heads, bool Bulk, class Op>
+template <int Columns, class Op>
 void staged(const Op& op, const Launch& launch) {
-  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()));
-  if (call.requests.count > 0) {
-    WorkspaceCursor memory(launch.workspace.data() + direct_bytes(op));
-    const Staging staging(call, memory);
-    launch_staging(call, staging, launch.stream);
-    launch_shape<StagedShape<Heads, Bulk, std::is_same_v<Op, ChannelDeltaNet>>>(call, staging, launch.stream);
-  }
+  const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()), launch.numerics);
+  if (call.requests.count > 0)
+    launch_staged(call, Columns, launch.workspace.data() + direct_bytes(op), launch.stream);
   launch_finish(call, /*beside_gemm=*/false, launch.stream);
-}
-
-template <int Heads>
-bool share_keys(const GatedDeltaNet& op) {
-  return group_of(op) % Heads == 0;
 }
 
 }  // namespace
 
 std::span<const Variant<ChannelDeltaNet>> channel_net_kernels() {
   static constexpr Variant<ChannelDeltaNet> kVariants[] = {
-      {"direct_32", direct<1>, nullptr, direct_bytes},
-      {"direct_128", direct<4>, nullptr, direct_bytes},
-      {"staged_1", staged<1, true>, nullptr, staged_bytes, Sets::hopper},
-      {"small_staged_1", staged<1, false>, nullptr, staged_bytes, Sets::portable},
+      {"direct_64", direct<64>, nullptr, direct_bytes},
+      {"staged_64", staged<64>, nullptr, staged_bytes},
   };
   return kVariants;
 }
 
 std::span<const Variant<GatedDeltaNet>> net_kernels() {
   static constexpr Variant<GatedDeltaNet> kVariants[] = {
-      {"direct_32", direct<1>, nullptr, direct_bytes},
-      {"direct_64", direct<2>, nullptr, direct_bytes},
-      {"staged_1", staged<1, true>, nullptr, staged_bytes, Sets::hopper},
-      {"staged_2", staged<2, true>, share_keys<2>, staged_bytes, Sets::hopper},
-      {"staged_3", staged<3, true>, share_keys<3>, staged_bytes, Sets::hopper},
-      {"small_staged_1", staged<1, false>, nullptr, staged_bytes, Sets::portable},
-      {"small_staged_2", staged<2, false>, share_keys<2>, staged_bytes, Sets::portable},
+      {"direct_32", direct<32>, nullptr, direct_bytes},
+      {"direct_64", direct<64>, nullptr, direct_bytes, Sets::both, kChunksSince, "direct_32"},
+      {"staged_32", staged<32>, nullptr, staged_bytes, Sets::both, kChunksSince, "direct_32"},
+      {"staged_64", staged<64>, nullptr, staged_bytes, Sets::both, kChunksSince, "direct_32"},
   };
   return kVariants;
 }

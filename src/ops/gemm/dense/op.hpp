@@ -9,7 +9,7 @@
 namespace samebits::dense {
 
 // Needs checked, non-empty arguments on the CPU.
-void gemm_twin(const DenseGemm& op);
+void gemm_twin(const DenseGemm& op, bool adds = false);
 
 std::span<const Variant<DenseGemm>> gemm_variants();
 

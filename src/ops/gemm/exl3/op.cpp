@@ -6,7 +6,10 @@
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
 #include "ops/gemm/exl3/order.hpp"
+#include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
+#include "ops/rowwise/activation/op.hpp"
+#include "ops/rowwise/rows.hpp"
 #include "samebits/exl3_linears.hpp"
 
 namespace samebits::exl3 {
@@ -55,6 +58,8 @@ Argument check_activations(Checker& check, std::string_view name, const TensorVi
 }  // namespace samebits::exl3
 
 namespace samebits {
+
+extern template Plan run(const SwiGlu&, const Launch&);
 namespace {
 
 constexpr int kMaxInputExponent = 32;
@@ -144,5 +149,44 @@ struct OpTraits<Exl3Linears> {
 };
 
 SAMEBITS_DEFINE_OP(Exl3Linears);
+
+template <>
+struct OpTraits<Exl3SwiGlu> {
+  static Device check(const Exl3SwiGlu& op) {
+    Checker check(Exl3SwiGlu::kName);
+    plan(op.gate);
+    plan(op.up);
+    check.tensor("gate.out", op.gate.out).dtype(kHalfTypes);
+    check.tensor("up.x", op.up.x).shape(op.gate.x.shape);
+    check.require(same_view(op.gate.out, op.up.out), "gate and up must name one output");
+    check.require(leading_rows(op.gate.x) <= Exl3SwiGlu::kMaxRows, "there may be at most {} rows, not {}",
+                  Exl3SwiGlu::kMaxRows, leading_rows(op.gate.x));
+    check_activation(check, op.activation);
+    return check.device();
+  }
+  static bool is_empty(const Exl3SwiGlu& op) { return op.gate.out.elements() == 0; }
+  static void twin(const Exl3SwiGlu& op) {
+    const Tensor ups(op.up.out.dtype, op.up.out.shape);
+    Exl3Linear up = op.up;
+    up.out = ups;
+    run(op.gate);
+    run(up);
+    run(SwiGlu{.gate = op.gate.out, .up = ups, .out = op.gate.out, .activation = op.activation});
+  }
+  static auto kernels() { return exl3_swiglu_variants(); }
+  static TuningKey key(const Exl3SwiGlu& op) { return OpTraits<Exl3Linears>::key({{op.gate, op.up}}); }
+};
+
+SAMEBITS_DEFINE_OP(Exl3SwiGlu);
+
+bool saves_launch(const Exl3SwiGlu& op) {
+  if (leading_rows(op.gate.x) > Exl3SwiGlu::kMaxRows) return false;
+  const Device device = op.gate.x.device;
+  if constexpr (kHasCuda) {
+    if (device.is_cuda())
+      return detail::default_variant(Exl3Linears{{op.gate, op.up}}, kernel_set(device)) == plan(op).variant;
+  }
+  return !device.is_cuda();
+}
 
 }  // namespace samebits

@@ -9,7 +9,7 @@
 namespace samebits::fp8 {
 
 // Needs checked, non-empty arguments on the CPU.
-void gemm_twin(const Fp8Gemm& op);
+void gemm_twin(const Fp8Gemm& op, bool adds = false);
 
 std::span<const Variant<Fp8Gemm>> gemm_variants();
 

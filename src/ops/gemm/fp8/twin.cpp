@@ -26,8 +26,9 @@ SAMEBITS_CPU_CLONES void add_scaled_block(const gemm::Problem& problem, const Tw
 }  // namespace
 
 // The order: for each block of K, ascending, a tensor-core chain from +0 and one fma into the total.
-void gemm_twin(const Fp8Gemm& op) {
-  const gemm::Problem problem = gemm::problem_of(op);
+void gemm_twin(const Fp8Gemm& op, bool adds) {
+  gemm::Problem problem = gemm::problem_of(op);
+  problem.out.adds = adds;
   const std::int64_t depth = problem.a.columns;
   gemm::run_twin_tiles(problem, [&](const TwinTile& tile, TwinTile::Sums& sums) {
     TwinTile::Sums partial;

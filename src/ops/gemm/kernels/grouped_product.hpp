@@ -21,7 +21,8 @@ struct Projection {
   gemm::Stack weight;
   gemm::Stack scale;
   gemm::Stack bias;
-  Matrix out;  // With a row for each row of a.
+  Matrix out;         // With a row for each row of a.
+  bool adds = false;  // See gemm::Output. Only the portable kernel can.
 };
 
 struct BlockList {
@@ -111,7 +112,7 @@ void launch_format(const Product& product, const Schedule& schedule, const Launc
 inline void launch_one_group(const gemm::Problem& problem, const Schedule& schedule, const Launch& launch) {
   const Matrix bias{.data = static_cast<std::byte*>(const_cast<void*>(problem.out.bias)),
                     .dtype = problem.out.bias_dtype};
-  const Projection projection{{problem.b}, {problem.b_scale}, {bias}, problem.out.matrix};
+  const Projection projection{{problem.b}, {problem.b_scale}, {bias}, problem.out.matrix, problem.out.adds};
   const int height = schedule.shape.max_rows;
   const BlockList list{.max_count = ceil_div(static_cast<int>(problem.a.rows), height), .max_rows = height};
   launch_mma_product({problem.a, problem.a_scale, {&projection, 1}, 1, list}, schedule, launch);

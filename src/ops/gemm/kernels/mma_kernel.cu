@@ -393,6 +393,12 @@ __device__ __forceinline__ void store_tile(const typename Tile::Results& results
     Vec8 values = widen(load_raw<true>(results.rows[row], DType::f32, own, Tile::kColumns), DType::f32);
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) values[i] = biased ? values[i] + bias[i] : values[i];
+    if (projection.adds) {
+      const Vec8 earlier =
+          widen(load_raw<false>(out.row(place.block.first_row + row), DType::f32, column, width), DType::f32);
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) values[i] += earlier[i];
+    }
     if (aligned && column + kVecSize <= width) {
       store_vec<true>(out.row(place.block.first_row + row), out.dtype, column, width, values);
     } else {

@@ -68,6 +68,9 @@ __device__ __forceinline__ void load_operand(const TileParams& p, std::byte* sha
         });
       }
       full.arrive_expecting(rows * KBlocks * kKBlockBytes);
+      if (const int row = (p.steps - 1 - step) * kEarlierRows;
+          !IsWeights && p.prefetches_earlier && row < rows)
+        ptx::prefetch_box(p.out_map, {tile.column / 2, tile.row + row, 0});
       // Keeps DRAM busy across the gap between two kernels, which the stages alone are too small for.
       if (IsWeights && steps_taken == p.stages - 1) {
 #pragma unroll 1

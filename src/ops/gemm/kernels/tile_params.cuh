@@ -22,6 +22,9 @@ inline constexpr int kScaleChunk = 8;
 inline constexpr int kScaleLineBytes = kScaleChunk * sizeof(float);
 inline constexpr int kMaxScaleRuns = 12;
 
+// What a tile is added to comes to L2 in its last steps, this many rows in each, through out_map.
+inline constexpr int kEarlierRows = 16;
+
 struct OperandMaps {
   CUtensorMap whole_tile;
   CUtensorMap
@@ -82,7 +85,8 @@ struct TileParams : Pipeline {
 
   int prefetch_steps;            // Of weights, into L2, beyond those that fit in the stages.
   int steps_before_next_kernel;  // Until it may start; negative to let it start at once.
-  Pace pace;                     // Of the weights that first fill the ring.
+  bool prefetches_earlier = false;
+  Pace pace;  // Of the weights that first fill the ring.
 };
 
 struct TileLaunch {

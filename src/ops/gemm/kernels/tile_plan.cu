@@ -83,6 +83,13 @@ TileLaunch plan_tiles(const Problem& problem, const TileSchedule& schedule, cons
   const int weight_bytes = shape.columns * shape.k_blocks * kKBlockBytes;  // In one stage.
   TileParams p{{.tile_rows = tiling.tile_rows, .cluster = tiling.cluster.size(), .staged = tiling.staged}};
   p.out = problem.out;
+  if (const Matrix& out = problem.out.matrix;
+      problem.out.adds && out.rows_aligned(16) && out.columns % 2 == 0) {
+    BoxLayout boxes = boxes_of(out, kEarlierRows, shape.columns * sizeof(float));
+    boxes.swizzled = false;
+    p.out_map = make_tensor_map(boxes);
+    p.prefetches_earlier = true;
+  }
   p.b_scale = problem.b_scale;
   p.row_units = tiling.row_units;
   p.column_units = tiling.column_units;

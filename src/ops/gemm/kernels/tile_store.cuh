@@ -36,6 +36,34 @@ __device__ __forceinline__ void add_bias(const Output& out, const Strip& strip, 
   add(static_cast<const F16*>(out.bias));
 }
 
+template <int Columns>
+__device__ __forceinline__ void add_earlier(const Matrix& out, const Strip& strip,
+                                            ptx::Fragment<Columns>& sum) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int first = strip.column + lane % 4 * 2;
+  const int columns = static_cast<int>(out.columns) - first;
+  const bool in_pairs = out.columns % 2 == 0 && out.rows_aligned(sizeof(float2));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* row = out.row<const float>(strip.row + lane / 4 + half * 8) + first;
+    const int width = lane / 4 + half * 8 < strip.rows ? columns : 0;
+    if (in_pairs) {
+#pragma unroll
+      for (int group = 0; group < Columns / 8; ++group) {
+        const float2 pair =
+            group * 8 < width ? __ldcg(reinterpret_cast<const float2*>(row + group * 8)) : float2{};
+        sum.values[group * 4 + half * 2] += pair.x;
+        sum.values[group * 4 + half * 2 + 1] += pair.y;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < Columns / 4; ++i) {
+        if (i / 2 * 8 + i % 2 < width) sum.values[i / 2 * 4 + half * 2 + i % 2] += row[i / 2 * 8 + i % 2];
+      }
+    }
+  }
+}
+
 template <class T, int Columns>
 __device__ __forceinline__ void store_from_registers(const Matrix& out, const Strip& strip,
                                                      const ptx::Fragment<Columns>& sum) {
@@ -122,6 +150,7 @@ __device__ __forceinline__ void store_strips(const Pipeline& p, const Output& ou
   };
   if (output.bias != nullptr)
     each_strip([&](const Strip& strip, auto& sum) { add_bias(output, strip, sum); });
+  if (output.adds) each_strip([&](const Strip& strip, auto& sum) { add_earlier(out, strip, sum); });
   if constexpr (Tile::kStoreColumns > 0) {
     if (staged && out.dtype == DType::bf16) return store_staged<Bf16, Tile>(p, first, sums, staging);
     if (staged) return store_staged<F16, Tile>(p, first, sums, staging);

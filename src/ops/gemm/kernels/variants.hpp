@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <initializer_list>
 #include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/kernel_set.hpp"
@@ -21,6 +23,7 @@ struct Schedule {
   std::function<void(const Problem&, const Launch&)> launch;
   std::function<double(const Problem&, int sms)> estimate_us;  // Only Hopper's have one.
   Sets sets = Sets::hopper;
+  bool (*fits)(const Problem&) = nullptr;  // Null: every problem.
 };
 
 // The ways to run one compiled tile: alone, with half a ring, or in a cluster of rows by columns.
@@ -39,10 +42,7 @@ inline constexpr TileUse k4x1{{4, 1}};
 template <class Op>
 class Schedules {
  public:
-  void add(Schedule schedule, bool (*supports)(const Op&) = nullptr) {
-    schedules_.push_back(std::move(schedule));
-    supports_.push_back(supports);
-  }
+  void add(Schedule schedule) { schedules_.push_back(std::move(schedule)); }
 
   void add_tile(const TileShape& shape, TileLauncher launcher, std::initializer_list<TileUse> uses) {
     for (const TileUse& use : uses) {
@@ -64,20 +64,25 @@ class Schedules {
     }
   }
 
-  // `All` returns the op's schedules, which live as long as the program.
-  template <const Schedules& (*All)()>
-  static std::vector<Variant<Op>> variants() {
-    const auto launch = [](const Op& op, const Launch& how) {
+  // `All` returns the op's schedules, which live as long as the program. `Caller` is the op, or its adding
+  // form.
+  template <const Schedules& (*All)(), class Caller = Op>
+  static std::vector<Variant<Caller>> variants() {
+    constexpr std::size_t kMaxSchedules = 64;
+    const auto launch = [](const Caller& op, const Launch& how) {
       std::ranges::find(All().schedules_, how.variant, &Schedule::name)
-          ->launch(realign(problem_of(op), how), how);
+          ->launch(realign(problem_in(op), how), how);
     };
-    const auto workspace_bytes = [](const Op& op) { return realignment_bytes(problem_of(op)); };
-    std::vector<Variant<Op>> list;
-    list.reserve(All().schedules_.size());
-    for (std::size_t i = 0; i < All().schedules_.size(); ++i) {
-      const Schedule& schedule = All().schedules_[i];
-      list.push_back({schedule.name, launch, All().supports_[i], workspace_bytes, schedule.sets});
+    const auto workspace_bytes = [](const Caller& op) { return realignment_bytes(problem_in(op)); };
+    const auto fit_checks = []<std::size_t... Index>(std::index_sequence<Index...>) {
+      return std::array{+[](const Caller& op) { return All().schedules_[Index].fits(problem_in(op)); }...};
     }
+    (std::make_index_sequence<kMaxSchedules>());
+    std::vector<Variant<Caller>> list;
+    list.reserve(All().schedules_.size());
+    for (const Schedule& schedule : All().schedules_)
+      list.push_back({schedule.name, launch, schedule.fits != nullptr ? fit_checks.at(list.size()) : nullptr,
+                      workspace_bytes, schedule.sets});
     return list;
   }
 
@@ -88,7 +93,9 @@ class Schedules {
     std::size_t best = 0;
     double least_us = std::numeric_limits<double>::infinity();
     for (std::size_t i = 0; i < schedules_.size() && op.out.elements() > 0; ++i) {
-      if (schedules_[i].sets != Sets::hopper || (supports_[i] != nullptr && !supports_[i](op))) continue;
+      if (schedules_[i].sets != Sets::hopper ||
+          (schedules_[i].fits != nullptr && !schedules_[i].fits(problem)))
+        continue;
       const double us = schedules_[i].estimate_us(problem, gpu_info(op.out.device.index).sm_count);
       if (us < least_us) best = i;
       least_us = std::min(least_us, us);
@@ -97,8 +104,15 @@ class Schedules {
   }
 
  private:
+  static Problem problem_in(const Op& op) { return problem_of(op); }
+  template <class Adding>
+  static Problem problem_in(const Adding& op) {
+    Problem problem = problem_of(op.gemm);
+    problem.out.adds = true;
+    return problem;
+  }
+
   std::vector<Schedule> schedules_;
-  std::vector<bool (*)(const Op&)> supports_;
 };
 
 }  // namespace samebits::gemm

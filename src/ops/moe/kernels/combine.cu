@@ -17,19 +17,20 @@ __global__ void __launch_bounds__(Warpgroup::kThreads)
   ptx::allow_next_kernel();
   combiner.combine(call, packing, Warpgroup{}, token, first_column, [&](const RoutePlace& place, int column) {
     const int width = place.expert >= 0 ? static_cast<int>(call.out.columns) : 0;
-    return widen(load_raw<true>(fc2.row(place.row), DType::f32, column, width), DType::f32);
+    return widen(load_raw<true>(fc2.row(place.row), fc2.dtype, column, width), fc2.dtype);
   });
 }
 
+template <DType Routes>
 __global__ void __launch_bounds__(LaneCombiner::kThreads)
     combine_routes_in_lanes(const __grid_constant__ Call call, const __grid_constant__ Packing packing,
                             const __grid_constant__ Matrix fc2, const LaneCombiner combiner) {
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
-  combiner.combine(call, packing, [&](const RoutePlace& place, int column) {
+  combiner.combine<Routes == DType::f32 ? 2 : 4>(call, packing, [&](const RoutePlace& place, int column) {
     const RawVec8 raw =
-        load_raw<true>(fc2.row(place.row), DType::f32, column, place.expert >= 0 ? column + 1 : 0);
-    return [raw] { return widen(raw, DType::f32); };
+        load_raw<true>(fc2.row(place.row), Routes, column, place.expert >= 0 ? column + 1 : 0);
+    return [raw] { return widen(raw, Routes); };
   });
 }
 
@@ -38,8 +39,10 @@ __global__ void __launch_bounds__(LaneCombiner::kThreads)
 void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2, Stream stream) {
   if (LaneCombiner::takes(call, packing)) {
     const LaneCombiner combiner(call);
-    return launch_kernel<combine_routes_in_lanes>({combiner.blocks(call), LaneCombiner::kThreads}, stream,
-                                                  call, packing, fc2, combiner);
+    const Grid grid{combiner.blocks(call), LaneCombiner::kThreads};
+    if (fc2.dtype == DType::f32)
+      return launch_kernel<combine_routes_in_lanes<DType::f32>>(grid, stream, call, packing, fc2, combiner);
+    return launch_kernel<combine_routes_in_lanes<DType::bf16>>(grid, stream, call, packing, fc2, combiner);
   }
   const int blocks_per_token = ceil_div(static_cast<int>(call.out.columns), Combiner::kColumns);
   launch_kernel<combine_routes>(

@@ -2,6 +2,8 @@
 // nothing passes through shared memory, and no lane idles whatever the count of slots.
 #pragma once
 
+#include <utility>
+
 #include "core/launch.cuh"
 #include "ops/moe/kernels/packing.hpp"
 #include "ops/moe/order.hpp"
@@ -30,8 +32,8 @@ struct LaneCombiner {
   }
 
   // start(place, column) begins the loads of a vector of a route's FC2, and returns a function that gives it.
-  // A whole warp calls the first, for skipped routes too.
-  template <class Start>
+  // A whole warp calls the first, for skipped routes too, and `AtOnce` times before the second.
+  template <int AtOnce = 2, class Start>
   __device__ __forceinline__ void combine(const Call& call, const Packing& packing,
                                           const Start& start) const {
     const int warp = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpLanes);
@@ -59,12 +61,15 @@ struct LaneCombiner {
       for (int i = 0; i < kVecSize; ++i) sum[i] = fmaf(weight, vec[i], sum[i]);
     };
 #pragma unroll 1
-    for (int slot = 0; slot < slots; slot += 2) {
-      const RoutePlace places[] = {place_of(slot), place_of(slot + 1)};
-      const auto first = start(places[0], column);
-      const auto second = start(places[1], column);
-      if (places[0].expert >= 0) add(__shfl_sync(kAllLanes, own_weight, slot), first());
-      if (places[1].expert >= 0) add(__shfl_sync(kAllLanes, own_weight, slot + 1), second());
+    for (int first = 0; first < slots; first += AtOnce) {
+      [&]<int... Turn>(std::integer_sequence<int, Turn...>) {
+        const RoutePlace places[] = {place_of(first + Turn)...};
+        const decltype(start(own, column)) started[] = {start(places[Turn], column)...};
+        ((places[Turn].expert >= 0 ? add(__shfl_sync(kAllLanes, own_weight, first + Turn), started[Turn]())
+                                   : void()),
+         ...);
+      }
+      (std::make_integer_sequence<int, AtOnce>());
     }
     if (has_shared) add(shared_weight(call, gate), widen(shared, call.shared.dtype));
     store_vec<true>(call.out.row(token), call.out.dtype, column, width, sum);

@@ -31,9 +31,9 @@ struct OpTraits<RoutedExperts> {
         op.experts);
   }
   static bool is_empty(const RoutedExperts& op) { return op.route.ids.elements() == 0; }
-  static void twin(const RoutedExperts& op) {
+  static void twin(const RoutedExperts& op, int numerics) {
     run(op.route);
-    std::visit([](const auto& experts) { run(experts); }, op.experts);
+    std::visit([=](const auto& experts) { run(experts, {.numerics = numerics}); }, op.experts);
   }
   static auto kernels() { return routed_experts_kernels(); }
   static std::string_view choose(const RoutedExperts& op) { return choose_routed_experts(op); }

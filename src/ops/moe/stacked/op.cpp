@@ -60,7 +60,7 @@ Device check_layer(std::string_view op, const StackedLayer& layer, std::span<con
 template <class Op>
 struct StackedTraits {
   static bool is_empty(const Op& op) { return op.tokens.out.elements() == 0; }
-  static void twin(const Op& op) { run_stacked_twin(layer_of(op)); }
+  static void twin(const Op& op, int numerics) { run_stacked_twin(layer_of(op), numerics); }
   static std::span<const Variant<Op>> kernels() { return stacked_variants<Op>(); }
   static TuningKey key(const Op& op) { return key_of(Op::kName, op.tokens, layer_of(op).sizes()); }
   static std::string_view choose(const Op& op) {

@@ -8,6 +8,9 @@
 
 namespace samebits::moe {
 
+// The numerics version since which FP8 experts narrow each route's result to bf16.
+inline constexpr int kNarrowRoutesSince = 2;
+
 struct StackedLayer {
   const MoeTokens& tokens;
   const StackedWeights& gate;
@@ -16,6 +19,9 @@ struct StackedLayer {
   bool ue8m0 = false;
 
   [[nodiscard]] DType format() const { return gate.weight.dtype; }
+  [[nodiscard]] DType route_dtype(int numerics) const {
+    return format() == DType::e4m3 && numerics >= kNarrowRoutesSince ? DType::bf16 : DType::f32;
+  }
   [[nodiscard]] Sizes sizes() const {
     return {.experts = gate.weight.shape[0],
             .hidden = gate.weight.shape[2],
@@ -31,7 +37,7 @@ void project(const StackedWeights& weights, int expert, bool ue8m0, const Tensor
              const TensorView& out);
 
 // Needs a checked layer with tokens, on the CPU.
-void run_stacked_twin(const StackedLayer& layer);
+void run_stacked_twin(const StackedLayer& layer, int numerics);
 
 // Only in a CUDA build.
 template <class Op>

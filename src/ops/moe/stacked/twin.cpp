@@ -1,5 +1,6 @@
 // The CPU backend of Fp8Moe and DenseMoe: the quantizer's and the GEMMs' twins on each expert's rows.
 #include <array>
+#include <span>
 
 #include "core/parallel.hpp"
 #include "numerics/formats.hpp"
@@ -41,10 +42,13 @@ void project(const StackedWeights& weights, int expert, bool ue8m0, const Tensor
   }
 }
 
-void run_stacked_twin(const StackedLayer& layer) {
+void run_stacked_twin(const StackedLayer& layer, int numerics) {
   const auto linear = [&](int expert, Projection which, const TensorView& x, const TensorView& out) {
     const std::array projections{&layer.gate, &layer.up, &layer.down};
     project(*projections.at(static_cast<std::size_t>(which)), expert, layer.ue8m0, x, out);
+    if (which != Projection::down || layer.route_dtype(numerics) == DType::f32) return;
+    for (float& value : std::span(out.as<float>(), out.elements()))
+      value = narrow<float>(widen(narrow<Bf16>(value)));
   };
   run_twin(call_of(layer.tokens, layer.sizes()), {[&](int) { return layer.sizes().intermediate; }, linear});
 }

@@ -56,6 +56,9 @@ void expect_bits_of_separate_ops(const Op& op, bool ue8m0) {
       run(SwiGlu{gate, up, gate});
       ASSERT_TRUE(same_bits(captured(tokens.captures.activated), gate));
       const Tensor down = linear(gate, op.down, expert, ue8m0);
+      if constexpr (std::is_same_v<Op, Fp8Moe>) {
+        for (float& value : std::span(down.as<float>(), sums.size())) value = widen(narrow<Bf16>(value));
+      }
       ASSERT_TRUE(same_bits(captured(tokens.captures.fc2), down));
       for (std::size_t i = 0; i < sums.size(); ++i)
         sums[i] = std::fma(tokens.weights.as<float>()[token * slots + slot], down.as<float>()[i], sums[i]);

@@ -139,9 +139,9 @@ class PagedLoader {
 
   template <class Between>
   __device__ __forceinline__ void widen(Stage<Shape>& stage, const Between& between) const {
-    rows_in(stage.k).widen(cache_.k.token_bytes, stage.k, coord_.warp * kWarpKeys);
+    rows_in(stage.k).widen(stage.k, coord_.warp * kWarpKeys);
     between();
-    rows_in(stage.v).widen(cache_.v.token_bytes, stage.v, coord_.warp * kWarpKeys);
+    rows_in(stage.v).widen(stage.v, coord_.warp * kWarpKeys);
   }
 
  private:
@@ -322,7 +322,7 @@ class PagedBlock {
                                          start, end, schedule_.eviction);
     if (Shape::only_loads())
       producer.start_early(schedule_.early_tiles, bundle_.request.tokens - bundle_.request.rows);
-    const bool has_prologue = Shape::kHasLoaders && !Shape::kReadsFp8 && schedule_.prologue.exists();
+    const bool has_prologue = Shape::kHasLoaders && schedule_.prologue.exists();
     if (has_prologue) {
       run_prologue(start, end);
     } else {
@@ -400,10 +400,16 @@ class PagedBlock {
       const uint4 vec = prologue.template finish<Shape::kHeadSize>(
           source, kDType, column, exists ? Shape::kHeadSize : 0, norm, !is_value, position);
       if (!loads && exists) *memory_.block.q.at(0, i, column / kVecSize) = vec;
-      if (call_.cache.has_page(page)) {
-        const Pages& pages = is_value ? call_.cache.v : call_.cache.k;
-        *reinterpret_cast<uint4*>(pages.at(page, schedule_.page_size.remainder(position), kv_head_) +
-                                  column * 2) = vec;
+      const Pages& pages = is_value ? call_.cache.v : call_.cache.k;
+      std::byte* target = call_.cache.has_page(page)
+                              ? pages.at(page, schedule_.page_size.remainder(position), kv_head_)
+                              : nullptr;
+      if constexpr (Shape::kReadsFp8) {
+        if (loads)
+          store_fp8_head(target, column, widen(RawVec8{{vec.x, vec.y, vec.z, vec.w}}, kDType),
+                         Shape::kHeadChunks);
+      } else if (target != nullptr) {
+        *reinterpret_cast<uint4*>(target + column * 2) = vec;
       }
     });
     if (loads && heads > 0) ptx::sync_numbered<Shape::kThreads>(2);

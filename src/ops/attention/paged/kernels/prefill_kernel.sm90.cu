@@ -18,18 +18,20 @@
 
 #include "core/launch.cuh"
 #include "core/tensor_map.cuh"
+#include "ops/attention/kernels/cache_formats.cuh"
 #include "ops/attention/kernels/tile.cuh"
 #include "ops/attention/paged/kernels/prefill_block.cuh"
 #include "ops/attention/paged/kernels/prefill_math.cuh"
 #include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
+#include "ptx/copy_8_async.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace samebits::attention::prefill {
 
 // A loading warp fills a stage of its own. Tiles that all queries see go by TMA. For those at the edge,
 // cp.async can stop at a request's last token, and the warp waits for them while the others keep memory busy.
-template <class Half, int HeadSize>
+template <class Half, int HeadSize, bool Fp8>
 class Loader {
  public:
   __device__ Loader(const Params& p, Memory<HeadSize>& memory, int stage)
@@ -81,6 +83,7 @@ class Loader {
     const Cache& cache = p_.call.cache;
     const int slot = locate(work, start + lane_ % kRuns * kRunKeys);
     const bool in_boxes =
+        !Fp8 &&
         __all_sync(kAllLanes, p_.box_keys > 0 && start + kTileKeys <= work.common_keys && slot != kNoSlot);
 
     memory_.k_ring.wait_until_empty(tile);
@@ -128,6 +131,12 @@ class Loader {
   // from `live_keys` on become zeros.
   __device__ __forceinline__ void copy(const Pages& pages, int kv_head, int slots, int live_keys,
                                        std::uint32_t missing, std::byte* tile) const {
+    Fp8 ? widen_in(pages, kv_head, slots, live_keys, missing, tile)
+        : copy_in(pages, kv_head, slots, live_keys, missing, tile);
+  }
+
+  __device__ __forceinline__ void copy_in(const Pages& pages, int kv_head, int slots, int live_keys,
+                                          std::uint32_t missing, std::byte* tile) const {
 #pragma unroll 1
     for (int run = 0; run < kRuns; ++run, tile += kRunKeys * kRowBytes, live_keys -= kRunKeys) {
       const int slot = __shfl_sync(kAllLanes, slots, run);
@@ -148,6 +157,57 @@ class Loader {
       }
     }
     ptx::wait_for_all_copies();
+  }
+
+  // The same from an FP8 cache. A lane's codes wait in the row that they are widened into.
+  __device__ __forceinline__ void widen_in(const Pages& pages, int kv_head, int slots, int live_keys,
+                                           std::uint32_t missing, std::byte* tile) const {
+    constexpr int kAtOnce = 2;
+    const auto head_at = [&](int slot, int key) {
+      return pages.at(p_.page_size.divide(slot), p_.page_size.remainder(slot) + key, kv_head);
+    };
+    // A lane holds the scales of two keys.
+    float scales[kTileKeys / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < kTileKeys / kWarpSize; ++i) {
+      const int key = i * kWarpSize + lane_;
+      const int slot = __shfl_sync(kAllLanes, slots, key / kRunKeys);
+      scales[i] = slot != kNoSlot && key < live_keys
+                      ? *reinterpret_cast<const float*>(head_at(slot, key % kRunKeys) + HeadSize)
+                      : 0.0F;
+    }
+#pragma unroll 1
+    for (int first = 0; first < kTileKeys; first += kRunKeys) {
+      const int slot = __shfl_sync(kAllLanes, slots, first / kRunKeys);
+      if (slot == kNoSlot) continue;
+      const std::byte* source = head_at(slot, first_key()) + chunk() * sizeof(uint2);
+#pragma unroll
+      for (int step = 0; step < kRunKeys; step += kKeysInCopy, source += kKeysInCopy * pages.token_bytes) {
+        const int key = first_key() + step;
+        ptx::copy_8_async(place(tile + first * kRowBytes, key), source,
+                          first + key < live_keys ? sizeof(uint2) : 0);
+      }
+    }
+    ptx::wait_for_all_copies();
+#pragma unroll 1
+    for (int first = 0; first < kTileKeys; first += kRunKeys, tile += kRunKeys * kRowBytes) {
+      if (__shfl_sync(kAllLanes, slots, first / kRunKeys) == kNoSlot) {
+#pragma unroll 1
+        for (int key = first_key(); key < kRunKeys; key += kKeysInCopy)
+          *place(tile, key) = {missing, missing, missing, missing};
+        continue;
+      }
+      const float own = first < kWarpSize ? scales[0] : scales[1];
+#pragma unroll
+      for (int step = 0; step < kRunKeys; step += kAtOnce * kKeysInCopy) {
+        const int keys[kAtOnce] = {first_key() + step, first_key() + step + kKeysInCopy};
+        const uint2 codes[kAtOnce] = {*reinterpret_cast<const uint2*>(place(tile, keys[0])),
+                                      *reinterpret_cast<const uint2*>(place(tile, keys[1]))};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          *place(tile, keys[i]) = widen_fp8<Half>(codes[i], __shfl_sync(kAllLanes, own, first + keys[i]));
+      }
+    }
   }
 
   // For values that some queries must not see: 0 x inf would be NaN. Each lane looks at what it copied.
@@ -259,7 +319,7 @@ __device__ __forceinline__ bool find_work(const Params& p, Work* work) {
   return in_order;
 }
 
-template <class Half, int HeadSize>
+template <class Half, int HeadSize, bool Fp8>
 __global__ void __launch_bounds__(kThreads, 1) attend_by_warpgroups(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& memory = *reinterpret_cast<Memory<HeadSize>*>(ptx::computed_once(shared_memory));
@@ -274,7 +334,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_by_warpgroups(const __grid
 
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoadingRegisters>();
-    Loader<Half, HeadSize>(p, memory, warp - kMathWarps).run();
+    Loader<Half, HeadSize, Fp8>(p, memory, warp - kMathWarps).run();
   } else {
     ptx::grow_registers<kMathRegisters>();
     Multiplier<Half, HeadSize>(p, memory, warp / 4).run();
@@ -292,14 +352,14 @@ std::int64_t bundles(const Call& call) {
   return std::max<std::int64_t>(places / block_queries(call.cache.head_size), 1);
 }
 
-template <int HeadSize>
+template <int HeadSize, bool Fp8>
 void launch_at_head_size(const Params& p, int blocks, DType dtype, const Launch& launch) {
   static_assert(sizeof(Memory<HeadSize>) <= kMaxSharedBytes, "the stages must fit in shared memory");
   const Grid grid{dim3(blocks), dim3(kThreads), sizeof(Memory<HeadSize>)};
   if (dtype == DType::bf16) {
-    launch_kernel<attend_by_warpgroups<Bf16, HeadSize>>(grid, launch.stream, p);
+    launch_kernel<attend_by_warpgroups<Bf16, HeadSize, Fp8>>(grid, launch.stream, p);
   } else {
-    launch_kernel<attend_by_warpgroups<F16, HeadSize>>(grid, launch.stream, p);
+    launch_kernel<attend_by_warpgroups<F16, HeadSize, Fp8>>(grid, launch.stream, p);
   }
 }
 
@@ -330,15 +390,17 @@ void launch_blocks(const PagedAttention& op, const Launch& launch, bool in_turns
            .slack = slack(call),
            .rounds = Divisor::of(ceil_div(items, blocks)),
            .in_turns = in_turns};
-  if (const auto k = boxes_of(call.cache, call.cache.k), v = boxes_of(call.cache, call.cache.v); k && v) {
+  if (const auto k = boxes_of(call.cache, call.cache.k), v = boxes_of(call.cache, call.cache.v);
+      k && v && !is_fp8(op.k_cache)) {
     p.k_map = make_tensor_map(*k);
     p.v_map = make_tensor_map(*v);
     p.box_keys = static_cast<int>(k->box[1]);
   }
+  const bool fp8 = is_fp8(op.k_cache);
   if (call.cache.head_size == 128) {
-    launch_at_head_size<128>(p, blocks, op.q.dtype, launch);
+    (fp8 ? launch_at_head_size<128, true> : launch_at_head_size<128, false>)(p, blocks, op.q.dtype, launch);
   } else {
-    launch_at_head_size<256>(p, blocks, op.q.dtype, launch);
+    (fp8 ? launch_at_head_size<256, true> : launch_at_head_size<256, false>)(p, blocks, op.q.dtype, launch);
   }
 }
 
@@ -346,7 +408,7 @@ void launch_blocks(const PagedAttention& op, const Launch& launch, bool in_turns
 
 bool supports(const PagedAttention& op) {
   const Call call(op);
-  return !is_fp8(op.k_cache) && (call.cache.head_size == 128 || call.cache.head_size == 256) &&
+  return (call.cache.head_size == 128 || call.cache.head_size == 256) &&
          std::max<std::int64_t>(bundles(call) * call.cache.kv_heads, call.requests) <=
              std::numeric_limits<int>::max() / (2 * kMaxRounds);
 }

@@ -103,8 +103,9 @@ class Multiplier {
     take_turn();
     start_scores(0);
     turns_.pass();
+    const int whole_tiles = __reduce_min_sync(kAllLanes, max(min(lengths_[0], lengths_[1]), 0)) / kTileKeys;
     ptx::wgmma_wait<0>();
-    weigh(0, level_);
+    weigh(0, whole_tiles, level_);
     memory_.v_ring.wait_until_full(first_tile_);
     narrow_weights();
 
@@ -122,7 +123,7 @@ class Multiplier {
       sums_started = tile != next_segment_tile;
       float level[2] = {sums_started ? level_[0] : kEmptyLevel, sums_started ? level_[1] : kEmptyLevel};
       ptx::wgmma_wait<1>();
-      weigh(tile, level);
+      const bool has_risen = weigh(tile, whole_tiles, level);
       // Not needed until the next turn. But without this loop between them, ptxas waits for the sums before
       // it weighs.
       memory_.v_ring.wait_until_full(first_tile_ + tile);
@@ -130,7 +131,7 @@ class Multiplier {
       if (!sums_started) {
         merge_segment();
         next_segment_tile = segment_start(++segment + 1, HeadSize) / kTileKeys;
-      } else if (__any_sync(kAllLanes, level[0] != level_[0] || level[1] != level_[1])) {
+      } else if (has_risen) {
         raise_sums(level);
       }
       level_[0] = level[0];
@@ -198,12 +199,13 @@ class Multiplier {
     memory_.v_ring.release(first_tile_ + tile);
   }
 
-  // Replaces finished scores with their f32 weights, and moves `level` past the tile.
-  __device__ __forceinline__ void weigh(int tile, float (&level)[2]) {
+  // Replaces finished scores with their f32 weights, and moves `level` past the tile. Returns whether any of
+  // the warp's may have risen.
+  __device__ __forceinline__ bool weigh(int tile, int whole_tiles, float (&level)[2]) {
     scores_.pin();
     memory_.k_ring.release(first_tile_ + tile);
     float* scores = scores_.values;
-    if (__any_sync(kAllLanes, min(lengths_[0], lengths_[1]) < (tile + 1) * kTileKeys)) {
+    if (tile >= whole_tiles) {
       const int first_key = tile * kTileKeys + first_column();
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
@@ -211,13 +213,20 @@ class Multiplier {
       }
     }
     const float to_logit = logit_scale(p_.call.scale);
+    const float tops[2] = {own_top_score(scores_.values, 0), own_top_score(scores_.values, 1)};
+    // Most tiles raise no level, and a vote is quicker than finding each query's top.
+    const bool rises = __any_sync(
+        kAllLanes, !keeps_level(level[0], tops[0], to_logit) || !keeps_level(level[1], tops[1], to_logit));
+    if (rises) {
 #pragma unroll
-    for (int which = 0; which < 2; ++which)
-      level[which] = next_level(level[which], top_score(scores_.values, which), to_logit);
+      for (int which = 0; which < 2; ++which)
+        level[which] = next_level(level[which], top_of_query(tops[which]), to_logit);
+    }
     const Weigher<Half> weighers[2] = {{level[0], to_logit}, {level[1], to_logit}};
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = weighers[i / 2 % 2](scores[i]);
     scores_.pin();
+    return rises;
   }
 
   // Sixteen columns of a fragment have the layout of one left operand.

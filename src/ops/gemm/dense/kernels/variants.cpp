@@ -3,6 +3,7 @@
 
 #if SAMEBITS_HAS_CUDA
 #include "numerics/formats.hpp"
+#include "ops/gemm/adding/op.hpp"
 #include "ops/gemm/kernels/variants.hpp"
 
 namespace samebits::dense {
@@ -60,4 +61,10 @@ std::span<const Variant<DenseGemm>> gemm_variants() {
 std::string_view estimate_gemm_variant(const DenseGemm& op) { return schedules().best_estimated(op); }
 
 }  // namespace samebits::dense
+
+template <>
+std::span<const samebits::Variant<samebits::AddingDenseGemm>> samebits::adding_variants() {
+  static const auto all = dense::Schedules::variants<dense::schedules, AddingDenseGemm>();
+  return all;
+}
 #endif

@@ -129,7 +129,7 @@ struct OutputColumns {
     }
   }
 
-  __device__ __forceinline__ void finish(const Side& out, std::int64_t row, Vec8 (&totals)[Vecs]) const {
+  __device__ __forceinline__ void transform(const Side& out, Vec8 (&totals)[Vecs]) const {
 #pragma unroll
     for (int j = 0; j < Vecs; ++j) {
       start_hadamard(totals[j]);
@@ -151,6 +151,10 @@ struct OutputColumns {
       value = fmaf(value * out.hadamard_scale, scales[i / kVecSize][i % kVecSize],
                    bias[i / kVecSize][i % kVecSize]);
     }
+  }
+
+  __device__ __forceinline__ void finish(const Side& out, std::int64_t row, Vec8 (&totals)[Vecs]) const {
+    transform(out, totals);
     const int width = row < out.rows.rows ? static_cast<int>(out.rows.columns) : 0;
     const auto store = [&](auto vector, DType dtype) {
 #pragma unroll

@@ -33,10 +33,12 @@ Buffers buffers_at(std::byte* workspace, const Problem& problem, const LaunchPla
                              : nullptr};
 }
 
-void launch_stages(Jobs jobs, const LaunchPlan& launch_plan, const Product& product, const Launch& launch) {
+void launch_stages(Jobs jobs, const LaunchPlan& launch_plan, const Product& product, const Launch& launch,
+                   const Activation* activation = nullptr) {
   if (!launch_plan.transforms_input)
     launch_input_transform(jobs, launch_plan.layout, launch_plan.tile_rows, launch.stream);
   product(jobs, launch);
+  if (activation != nullptr) return launch_activating_transform(jobs, *activation, launch.stream);
   if (launch_plan.splits) launch_output_transform(jobs, launch.stream);
 }
 
@@ -63,14 +65,14 @@ std::size_t workspace_bytes_together(std::span<const Problem> problems, const La
 }
 
 void launch_together(std::span<const Problem> problems, const LaunchPlan& launch_plan, const Product& product,
-                     const Launch& launch) {
+                     const Launch& launch, const Activation* activation) {
   std::vector<Job> jobs;
   for (const Problem& problem : problems) {
     std::byte* own =
         launch.workspace.data() + workspace_bytes_together(problems.first(jobs.size()), launch_plan);
     jobs.push_back({problem, buffers_at(own, problem, launch_plan, problem.rows())});
   }
-  launch_stages(jobs, launch_plan, product, launch);
+  launch_stages(jobs, launch_plan, product, launch, activation);
 }
 
 }  // namespace samebits::exl3

@@ -8,6 +8,7 @@
 
 #include "core/variant.hpp"
 #include "ops/gemm/exl3/kernels/problem.hpp"
+#include "samebits/activation.hpp"
 #include "samebits/exl3_linears.hpp"
 
 namespace samebits::exl3 {
@@ -39,6 +40,8 @@ void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream
 
 // Adds the segments' sums in order, transforms and stores them.
 void launch_output_transform(Jobs jobs, Stream stream);
+// The same for gate and up, which stores their activation.
+void launch_activating_transform(Jobs jobs, const Activation& activation, Stream stream);
 
 // On mma.sync, one warp for each tile column and segment, in blocks of `rows` rows (8 or 16). Writes
 // partials. Without an input buffer, it transforms the input itself. For one layer.
@@ -83,7 +86,7 @@ void launch_in_parts(const Problem& problem, const LaunchPlan& launch_plan, cons
 // The same for layers that share their launches, and take all of their rows at once.
 std::size_t workspace_bytes_together(std::span<const Problem> problems, const LaunchPlan& launch_plan);
 void launch_together(std::span<const Problem> problems, const LaunchPlan& launch_plan, const Product& product,
-                     const Launch& launch);
+                     const Launch& launch, const Activation* activation = nullptr);
 
 // A linear variant in terms of a Problem, which lets a measurement run it with other segments.
 struct Schedule {

@@ -4,7 +4,9 @@
 #include "core/launch.cuh"
 #include "ops/gemm/exl3/kernels/hadamard.cuh"
 #include "ops/gemm/exl3/kernels/launches.hpp"
+#include "ops/rowwise/activation/order.hpp"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
 
 namespace samebits::exl3 {
@@ -66,13 +68,11 @@ __global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__
   }
 }
 
-__global__ void __maxnreg__(kRegisters)
-    transform_outputs(const __grid_constant__ Layers layers, int segments) {
-  const Side& out = layers.of[blockIdx.z].side;
-  const int columns = layers.of[blockIdx.z].width;
-  const float* partials = layers.of[blockIdx.z].buffers.partials;
-  if (static_cast<int>(blockIdx.y) * kThreads * kVecSize >= columns) return;  // Another layer is wider.
-  const int column = own_column(columns);
+// Waits for the block's row, and gives a vector of its output.
+__device__ __forceinline__ Vec8 transformed_sums(const Layer& layer, int column, int segments) {
+  const Side& out = layer.side;
+  const int columns = layer.width;
+  const float* partials = layer.buffers.partials;
   const std::int64_t segment_size = out.rows.rows * columns;
   const float* source = partials + std::int64_t{blockIdx.x} * columns + partial_place(column);
   RawVec8 sums[kMaxSegments];
@@ -104,7 +104,54 @@ __global__ void __maxnreg__(kRegisters)
     load_sums(first);
     add_sums(first);
   }
-  own.finish(out, is_repeat(columns) ? out.rows.rows : blockIdx.x, totals);
+  own.transform(out, totals);
+  return totals[0];
+}
+
+__global__ void __maxnreg__(kRegisters)
+    transform_outputs(const __grid_constant__ Layers layers, int segments) {
+  const Layer& layer = layers.of[blockIdx.z];
+  if (static_cast<int>(blockIdx.y) * kThreads * kVecSize >= layer.width) return;  // Another layer is wider.
+  const int column = own_column(layer.width);
+  const Matrix& out = layer.side.rows;
+  std::byte* row = ptx::hoisted(out.row(blockIdx.x));
+  const int width = is_repeat(layer.width) ? 0 : static_cast<int>(out.columns);
+  const Vec8 values = transformed_sums(layer, column, segments);
+  layer.side.in_vecs ? store_vec<true>(row, out.dtype, column, width, values)
+                     : store_vec<false>(row, out.dtype, column, width, values);
+}
+
+// A block takes 128 columns of gate and of up in each warp. Its threads then activate four each.
+__global__ void __maxnreg__(kRegisters)
+    transform_and_activate(const __grid_constant__ Layers layers, int segments, Activation activation) {
+  constexpr int kEach = kVecSize / 2;
+  const bool is_up = threadIdx.x / kBlockLanes % 2 == 1;
+  const auto column = static_cast<int>((blockIdx.y * kThreads + threadIdx.x) / kWarpLanes * kHadamardSize +
+                                       threadIdx.x % kBlockLanes * kVecSize);
+  if (column >= layers.of[0].width) return ptx::wait_for_prior_kernels();
+  const Matrix& out = layers.of[0].side.rows;
+  std::byte* row = ptx::hoisted(out.row(blockIdx.x));
+  const Vec8 own =
+      widen(narrowed(transformed_sums(layers.of[is_up ? 1 : 0], column, segments), out.dtype), out.dtype);
+  float results[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const float other = __shfl_xor_sync(kAllLanes, is_up ? own[i] : own[kEach + i], kBlockLanes);
+    results[i] = activate(activation, is_up ? other : own[i], is_up ? own[kEach + i] : other);
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int at = column + (is_up ? kEach : 0) + i;
+    if (at < out.columns) store_float(row, out.dtype, at, results[i]);
+  }
+}
+
+Layers outputs_of(Jobs jobs) {
+  Layers layers{};
+  std::ranges::transform(jobs, layers.of, [](const Job& job) {
+    return Layer{job.problem.out, job.problem.weights.columns(), job.buffers};
+  });
+  return layers;
 }
 
 Grid grid_over(int rows, int width, Jobs jobs) {
@@ -131,12 +178,15 @@ void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream
       grid_over(ceil_div(rows, kRows), depth, jobs), stream, layers);
 }
 
+void launch_activating_transform(Jobs jobs, const Activation& activation, Stream stream) {
+  const Problem& gate = jobs.front().problem;
+  launch_kernel<transform_and_activate>(grid_over(gate.rows(), 2 * gate.weights.columns(), jobs.first(1)),
+                                        stream, outputs_of(jobs), gate.segments.count, activation);
+}
+
 void launch_output_transform(Jobs jobs, Stream stream) {
   const Problem& first = jobs.front().problem;
-  Layers layers{};
-  std::ranges::transform(jobs, layers.of, [](const Job& job) {
-    return Layer{job.problem.out, job.problem.weights.columns(), job.buffers};
-  });
+  const Layers layers = outputs_of(jobs);
   const int widest = std::ranges::max(layers.of, {}, &Layer::width).width;
   launch_kernel<transform_outputs>(grid_over(first.rows(), widest, jobs), stream, layers,
                                    first.segments.count);

@@ -6,6 +6,7 @@
 #include "core/kernel_set.hpp"
 #include "ops/gemm/exl3/kernels/launches.hpp"
 #include "ops/gemm/exl3/op.hpp"
+#include "ops/gemm/exl3/swiglu.hpp"
 
 #if SAMEBITS_HAS_CUDA
 namespace samebits::exl3 {
@@ -149,6 +150,20 @@ constexpr Variant<Exl3Linears> together_at() {
           kTogether[Index].sets};
 }
 
+template <std::size_t Index>
+constexpr Variant<Exl3SwiGlu> activating_at() {
+  return {kTogether[Index].name,
+          [](const Exl3SwiGlu& op, const Launch& launch) {
+            launch_together(problems_of({{op.gate, op.up}}), kTogether[Index].launch_plan,
+                            kTogether[Index].product, launch, &op.activation);
+          },
+          [](const Exl3SwiGlu& op) { return kTogether[Index].takes(problem_of(op.gate)); },
+          [](const Exl3SwiGlu& op) {
+            return workspace_bytes_together(problems_of({{op.gate, op.up}}), kTogether[Index].launch_plan);
+          },
+          kTogether[Index].sets};
+}
+
 constexpr Variant<Exl3Linears> kInTurn{
     "in_turn",
     [](const Exl3Linears& op, const Launch& launch) {
@@ -180,4 +195,15 @@ std::span<const Variant<Exl3Linears>> linears_variants() {
 }
 
 }  // namespace samebits::exl3
+
+std::span<const samebits::Variant<samebits::Exl3SwiGlu>> samebits::exl3_swiglu_variants() {
+  static const auto all = []<std::size_t... Index>(std::index_sequence<Index...>) {
+    std::vector<Variant<Exl3SwiGlu>> list;
+    ((exl3::kTogether[Index].launch_plan.splits ? list.push_back(exl3::activating_at<Index>()) : void()),
+     ...);
+    return list;
+  }
+  (std::make_index_sequence<exl3::kTogether.size()>());
+  return all;
+}
 #endif

@@ -166,6 +166,7 @@ class SplitBlock {
       // Adding -0 changes nothing, not even a zero's sign.
       const float bias = inside && out.bias != nullptr ? load_float(out.bias, out.bias_dtype, column) : -0.0F;
       std::byte* row = out.matrix.row(first_token_ + token);
+      const float earlier = inside && out.adds ? reinterpret_cast<const float*>(row)[column] : -0.0F;
       float sum = 0.0F;
       const auto add_group = [&](int group, int count) {
         const float4 a = reinterpret_cast<const float4*>(token_scales(token))[group];
@@ -186,7 +187,7 @@ class SplitBlock {
 #pragma unroll 1
       for (; group * kSplitGroup < layout_.blocks; ++group)
         add_group(group, layout_.blocks - group * kSplitGroup);
-      if (inside) store_float(row, out.matrix.dtype, column, sum + bias);
+      if (inside) store_float(row, out.matrix.dtype, column, sum + bias + earlier);
     }
   }
 

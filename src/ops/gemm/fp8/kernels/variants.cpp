@@ -3,6 +3,7 @@
 
 #if SAMEBITS_HAS_CUDA
 #include "numerics/formats.hpp"
+#include "ops/gemm/adding/op.hpp"
 #include "ops/gemm/fp8/kernels/split.hpp"
 #include "ops/gemm/kernels/variants.hpp"
 
@@ -21,8 +22,8 @@ template <int Splits>
 void add_split(Schedules& list) {
   list.add({"split_" + std::to_string(Splits),
             [](const gemm::Problem& problem, const Launch& launch) { launch_split(problem, Splits, launch); },
-            [](const gemm::Problem& problem, int sms) { return split_estimate_us(problem, Splits, sms); }},
-           [](const Fp8Gemm& op) { return split_fits(gemm::problem_of(op), Splits); });
+            [](const gemm::Problem& problem, int sms) { return split_estimate_us(problem, Splits, sms); },
+            Sets::hopper, [](const gemm::Problem& problem) { return split_fits(problem, Splits); }});
 }
 
 const Schedules& schedules() {
@@ -65,4 +66,10 @@ std::span<const Variant<Fp8Gemm>> gemm_variants() {
 std::string_view estimate_gemm_variant(const Fp8Gemm& op) { return schedules().best_estimated(op); }
 
 }  // namespace samebits::fp8
+
+template <>
+std::span<const samebits::Variant<samebits::AddingFp8Gemm>> samebits::adding_variants() {
+  static const auto all = fp8::Schedules::variants<fp8::schedules, AddingFp8Gemm>();
+  return all;
+}
 #endif

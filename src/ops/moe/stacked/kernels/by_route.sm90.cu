@@ -91,6 +91,7 @@ struct Params {
   bool ue8m0;
   Divisor row_vecs;  // With the padding.
   bool x_in_vecs;
+  bool narrows = false;  // The results, to bf16.
 };
 
 // With one row, all warps share it. With four, warp s takes row s.
@@ -210,6 +211,7 @@ class Band {
     }
     if constexpr (!kScaled) sums = own_sums(blocks[0]);
     sums = expert_ >= 0 ? float2{sums.x + bias_[0], sums.y + bias_[1]} : float2{-0.0F, -0.0F};
+    if (kScaled && p_.narrows) sums = {widen(narrow<Bf16>(sums.x)), widen(narrow<Bf16>(sums.y))};
     if (lane_ % 4 == own_row() / 2) {
       control().results[warp_ * kBandRows + lane_ / 4] = sums.x;
       control().results[warp_ * kBandRows + lane_ / 4 + 8] = sums.y;
@@ -427,6 +429,7 @@ void launch_both(const StackedLayer& layer, const router::Call& routing, const L
 
   const dim3 blocks(ceil_div(sizes.hidden, kBandRows), tokens);
   p.weights[0] = weights_of(layer.down);
+  p.narrows = layer.route_dtype(launch.numerics) != DType::f32;
   p.layout = fc2_layout(layer);
   p.row_vecs = vecs_of(p.layout);
   // More would not fit in an SM beside two blocks of FC1.

@@ -42,9 +42,15 @@ class Buffers {
   }
 
   // Number `index` of `count` results that lie side by side.
-  [[nodiscard]] Matrix sums(std::int64_t width, int index = 0, int count = 1) const {
+  [[nodiscard]] Matrix sums(std::int64_t width, int index, int count) const {
     const std::int64_t bytes = padded(width) * kF32Bytes;
     return {sums_ + index * bytes, rows_ - kSpareRows, width, count * bytes};
+  }
+
+  [[nodiscard]] Matrix routes(DType dtype) const {
+    const std::int64_t width = layer_.sizes().hidden;
+    return {sums_, rows_ - kSpareRows, width, padded(width) * static_cast<std::int64_t>(size_of(dtype)),
+            dtype};
   }
 
  private:
@@ -87,7 +93,7 @@ void launch_part(const StackedLayer& layer, const Call& call, const grouped::Sch
   const Sizes sizes = layer.sizes();
   const PackedOperand x = buffers.operand(sizes.hidden, schedule.pairs);
   const PackedOperand activated = buffers.operand(sizes.intermediate);
-  const Matrix down = buffers.sums(sizes.hidden);
+  const Matrix down = buffers.routes(layer.route_dtype(launch.numerics));
 
   launch_packing(call, packing, launch.stream);
   launch_gather(call, packing, x, gemm::as_stack(layer.gate.weight), launch.stream);
