@@ -122,8 +122,8 @@ class Scheduler {
   std::int64_t draft_tokens_;
   std::optional<DraftCosts> draft_costs_;  // If it adapts the drafts.
   bool has_drafter_;
-  Acceptance
-      last_acceptance_;  // A drafter is much alike on all texts, so a request goes on from the last one's.
+  // A drafter is much alike on all texts, so a request goes on from the last one's.
+  Acceptance last_acceptance_;
   bool reuse_prefixes_;
   bool saves_states_;
   double max_stall_;

@@ -97,7 +97,7 @@ class Fp8Run {
 
 // The same for heads that are evenly spaced. They wait in the tile's own rows, where they are then widened,
 // so they take no registers on their way. A head starts at a multiple of 8 bytes, and is copied from one
-// of 16.
+// of 16. A whole run of packed heads is copied as it lies.
 template <class Shape, int Keys>
 class Fp8Rows {
  public:

@@ -48,8 +48,8 @@ struct Packing {
 // For one part of a call. It lets the next kernel start only once all earlier ones have finished.
 void launch_packing(const Call& call, const Packing& packing, Stream stream);
 
-// Adds each token's routes from `fc2`, which has an f32 row for each packed row, on 16-byte boundaries and
-// readable in whole vectors. It also writes the capture of FC2.
+// Adds each token's routes from `fc2`, which has an f32 or bf16 row for each packed row, on 16-byte
+// boundaries and readable in whole vectors. It also writes the capture of FC2.
 void launch_combine(const Call& call, const Packing& packing, const Matrix& fc2, Stream stream);
 
 }  // namespace samebits::moe
