@@ -155,8 +155,7 @@ struct EngineOptions {
   // request's guesses were right.
   bool adapt_drafts = false;
   // Whether ranks divide the cache of latent attention by position, which gives room and costs time. By
-  // default they do if a whole one could not hold cache_tokens. Without that, sparse attention asks for a
-  // full context.
+  // default they do if a whole one could not hold cache_tokens, or without that a full context.
   std::optional<bool> divide_cache;
 };
 

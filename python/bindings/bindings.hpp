@@ -8,6 +8,7 @@ namespace samebits {
 namespace nb = nanobind;
 
 void bind_checkpoint(nb::module_& module);
+void bind_process_group(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_engine(nb::module_& module);

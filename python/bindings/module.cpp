@@ -34,6 +34,7 @@ void bind(nb::module_& module) {
   module.def("gpu_name", [](int gpu) { return gpu_info(gpu).name; });
   bind_checkpoint(module);
   bind_ranks(module);
+  bind_process_group(module);
   bind_model(module);
   bind_engine(module);
   bind_divergence(module);

@@ -33,15 +33,6 @@ void bind_ranks(nb::module_& module) {
       .def("__init__", make_ranks, arg("rank"), arg("size"), arg("sockets"), arg("gpu"),
            arg("on_one_machine"), arg("version"), arg("nccl_library"))
       .def_prop_ro("has_failed", [](const Lockstep& lockstep) { return lockstep.ranks().has_failed(); });
-  module.def(
-      "share_edges",
-      [](std::int64_t items, int ranks) {
-        const Shares shares(items, 1, ranks);
-        std::vector<std::int64_t> edges = shares.edges();
-        edges.resize(ranks + 1, items);  // The first rank takes a lone item.
-        return edges;
-      },
-      arg("items"), arg("ranks"));
   module.def("follow", follow, arg("ranks"), nb::call_guard<nb::gil_scoped_release>());
 }
 

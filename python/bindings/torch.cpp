@@ -73,8 +73,10 @@ std::optional<TensorView> borrow(nb::handle tensor, std::string_view name) {
 nb::object lend(const TensorView& view, nb::handle owner) {
   std::array<std::size_t, Dims::kMaxRank> shape{};
   std::ranges::copy(view.shape, shape.begin());
-  return nb::cast(nb::ndarray<nb::pytorch>(view.data, view.rank(), shape.data(), owner, nullptr,
-                                           dlpack_dtype(view.dtype), nb::device::cpu::value));
+  return nb::cast(
+      nb::ndarray<nb::pytorch>(view.data, view.rank(), shape.data(), owner, nullptr, dlpack_dtype(view.dtype),
+                               view.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
+                               view.device.is_cuda() ? view.device.index : 0));
 }
 
 void mark_written(const nb::list& tensors) { library().increment_version(tensors); }

@@ -20,7 +20,7 @@ bool is_plain_tensor(nb::handle object);
 // A bool tensor reads as u8.
 std::optional<TensorView> borrow(nb::handle tensor, std::string_view name);
 
-// A torch.Tensor over a packed view on the CPU, which keeps `owner` alive.
+// A torch.Tensor over a packed view, which keeps `owner` alive.
 nb::object lend(const TensorView& view, nb::handle owner);
 
 // Tells autograd that these tensors have changed.

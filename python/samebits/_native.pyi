@@ -115,6 +115,23 @@ class Ranks:
 def share_edges(items: int, ranks: int) -> list[int]:
     """Where each rank's share starts, and then the total."""
 
+def join_columns(transport: object, matrix: object, widths: Sequence[int]) -> None:
+    """Fills in the other ranks' columns. `transport` is a samebits.distributed.Ranks."""
+
+def deal_experts(
+    transport: object,
+    experts: int,
+    ids: object,
+    weights: object,
+    out: object,
+    shared: object,
+    shared_gate: object,
+    own_ids: object,
+    routes: object,
+    compute_routes: Callable[[], None],
+) -> None:
+    """Writes `own_ids`, has the rank's rows of `routes` computed, and adds all ranks' routes into `out`."""
+
 def follow(ranks: Ranks) -> None:
     """Does as rank 0 says, until the ranks end."""
 

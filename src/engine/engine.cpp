@@ -18,6 +18,7 @@
 #include "engine/pass_runner.hpp"
 #include "engine/scheduler.hpp"
 #include "engine/step_size.hpp"
+#include "runtime/row_cache.hpp"
 
 namespace samebits {
 
@@ -38,12 +39,13 @@ class Engine::State {
         step_size_(options_, decoder_.sizes(), work_, decoder_.device(), ranks_,
                    options_.trace_layers || model_->fault() != PlantedFault::none),
         capacity_(step_size_.capacity()),
-        divides_cache_(should_divide_cache()),
-        cache_costs_(cache_costs(divides_cache_)),
+        division_(choose_division()),
+        cache_costs_(cache_costs(division_)),
         cache_size_(options_, capacity_.pieces, decoder_.sizes().context_limit, decoder_.device(), ranks_,
                     cache_costs_),
         scheduler_(options_, capacity_, ranks_, ranks_.of_first(step_costs()), cache_costs_.state_bytes > 0,
-                   {ranks_.of_first(decoder_.layout().total_work()), ranks_.of_first(drafter_work())}),
+                   {ranks_.of_first(decoder_.layout().total_work()), ranks_.of_first(drafter_work())},
+                   division_),
         runner_(*model_, runner_settings(capacity_), options_.trace_layers) {
     if (drafter_layout() != nullptr) {
       // After a step that accepted all of a sequence's drafts, a draft model is one token behind.
@@ -191,36 +193,40 @@ class Engine::State {
     return drafter_layout() != nullptr ? drafter_layout()->total_work() : Work{};
   }
 
-  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const {
-    return cache_shape(room, divides_cache_);
-  }
-  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room, bool is_divided) const {
+  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room) const { return cache_shape(room, division_); }
+  [[nodiscard]] CacheShape cache_shape(const CacheRoom& room, Division division) const {
     // A row whose mask is late is taken back like a draft, and so are the rows past a saved state.
     const std::int64_t least_drafts = options_.reuse_prefixes ? Scheduler::kMostRowsPastSave : 1;
     return {room.pages, options_.page_size, room.states,
-            static_cast<int>(std::max(options_.draft_tokens, least_drafts)), is_divided};
+            static_cast<int>(std::max(options_.draft_tokens, least_drafts)), division};
   }
 
   // Of the drafter too, and on rank 0, which has the largest shares.
-  [[nodiscard]] CacheSize::Costs cache_costs(bool is_divided) const {
+  [[nodiscard]] CacheSize::Costs cache_costs(Division division) const {
     const auto bytes_for = [&](const CacheRoom& room) {
       std::size_t bytes = 0;
       for (const Layout* layout : {&decoder_.layout(), drafter_layout()}) {
-        if (layout != nullptr) bytes += ModelCache::bytes_for(*layout, cache_shape(room, is_divided));
+        if (layout != nullptr) bytes += ModelCache::bytes_for(*layout, cache_shape(room, division));
       }
       return static_cast<std::int64_t>(bytes);
     };
-    return ranks_.of_first(CacheSize::Costs{bytes_for({.pages = 1}), bytes_for({.states = 1})});
+    const std::int64_t ranks = ranks_.size();
+    return ranks_.of_first(
+        CacheSize::Costs{ceil_div(bytes_for({.pages = ranks}), ranks), bytes_for({.states = 1})});
   }
 
-  [[nodiscard]] bool should_divide_cache() const {
-    if (ranks_.size() == 1) return false;
+  [[nodiscard]] Division choose_division() const {
+    if (ranks_.size() == 1) return Division::none;
     const std::int64_t budget = CacheSize::first_budget(decoder_.device(), ranks_);
-    const CacheSize::Costs whole = cache_costs(false);
-    // Without an indexer, a divided cache is sent whole in every step. Only cache_tokens can ask for that.
+    const CacheSize::Costs whole = cache_costs(Division::none);
+    // An indexer's choice lies on all ranks anyway, and a saved state's last page is copied within a rank.
     const bool is_sparse = decoder_.layout().find(kChosenBlocks) != nullptr;
-    return CacheSize::should_divide(options_, is_sparse ? decoder_.sizes().context_limit : 1, budget, whole,
-                                    cache_costs(true));
+    const Division way = !is_sparse && whole.state_bytes == 0 && pages_fit_segments(options_.page_size)
+                             ? Division::pages
+                             : Division::rows;
+    // Dense attention would borrow all rows in every step. Only cache_tokens can ask for that.
+    const std::int64_t wanted = is_sparse || way == Division::pages ? decoder_.sizes().context_limit : 1;
+    return CacheSize::should_divide(options_, wanted, budget, whole, cache_costs(way)) ? way : Division::none;
   }
 
   [[nodiscard]] StallBound::Costs step_costs() const {
@@ -466,7 +472,7 @@ class Engine::State {
   Work work_ = decoder_.layout().total_work() + drafter_work();
   StepSize step_size_;
   PassShape capacity_;
-  bool divides_cache_;
+  Division division_;
   CacheSize::Costs cache_costs_;
   CacheSize cache_size_;
   Scheduler scheduler_;

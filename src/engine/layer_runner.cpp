@@ -62,7 +62,8 @@ void LayerRunner::make_room(const PassShape& shape, bool wants_blocks) {
 
 LayerRunner::Uploaded LayerRunner::upload(const Pass& pass, const TokenFeed& feed, bool may_be_graphed,
                                           Staging& staging) {
-  const PassShape used = PassShape::of(pass, settings_.largest_cache.page_size);
+  const PassShape used = PassShape::of(pass, settings_.largest_cache.page_size,
+                                       cache_.division() == Division::pages ? execute_.ranks() : 1);
   const bool graphed = may_be_graphed && std::ranges::all_of(pass.pieces, [this](const Piece& piece) {
                          return std::ssize(piece.tokens) <= settings_.longest_graphed_piece;
                        });

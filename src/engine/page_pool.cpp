@@ -1,8 +1,11 @@
 #include "engine/page_pool.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <random>
+#include <ranges>
+#include <utility>
 
 namespace samebits {
 
@@ -11,7 +14,15 @@ void PagePool::grow(std::int64_t pages) {
   std::iota(added.rbegin(), added.rend(), static_cast<Page>(size()));
   if (shuffle_seed_) std::ranges::shuffle(added, std::mt19937_64(*shuffle_seed_));
   entries_.resize(pages);
-  blank_.insert(blank_.begin(), added.begin(), added.end());
+  for (Spare& spare : spare_) {
+    auto own = added | std::views::filter([&](Page page) { return &spare_of(page) == &spare; });
+    spare.blank.insert(spare.blank.begin(), own.begin(), own.end());
+  }
+}
+
+std::int64_t PagePool::available() const {
+  return std::transform_reduce(spare_.begin(), spare_.end(), std::int64_t{0}, std::plus(),
+                               std::mem_fn(&Spare::size));
 }
 
 std::optional<Page> PagePool::find(const Key& key) const {
@@ -19,29 +30,33 @@ std::optional<Page> PagePool::find(const Key& key) const {
   return found == published_.end() ? std::nullopt : std::optional(found->second);
 }
 
-Page PagePool::take() {
-  const Page page = blank_.empty() ? idle_.front() : blank_.back();
-  if (blank_.empty()) {
+Page PagePool::take(std::optional<int> rank) {
+  const auto room = [](const Spare& spare) { return std::pair(spare.size(), spare.blank.size()); };
+  auto& [blank, idle] =
+      rank && spare_[*rank].size() > 0 ? spare_[*rank] : *std::ranges::max_element(spare_, {}, room);
+  const Page page = blank.empty() ? idle.front() : blank.back();
+  if (blank.empty()) {
     published_.erase(entries_[page].key);
-    idle_.pop_front();
+    idle.pop_front();
   } else {
-    blank_.pop_back();
+    blank.pop_back();
   }
   entries_[page] = {.holders = 1};
   return page;
 }
 
 void PagePool::share(Page page) {
-  if (entries_[page].holders++ == 0) idle_.erase(entries_[page].idle_place);
+  if (entries_[page].holders++ == 0) spare_of(page).idle.erase(entries_[page].idle_place);
 }
 
 void PagePool::release(Page page) {
   Entry& entry = entries_[page];
   if (--entry.holders > 0) return;
   if (entry.key.empty()) {
-    blank_.push_back(page);
+    spare_of(page).blank.push_back(page);
   } else {
-    entry.idle_place = idle_.insert(idle_.end(), page);
+    std::list<Page>& idle = spare_of(page).idle;
+    entry.idle_place = idle.insert(idle.end(), page);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/portable.hpp"
+#include "runtime/row_cache.hpp"
 
 namespace samebits {
 namespace {
@@ -35,12 +36,22 @@ bool reads_page_being_filled(const Pass& pass, std::int64_t page_size) {
   return false;
 }
 
+bool lie_by_segments(const Pass& pass, std::int64_t page_size, int ranks) {
+  for (const Piece& piece : pass.pieces) {
+    for (std::int64_t i = 1; i * page_size < piece.end(); ++i) {
+      if (piece.pages[i] % ranks != rank_for_page(piece.pages[0], i * page_size, ranks)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
-PassShape PassShape::of(const Pass& pass, std::int64_t page_size) {
+PassShape PassShape::of(const Pass& pass, std::int64_t page_size, int ranks) {
   PassShape shape{.rows = pass.rows(),
                   .pieces = std::ssize(pass.pieces),
-                  .constant_past = !reads_page_being_filled(pass, page_size)};
+                  .constant_past = !reads_page_being_filled(pass, page_size),
+                  .has_whole_segments = ranks > 1 && lie_by_segments(pass, page_size, ranks)};
   for (const Piece& piece : pass.pieces) {
     shape.outputs += std::ssize(piece.outputs);
     shape.context = std::max(shape.context, piece.end());
@@ -102,6 +113,7 @@ PassArrays::PassArrays(const TensorView& block, const PassShape& shape) {
   batch.kv_indices = block.slice(0, words, block.elements() - words);
   batch.max_kv_length = shape.context;
   batch.constant_past = shape.constant_past;
+  batch.has_whole_segments = shape.has_whole_segments;
 }
 
 std::int64_t PassArrays::write(const Pass& pass, std::int64_t page_size) const {

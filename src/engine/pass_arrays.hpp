@@ -17,15 +17,18 @@ struct PassShape {
   std::int64_t pieces = 0;
   std::int64_t outputs = 0;
   std::int64_t context = 0;
-  bool gathers = false;       // Not every row is an output.
-  bool constant_past = true;  // See Batch.
+  bool gathers = false;  // Not every row is an output.
+  // See Batch.
+  bool constant_past = true;
+  bool has_whole_segments = false;
   // Zero unless the pass starts with pieces that decode, and goes on with longer ones.
   std::int64_t decoding_pieces = 0;
   std::int64_t decoding_rows = 0;
   std::int64_t decoding_context = 0;
   std::int64_t prefill_context = 0;
 
-  static PassShape of(const Pass& pass, std::int64_t page_size);
+  // The pages are divided among `ranks`.
+  static PassShape of(const Pass& pass, std::int64_t page_size, int ranks = 1);
   friend auto operator<=>(const PassShape&, const PassShape&) = default;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/portable.hpp"
+#include "runtime/row_cache.hpp"
 
 namespace samebits {
 namespace {
@@ -20,7 +21,8 @@ PagePool::Key root_key(const std::string& salt) {
 }  // namespace
 
 Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, const Ranks& ranks,
-                     const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs)
+                     const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs,
+                     Division division)
     : capacity_(capacity),
       ranks_(ranks),
       page_size_(options.page_size),
@@ -32,7 +34,7 @@ Scheduler::Scheduler(const EngineOptions& options, const PassShape& capacity, co
       max_stall_(options.max_stall),
       costs_(costs),
       shuffle_seed_(options.shuffle_pages),
-      pool_(shuffle_seed_) {}
+      pool_(shuffle_seed_, division == Division::pages ? ranks.size() : 1) {}
 
 std::int64_t Scheduler::pages_for(std::int64_t positions) const { return ceil_div(positions, page_size_); }
 
@@ -61,7 +63,8 @@ Scheduler::Demand Scheduler::demand() const {
     for (auto sequence = queue->begin(); sequence != queue->end() && demand.sequences < capacity_.pieces;
          ++sequence, ++demand.sequences) {
       demand.largest = std::max(demand.largest, pages_for(sequence->longest()));
-      demand.together += pages_for(sequence->longest());
+      // One rank may have to hold them all.
+      demand.together += pages_for(sequence->longest()) * pool_.ranks();
       if (saves_states_ && sequence->residence.model.cached < offered(*sequence)) demand.saves += 2;
     }
   }
@@ -94,7 +97,7 @@ void Scheduler::grow(const CacheRoom& to) {
 
 void Scheduler::restart() {
   while (!running_.empty()) preempt_youngest();
-  PagePool blank(shuffle_seed_);
+  PagePool blank(shuffle_seed_, pool_.ranks());
   blank.grow(pool_.size());
   pool_ = std::move(blank);
   states_.forget();
@@ -123,7 +126,11 @@ PagePool::Key Scheduler::key_up_to(Sequence& sequence, std::int64_t length) cons
 
 void Scheduler::extend(Sequence& sequence, std::int64_t positions) {
   std::vector<Page>& pages = sequence.residence.pages;
-  while (std::ssize(pages) < pages_for(positions)) pages.push_back(pool_.take());
+  while (std::ssize(pages) < pages_for(positions)) {
+    pages.push_back(pages.empty()
+                        ? pool_.take()
+                        : pool_.take(rank_for_page(pages[0], std::ssize(pages) * page_size_, pool_.ranks())));
+  }
 }
 
 void Scheduler::evict(Sequence& sequence) {

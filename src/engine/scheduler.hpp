@@ -13,6 +13,7 @@
 #include "engine/sequence.hpp"
 #include "engine/stall_bound.hpp"
 #include "engine/state_pool.hpp"
+#include "runtime/layout.hpp"
 
 namespace samebits {
 
@@ -46,7 +47,8 @@ class Scheduler {
 
   // `capacity` bounds a step's pieces and outputs.
   Scheduler(const EngineOptions& options, const PassShape& capacity, const Ranks& ranks,
-            const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs);
+            const StallBound::Costs& costs, bool is_recurrent, const DraftCosts& draft_costs,
+            Division division);
 
   [[nodiscard]] bool empty() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] std::size_t size() const { return by_id_.size(); }

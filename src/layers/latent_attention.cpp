@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "layers/rope.hpp"
+#include "layers/segment_attention.hpp"
 #include "ops/attention/latent/op.hpp"
 #include "runtime/row_cache.hpp"
 #include "samebits/dense.hpp"
@@ -54,7 +55,7 @@ class LatentLayer final : public Sublayer {
     // A rank holds whole heads. It repeats the narrow projections and the indexer, which costs less than
     // gathering them.
     const std::int64_t head_size = config.plain_size + config.rotary_size;
-    const Shares shares = weights.heads(config.heads, head_size);
+    const Shares& shares = heads_ = weights.heads(config.heads, head_size);
     const std::int64_t heads = config_.heads = shares.held().count;
 
     std::vector queries{WeightLoader::Module::held(module.name(config.query_rank > 0 ? "q_b_proj" : "q_proj"),
@@ -140,14 +141,13 @@ class LatentLayer final : public Sublayer {
                                     .epsilon = config_.epsilon,
                                     .interleaved = config_.interleaved});
     }
-    latents_.share(pass, lists);
-    pass.execute(LatentAttention{.q = absorbed,
-                                 .cache = cache,
-                                 .places = batch.places(),
-                                 .out = latents,
-                                 .max_kv_length = batch.max_kv_length,
-                                 .scale = config_.scale,
-                                 .tokens = lists});
+    attend(pass, {.q = absorbed,
+                  .cache = cache,
+                  .places = batch.places(),
+                  .out = latents,
+                  .max_kv_length = batch.max_kv_length,
+                  .scale = config_.scale,
+                  .tokens = lists});
     pass.execute(
         HeadGemm{latents, to_values_,
                  heads_of(pass[attended_], out_.inputs.held().first, config_.heads, config_.value_size)});
@@ -155,6 +155,24 @@ class LatentLayer final : public Sublayer {
   }
 
  private:
+  // On a divided cache, each group takes the way that moves fewer bytes.
+  void attend(const Forward& pass, const LatentAttention& all) const {
+    if (!latents_.is_divided(pass)) return pass.execute(all);
+    latents_.keep(pass);
+    for (const RequestGroup& group : pass.batch.groups) {
+      LatentAttention op = latent::rows_of(all, group.first_row, group.rows);
+      op.max_kv_length = group.max_kv_length;
+      if (pass.batch.has_whole_segments && !op.tokens && heads_.is_divided() &&
+          bytes_by_segments(heads_, op) < latents_.bytes_to_borrow(pass, group)) {
+        op.cache = latents_.own(pass);
+        attend_by_segments(pass.execute, heads_, op);
+      } else {
+        latents_.borrow(pass, group, all.tokens);
+        pass.execute(op);
+      }
+    }
+  }
+
   [[nodiscard]] std::int64_t row_size() const { return kLatentSize + config_.rotary_size; }
   [[nodiscard]] std::int64_t query_size() const {
     return config_.heads * (config_.plain_size + config_.rotary_size);
@@ -164,6 +182,7 @@ class LatentLayer final : public Sublayer {
   }
 
   LatentAttentionConfig config_;  // With the heads that this rank holds.
+  Shares heads_;
   Linear in_;  // The queries or their low-rank form, the latent row, and the indexer's key and weights.
   TensorView query_norm_;
   Linear to_queries_;  // The indexer's too.

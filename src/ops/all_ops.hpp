@@ -92,6 +92,8 @@
   X(RopeShards, rope_shards) \
   X(HeadWrite, head_write) \
   X(BareLatentWrite, bare_latent_write) \
+  X(LatentPartials, latent_partials) \
+  X(LatentMerge, latent_merge) \
   X(LendRows, lend_rows) \
   X(FusedAttention, fused_attention) \
   X(PoolBlocks, pool_blocks) \

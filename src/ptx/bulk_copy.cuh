@@ -18,6 +18,16 @@ __device__ __forceinline__ void load_bytes(void* target, const void* source, std
       : "memory");
 }
 
+// The other way. It joins the group that commit_stores() closes.
+__device__ __forceinline__ void store_bytes(void* target, const void* source, std::uint32_t bytes) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, target, source, bytes);
+}
+
+// Returns once this thread's committed stores can be read.
+__device__ __forceinline__ void wait_for_stores() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+}
+
 // Orders ordinary accesses and the copy engine's, in global and shared memory alike.
 __device__ __forceinline__ void order_with_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
 

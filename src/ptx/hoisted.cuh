@@ -14,4 +14,15 @@ __device__ __forceinline__ T* hoisted(T* address) {
   return static_cast<T*>(const_cast<void*>(kept));
 }
 
+// Brings a kernel's parameter into the constant cache before that wait.
+template <class T>
+__device__ __forceinline__ void warm_parameter(const T& parameter) {
+  constexpr int kLineWords = 8;
+  const auto* words = reinterpret_cast<const std::uint64_t*>(&parameter);
+  std::uint64_t mixed = 0;
+#pragma unroll
+  for (int i = 0; i < static_cast<int>(sizeof(T) / sizeof(*words)); i += kLineWords) mixed ^= words[i];
+  hoisted(reinterpret_cast<const std::byte*>(mixed));
+}
+
 }  // namespace samebits::ptx

@@ -35,6 +35,8 @@ struct Batch {
   std::vector<RequestGroup> groups;
   // False if a request's prefix has a page that another request fills in this very batch.
   bool constant_past = false;
+  // Ranks divide the pages, and each of these lies on rank_for_page().
+  bool has_whole_segments = false;
 
   // For each request: which recurrent state is its own, how many tokens that has taken in, and how many it is
   // to have taken in afterwards. Later ones are drafts, which may be taken back.

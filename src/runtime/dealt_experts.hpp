@@ -1,15 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "formats/format.hpp"
 #include "runtime/forward.hpp"
 
 namespace samebits {
 
-// A layer's experts, of which each rank holds some whole. A route's row is computed where its expert is. Each
-// rank then gets some columns of every row, and adds them in the order that one rank would.
+// A layer's experts, of which each rank holds some whole. See Deal.
 class DealtExperts {
  public:
   struct Held {
@@ -24,16 +22,13 @@ class DealtExperts {
   void run(const Forward& pass, const Route& route, const MoeTokens& tokens) const;
 
  private:
-  void combine(const Forward& pass, const TensorView& routes, const MoeTokens& tokens) const;
-
   ExpertProducts held_;
-  const Ranks* ranks_ = nullptr;  // Null if this rank holds all.
-  Shares columns_;
+  bool holds_all_ = true;
   ScratchHandle own_ids_;
   ScratchHandle rows_;
   ScratchHandle weights_;
   ScratchHandle routes_;
-  std::optional<ScratchHandle> padded_;  // For the sums and the shared expert, if its columns need that.
+  ScratchHandle padded_;
 };
 
 }  // namespace samebits

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/op_runner.hpp"
+#include "runtime/collectives.hpp"
 #include "runtime/ranks.hpp"
 #include "samebits/moe.hpp"
 #include "samebits/router.hpp"
@@ -36,14 +36,16 @@ class Hook {
 
 // Runs a model's ops in order on one stream, in one numerics version. It lends them a workspace, and notes
 // the variants that ran.
-class Executor final : public OpRunner {
+class Executor final : public Collectives {
  public:
   using Variants = std::set<std::pair<std::string_view, std::string_view>>;  // Op and variant.
 
-  static constexpr std::int64_t kPadding = 8;  // As MoeCombine needs.
-
   Executor(Device device, Stream stream, int numerics, const Ranks& ranks = Ranks::alone())
-      : device_(device), stream_(stream), numerics_(numerics), ranks_(ranks) {}
+      : Collectives(ranks.rank(), ranks.size()),
+        device_(device),
+        stream_(stream),
+        numerics_(numerics),
+        ranks_(ranks) {}
 
   void add(std::unique_ptr<Hook> hook) { hooks_.push_back(std::move(hook)); }
   // Calls one of Hook's members on each, such as &Hook::after_layer.
@@ -61,18 +63,19 @@ class Executor final : public OpRunner {
 
   void fill(const TensorView& target, std::uint8_t byte) const { fill_bytes(target, byte, stream_); }
 
-  // Fills in the other ranks' columns of a matrix.
-  void gather(const Shares& columns, const TensorView& matrix);
-  // This rank's columns of every rank's matrix, rank under rank, and any values up to a multiple of kPadding.
-  // They are staged.
-  TensorView exchange(const Shares& columns, const TensorView& matrix);
+  // As join(), unless every rank has computed all columns.
+  void gather(const Shares& columns, const TensorView& matrix) {
+    if (columns.is_divided()) join(columns, matrix);
+  }
   void overlay(const TensorView& packed) const { ranks_.overlay(packed, stream_); }
-  // Room for what the ranks send each other. It lasts until the next is taken.
-  TensorView stage(DType dtype, const Dims& shape);
+  // Room for what is to go to other ranks. It lasts until the next is taken.
+  TensorView stage(DType dtype, const Dims& shape) { return view_in(staging_, dtype, shape); }
 
   [[nodiscard]] const Variants& variants() const { return variants_; }
   // The workspace moves whenever this changes.
-  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes + staging_.bytes; }
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return workspace_.bytes + staging_.bytes + transit_.bytes;
+  }
 
  private:
   struct Room {
@@ -81,7 +84,14 @@ class Executor final : public OpRunner {
   };
 
   void execute(const AnyOp& any) override;
+  TensorView in_transit(DType dtype, const Dims& shape) override { return view_in(transit_, dtype, shape); }
+  void all_gather(const TensorView& all) override { ranks_.all_gather(all, stream_); }
+  void all_to_all(const TensorView& sent, const TensorView& received) override {
+    ranks_.all_to_all(sent, received, stream_);
+  }
+
   void reserve(Room& room, std::size_t bytes) const;
+  TensorView view_in(Room& room, DType dtype, const Dims& shape) const;
 
   Device device_;
   Stream stream_;
@@ -90,6 +100,7 @@ class Executor final : public OpRunner {
   std::vector<std::unique_ptr<Hook>> hooks_;
   Room workspace_;
   Room staging_;
+  Room transit_;
   Variants variants_;
 };
 

@@ -80,6 +80,7 @@ class Forward {
     return activations_.input(plain, forms);
   }
   [[nodiscard]] std::int64_t page_size() const { return cache_.page_size(); }
+  [[nodiscard]] Division division() const { return cache_.division(); }
 
   // The residual as [rows, streams, hidden].
   [[nodiscard]] TensorView streams() const;

@@ -15,12 +15,15 @@
 
 namespace samebits {
 
+// How ranks divide a RowCache: each keeps some rows of every page, or some whole pages.
+enum class Division : std::uint8_t { none, rows, pages };
+
 struct CacheShape {
   std::int64_t pages = 0;  // One page number serves all layers.
   std::int64_t page_size = 0;
   std::int64_t states = 0;  // One for each running sequence, and the saved ones.
   int max_drafts = 0;       // How many tokens a sequence may take back.
-  bool is_divided = false;  // See RowCache.
+  Division division = Division::none;
 };
 
 // A tensor that is kept between passes.
@@ -79,7 +82,8 @@ class Layout {
 
   [[nodiscard]] CacheFormat cache_format() const { return cache_format_; }
 
-  // It starts with any content. Its size is linear in the pages, or in the states.
+  // It starts with any content. Its size is linear in the pages, or in the states, but for rounding where
+  // ranks divide the pages.
   CacheHandle cache(const std::string& name, DType dtype, std::function<Dims(const CacheShape&)> shape);
   CacheHandle cache(const std::string& name, CachePart part);
   ColumnsHandle columns(std::string_view buffer, const std::string& owner, DType dtype, std::int64_t count);

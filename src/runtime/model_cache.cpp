@@ -5,7 +5,7 @@
 namespace samebits {
 
 ModelCache::ModelCache(const Layout& layout, Device device, const CacheShape& largest)
-    : layout_(layout), page_size_(largest.page_size) {
+    : layout_(layout), page_size_(largest.page_size), division_(largest.division) {
   for (const Layout::CachePart& part : layout.cache_parts()) {
     parts_.emplace_back(part.dtype, part.shape(largest), device);
     const auto rows_for_another = [&](std::int64_t CacheShape::*count) {

@@ -30,6 +30,7 @@ class ModelCache {
   [[nodiscard]] std::size_t bytes() const;
 
   [[nodiscard]] std::int64_t page_size() const { return page_size_; }
+  [[nodiscard]] Division division() const { return division_; }
   const TensorView& operator[](CacheHandle part) const { return parts_[part.index].view(); }
 
  private:
@@ -38,6 +39,7 @@ class ModelCache {
 
   const Layout& layout_;
   std::int64_t page_size_;
+  Division division_;
   std::vector<GrowingTensor> parts_;
   // Of each part. It has one kind of rows, or neither if it is constant.
   std::vector<std::int64_t> rows_per_state_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "core/portable.hpp"
@@ -24,13 +25,18 @@ class Shares {
   static constexpr std::int64_t kBlock = 128;
 
   // A single unit is not divided: every rank computes it, and nothing is gathered.
-  explicit Shares(std::int64_t total = 0, std::int64_t unit = 1, int ranks = 1, int rank = 0) {
-    const std::int64_t units = ceil_div(total, unit);
-    const int hands = units > 1 ? ranks : 1;
-    for (int hand = 0; hand <= hands; ++hand)
-      edges_.push_back(
-          std::min(total, unit * (units / hands * hand + std::min<std::int64_t>(hand, units % hands))));
-    held_ = rank < units ? rank : 0;
+  explicit Shares(std::int64_t total = 0, std::int64_t unit = 1, int ranks = 1, int rank = 0)
+      : edges_(edges_of(total, unit, total > unit ? ranks : 1)),
+        held_(rank < ceil_div(total, unit) ? rank : 0) {}
+
+  // These two have a share for each rank in any case, and no held().
+  static Shares for_each_rank(std::int64_t total, std::int64_t unit, int ranks) {
+    return at(edges_of(total, unit, ranks));
+  }
+  static Shares at(std::vector<std::int64_t> edges) {
+    Shares shares;
+    shares.edges_ = std::move(edges);
+    return shares;
   }
 
   [[nodiscard]] bool is_divided() const { return edges_.size() > 2; }
@@ -58,6 +64,15 @@ class Shares {
   }
 
  private:
+  static std::vector<std::int64_t> edges_of(std::int64_t total, std::int64_t unit, int hands) {
+    const std::int64_t units = ceil_div(total, unit);
+    std::vector<std::int64_t> edges(hands + 1);
+    for (int hand = 0; hand <= hands; ++hand)
+      edges[hand] =
+          std::min(total, unit * (units / hands * hand + std::min<std::int64_t>(hand, units % hands)));
+    return edges;
+  }
+
   std::vector<std::int64_t> edges_;
   int held_ = 0;
 };

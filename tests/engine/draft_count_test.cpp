@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "engine/scheduler.hpp"
+
 namespace samebits::testing {
 namespace {
 
@@ -71,6 +73,20 @@ TEST(DraftCount, FailedTriesGrowRareAndOneSuccessEndsThat) {
   const int later = tries_in(1024, 0);
   EXPECT_TRUE(later >= 2 && later <= 8) << later;
   EXPECT_GT(tries_in(1024, 3), 700);
+}
+
+TEST(Acceptance, GoesOnFromTheLastRequestOnlyWithADrafter) {
+  for (const bool has_head : {false, true}) {
+    Scheduler scheduler({.draft_head = has_head}, {}, Ranks::alone(), {}, false, {}, Division::none);
+    scheduler.add({0, {.prompt = {1}}, 8});
+    Sequence& first = *scheduler.find(0);
+    first.acceptance.note(3, 0);
+    std::list<Sequence> ended;
+    scheduler.remove(first, ended);
+    scheduler.add({1, {.prompt = {2}}, 8});
+    EXPECT_LT(first.acceptance.chance(), Acceptance{}.chance());
+    EXPECT_EQ(scheduler.find(1)->acceptance.chance(), (has_head ? first.acceptance : Acceptance{}).chance());
+  }
 }
 
 }  // namespace

@@ -24,5 +24,17 @@ TEST(PassShape, KnowsWhenAPrefixIsStillBeingWritten) {
   EXPECT_TRUE(constant_past(16, 24, {5, 8, 9}));
 }
 
+TEST(PassShape, KnowsWhetherEachSegmentLiesOnItsRank) {
+  constexpr int kRanks = 3;
+  const auto has_whole_segments = [](const std::vector<Page>& pages) {
+    const Pass pass{.pieces = {{.tokens = {1}, .position = 1536, .pages = pages}}};
+    return PassShape::of(pass, 512, kRanks).has_whole_segments;
+  };
+  EXPECT_TRUE(has_whole_segments({5, 2, 3, 9}));
+  EXPECT_FALSE(has_whole_segments({5, 1, 3, 9}));
+  EXPECT_FALSE(has_whole_segments({5, 2, 3, 8}));
+  EXPECT_TRUE(has_whole_segments({5, 2, 3, 9, 8}));  // The pass does not reach the last.
+}
+
 }  // namespace
 }  // namespace samebits

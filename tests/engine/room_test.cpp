@@ -73,6 +73,21 @@ TEST_F(Room, ADividedCacheTakesLessOfEachRank) {
   EXPECT_EQ(bytes_per_token(8), kRest + 8 * 1152 / 8 + 1152);
 }
 
+TEST(DividingTheCache, TakesAPageFromTheWantedRankUntilThatHasNone) {
+  PagePool pool(1, 3);
+  pool.grow(8);
+  const Page kept = pool.take(2);
+  EXPECT_EQ(kept % 3, 2);
+  pool.publish(kept, "prefix");
+  pool.release(kept);
+  EXPECT_EQ(pool.take(2), 7 - kept);  // Its other page, which is blank.
+  EXPECT_EQ(pool.take(2), kept);
+  EXPECT_FALSE(pool.find("prefix"));
+  EXPECT_EQ(pool.take(0) % 3, 0);
+  EXPECT_EQ(pool.take(2) % 3, 1);  // The rank with most.
+  EXPECT_EQ(pool.available(), 4);
+}
+
 TEST(DividingTheCache, IsOnlyForOneThatWouldBeTooSmall) {
   constexpr CacheSize::Costs kWhole{.page_bytes = 100};
   constexpr CacheSize::Costs kDivided{.page_bytes = 40};

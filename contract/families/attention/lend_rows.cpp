@@ -47,7 +47,7 @@ std::vector<std::int64_t> slots_of(const Views& v) {
   return slots;
 }
 
-Expectation expected_of(const Views& v, Step step, std::int64_t first) {
+Expectation expected_of(const Views& v, Step step, std::int64_t first, bool by_pages) {
   Expectation whole{"whole", values_of(v["whole"])};
   Expectation own{"own", values_of(v["own"])};
   const std::vector<std::int64_t> slots = slots_of(v);
@@ -59,8 +59,11 @@ Expectation expected_of(const Views& v, Step step, std::int64_t first) {
     const std::int64_t slot = slots[first + entry];
     if (slot < 0) continue;
     if (step == Step::collect) std::copy_n(row(lent, entry), kWidth, row(whole, slot));
-    if (slot % kPageSize % kRanks != kRank) continue;
-    double* kept = row(own, slot / kPageSize * kOwnRows + slot % kPageSize / kRanks);
+    const std::int64_t page = slot / kPageSize;
+    const std::int64_t in_page = slot % kPageSize;
+    if ((by_pages ? page : in_page) % kRanks != kRank) continue;
+    double* kept =
+        row(own, by_pages ? page / kRanks * kPageSize + in_page : page * kOwnRows + in_page / kRanks);
     if (step == Step::keep) std::copy_n(row(whole, slot), kWidth, kept);
     if (step == Step::lend) std::copy_n(kept, kWidth, row(lent, entry));
   }
@@ -68,24 +71,28 @@ Expectation expected_of(const Views& v, Step step, std::int64_t first) {
   return step == Step::keep ? own : lent;
 }
 
-Case lend_case(const char* name, Step step, bool has_tokens, std::int64_t first = 0, std::int64_t count = 0) {
+Case lend_case(const char* name, Step step, bool has_tokens, std::int64_t first = 0, std::int64_t count = 0,
+               bool by_pages = false) {
   // No page and no token of a row comes twice.
   const auto pages = [](std::int64_t index, const Draw& draw) {
     return static_cast<int>((3 * index + draw.number) % kPages);
   };
   const auto tokens = [](std::int64_t index, const Draw&) { return static_cast<int>(index * 7 % 53) - 2; };
   Case result{
-      .name = fmt::format("{}_{}", name, has_tokens ? "tokens" : "pages"),
+      .name = fmt::format("{}_{}{}", name, has_tokens ? "tokens" : "pages", by_pages ? "_by_pages" : ""),
       .operands = {input("whole", bf16, {kPages, kPageSize, kWidth}),
-                   input("own", bf16, {kPages, kOwnRows, kWidth}), indices("requests", kRequests),
-                   indices("kv_indptr", kIndptr), input("kv_indices", i32, {kPages}, integers(pages))},
+                   input("own", bf16,
+                         by_pages ? Dims{ceil_div(kPages, kRanks), kPageSize, kWidth}
+                                  : Dims{kPages, kOwnRows, kWidth}),
+                   indices("requests", kRequests), indices("kv_indptr", kIndptr),
+                   input("kv_indices", i32, {kPages}, integers(pages))},
       .bind =
           [=](const Views& v) {
             const RowPlaces places{v["requests"], v["requests"], v["kv_indptr"], v["kv_indices"]};
             return LendRows{step,           v["whole"], v["own"], places, v.find("tokens"),
-                            v.find("lent"), first,      kRanks,   kRank};
+                            v.find("lent"), first,      kRanks,   kRank,  by_pages};
           },
-      .reference = [=](const Views& v) { return std::vector{expected_of(v, step, first)}; },
+      .reference = [=](const Views& v) { return std::vector{expected_of(v, step, first, by_pages)}; },
       .small = true};
   result.operands[0].written = step == Step::collect;
   result.operands[1].written = step == Step::keep;
@@ -114,7 +121,9 @@ Spec lend_rows_spec() {
           .cases = {lend_case("keep", Step::keep, true), lend_case("lend", Step::lend, true, 7, 50),
                     lend_case("lend", Step::lend, false, 10, 90),
                     lend_case("collect", Step::collect, true, 0, 60),
-                    lend_case("collect", Step::collect, false, 30, 70)},
+                    lend_case("collect", Step::collect, false, 30, 70),
+                    lend_case("keep", Step::keep, true, 0, 0, true),
+                    lend_case("lend", Step::lend, false, 10, 90, true)},
           .faults = {{"another rank's rows", Gate::accuracy, "keep_tokens", act_as_rank_0},
                      {"pages baked into the graph", Gate::graphs, "lend_pages", bake_the_pages}},
           .since = 2};

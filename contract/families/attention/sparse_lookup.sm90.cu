@@ -27,7 +27,7 @@ void attend_looking_up(const SparseAttention& op, const PageTable& table, const 
     sparse::launch_lists<attention::BlockShape<Bf16, 256, false>, LookedUpList>(
         job, sparse::PageLookup::of(table), launch);
   };
-  if (launch.variant == "split") return sparse::launch_split(op, launch, launch_job);
+  if (launch.variant.starts_with("split")) return sparse::launch_split(op, launch, launch_job);
   launch_job(sparse::walking_job(op));
 }
 

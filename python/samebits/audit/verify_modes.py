@@ -124,6 +124,10 @@ def _lending(run: Run) -> Evidence:
     return "lend_rows" in run.stats.variants, "the ranks lent each other rows"
 
 
+def _segments(run: Run) -> Evidence:
+    return "latent_merge" in run.stats.variants, "the ranks merged the sums of their segments"
+
+
 def _plain_options(prompts: list[Prompt]) -> dict[str, Any]:
     """No prompt is cut when it runs alone, and nothing is reused or padded."""
     lengths = [prompt.length for prompt in prompts]
@@ -176,6 +180,7 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
     divided = Mode(
         "divided cache", llm, paged | snug | ngrams | everything | {"divide_cache": True}, _lending
     )
+    dealt = Mode("dealt segments", llm, plain | {"divide_cache": True, "graphs": True}, _segments)
     can_divide = llm.ranks > 1 and llm.info.architecture in _LATENT
     return [
         Mode("4 streams", llm, plain | {"max_streams": 4}, _streams(4)),
@@ -192,4 +197,5 @@ def other_modes(llm: LLM, draft: LLM, prompts: list[Prompt]) -> list[Mode]:
         *(with_head if llm._has_draft_head else []),
         *(sparse if llm.info.indexed_layers else []),
         *([divided] if can_divide else []),
+        *([dealt] if can_divide and not llm.info.indexed_layers else []),
     ]

@@ -1,21 +1,14 @@
-"""Experts that are dealt out whole.
-
-A route's row is computed where its expert lives. It is cut by columns, and each rank gets one cut of every
-row, which it adds in the one-rank order. So a row moves once, however many ranks there are.
-"""
+"""Experts that are dealt out whole, as the engine deals them."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from samebits import ops
+from samebits import _native, ops
 from samebits.distributed.ranks import Ranks
 from samebits.distributed.shares import expert_shares
 from samebits.errors import InvalidArgument
 from samebits.ops._gradients import bar_gradients
 from samebits.ops.activation import Activation
-
-_VECTOR = 8  # moe_combine's widths are multiples of this.
 
 
 def _require_tokens(x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> None:
@@ -31,12 +24,6 @@ def _require_tokens(x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | No
         raise InvalidArgument(f"shared must have shape {list(x.shape)}, not {list(shared.shape)}")
 
 
-def _columns(rows: Tensor, cut: range) -> Tensor:
-    """With zeros past the end of the rows."""
-    part = rows[..., cut.start : cut.stop]
-    return part if part.shape[-1] == len(cut) else pad(part, (0, len(cut) - part.shape[-1]))
-
-
 class ShardedExperts:
     """A layer of `count` experts, of which `local` are this rank's: `expert_shares(count, size)[rank]`.
 
@@ -49,6 +36,7 @@ class ShardedExperts:
         given, needed = 0 if local is None else local.count, len(self.shares[ranks.rank])
         if given != needed:
             raise InvalidArgument(f"rank {ranks.rank} must hold {needed} of the {count} experts, not {given}")
+        self.count = count
         self.local = local
         self.ranks = ranks
         self.pieces = pieces if local is None else local.pieces
@@ -67,50 +55,28 @@ class ShardedExperts:
         shared_gate: Tensor | None = None,
         numerics: int | None = None,
     ) -> Tensor:
-        """It reads `ids` on the host, since the sizes of the messages follow from them."""
         _require_tokens(x, ids, weights, shared)
-        rank, hidden = self.ranks.rank, x.shape[1]
-        slots = self._slots_by_rank(ids)
-        fc2 = x.new_empty(len(x), ids.shape[1] * self.pieces, hidden, dtype=torch.float32)
-        bar_gradients("moe", [fc2], [x])  # Also on a rank without experts.
-        if self.local is not None:
-            share = self.shares[rank]
-            own_ids = torch.where(ids >= share.start, ids - share.start, -1)
-            captures = ops.MoeCaptures(fc2=fc2)
-            ops.moe(
-                x,
-                self.local,
-                own_ids,
-                weights,
-                activation=activation,
-                alpha=alpha,
-                limit=limit,
-                captures=captures,
-                numerics=numerics,
-            )
-        own_rows = fc2.flatten(0, 1)[slots[rank].to(x.device)]
+        out = x.new_empty(x.shape, dtype=out_dtype)
+        own_ids = ids.new_empty(ids.shape)
+        # The rows of other ranks' experts are sent too.
+        routes = x.new_zeros(len(x), ids.shape[1] * self.pieces, x.shape[1], dtype=torch.float32)
 
-        vectors = expert_shares(-(-hidden // _VECTOR), self.ranks.size)
-        cuts = [range(share.start * _VECTOR, share.stop * _VECTOR) for share in vectors]
-        cut = cuts[rank]
-        routes = self.ranks.exchange(
-            [_columns(own_rows, other) for other in cuts], [len(theirs) * len(cut) for theirs in slots]
+        def compute_routes() -> None:
+            if self.local is not None:
+                ops.moe(
+                    x,
+                    self.local,
+                    own_ids,
+                    weights,
+                    activation=activation,
+                    alpha=alpha,
+                    limit=limit,
+                    captures=ops.MoeCaptures(fc2=routes),
+                    numerics=numerics,
+                )
+
+        _native.deal_experts(
+            self.ranks, self.count, ids, weights, out, shared, shared_gate, own_ids, routes, compute_routes
         )
-
-        arrived = torch.cat(slots)
-        rows = torch.full(fc2.shape[:2], -1, dtype=torch.int32, device="cpu")
-        rows.view(-1)[arrived] = torch.arange(len(arrived), dtype=torch.int32, device="cpu")
-        sums = ops.moe_combine(
-            routes.view(len(arrived), len(cut)),
-            rows.to(x.device),
-            weights.repeat_interleave(self.pieces, 1),
-            out_dtype or x.dtype,
-            shared=None if shared is None else _columns(shared, cut),
-            shared_gate=shared_gate,
-        )
-        return self.ranks.gather(sums, [len(other) for other in cuts])[:, :hidden].contiguous()
-
-    def _slots_by_rank(self, ids: Tensor) -> list[Tensor]:
-        """For each rank, the flat indices of the slots that its experts fill."""
-        experts = ids.cpu().repeat_interleave(self.pieces, 1).flatten()
-        return [((experts >= own.start) & (experts < own.stop)).nonzero().flatten() for own in self.shares]
+        bar_gradients("moe", [out], [x, weights, shared, shared_gate, routes])
+        return out

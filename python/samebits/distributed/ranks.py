@@ -1,4 +1,4 @@
-"""The only code that talks to other ranks. It moves bytes, so no backend can round anything."""
+"""Carries the engine's collectives over torch.distributed, as bytes, which no backend can round."""
 
 import math
 from collections.abc import Sequence
@@ -8,18 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.ops._gradients import bar_gradients
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
-
-
-def _typed(received: Tensor, parts: Sequence[Tensor]) -> Tensor:
-    result = received.to(parts[0].device).view(parts[0].dtype).detach()
-    bar_gradients("exchange between ranks", [result], parts)
-    return result
 
 
 class Ranks:
@@ -49,16 +40,6 @@ class Ranks:
             raise InvalidArgument(f"the process group has no backend for tensors on {device.type}: use gloo")
         return torch.device("cpu") if backend in (None, "gloo") else device
 
-    def exchange(self, parts: Sequence[Tensor], incoming: Sequence[int]) -> Tensor:
-        """Sends parts[r] to rank r, and returns the incoming[r] elements from each, flat, in rank order."""
-        like = parts[0]
-        sent = torch.cat([_bytes_of(part) for part in parts]).to(self.carrier(like.device))
-        sizes = [count * like.itemsize for count in incoming]
-        received = sent.new_empty(sum(sizes))
-        dist.all_to_all_single(received, sent, sizes, [part.nbytes for part in parts], self.group)
-        self.bytes_received += sum(sizes) - sizes[self.rank]
-        return _typed(received, parts)
-
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Joins the ranks' parts along the last axis, on every rank. Rank r's has widths[r] columns."""
         if len(widths) != self.size or part.ndim == 0 or part.shape[-1] != widths[self.rank]:
@@ -66,19 +47,27 @@ class Ranks:
                 f"rank {self.rank} of {self.size} cannot gather a part of shape {list(part.shape)} "
                 f"into widths {list(widths)}"
             )
-        *batch, _ = part.shape
-        counts = [math.prod(batch) * width for width in widths]
-        if not any(counts):
-            return part.new_empty(*batch, sum(widths))
-        flat = (
-            self._gather_equal(part) if len(set(widths)) == 1 else self.exchange([part] * self.size, counts)
-        )
-        pieces = zip(torch.split(flat, counts), widths, strict=True)
-        return torch.cat([piece.view(*batch, width) for piece, width in pieces], -1)
+        whole = part.new_empty(*part.shape[:-1], sum(widths))
+        whole.narrow(-1, sum(widths[: self.rank]), widths[self.rank]).copy_(part.detach())
+        if whole.numel():
+            matrix = whole.view(math.prod(part.shape[:-1]), -1).view(torch.uint8)
+            _native.join_columns(self, matrix, [width * part.itemsize for width in widths])
+        bar_gradients("exchange between ranks", [whole], [part])
+        return whole
 
-    def _gather_equal(self, part: Tensor) -> Tensor:
-        sent = _bytes_of(part).to(self.carrier(part.device))
-        received = sent.new_empty(self.size * len(sent))
-        dist.all_gather_into_tensor(received, sent, self.group)
-        self.bytes_received += len(received) - len(sent)
-        return _typed(received, [part])
+    # _native calls these two, with bytes that have an equal part for each rank.
+    def _all_gather(self, parts: Tensor) -> None:
+        carried = parts.to(self.carrier(parts.device))
+        dist.all_gather_into_tensor(carried, carried.chunk(self.size)[self.rank].clone(), self.group)
+        self._receive(parts, carried)
+
+    def _all_to_all(self, sent: Tensor, received: Tensor) -> None:
+        place = self.carrier(sent.device)
+        carried = received if received.device == place else torch.empty_like(received, device=place)
+        dist.all_to_all_single(carried, sent.to(place), None, None, self.group)
+        self._receive(received, carried)
+
+    def _receive(self, parts: Tensor, carried: Tensor) -> None:
+        if carried is not parts:
+            parts.copy_(carried)
+        self.bytes_received += len(parts) - len(parts) // self.size

@@ -149,6 +149,16 @@ class CubicWeigher {
   float offset_;
 };
 
+// What is stored of a segment's sum. After a broken level the sums depend on the schedule, and mean nothing.
+SAMEBITS_HD float stored_sum(float sum, float level) {
+  const float stored = sum * (level < kBrokenLevel ? 1.0F : float_from_bits(kNanF32));
+#ifdef __CUDA_ARCH__
+  return stored;  // A GPU's product is already the one NaN.
+#else
+  return narrow<float>(stored);
+#endif
+}
+
 // What a row's sums are multiplied by at the end. NaN if its largest logit was out of range.
 SAMEBITS_HD float normaliser(float level, float weight_sum) {
   return level > kEmptyLevel && level < kBrokenLevel ? 1.0F / weight_sum : float_from_bits(kNanF32);

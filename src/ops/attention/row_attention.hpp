@@ -5,8 +5,10 @@
 //   List list_of(row), with segments(), and start(segment) up to that count; all but the last start a tile
 //   int most_segments(), and most_places() in whole tiles
 //   float output_factor(list, head, RowTotals), which turns a query's sums into its output
+//   if ranks can deal out its segments: RowPartials partials, deal.ranks and own_segment(list, index)
 #pragma once
 
+#include "core/workspace.hpp"
 #include "ops/attention/layout.hpp"
 #include "ops/attention/order.hpp"
 
@@ -45,6 +47,48 @@ struct RowTotals {
   // Without keys the sums are zero.
   [[nodiscard]] SAMEBITS_HD float factor() const { return has_keys ? normaliser(level, weight) : 0.0F; }
 };
+
+// The sums of single segments. A level of -infinity marks one without keys.
+struct RowPartials {
+  RowPartials() = default;
+  RowPartials(const RowQueries& queries, int most_segments, WorkspaceCursor& workspace)
+      : segments(most_segments),
+        value_pitch(queries.value_size),
+        levels_and_weights(workspace.take<float>(std::int64_t{queries.rows} * queries.heads * segments * 2)),
+        values(workspace.take<float>(std::int64_t{queries.rows} * queries.heads * segments * value_pitch)) {}
+  // An op's output, in which each segment's values are followed by its level and its weight.
+  explicit RowPartials(const TensorView& sums)
+      : segments(static_cast<int>(sums.shape[2])),
+        pair_pitch(static_cast<int>(sums.shape[3])),
+        value_pitch(pair_pitch),
+        levels_and_weights(sums.as<float>() + value_pitch - 2),
+        values(sums.as<float>()) {}
+
+  int segments = 0;  // Zero if the blocks walk.
+  int pair_pitch = 2;
+  int value_pitch = 0;
+  float* levels_and_weights = nullptr;  // [rows, heads, segments, pair_pitch]
+  float* values = nullptr;              // [rows, heads, segments, value_pitch]
+};
+
+// Whether a call leaves the sums of its own segments, and no output.
+template <class Call>
+SAMEBITS_HD bool is_dealt(const Call& call) {
+  if constexpr (requires { call.partials; }) return call.partials.segments > 0;
+  return false;
+}
+
+// The segment whose sums are a list's partials[index], and the other way round.
+template <class Call>
+SAMEBITS_HD int dealt_segment(const Call& call, const typename Call::List& list, int index) {
+  if constexpr (requires { call.partials; }) return call.own_segment(list, index);
+  return index;
+}
+template <class Call>
+SAMEBITS_HD int partial_index(const Call& call, int segment) {
+  if constexpr (requires { call.partials; }) return call.deal.ranks.divide(segment);
+  return segment;
+}
 
 // Null for a hole.
 struct KeyAndValue {

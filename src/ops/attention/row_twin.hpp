@@ -31,15 +31,16 @@ class RowTwin {
 
   template <class Find>
   void attend(const Find& find) {
+    if constexpr (requires { call_.partials; }) {
+      if (is_dealt(call_)) return leave_partials(find, call_.partials);
+    }
     const RowQueries& queries = call_.queries;
     QuerySums part;
     QuerySums total;
     total.clear(heads_, queries.value_size);
     bool has_keys = false;
     for (int segment = 0; segment < list_.segments(); ++segment) {
-      part.clear(heads_, queries.value_size);
-      for (int start = list_.start(segment); start < list_.start(segment + 1); start += kTileKeys)
-        has_keys |= add_tile(find, start, part);
+      has_keys |= sum_segment(find, segment, part);
       for (int head = 0; head < heads_; ++head)
         total.merge_in(head, part.level[head], part.weight[head], part.values_of(head));
     }
@@ -53,6 +54,35 @@ class RowTwin {
   }
 
  private:
+  template <class Find>
+  void leave_partials(const Find& find, const RowPartials& partials) {
+    QuerySums part;
+    for (int own = 0; own < partials.segments; ++own) {
+      const bool has_keys = sum_segment(find, dealt_segment(call_, list_, own), part);
+      for (int head = 0; head < heads_; ++head) {
+        const std::int64_t index =
+            (std::int64_t{row_} * call_.queries.heads + first_head_ + head) * partials.segments + own;
+        const float level = part.level[head];
+        float* pair = partials.levels_and_weights + index * partials.pair_pitch;
+        pair[0] = has_keys ? level : -INFINITY;
+        pair[1] = stored_sum(part.weight[head], level);
+        std::transform(part.values_of(head), part.values_of(head + 1),
+                       partials.values + index * partials.value_pitch,
+                       [level](float sum) { return stored_sum(sum, level); });
+      }
+    }
+  }
+
+  // Returns whether it has a key.
+  template <class Find>
+  bool sum_segment(const Find& find, int segment, QuerySums& part) {
+    part.clear(heads_, call_.queries.value_size);
+    bool has_keys = false;
+    for (int start = list_.start(segment); start < list_.start(segment + 1); start += kTileKeys)
+      has_keys |= add_tile(find, start, part);
+    return has_keys;
+  }
+
   // Returns whether it has a key.
   template <class Find>
   bool add_tile(const Find& find, int start, QuerySums& sums) {

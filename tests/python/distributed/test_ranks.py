@@ -167,7 +167,7 @@ def test_a_rank_caches_only_its_kv_heads(groups):
 def bytes_per_token(ranks, hidden, attended, vocabulary, dense, intermediate, sparse=0, slots=0):
     """The formula of docs/ranks.md, summed over the ranks."""
     layers = (dense + sparse) * (2 * attended + 8 * hidden) + dense * 2 * intermediate
-    return (ranks - 1) * (layers + sparse * 4 * hidden * slots / ranks + 4 * vocabulary)
+    return (ranks - 1) * (layers + sparse * 4 * hidden * slots + 4 * vocabulary)
 
 
 @pytest.mark.parametrize(
@@ -180,8 +180,8 @@ def test_the_bytes_that_move_follow_the_formula(groups, saved, name, sparse, slo
     for size in GROUPS:
         counted = sum(notes[name]["received"] for notes in groups[size])
         formula = PREFILL * bytes_per_token(size, *sizes, sparse, slots) + 8 * size * (size - 1)
-        # Three ranks cut the routes' rows unevenly.
-        assert counted == pytest.approx(formula, rel=0.01 if sparse and size == 3 else 0)
+        # Uneven shares are padded to the widest.
+        assert counted == formula if name == "even" and size != 3 else formula <= counted <= size * formula
 
 
 def test_the_documented_figures_follow_the_formula():

@@ -44,6 +44,12 @@ def latent_heads():
     return latent_checkpoints.glm_moe_dsa(num_attention_heads=5, qk_nope_head_dim=128)
 
 
+def dense_latent_heads():
+    return latent_checkpoints.deepseek_v3(
+        num_attention_heads=5, qk_nope_head_dim=64, max_position_embeddings=4096, rope_scaling=None
+    )
+
+
 def exl3_latent_heads():
     return latent_checkpoints.deepseek_v3(
         num_attention_heads=3, qk_nope_head_dim=64, q_lora_rank=None
@@ -144,13 +150,18 @@ def test_every_model_has_one_hash(model, options, load, device, saved):
 
 @pytest.mark.parametrize(
     ("make", "ranks", "options"),
-    [(many_heads, 3, ["--cache", "fp8"]), (latent_checkpoints.glm_moe_dsa, 2, ["--draft", "mtp"])],
+    [
+        (many_heads, 3, ["--cache", "fp8"]),
+        (latent_checkpoints.glm_moe_dsa, 2, ["--draft", "mtp"]),
+        (dense_latent_heads, 2, []),
+    ],
 )
 def test_verify_passes_and_holds_the_ranks_to_one_cpu(make, ranks, options, load, device, saved):
     result = command_json("verify", saved(make), "--device", device, "--ranks", ranks, *options)
     exercised = {mode["name"] for mode in result["modes"] if mode["status"] == "same"}
     assert exercised >= {"prefix reuse", "small cache", "model drafts", "combined", "cpu"}
     assert ("divided cache" in exercised) == (make is not many_heads)
+    assert ("dealt segments" in exercised) == (make is dense_latent_heads)
     assert result["ranks"] == ranks
 
 
@@ -185,6 +196,54 @@ def test_a_divided_cache_has_the_bits_of_a_whole_one(model, options, load, devic
         return [each.logits_sha256 for each in done]
 
     assert [answers(ranks) for ranks in (3, 8 if device == "cpu" else 2)] == [answers(1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cache", "length", "cache_tokens"),
+    [(2, None, 2046, 0), (3, "fp8", 60, 0), (8, "nvfp4", 60, 0), (3, None, 120, 192)],
+)
+def test_ranks_compute_whole_segments_of_a_dense_cache(
+    ranks, cache, length, cache_tokens, load, device, saved
+):
+    if device != "cpu" and ranks > 3:
+        pytest.skip("ranks that share a GPU take turns")
+    # At the greatest length, one decodes into its third segment, and another into its second.
+    tokens = [position * 37 % 127 for position in range(length)]
+    prompts = [tokens, PROMPT[5:40], tokens[: length // 2 - 3] + PROMPT[:2]]
+
+    def answers(ranks):
+        engine = engine_for(
+            load(saved(dense_latent_heads), ranks, cache=cache, draft="mtp")._model,
+            divide_cache=True,
+            cache_tokens=cache_tokens,
+            graphs=True,
+            shuffle_pages=1,
+            draft_tokens=2,
+            draft_head=True,
+        )
+        done = engine.complete([_native.Request(prompt, max_tokens=5) for prompt in prompts])
+        assert done[-1].reused_tokens > 0
+        return [each.logits_sha256 for each in done], engine.stats().variants
+
+    hashes, variants = answers(ranks)
+    assert hashes == answers(1)[0]
+    # No rank of the small cache has room for the first request's segment, so its rows are lent.
+    assert "latent_merge" in variants or cache_tokens > 0
+
+
+def test_a_dense_cache_takes_less_of_each_rank(load, saved):
+    def bytes_per_token(ranks):
+        model = load(saved(dense_latent_heads), ranks)._model
+        small, large = (
+            engine_for(model, divide_cache=True, cache_tokens=tokens).stats().cache_bytes
+            for tokens in (1024, 2048)
+        )
+        return (large - small) / 1024
+
+    # RoPE's table stays whole, and so do the rows of one more layer.
+    layers = dense_latent_heads().config["num_hidden_layers"]
+    expected = [256 + layers * 1152 / ranks + 1152 for ranks in (2, 4)]
+    assert [bytes_per_token(ranks) for ranks in (2, 4)] == expected
 
 
 def test_masks_stop_strings_and_penalties_reach_every_rank(load, saved):

@@ -147,6 +147,14 @@ struct Ring {
   std::size_t shared_bytes;
 };
 
+// For narrow blocks that stream their keys from DRAM. A third stage would only lengthen its queues, and the
+// blocks would end further apart.
+template <class Shape>
+int streaming_stages(const Ring& ring) {
+  return Shape::kHasLoaders && !Shape::kReadsFp8 && Shape::kHeadSize > 64 ? std::min(ring.stages, 2)
+                                                                          : ring.stages;
+}
+
 // The longest ring that the GPU has room for. `Memory` ends with a BlockMemory.
 template <class Shape, class Memory>
 Ring ring_on(Device gpu) {

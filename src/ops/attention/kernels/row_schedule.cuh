@@ -27,20 +27,6 @@ inline constexpr int kWgmmaHeads = 64;
 inline constexpr int kWgmmaValues = 512;
 inline constexpr int kLoadingThreads = 128;
 
-// The sums of single segments, in the workspace. A level of -infinity marks one without keys.
-struct RowPartials {
-  RowPartials() = default;
-  RowPartials(const RowQueries& queries, int most_segments, WorkspaceCursor& workspace)
-      : segments(most_segments),
-        levels_and_weights(workspace.take<float2>(std::int64_t{queries.rows} * queries.heads * segments)),
-        values(workspace.take<float>(std::int64_t{queries.rows} * queries.heads * segments *
-                                     queries.value_size)) {}
-
-  int segments = 0;                      // Zero if the blocks walk.
-  float2* levels_and_weights = nullptr;  // [rows, heads, segments]
-  float* values = nullptr;               // [rows, heads, segments, value size]
-};
-
 // A bundle is some of one row's heads that share a KV head. Each bundle's list is cut into `pieces`.
 struct RowSchedule {
   RowSchedule(const RowQueries& queries, int heads_in_bundle, int numerics_version)
@@ -53,6 +39,13 @@ struct RowSchedule {
   // Shares the segments among as many blocks as run at once.
   template <class Call>
   void split(const Call& call, const Launch& launch, int blocks_per_sm) {
+    if constexpr (requires { call.partials; }) {
+      if (is_dealt(call)) {
+        partials = call.partials;
+        pieces = Divisor::of(partials.segments);
+        return;
+      }
+    }
     WorkspaceCursor workspace(launch.workspace.data());
     partials = {call.queries, call.most_segments(), workspace};
     pieces = Divisor::of(std::clamp(blocks_per_sm * usable_sms(launch) / lists, 1, partials.segments));
@@ -91,7 +84,11 @@ struct RowWork {
         first_head(kv_head * call.queries.group + schedule.bundles.remainder(bundle) * schedule.bundle_heads),
         list(call.list_of(row)),
         first_segment(schedule.pieces.divide(static_cast<int>(piece) * list.segments())),
-        end_segment(schedule.pieces.divide(static_cast<int>(piece + 1) * list.segments())) {}
+        end_segment(schedule.pieces.divide(static_cast<int>(piece + 1) * list.segments())) {
+    if (!is_dealt(call)) return;
+    first_segment = dealt_segment(call, list, static_cast<int>(piece));
+    end_segment = first_segment + 1;
+  }
 
   [[nodiscard]] __device__ int start() const { return list.start(first_segment); }
   [[nodiscard]] __device__ int end() const { return list.start(end_segment); }
@@ -127,15 +124,18 @@ struct RowWork {
       const int head = first_head + sums.query + 8 * which;
       if (head >= end_head()) continue;
       const std::int64_t index =
-          (std::int64_t{row} * call.queries.heads + head) * partials.segments + segment;
+          (std::int64_t{row} * call.queries.heads + head) * partials.segments + partial_index(call, segment);
       const RowTotals& totals = sums.totals[which];
-      if (sums.column == 0)
-        partials.levels_and_weights[index] = {totals.has_keys ? totals.level : -INFINITY, totals.weight};
-      auto* pairs =
-          reinterpret_cast<float2*>(partials.values + index * call.queries.value_size + sums.column);
+      if (sums.column == 0) {
+        *reinterpret_cast<float2*>(partials.levels_and_weights + index * partials.pair_pitch) = {
+            totals.has_keys ? totals.level : -INFINITY, stored_sum(totals.weight, totals.level)};
+      }
+      auto* pairs = reinterpret_cast<float2*>(partials.values + index * partials.value_pitch + sums.column);
 #pragma unroll
-      for (int i = 0; i < Columns / 2; i += 4)
-        pairs[i] = {sums.values[i + 2 * which], sums.values[i + 2 * which + 1]};
+      for (int i = 0; i < Columns / 2; i += 4) {
+        pairs[i] = {stored_sum(sums.values[i + 2 * which], totals.level),
+                    stored_sum(sums.values[i + 2 * which + 1], totals.level)};
+      }
     }
   }
 
@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const std::int64_t index = std::int64_t{query} * partials.segments;
   const auto* columns =
       reinterpret_cast<const float4*>(partials.values + index * queries.value_size) + threadIdx.x;
-  const float2* pairs = partials.levels_and_weights + index;
+  const auto* pairs = reinterpret_cast<const float2*>(partials.levels_and_weights) + index;
   if (query >= queries.rows * queries.heads) return;
   ptx::wait_for_prior_kernels();
 
@@ -230,6 +230,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 template <class Call>
 void launch_merge(const Call& call, const RowPartials& partials, Stream stream) {
   constexpr int kFew = 4;
+  if (is_dealt(call)) return;
   const RowQueries& queries = call.queries;
   const int in_block = kWgmmaValues / queries.value_size;
   const Grid grid{dim3(ceil_div(queries.rows * queries.heads, in_block)),
@@ -269,10 +270,15 @@ std::size_t totals_workspace_bytes(const Op& op) {
   return blocks * kWgmmaHeads * call.queries.value_size * sizeof(float);
 }
 
-// Taking columns apart reads keys more than once, which pays while few are listed. Narrow blocks finish a
-// tile sooner than wide ones, but read it once for each 16 heads, so wide ones take over where narrow ones
-// would not all run at once. It splits only where that gives each list a second block, which also bounds the
-// workspace.
+// Narrow blocks finish a tile sooner than wide ones, but read it once for each 16 heads, so wide ones take
+// over where narrow ones would not all run at once.
+inline bool takes_wide_blocks(const RowQueries& queries, std::int64_t segments, Device gpu) {
+  return !is_portable(gpu) && queries.value_size == kWgmmaValues && queries.group > kWgmmaHeads / 2 &&
+         RowSchedule(queries, kWarpQueries, kOrderSince).lists * segments > gpu_info(gpu.index).sm_count;
+}
+
+// Taking columns apart reads keys more than once, which pays while few are listed. It splits only where that
+// gives each list a second block, which also bounds the workspace.
 template <class Call>
 std::string_view choose_rows(const Call& call, Device gpu) {
   constexpr std::int64_t kMostPlacesByColumns = 1 << 14;
@@ -285,8 +291,7 @@ std::string_view choose_rows(const Call& call, Device gpu) {
   if (!is_portable(gpu) && queries.value_size == kWgmmaValues && places <= kMostPlacesByColumns &&
       call.most_places() > 256)
     return narrow_blocks <= 16 ? kColumns16 : kColumns32;
-  const bool is_wide = !is_portable(gpu) && queries.value_size == kWgmmaValues &&
-                       queries.group > kWgmmaHeads / 2 && narrow_blocks > sms;
+  const bool is_wide = takes_wide_blocks(queries, call.most_segments(), gpu);
   const int lists = RowSchedule(queries, is_wide ? kWgmmaHeads : kWarpQueries, kOrderSince).lists;
   if (lists <= sms / 2 && call.most_segments() > 1) return is_wide ? kSplitWgmma : kSplit;
   return is_wide ? kWalkWgmma : kWalk;

@@ -35,7 +35,6 @@ struct Stage<WgmmaRowShape<Half, KeySize>> {
 namespace row_warpgroups {
 
 inline constexpr int kStages = 2;
-inline constexpr int kWarps = ptx::kWarpgroupThreads / kWarpSize;  // Of a warpgroup.
 inline constexpr int kMathThreads = 2 * ptx::kWarpgroupThreads;
 inline constexpr int kThreads = kMathThreads + kLoadingThreads;
 inline constexpr int kColumns = kWgmmaValues / 2;
@@ -77,12 +76,6 @@ struct Params {
   }
 };
 
-// For a whole warp, once all of its lanes are done with what the barrier guards.
-__device__ __forceinline__ void arrive_as_warp(ptx::Barrier& barrier) {
-  __syncwarp();
-  if (ptx::elect_one()) barrier.arrive();
-}
-
 template <class Shape, class Source, class Call>
 __device__ __forceinline__ void load(const Params<Call>& p, Memory<Shape::kHeadSize>& memory) {
   static_assert(Source::kTiles == 1, "each tile is looked up before its stage is free");
@@ -104,7 +97,7 @@ __device__ __forceinline__ void load(const Params<Call>& p, Memory<Shape::kHeadS
       }
       ptx::wait_for_all_copies();
       ptx::publish_to_async_readers();
-      arrive_as_warp(memory.stages[at.index].full);
+      memory.stages[at.index].full.arrive();
     }
   });
 }
@@ -170,7 +163,7 @@ class Multiplier {
       float2 level;
       if constexpr (Scores) {
         ptx::Fragment<kTileKeys> scores = score();
-        if (is_last && tile + 1 == tiles) arrive_as_warp(memory_.queries_scored);
+        if (is_last && tile + 1 == tiles) memory_.queries_scored.arrive();
         level = weigh(scores.values, listed, weights);
         send(level, weights);
       } else {
@@ -180,8 +173,8 @@ class Multiplier {
       level_[0] = level.x;
       level_[1] = level.y;
       add_values(weights);
-      arrive_as_warp(memory_.stages[at_.index].empty);
-      if constexpr (!Scores) arrive_as_warp(memory_.weighed.empty);
+      memory_.stages[at_.index].empty.arrive();
+      if constexpr (!Scores) memory_.weighed.empty.arrive();
     }
     return has_keys;
   }
@@ -231,7 +224,7 @@ class Multiplier {
       const auto& pairs = weights[step].pairs;
       memory_.weights[step][thread()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
-    arrive_as_warp(memory_.weighed.full);
+    memory_.weighed.full.arrive();
   }
 
   __device__ __forceinline__ float2 receive(ptx::Matrices (&weights)[kKeySteps]) const {
@@ -324,12 +317,12 @@ __global__ void __launch_bounds__(kThreads, 1) attend_rows(const __grid_constant
   if (threadIdx.x < std::size(memory.ones)) memory.ones[threadIdx.x] = narrow_pair<Half>(1.0F, 1.0F);
   if (threadIdx.x == 0) {
     for (ptx::StageBarriers& stage : memory.stages) {
-      stage.full.init(kWarps);
-      stage.empty.init(2 * kWarps);
+      stage.full.init(ptx::kWarpgroupThreads);
+      stage.empty.init(kMathThreads);
     }
-    memory.weighed.full.init(kWarps);
-    memory.weighed.empty.init(kWarps);
-    memory.queries_scored.init(kWarps);
+    memory.weighed.full.init(ptx::kWarpgroupThreads);
+    memory.weighed.empty.init(ptx::kWarpgroupThreads);
+    memory.queries_scored.init(ptx::kWarpgroupThreads);
     ptx::publish_barriers();
   }
   ptx::publish_to_async_readers();

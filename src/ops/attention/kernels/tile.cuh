@@ -11,6 +11,10 @@
 
 namespace samebits::attention {
 
+// A product with these sums the weights.
+template <class Half>
+inline constexpr std::uint32_t kOnes = std::is_same_v<Half, Bf16> ? 0x3F803F80 : 0x3C003C00;
+
 // A thread's share of the unnormalised softmax of its two queries. In an array of four, as mma.sync lays them
 // out, element i belongs to query i / 2.
 template <class Shape>
@@ -58,6 +62,33 @@ __device__ __forceinline__ bool has_non_finite(std::uint32_t pair) {
   return (((pair & kExponents) + (kCarries - kExponents)) & kCarries) != 0;
 }
 
+// `keys` has a bit for each of the warp's keys that is no hole.
+template <int Pieces>
+__device__ __forceinline__ void hide_holes(unsigned keys, float (&scores)[Pieces][4]) {
+  const unsigned own = keys >> threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < Pieces * 4; ++i) {
+    if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i / 4][i % 4] = -INFINITY;
+  }
+}
+
+__device__ __forceinline__ float2 larger(float2 a, float2 b) {
+  return {max_or_nan(a.x, b.x), max_or_nan(a.y, b.y)};
+}
+
+// The largest of the warp's scores, for each of the thread's two queries.
+template <int Pieces>
+__device__ __forceinline__ float2 top_in_warp(const float (&scores)[Pieces][4]) {
+  const auto of_piece = [&](const float(&s)[4]) { return larger({s[0], s[2]}, {s[1], s[3]}); };
+  float2 top = of_piece(scores[0]);
+#pragma unroll
+  for (int piece = 1; piece < Pieces; ++piece) top = larger(top, of_piece(scores[piece]));
+#pragma unroll
+  for (int lanes = 1; lanes < 4; lanes *= 2)
+    top = larger(top, {__shfl_xor_sync(kAllLanes, top.x, lanes), __shfl_xor_sync(kAllLanes, top.y, lanes)});
+  return top;
+}
+
 // Every multiplying thread calls each public member together. seen[which] is how many of the tile's keys a
 // query attends to; it may be negative, or more than a tile.
 template <class Shape>
@@ -74,16 +105,12 @@ class TileMath {
     add_scored(tiles, stage, scores, starts_segment, sums);
   }
 
-  // For queries that share a list. `keys` has a bit for each of the warp's keys that is no hole.
+  // For queries that share a list, with `keys` as for hide_holes().
   __device__ __forceinline__ void add_listed(const TileQueue<Shape>& tiles, Stage<Shape>& stage,
                                              unsigned keys, bool starts_segment, Sums<Shape>& sums) const {
     float scores[kScorePieces][4] = {};
     score(stage, scores);
-    const unsigned own = keys >> coord_.lane % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < kScorePieces * 4; ++i) {
-      if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i / 4][i % 4] = -INFINITY;
-    }
+    hide_holes(keys, scores);
     add_scored(tiles, stage, scores, starts_segment, sums);
   }
 
@@ -179,15 +206,7 @@ class TileMath {
 
   // Of the whole tile, for each of the two queries.
   __device__ __forceinline__ float2 top_scores(const float (&scores)[kScorePieces][4]) const {
-    const auto larger = [](float2 a, float2 b) { return float2{max_or_nan(a.x, b.x), max_or_nan(a.y, b.y)}; };
-    const auto of_piece = [&](const float(&s)[4]) { return larger({s[0], s[2]}, {s[1], s[3]}); };
-    float2 top = of_piece(scores[0]);
-#pragma unroll
-    for (int piece = 1; piece < kScorePieces; ++piece) top = larger(top, of_piece(scores[piece]));
-#pragma unroll
-    for (int lanes = 1; lanes < 4; lanes *= 2) {
-      top = larger(top, {__shfl_xor_sync(kAllLanes, top.x, lanes), __shfl_xor_sync(kAllLanes, top.y, lanes)});
-    }
+    float2 top = top_in_warp(scores);
     if constexpr (Shape::kSlices > 1) {
       auto& tops = memory_.top_scores[coord_.warp_row];
       if (coord_.lane % 4 == 0) tops[coord_.slice][coord_.lane / 4] = top;
@@ -242,11 +261,10 @@ class TileMath {
 
   __device__ __forceinline__ void accumulate(Stage<Shape>& stage, const ptx::Matrices (&weights)[kKeySteps],
                                              Sums<Shape>& sums) const {
-    constexpr std::uint32_t kOnes = std::is_same_v<Half, Bf16> ? 0x3F803F80 : 0x3C003C00;
     constexpr int kColumnSteps = Shape::kSliceColumns / kStep;
 #pragma unroll
     for (int keys = 0; keys < kKeySteps; ++keys) {
-      ptx::mma_16x8x16<Half>(sums.weight, weights[keys], kOnes, kOnes);
+      ptx::mma_16x8x16<Half>(sums.weight, weights[keys], kOnes<Half>, kOnes<Half>);
 #pragma unroll
       for (int step = 0; step < kColumnSteps; ++step) {
         // Sixteen keys of eight columns, then of the next eight.

@@ -3,6 +3,7 @@
 
 #include "ops/attention/kernels/block.cuh"
 #include "ptx/async_copy.cuh"
+#include "ptx/dependent_launch.cuh"
 #include "ptx/stage_ring.cuh"
 
 namespace samebits::attention {
@@ -89,6 +90,7 @@ class TileProducer {
     } else {
       while (tile_ < end_) fill_next();
     }
+    ptx::allow_next_kernel();  // Unless the block has done so before.
     ptx::wait_for_all_copies();
   }
 

@@ -40,6 +40,21 @@ void check_write(OverlapChecker& check, const Op& op, std::int64_t size) {
 
 }  // namespace
 
+void latent::check_queries_and_cache(OverlapChecker& check, const TensorView& q, const TensorView& cache) {
+  check.tensor("q", q).dtype(kHalfTypes).rank(3);
+  const std::int64_t size = q.shape[2] == kLatentSize ? kLatentSize : kLatentRowSize;
+  attention::check_query_heads(check, q, q.dtype, size);
+  check_cache(check, cache, q.dtype, size);
+  check.read("cache", cache);
+}
+
+LatentAttention latent::rows_of(LatentAttention op, std::int64_t first, std::int64_t count) {
+  for (TensorView* view : {&op.q, &op.out, &op.places.positions, &op.places.requests})
+    *view = view->slice(0, first, count);
+  if (op.tokens) op.tokens = op.tokens->slice(0, first, count);
+  return op;
+}
+
 template <>
 struct OpTraits<BareLatentWrite> {
   static Device check(const BareLatentWrite& op) {
@@ -76,11 +91,7 @@ template <>
 struct OpTraits<LatentAttention> {
   static Device check(const LatentAttention& op) {
     OverlapChecker check(LatentAttention::kName);
-    check.tensor("q", op.q).dtype(kHalfTypes).rank(3);
-    const std::int64_t size = op.q.shape[2] == kLatentSize ? kLatentSize : kLatentRowSize;
-    attention::check_query_heads(check, op.q, op.q.dtype, size);
-    check_cache(check, op.cache, op.q.dtype, size);
-    check.read("cache", op.cache);
+    latent::check_queries_and_cache(check, op.q, op.cache);
     attention::check_places(check, op.places, op.q.shape[0]);
     attention::check_heads(check, "out", op.out, 3)
         .dtype(std::array{DType::f32, op.q.dtype})
@@ -101,7 +112,7 @@ struct OpTraits<LatentAttention> {
     return check.finish();
   }
   static bool is_empty(const LatentAttention& op) { return op.q.shape[0] == 0; }
-  static void twin(const LatentAttention& op) { latent::attention_twin(op); }
+  static void twin(const LatentAttention& op) { latent::attention_twin(latent::Call(op)); }
   static auto kernels() { return latent::attention_variants(); }
   static TuningKey key(const LatentAttention& op) {
     return {LatentAttention::kName,

@@ -64,6 +64,30 @@ struct WriteCall {
   int heads = 0;
 };
 
+// A segment's sums, its level and its weight.
+inline constexpr int kPartialSize = kLatentSize + 2;
+
+// Ranks take turns at the pages of a cache. A request's segments go round them, from the one with its first
+// page.
+struct Deal {
+  Divisor ranks;
+  int rank = 0;
+
+  static SAMEBITS_HD int segment_of(int position) {
+    return attention::stretched_count(position + 1, attention::kLatentStretch) - 1;
+  }
+  [[nodiscard]] SAMEBITS_HD int first_rank(const sparse::PageLookup& lookup,
+                                           sparse::PageLookup::Pages pages) const {
+    const int page = pages.count > 0 ? lookup.kv_indices[pages.first] : 0;
+    return page > 0 ? ranks.remainder(page) : 0;
+  }
+  // Where this rank keeps a page, or -1.
+  [[nodiscard]] SAMEBITS_HD int own_page(int page) const {
+    const int own = ranks.divide(page);
+    return page >= 0 && page - own * ranks.value == rank ? own : -1;
+  }
+};
+
 struct Call {
   // The places of one row's list.
   struct List {
@@ -112,7 +136,15 @@ struct Call {
 
   // Or -1 for a hole.
   [[nodiscard]] SAMEBITS_HD int slot_at(const List& list, int place) const {
-    return lookup.slot_of(list.pages, list.token_at(place));
+    const int slot = lookup.slot_of(list.pages, list.token_at(place));
+    if (slot < 0 || deal.ranks.value == 1) return slot;
+    const int page = deal.own_page(lookup.page_size.divide(slot));
+    return page < 0 ? -1 : page * lookup.page_size.value + lookup.page_size.remainder(slot);
+  }
+
+  [[nodiscard]] SAMEBITS_HD int own_segment(const List& list, int index) const {
+    const int ranks = deal.ranks.value;
+    return index * ranks + deal.ranks.remainder(deal.rank + ranks - deal.first_rank(lookup, list.pages));
   }
 
   [[nodiscard]] SAMEBITS_HD static float output_factor(const List& list, int /*head*/,
@@ -128,12 +160,19 @@ struct Call {
   Matrix tokens;
   int max_kv_length;
   int longest;
+  // For LatentPartials.
+  Deal deal;
+  attention::RowPartials partials;
 };
 
-void write_twin(const WriteCall& call);
-void attention_twin(const LatentAttention& op);
+// The same call on some of its rows.
+LatentAttention rows_of(LatentAttention op, std::int64_t first, std::int64_t count);
+void check_queries_and_cache(OverlapChecker& check, const TensorView& q, const TensorView& cache);
 
-void attend_by_warpgroups(const LatentAttention& op, const Launch& launch);
+void write_twin(const WriteCall& call);
+void attention_twin(const Call& call);
+
+void attend_by_warpgroups(const Call& call, const Launch& launch);
 void attend_by_columns(const LatentAttention& op, const Launch& launch);
 std::size_t columns_workspace_bytes(const LatentAttention& op);
 

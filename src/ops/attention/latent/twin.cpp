@@ -94,8 +94,7 @@ void write_twin(const WriteCall& call) {
   });
 }
 
-void attention_twin(const LatentAttention& op) {
-  const Call call(op);
+void attention_twin(const Call& call) {
   const auto find = [&](const Call::List& list, int /*kv_head*/, int place, attention::KeyRoom& room) {
     const int slot = call.slot_at(list, place);
     const std::byte* row = slot < 0 ? nullptr : decoded(call, call.cache.at(slot), room);

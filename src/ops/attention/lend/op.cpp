@@ -24,6 +24,7 @@ attention::LendRule::LendRule(const LendRows& op)
       first(static_cast<int>(op.first)),
       ranks(Divisor::of(op.ranks)),
       rank(op.rank),
+      by_pages(op.by_pages),
       rows(entries_of(op)),
       items(static_cast<int>(op.whole.shape[2] * size_of(op.whole.dtype) / sizeof(ByteChunk))) {}
 
@@ -45,7 +46,8 @@ struct OpTraits<LendRows> {
     used("whole", op.whole, collect).matrix();
     used("own", op.own, keep)
         .dtype(op.whole.dtype)
-        .shape({op.whole.shape[0], ceil_div(op.whole.shape[1], op.ranks), width})
+        .shape({ceil_div(op.whole.shape[0], op.by_pages ? op.ranks : 1),
+                ceil_div(op.whole.shape[1], op.by_pages ? 1 : op.ranks), width})
         .matrix();
 
     if (op.tokens) check.read("tokens", *op.tokens).dtype(DType::i32).rank(2).matrix();

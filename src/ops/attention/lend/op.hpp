@@ -12,7 +12,7 @@
 namespace samebits {
 
 // Copies rows of a paged cache that ranks divide. Of each page, rank r owns the rows r, r + ranks and so on.
-// An entry that names no row is a hole.
+// Or, `by_pages`, it owns the pages r, r + ranks and so on. An entry that names no row is a hole.
 struct LendRows {
   static constexpr std::string_view kName = "lend_rows";
 
@@ -24,7 +24,7 @@ struct LendRows {
 
   Step step = Step::keep;
   TensorView whole;  // [pages, page_size, width] of any dtype, in rows of a multiple of 16 bytes
-  TensorView own;    // [pages, page_size / ranks rounded up, width]
+  TensorView own;    // [pages, page_size / ranks rounded up, width], or by pages, with those divided
   RowPlaces places;
   // [rows, any] i32: the entries, row by row. Without it, they are all rows of the requests' pages, in turn.
   std::optional<TensorView> tokens;
@@ -33,6 +33,7 @@ struct LendRows {
   std::int64_t first = 0;
   int ranks = 1;
   int rank = 0;
+  bool by_pages = false;
 };
 
 namespace attention {
@@ -56,10 +57,12 @@ struct LendRule {
   // Null unless it is this rank's.
   [[nodiscard]] SAMEBITS_HD ByteChunk* owned(int slot) const {
     if (slot < 0) return nullptr;
-    const int in_page = whole.page_size.remainder(slot);
-    if (ranks.remainder(in_page) != rank) return nullptr;
-    return reinterpret_cast<ByteChunk*>(
-        own.at(whole.page_size.divide(slot) * own.page_size.value + ranks.divide(in_page)));
+    int page = whole.page_size.divide(slot);
+    int in_page = whole.page_size.remainder(slot);
+    int& dealt = by_pages ? page : in_page;
+    if (ranks.remainder(dealt) != rank) return nullptr;
+    dealt = ranks.divide(dealt);
+    return reinterpret_cast<ByteChunk*>(own.at(page * own.page_size.value + in_page));
   }
 
   SAMEBITS_HD void operator()(int row, int chunk) const {
@@ -84,6 +87,7 @@ struct LendRule {
   int first;
   Divisor ranks;
   int rank;
+  bool by_pages;
   std::int64_t rows;
   int items;
 };

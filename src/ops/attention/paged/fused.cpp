@@ -137,7 +137,7 @@ struct OpTraits<FusedAttention> {
   static std::string_view choose(const FusedAttention& op) {
     const std::string_view chosen = plan(op.attention).variant;
     const std::string_view narrow = chosen.substr(0, chosen.find('_'));
-    return op.new_tokens || chosen == narrow ? narrow : "in_turn";
+    return op.new_tokens || chosen == narrow || chosen.ends_with("_alone") ? narrow : "in_turn";
   }
 };
 

@@ -93,15 +93,7 @@ struct Partials {
   int segments = 0;
 };
 
-// What is stored of a segment's sum. After a broken level the sums depend on the schedule, and mean nothing.
-SAMEBITS_HD float stored_sum(float sum, float level) {
-  const float stored = sum * (level < attention::kBrokenLevel ? 1.0F : float_from_bits(kNanF32));
-#ifdef __CUDA_ARCH__
-  return stored;  // A GPU's product is already the one NaN.
-#else
-  return narrow<float>(stored);
-#endif
-}
+using attention::stored_sum;
 
 struct Output {
   Output(const TensorView& out_view, const std::optional<TensorView>& gate_view)
@@ -122,10 +114,15 @@ struct Output {
     float gate;
   };
 
+  [[nodiscard]] SAMEBITS_HD float opening(float gate_value) const {
+    return is_gated ? elementary::sigmoid(gate_value) : 1.0F;
+  }
+  // With the gate's opening() in its place.
+  [[nodiscard]] SAMEBITS_HD static float opened(const Column& total) {
+    return total.has_keys ? attention::normalise(total.sum, total.normaliser) * total.gate : 0.0F;
+  }
   [[nodiscard]] SAMEBITS_HD float result(const Column& total) const {
-    float value = attention::normalise(total.sum, total.normaliser);
-    if (is_gated) value *= elementary::sigmoid(total.gate);
-    return total.has_keys ? value : 0.0F;
+    return opened({total.has_keys, total.sum, total.normaliser, opening(total.gate)});
   }
 
   SAMEBITS_HD void store(int row, int head, int column, const Column& total) const {
@@ -148,6 +145,7 @@ std::span<const Variant<SparsePartials>> partials_variants();
 std::span<const Variant<MergePartials>> merge_variants();
 std::string_view choose_attention(const SparseAttention& op);
 
-void launch_merge(const MergePartials& op, const Launch& launch);
+// A settled gate may be read beside the kernel before.
+void launch_merge(const MergePartials& op, bool gate_is_settled, const Launch& launch);
 
 }  // namespace samebits::sparse

@@ -110,9 +110,10 @@ class RowLoader {
   }
   [[nodiscard]] __device__ __forceinline__ const std::byte* row_of(int token, int page) const {
     const attention::TokenRows& cache = call_.cache;
+    const int own = call_.deal.own_page(page);
     const std::byte* row =
-        cache.data + page * cache.page_bytes + cache.page_size.remainder(max(token, 0)) * cache.row_bytes;
-    return page >= 0 && page < call_.lookup.pages ? row : attention::hole();
+        cache.data + own * cache.page_bytes + cache.page_size.remainder(max(token, 0)) * cache.row_bytes;
+    return own >= 0 && page < call_.lookup.pages ? row : attention::hole();
   }
 
   const Call& call_;

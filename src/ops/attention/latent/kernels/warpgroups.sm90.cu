@@ -6,8 +6,8 @@ extern template void samebits::attention::launch_merge(const samebits::latent::C
 
 namespace samebits::latent {
 
-void attend_by_warpgroups(const LatentAttention& op, const Launch& launch) {
-  attention::row_warpgroups::launch<kLatentRowSize, RowLoaders>(Call(op), launch);
+void attend_by_warpgroups(const Call& call, const Launch& launch) {
+  attention::row_warpgroups::launch<kLatentRowSize, RowLoaders>(call, launch);
 }
 
 }  // namespace samebits::latent

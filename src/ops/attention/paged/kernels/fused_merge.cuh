@@ -1,11 +1,13 @@
-// The merge of a split attention, with the gate and the quantizer as its epilogue. One block for each query.
+// The merge of a split attention, alone or with the gate and the quantizer as its epilogue. One block for
+// each query.
 #pragma once
 
 #include "ops/attention/paged/kernels/paged_kernel.cuh"
 
 namespace samebits::attention {
 
-// For the whole block. It is right unless the tables are out of order.
+// For the whole block. It is right unless the tables are out of order. They are settled by the time that
+// attend_to_pages lets a merge start.
 __device__ __forceinline__ int guess_length(const Call& call, int row) {
   __shared__ int guess;
   if (threadIdx.x == 0) guess = kPaddingRow;
@@ -19,6 +21,40 @@ __device__ __forceinline__ int guess_length(const Call& call, int row) {
   }
   __syncthreads();
   return guess;
+}
+
+// The sums' loads start from a guess of the length, so that they need not wait for the true one.
+__device__ __forceinline__ MergedSums merge_query(const Segments& segments, int head_size, int guess,
+                                                  int length) {
+#pragma unroll 1
+  for (;; guess = length) {
+    const MergedSums total = merge_segments(segments, segment_count(max(guess, 0), head_size));
+    if (guess == length) return total;
+  }
+}
+
+__device__ __forceinline__ Segments segments_of(const Partials& partials, int query, int head_size) {
+  const std::int64_t first = partials.index(query, 0);
+  return {ptx::hoisted(partials.levels_and_weights + first), 1,
+          ptx::hoisted(reinterpret_cast<const float2*>(partials.values + first * head_size) + threadIdx.x),
+          head_size / kMergedColumns};
+}
+
+inline constexpr int kMergesPerSm = 4;
+
+static __global__ void __launch_bounds__(kMaxMergeThreads, kMergesPerSm)
+    merge_partials(const Call call, const Partials partials, const Divisor heads) {
+  ptx::allow_next_kernel();
+  const auto query = static_cast<int>(blockIdx.x);
+  const int row = heads.divide(query);
+  const Segments segments = segments_of(partials, query, call.cache.head_size);
+  std::byte* out = ptx::hoisted(call.out.at(row, heads.remainder(query)));
+  const int guess = guess_length(call, row);
+  ptx::wait_for_prior_kernels();
+  const int length = __ldcg(partials.lengths + row);
+  const MergedSums total = merge_query(segments, call.cache.head_size, guess, length);
+  const float factor = output_factor(length, total.level, total.weight);
+  store_merged(out, call.out_dtype, {normalise(total.values.x, factor), normalise(total.values.y, factor)});
 }
 
 template <class Half>
@@ -42,38 +78,27 @@ __device__ __forceinline__ void quantize_pair(const QuantizedRows& rows, int row
   if (stores) rows.q.row<std::uint16_t>(row)[column / 2] = bytes;
 }
 
-inline constexpr int kMergesPerSm = 4;
-
 // A grid that starts early `rehearses`: it runs once before the wait and stores nothing. Otherwise fetching
 // the instructions takes as long as running them.
 template <class Half>
 __global__ void __launch_bounds__(kMaxMergeThreads, kMergesPerSm)
     merge_with_epilogue(const Call call, const Partials partials, const Divisor heads,
-                        const Epilogue epilogue, bool constant_past, bool rehearses) {
+                        const Epilogue epilogue, bool rehearses) {
   ptx::allow_next_kernel();
   const int head_size = call.cache.head_size;
   const auto query = static_cast<int>(blockIdx.x);
   const int row = heads.divide(query);
   const int head = heads.remainder(query);
-  const std::int64_t first = partials.index(query, 0);
-  const auto* columns = ptx::computed_once_global(
-      reinterpret_cast<const float2*>(partials.values + first * head_size) + threadIdx.x);
+  const Segments segments = segments_of(partials, query, head_size);
   const auto* own_gates = reinterpret_cast<const std::uint32_t*>(epilogue.gate_of(row, head)) + threadIdx.x;
-  // The sums' loads would otherwise wait for that of the length.
-  int length = constant_past ? guess_length(call, row) : kPaddingRow;
+  const int guess = guess_length(call, row);
 #pragma unroll 1
   for (int pass = rehearses ? 0 : 1; pass < 2; ++pass) {
     const bool is_real = pass == 1;
     if (is_real) ptx::wait_for_prior_kernels();
-    const int true_length = is_real ? __ldcg(partials.lengths + row) : length;
+    const int length = is_real ? __ldcg(partials.lengths + row) : guess;
     const std::uint32_t gates = epilogue.gates() ? __ldcg(own_gates) : 0;
-    MergedSums total;
-#pragma unroll 1
-    for (;; length = true_length) {
-      total = merge_segments({partials.levels_and_weights + first, 1, columns, head_size / kMergedColumns},
-                             segment_count(max(length, 0), head_size));
-      if (length == true_length) break;
-    }
+    const MergedSums total = merge_query(segments, head_size, guess, length);
     const float factor = output_factor(length, total.level, total.weight);
     const std::uint32_t attended =
         narrow_pair<Half>(normalise(total.values.x, factor), normalise(total.values.y, factor));

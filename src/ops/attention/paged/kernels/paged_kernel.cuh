@@ -28,6 +28,7 @@
 #include "ops/attention/paged/op.hpp"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
 #include "ptx/registers.cuh"
 
@@ -214,7 +215,12 @@ class PagedBlock {
         bundle_index_(schedule.bundles - 1 - schedule.kv_heads.divide(static_cast<int>(blockIdx.x))) {}
 
   __device__ __forceinline__ void run() {
-    if (!Shape::kHasLoaders || schedule_.early_tiles == 0) ptx::wait_for_prior_kernels();
+    if (!Shape::kHasLoaders || schedule_.early_tiles == 0) {
+      ptx::warm_parameter(call_);
+      ptx::warm_parameter(schedule_);
+      ptx::wait_for_prior_kernels();
+    }
+    ptx::allow_next_kernel();  // Only now, so that the merge may read the tables before its own wait.
     if (!find_bundle()) return wait_if_early();
     const Request& request = bundle_.request;
     const int last_row =
@@ -542,29 +548,9 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
     attend_to_pages(const __grid_constant__ Call call, const __grid_constant__ Schedule schedule) {
   extern __shared__ __align__(128) std::byte attention_memory[];
-  ptx::allow_next_kernel();
   auto& memory = *reinterpret_cast<PagedMemory<Shape>*>(attention_memory);
   init_ring(memory.block);  // The search for the bundle has the barrier.
   PagedBlock<Shape>(call, schedule, memory).run();
-}
-
-// Merges the segments in order. One block for each query.
-static __global__ void __launch_bounds__(kMaxMergeThreads, 4)
-    merge_partials(const Call call, const Partials partials, const Divisor heads) {
-  ptx::allow_next_kernel();
-  const int head_size = call.cache.head_size;
-  const auto query = static_cast<int>(blockIdx.x);
-  const std::int64_t first = partials.index(query, 0);
-  const auto* columns = ptx::computed_once_global(
-      reinterpret_cast<const float2*>(partials.values + first * head_size) + threadIdx.x);
-  ptx::wait_for_prior_kernels();
-  const int length = partials.lengths[heads.divide(query)];
-  const MergedSums total =
-      merge_segments({partials.levels_and_weights + first, 1, columns, head_size / kMergedColumns},
-                     segment_count(max(length, 0), head_size));
-  const float factor = output_factor(length, total.level, total.weight);
-  store_merged(call.out.at(heads.divide(query), heads.remainder(query)), call.out_dtype,
-               {normalise(total.values.x, factor), normalise(total.values.y, factor)});
 }
 
 }  // namespace samebits::attention

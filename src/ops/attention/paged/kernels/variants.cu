@@ -42,8 +42,18 @@ struct Fusion {
   Epilogue epilogue;
 };
 
+// The GPU places a block wherever there is room, so two can share an SM while another idles. Asking for this
+// much shared memory keeps a block `Alone`.
+constexpr std::size_t kMoreThanHalfAnSm = kMaxSharedBytes / 2;
+
+// Otherwise a second block would have to wait, or could not come anyway.
+bool fits_alone(const PagedAttention& op) {
+  const Bundling work = bundling<false>(op);
+  return work.blocks_per_sm > 1 && work.blocks <= gpu_info(op.q.device.index).sm_count;
+}
+
 // If it splits, the sums that it returns are still to be merged.
-template <bool Wide, bool Split>
+template <bool Wide, bool Split, bool Alone = false>
 Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& launch) {
   const Call call(op);
   const Bundling work = bundling<Wide>(op);
@@ -56,7 +66,7 @@ Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& la
   if (Split) {
     // As many as are resident at once. Their shares follow the live length, not max_kv_length.
     schedule.partials = Partials(call, launch.workspace.data());
-    pieces = std::max<std::int64_t>(usable_sms(launch) * work.blocks_per_sm / work.blocks, 2);
+    pieces = std::max<std::int64_t>(usable_sms(launch) * (Alone ? 1 : work.blocks_per_sm) / work.blocks, 2);
     pieces = std::min<std::int64_t>(pieces, schedule.partials.segments);
     schedule.pieces = Divisor::of(static_cast<int>(pieces));
   }
@@ -70,10 +80,12 @@ Partials attend(const PagedAttention& op, const Fusion& fusion, const Launch& la
                       kMaxSharedBytes + kReservedBytes,
                   "the blocks of an SM must fit its shared memory");
     const Ring ring = ring_on<Shape, PagedMemory<Shape>>(op.q.device);
-    schedule.stages = ring.stages;
+    // Tiles that start early hold two stages until the queries come.
+    schedule.stages = fusion.constant_past ? ring.stages : streaming_stages<Shape>(ring);
     launch_kernel<attend_to_pages<Shape>>(
-        {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, call,
-        schedule);
+        {dim3(work.blocks, pieces), dim3(Shape::kBlockThreads),
+         Alone ? std::max(ring.shared_bytes, kMoreThanHalfAnSm) : ring.shared_bytes},
+        launch.stream, call, schedule);
   });
   return schedule.partials;
 }
@@ -82,10 +94,10 @@ Grid merge_grid(const Call& call) {
   return {dim3(call.rows * call.heads), dim3(call.cache.head_size / kMergedColumns)};
 }
 
-template <bool Wide, bool Split>
+template <bool Wide, bool Split, bool Alone = false>
 void launch_variant(const PagedAttention& op, const Launch& launch) {
   const Call call(op);
-  const Partials partials = attend<Wide, Split>(op, {}, launch);
+  const Partials partials = attend<Wide, Split, Alone>(op, {}, launch);
   if (Split)
     launch_kernel<merge_partials>(merge_grid(call), launch.stream, call, partials, Divisor::of(call.heads));
 }
@@ -133,7 +145,7 @@ void launch_fused_split(const FusedAttention& op, const Launch& launch) {
   const Partials partials = attend<false, true>(op.attention, {op.constant_past, prologue_of(op)}, launch);
   const auto merge = [&]<class Half>(Half) {
     launch_kernel<merge_with_epilogue<Half>>(merge_grid(call), launch.stream, call, partials,
-                                             Divisor::of(call.heads), epilogue_of(op), op.constant_past,
+                                             Divisor::of(call.heads), epilogue_of(op),
                                              call.rows * call.heads <= kMergesPerSm * usable_sms(launch));
   };
   call.out_dtype == DType::bf16 ? merge(Bf16{}) : merge(F16{});
@@ -143,13 +155,16 @@ void launch_fused_split(const FusedAttention& op, const Launch& launch) {
 bool fits_fused(const FusedAttention& op) { return fits_grid<false>(op.attention); }
 
 std::size_t partials_bytes(const PagedAttention& op) { return Partials::bytes(Call(op)); }
+std::size_t fused_partials_bytes(const FusedAttention& op) { return partials_bytes(op.attention); }
 
 }  // namespace
 
 std::span<const Variant<PagedAttention>> paged_attention_kernels() {
-  static constexpr std::array<Variant<PagedAttention>, 6> kVariants{{
+  static constexpr std::array<Variant<PagedAttention>, 8> kVariants{{
       {"split", launch_variant<false, true>, fits_grid<false>, partials_bytes},
       {"walk", launch_variant<false, false>, fits_grid<false>},
+      {"split_alone", launch_variant<false, true, true>, fits_alone, partials_bytes, Sets::hopper},
+      {"walk_alone", launch_variant<false, false, true>, fits_alone, nullptr, Sets::hopper},
       {"split_wide", launch_variant<true, true>, fits_grid<true>, partials_bytes},
       {"walk_wide", launch_variant<true, false>, fits_grid<true>},
       {"walk_wgmma", prefill::launch_freely, prefill::supports, nullptr, Sets::hopper, kOrderSince,
@@ -162,7 +177,7 @@ std::span<const Variant<PagedAttention>> paged_attention_kernels() {
 
 // Wide blocks if a mean request overflows a narrow one. The keys are split only while walking would leave
 // room on the GPU, which also bounds the workspace. In the sweep, wgmma wins every wide walk, and taking
-// turns pays on short contexts.
+// turns pays on short contexts. Narrow blocks are best alone, and two thirds of the SMs then keep DRAM busy.
 std::string_view choose_paged_attention(const PagedAttention& op) {
   const Call call(op);
   const bool wide = std::int64_t{call.rows} * call.group > std::int64_t{call.requests} * kWarpQueries;
@@ -172,6 +187,11 @@ std::string_view choose_paged_attention(const PagedAttention& op) {
   if (wide && !split && !is_portable(op.q.device) && prefill::supports(op))
     return call.max_kv_length <= 2048 ? "walk_wgmma_turns" : "walk_wgmma";
   if (wide) return split ? "split_wide" : "walk_wide";
+  if (!is_portable(op.q.device) && !is_fp8(op.k_cache) && fits_alone(op)) {
+    const int sms = gpu_info(op.q.device.index).sm_count;
+    if (!split || 3 * work.blocks > 2 * sms) return "walk_alone";
+    if (2 * work.blocks <= sms) return "split_alone";
+  }
   return split ? "split" : "walk";
 }
 
@@ -182,8 +202,7 @@ std::span<const samebits::Variant<samebits::FusedAttention>> samebits::fused_att
   static constexpr std::array<Variant<FusedAttention>, 3> kVariants{{
       {"in_turn", launch_in_turn, [](const FusedAttention& op) { return !op.new_tokens; },
        [](const FusedAttention& op) { return plan(op.attention).workspace_bytes; }},
-      {"split", launch_fused_split, fits_fused,
-       [](const FusedAttention& op) { return partials_bytes(op.attention); }},
+      {"split", launch_fused_split, fits_fused, fused_partials_bytes},
       {"walk", launch_fused_walk, fits_fused},
   }};
   return kVariants;

@@ -7,7 +7,7 @@
 // After a walk, the totals take the first stage's place.
 // Barriers: a stage's `keys` and `values` end once the copiers' shares have landed. Numbered barrier 1 joins
 // warps 0-3 at each exchange and after each tile, when they arrive at `empty`. `totals_stored` hands the
-// totals to all eight warps.
+// totals to warps 4-7.
 #pragma once
 
 #include <algorithm>
@@ -155,7 +155,7 @@ struct Job {
   bool walks;
   Divisor bundles = Divisor::of(ceil_div(queries.group, attention::kWarpQueries));
   Divisor kv_heads = Divisor::of(queries.cache.kv_heads);
-  ptx::Eviction eviction = attention::eviction_of_keys(!walks);
+  ptx::Eviction eviction = ptx::Eviction::first;  // Unless other rows will want the keys.
   Divisor pieces;
   // One, or all: how many rows come before the next KV head. Rows of one request then find more in L2.
   Divisor rows_in_turn;
@@ -167,21 +167,30 @@ struct Job {
   }
 };
 
+// Up to 16 of one row's queries of one KV head.
+struct Bundle {
+  __device__ __forceinline__ Bundle(const Job& job, int index) {
+    const int list = job.bundles.divide(index);
+    const int turn = job.rows_in_turn.divide(list);
+    row = job.kv_heads.divide(turn) + job.rows_in_turn.remainder(list);
+    kv_head = job.kv_heads.remainder(turn);
+    first_query = (index - list * job.bundles.value) * attention::kWarpQueries;
+  }
+
+  int row;
+  int kv_head;
+  int first_query;  // Within the KV head's group.
+};
+
 template <class Shape, class List>
 class ListBlock {
  public:
-  __device__ ListBlock(const Job& job, attention::BlockMemory<Shape>& memory) : job_(job), memory_(memory) {
-    const auto index = static_cast<int>(blockIdx.x);
-    const int list = job.bundles.divide(index);
-    const int turn = job.rows_in_turn.divide(list);
-    row_ = job.kv_heads.divide(turn) + job.rows_in_turn.remainder(list);
-    kv_head_ = job.kv_heads.remainder(turn);
-    first_query_ = (index - list * job.bundles.value) * Shape::kQueries;
-  }
+  __device__ ListBlock(const Job& job, attention::BlockMemory<Shape>& memory)
+      : job_(job), memory_(memory), bundle_(job, static_cast<int>(blockIdx.x)) {}
 
   __device__ __forceinline__ void run(const typename List::Table& table) {
     if (job_.queries.counts != nullptr) ptx::wait_for_prior_kernels();
-    const int end = job_.queries.end_of(row_);
+    const int end = job_.queries.end_of(bundle_.row);
     const int first = job_.partials.first_segment;
     const int last = first + job_.partials.segments;
     // The pieces share out the segments that the count reaches, and then those that it leaves empty.
@@ -193,7 +202,7 @@ class ListBlock {
     hoist_addresses(turns.range);
     ptx::wait_for_prior_kernels();
     Sums total;
-    const bool has_keys = walk(List(job_.queries, table, row_), turns, total);
+    const bool has_keys = walk(List(job_.queries, table, bundle_.row), turns, total);
     if (job_.walks) return store_output(total, has_keys);
     if (Shape::only_loads()) return;
 #pragma unroll 1
@@ -228,13 +237,13 @@ class ListBlock {
   // Also brings the parameters that they need into the constant cache.
   __device__ __forceinline__ void hoist_addresses(const KeyRange& range) {
     const Queries& queries = job_.queries;
-    ptx::hoisted(queries.slots.row<const int>(row_) + range.lead + range.end);
-    ptx::hoisted(queries.q.at(row_, kv_head_ * queries.group));
-    ptx::hoisted(queries.head_at(queries.cache.k, 0, kv_head_));
-    ptx::hoisted(queries.head_at(queries.cache.v, 0, kv_head_));
-    const int head = kv_head_ * queries.group + first_query_ + coord_.query(0);
-    own_weights_ = ptx::hoisted(job_.partials.weights.at(row_, head, 0));
-    own_values_ = ptx::hoisted(job_.partials.values.at(row_, head, 0) + coord_.column(0));
+    ptx::hoisted(queries.slots.row<const int>(bundle_.row) + range.lead + range.end);
+    ptx::hoisted(queries.q.at(bundle_.row, bundle_.kv_head * queries.group));
+    ptx::hoisted(queries.head_at(queries.cache.k, 0, bundle_.kv_head));
+    ptx::hoisted(queries.head_at(queries.cache.v, 0, bundle_.kv_head));
+    const int head = bundle_.kv_head * queries.group + bundle_.first_query + coord_.query(0);
+    own_weights_ = ptx::hoisted(job_.partials.weights.at(bundle_.row, head, 0));
+    own_values_ = ptx::hoisted(job_.partials.values.at(bundle_.row, head, 0) + coord_.column(0));
   }
 
   // Returns whether it met a key.
@@ -243,7 +252,7 @@ class ListBlock {
     if (range.start >= range.end) return false;
     if (Shape::only_loads()) {
       attention::TileProducer<Shape, Loader> producer(memory_, job_.stages,
-                                                      Loader(job_.queries, list, kv_head_, range),
+                                                      Loader(job_.queries, list, bundle_.kv_head, range),
                                                       range.start, range.end, job_.eviction);
       fetch_queries();  // While the slots are on their way.
       producer.fill_all();
@@ -292,8 +301,8 @@ class ListBlock {
 #pragma unroll
     for (int first = 0; first < Shape::kQueries; first += Shape::kThreads / Shape::kHeadChunks) {
       const int i = first + coord_.thread / Shape::kHeadChunks;
-      const std::byte* head =
-          queries.q.at(row_, kv_head_ * queries.group + min(first_query_ + i, queries.group - 1));
+      const std::byte* head = queries.q.at(
+          bundle_.row, bundle_.kv_head * queries.group + min(bundle_.first_query + i, queries.group - 1));
       ptx::copy_16_async(memory_.q.at(0, i, chunk), head + chunk * attention::kChunkBytes,
                          attention::kChunkBytes);
     }
@@ -302,9 +311,9 @@ class ListBlock {
   __device__ __forceinline__ void prefetch_gates() const {
     constexpr int kQueryThreads = Shape::kThreads / Shape::kQueries;
     const Output& output = job_.output;
-    const int query = first_query_ + coord_.thread / kQueryThreads;
+    const int query = bundle_.first_query + coord_.thread / kQueryThreads;
     if (!output.is_gated || query >= job_.queries.group) return;
-    ptx::prefetch_to_l2(address_of(output.gate.at(row_, kv_head_ * job_.queries.group + query),
+    ptx::prefetch_to_l2(address_of(output.gate.at(bundle_.row, bundle_.kv_head * job_.queries.group + query),
                                    output.gate_dtype,
                                    coord_.thread % kQueryThreads * (kHeadSize / kQueryThreads)));
   }
@@ -314,7 +323,7 @@ class ListBlock {
     const int index = segment - partials.first_segment;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (first_query_ + coord_.query(which) >= job_.queries.group) break;
+      if (bundle_.first_query + coord_.query(which) >= job_.queries.group) break;
       const int heads_on = coord_.query(which) - coord_.query(0);
       const float level = has_keys ? part.level[which] : kNoKeys;
       if (coord_.column(0) == 0) {
@@ -331,8 +340,7 @@ class ListBlock {
     }
   }
 
-  // Through shared memory, so that the loaders share the gate's arithmetic, and each thread has whole
-  // vectors.
+  // Through shared memory to the loaders. They end first, so they have worked out the gates by then.
   __device__ __forceinline__ void store_output(const Sums& total, bool has_keys) const {
     struct Totals {
       alignas(16) float values[Shape::kQueries][kHeadSize];
@@ -341,22 +349,6 @@ class ListBlock {
     };
     static_assert(sizeof(Totals) <= sizeof(memory_.stages[0]), "a GPU may have room for only one stage");
     auto& totals = reinterpret_cast<Totals&>(memory_.stages);
-    const Output& output = job_.output;
-    constexpr int kHeadVecs = kHeadSize / kVecSize;
-    constexpr int kQueriesAtOnce = Shape::kBlockThreads / kHeadVecs;
-    constexpr int kTurns = ceil_div(Shape::kQueries, kQueriesAtOnce);
-    const int queries = min(Shape::kQueries, job_.queries.group - first_query_);
-    const int first_head = kv_head_ * job_.queries.group + first_query_;
-    const int column = static_cast<int>(threadIdx.x) % kHeadVecs * kVecSize;
-    // The loaders end first, so they take the turn that only some threads have.
-    const int first = static_cast<int>(threadIdx.x ^ Shape::kThreads) / kHeadVecs;
-    RawVec8 gates[kTurns];
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int query = first + turn * kQueriesAtOnce;
-      gates[turn] = load_raw<true>(output.gate.at(row_, first_head + query), output.gate_dtype, column,
-                                   output.is_gated && query < queries ? kHeadSize : 0);
-    }
     if (!Shape::only_loads()) {
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
@@ -368,7 +360,31 @@ class ListBlock {
           totals.values[query][coord_.column(i / 2) + i % 2] = total.value[i / 2][2 * which + i % 2];
       }
       if (threadIdx.x == 0) totals.has_keys = has_keys;
-      memory_.totals_stored.arrive();
+      return memory_.totals_stored.arrive();
+    }
+
+    const Output& output = job_.output;
+    constexpr int kHeadVecs = kHeadSize / kVecSize;
+    constexpr int kQueriesAtOnce = Shape::kThreads / kHeadVecs;
+    constexpr int kTurns = Shape::kQueries / kQueriesAtOnce;
+    const int queries = min(Shape::kQueries, job_.queries.group - bundle_.first_query);
+    const int first_head = bundle_.kv_head * job_.queries.group + bundle_.first_query;
+    const int column = coord_.thread % kHeadVecs * kVecSize;
+    const int first = coord_.thread / kHeadVecs;
+    RawVec8 gates[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int query = first + turn * kQueriesAtOnce;
+      gates[turn] = load_raw<true>(output.gate.at(bundle_.row, first_head + query), output.gate_dtype, column,
+                                   output.is_gated && query < queries ? kHeadSize : 0);
+    }
+    Vec8 openings[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (first + turn * kQueriesAtOnce >= queries) break;
+      openings[turn] = widen(gates[turn], output.gate_dtype);
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) openings[turn][i] = output.opening(openings[turn][i]);
     }
     memory_.totals_stored.wait(0);
 #pragma unroll
@@ -376,29 +392,28 @@ class ListBlock {
       const int query = first + turn * kQueriesAtOnce;
       if (query >= queries) break;
       Vec8 values = widen(load_raw<true>(totals.values[query], DType::f32, column, kHeadSize), DType::f32);
-      const Vec8 gate = widen(gates[turn], output.gate_dtype);
 #pragma unroll
       for (int i = 0; i < kVecSize; ++i)
-        values[i] = output.result({totals.has_keys, values[i], totals.factors[query], gate[i]});
-      store_vec<true>(output.out.at(row_, first_head + query), output.out_dtype, column, kHeadSize, values);
+        values[i] = Output::opened({totals.has_keys, values[i], totals.factors[query], openings[turn][i]});
+      store_vec<true>(output.out.at(bundle_.row, first_head + query), output.out_dtype, column, kHeadSize,
+                      values);
     }
   }
 
   const Job& job_;
   attention::BlockMemory<Shape>& memory_;
   attention::ThreadCoord<Shape> coord_;
-  int row_;
-  int kv_head_;
-  int first_query_;               // Within the KV head's group.
+  Bundle bundle_;
   float* own_weights_ = nullptr;  // Of the thread's first query, in the first segment.
   float* own_values_ = nullptr;
 };
 
+// The next kernel may start once the last tile is on its way. Before that, the blocks of a merge would all
+// crowd into the few SMs that have room.
 template <class Shape, class List>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocksPerSm)
     attend_to_lists(const __grid_constant__ Job job, const __grid_constant__ typename List::Table table) {
   extern __shared__ __align__(128) std::byte attention_memory[];
-  ptx::allow_next_kernel();
   auto& memory = *reinterpret_cast<attention::BlockMemory<Shape>*>(attention_memory);
   attention::init_ring(memory);
   if (threadIdx.x == attention::kWarpSize) memory.totals_stored.init(Shape::kThreads);
@@ -414,7 +429,7 @@ void launch_lists(Job job, const typename List::Table& table, const Launch& laun
   const std::int64_t pieces = job.walks ? 1 : std::clamp<std::int64_t>(room, 1, job.partials.segments);
   job.pieces = Divisor::of(static_cast<int>(pieces));
   const attention::Ring ring = attention::ring_on<Shape, attention::BlockMemory<Shape>>(current_gpu());
-  job.stages = ring.stages;
+  job.stages = job.eviction == ptx::Eviction::first ? attention::streaming_stages<Shape>(ring) : ring.stages;
   job.numerics = launch.numerics;
   launch_kernel<attend_to_lists<Shape, List>>(
       {dim3(job.blocks(), pieces), dim3(Shape::kBlockThreads), ring.shared_bytes}, launch.stream, job, table);
@@ -446,7 +461,11 @@ void launch_split(const SparseAttention& op, const Launch& launch, const LaunchJ
   WorkspaceCursor workspace(launch.workspace.data());
   const SegmentSums sums = sums_in(workspace, op);
   launch_job(Job{Queries(op.queries), Output(op.out, op.gate), Partials(sums), false});
-  launch_merge({sums, op.out, op.gate}, launch);
+  launch_merge({sums, op.out, op.gate}, /*gate_is_settled=*/true, launch);
 }
+
+// The variant of segments.sm90.cu.
+bool fits_segments(const SparseAttention& op);
+void split_by_segment(const SparseAttention& op, const Launch& launch);
 
 }  // namespace samebits::sparse

@@ -16,6 +16,7 @@ void walk(const SparseAttention& op, const Launch& launch) {
 
 void walk_by_head(const SparseAttention& op, const Launch& launch) {
   Job job = walking_job(op);
+  job.eviction = ptx::Eviction::normal;
   job.rows_in_turn = Divisor::of(job.queries.rows());
   launch_job(job, op.queries, launch);
 }
@@ -32,8 +33,12 @@ void launch_partials(const SparsePartials& op, const Launch& launch) {
 }  // namespace
 
 std::span<const Variant<SparseAttention>> attention_variants() {
-  static constexpr std::array<Variant<SparseAttention>, 3> kVariants{
-      {{"walk", walk}, {"split", split, nullptr, split_workspace_bytes}, {"walk_by_head", walk_by_head}}};
+  static constexpr std::array<Variant<SparseAttention>, 4> kVariants{
+      {{"walk", walk},
+       {"split", split, nullptr, split_workspace_bytes},
+       {"walk_by_head", walk_by_head},
+       {"split_by_segment", split_by_segment, fits_segments, split_workspace_bytes, Sets::hopper,
+        attention::kOrderSince, "split"}}};
   return kVariants;
 }
 

@@ -22,25 +22,35 @@ __device__ __forceinline__ void butterfly_in_lane(Vec8& vec, int stride) {
   }
 }
 
+// -1 in the lanes whose index has this bit.
+__device__ __forceinline__ float lane_sign(int bit) { return (threadIdx.x & bit) != 0 ? -1.0F : 1.0F; }
+
 __device__ __forceinline__ void butterfly_across_lanes(Vec8& vec, int lane_stride) {
-  const float sign = (threadIdx.x & lane_stride) != 0 ? -1.0F : 1.0F;
+  const float sign = lane_sign(lane_stride);
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i)
     vec[i] = fmaf(sign, vec[i], __shfl_xor_sync(kAllLanes, vec[i], lane_stride));
 }
 
-// The same stage in half the shuffles: two lanes swap half of their values, so that the index bit
-// `lane_stride` of the lanes and the bit `stride` of the vector change places.
-__device__ __forceinline__ void butterfly_by_exchange(Vec8& vec, int lane_stride, int stride) {
-  const bool upper = (threadIdx.x & lane_stride) != 0;
+// With a sign of -1, the sum and the difference change places.
+__device__ __forceinline__ void butterfly_in_order(Vec8& vec, int stride, float sign) {
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) {
     if ((i & stride) != 0) continue;
-    const float received = __shfl_xor_sync(kAllLanes, upper ? vec[i] : vec[i + stride], lane_stride);
-    vec[i] = upper ? received : vec[i];
-    vec[i + stride] = upper ? vec[i + stride] : received;
+    const float kept = fmaf(sign, vec[i + stride], vec[i]);
+    vec[i + stride] = fmaf(-sign, vec[i + stride], vec[i]);
+    vec[i] = kept;
   }
-  butterfly_in_lane(vec, stride);
+}
+
+// A stage across lanes in half the shuffles: two lanes swap half of their values, so that the index bit
+// `lane_stride` of the lanes and the bit `stride` of the vector change places. The upper lane must hold its
+// halves the other way round, and the butterfly that follows gives it the negative of each difference.
+__device__ __forceinline__ void exchange(Vec8& vec, int lane_stride, int stride) {
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) {
+    if ((i & stride) != 0) vec[i] = __shfl_xor_sync(kAllLanes, vec[i], lane_stride);
+  }
 }
 
 __device__ __forceinline__ void start_hadamard(Vec8& vec) {
@@ -59,23 +69,35 @@ __device__ __forceinline__ RawVec8 load_input(const Side& in, std::int64_t row, 
 }
 
 // Exchanges on the way leave each lane with 16 contiguous bytes of the layout, which go to input_place().
+// Their signs are undone with the scale. That leaves only a zero's sign wrong, which no product can see.
 template <InputLayout Layout>
 __device__ __forceinline__ uint4 transform_input(Vec8 vec, const Vec8& scales, float hadamard_scale) {
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) vec[i] *= scales[i];
-  start_hadamard(vec);
-  if constexpr (Layout == InputLayout::sorted_rows) {
-    butterfly_by_exchange(vec, 1, 2);
-    butterfly_by_exchange(vec, 2, 2);
-    butterfly_by_exchange(vec, 4, 4);
+  constexpr bool kIsSorted = Layout == InputLayout::sorted_rows;
+  const float sign_of_4 = lane_sign(kIsSorted ? 4 : 1);
+  butterfly_in_lane(vec, 1);
+  kIsSorted ? butterfly_in_order(vec, 2, lane_sign(1)) : butterfly_in_lane(vec, 2);
+  butterfly_in_order(vec, 4, sign_of_4);
+  if constexpr (kIsSorted) {
+    exchange(vec, 1, 2);
+    butterfly_in_order(vec, 2, lane_sign(2));
+    exchange(vec, 2, 2);
+    butterfly_in_lane(vec, 2);
+    exchange(vec, 4, 4);
+    butterfly_in_lane(vec, 4);
+    hadamard_scale = threadIdx.x % 4 == 3 ? -hadamard_scale : hadamard_scale;
   } else {
-    butterfly_by_exchange(vec, 1, 4);
+    exchange(vec, 1, 4);
+    butterfly_in_lane(vec, 4);
     butterfly_across_lanes(vec, 2);
     butterfly_across_lanes(vec, 4);
   }
   butterfly_across_lanes(vec, 8);
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i) vec[i] *= hadamard_scale;
+  for (int i = 0; i < kVecSize; ++i)
+    vec[i] *= hadamard_scale * (kIsSorted && (i & 2) != 0 ? lane_sign(2) : 1.0F) *
+              ((i & 4) != 0 ? sign_of_4 : 1.0F);
   const uint4 pairs = narrow_vec<F16>(vec);
   return Layout == InputLayout::sorted_rows ? pairs : uint4{pairs.x, pairs.z, pairs.y, pairs.w};
 }

@@ -79,8 +79,10 @@ void launch_chain(const Layer& layer, const ProductLauncher& launch_product, con
   launch_either<input_kernel<true>, input_kernel<false>>(few, RouteRun::items(layer, layer.input_runs), layer,
                                                          launch.stream);
   launch_product(layer, layer.fc1, launch);
-  launch_either<activation_kernel<true>, activation_kernel<false>>(
-      layer.fc1.split, RouteRun::items(layer, layer.activation_runs), layer, launch.stream);
+  if (!layer.fc1.activates) {
+    launch_either<activation_kernel<true>, activation_kernel<false>>(
+        layer.fc1.split, RouteRun::items(layer, layer.activation_runs), layer, launch.stream);
+  }
   launch_product(layer, layer.fc2, launch);
   launch_combine(layer, launch.stream);
 }

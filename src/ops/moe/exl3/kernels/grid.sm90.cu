@@ -15,7 +15,6 @@ namespace samebits::exl3_moe {
 namespace {
 
 constexpr int kWarpgroups = kMathThreads / Warpgroup::kThreads;
-constexpr int kMathBarrier = 1;
 
 // Counts the blocks that have finished a phase. Unlike a grid's own barrier, it holds up only those who ask.
 class PhaseEnd {
@@ -80,7 +79,7 @@ __device__ __forceinline__ void prepare_fc1(const Layer& layer, ProductMemory<kS
 template <exl3::Decoder Kind>
 __device__ __forceinline__ void multiply_and_finish(const Layer& layer, const Ring& ring,
                                                     ProductMemory<kShortRows> memory) {
-  Multiplier<kShortRows, Kind> multiplier(memory, ring, layer.experts.codebook);
+  Multiplier<kShortRows, Kind> multiplier(layer, memory, ring);
 #pragma unroll 1
   for (int phase = kFc1Phase;; phase = kFc2Phase) {
     multiplier.multiply();
@@ -129,7 +128,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     grid_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   const ProductMemory<kShortRows> memory{ptx::computed_once(shared_memory)};
-  if (threadIdx.x == kMathThreads) memory.control().init();
+  if (threadIdx.x == kMathThreads) memory.control().init(false);
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
   if (blockIdx.x == 0 && threadIdx.x < kCountedPhases) layer.finished_blocks[threadIdx.x] = 0;

@@ -22,20 +22,26 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
       std::max(rows, exl3::kMaxSegments * std::min<std::int64_t>(rows, kMaxSplitRoutes));
 
   moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
-  packing.tallest_first =
-      true;  // Tasks are dealt out in turns, and a lower one takes less time.
-             // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
+  // Tasks are dealt out in turns, and a lower one takes less time.
+  packing.tallest_first = true;
+  // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
   auto* input = workspace.take<std::byte>(rows * std::max(2 * hidden, intermediate) * 2);
   auto* sums = workspace.take<float>(sum_rows * std::max(2 * intermediate, hidden));
+  // FC1 then still reads its input as it writes FC2's, so the two change places. Only the gate has sums.
+  const bool activates =
+      tiling.rows == kTallRows && part.fc1.data == nullptr && part.activated.data == nullptr;
+  auto* after_gates = reinterpret_cast<std::byte*>(sums == nullptr ? nullptr : sums + rows * intermediate);
   const auto product = [&](bool is_fc1, bool split, int outputs) {
-    const int columns = is_fc1 ? 2 * outputs : outputs;
+    const int columns = is_fc1 && !activates ? 2 * outputs : outputs;
+    const bool is_swapped = activates && !is_fc1;
     return Product{.is_fc1 = is_fc1,
                    .split = split,
+                   .activates = is_fc1 && activates,
                    .segments = exl3::kMaxSegments,
                    .column_groups = Divisor::of(ceil_div(outputs, kTaskColumns)),
-                   .input = input,
+                   .input = is_swapped ? after_gates : input,
                    .k_block_bytes = rows * kKBlockRowBytes,
-                   .sums = sums,
+                   .sums = is_swapped ? reinterpret_cast<float*>(input) : sums,
                    .columns = columns,
                    .segment_size = rows * columns};
   };

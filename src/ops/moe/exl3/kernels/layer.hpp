@@ -35,8 +35,9 @@ struct Experts {
 // FC1, which is gate and up, or FC2.
 struct Product {
   bool is_fc1;
-  bool split;    // Each segment of K is a task, and has sums of its own.
-  int segments;  // At most.
+  bool split;      // Each segment of K is a task, and has sums of its own.
+  bool activates;  // A block takes the same columns of gate and up in turn, and writes the input of FC2.
+  int segments;    // At most.
   Divisor column_groups;
 
   // Transformed f16 rows, [k-block][packed row], with up's k-blocks after gate's. A row's 16-byte pieces are

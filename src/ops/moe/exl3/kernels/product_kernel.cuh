@@ -2,10 +2,13 @@
 //
 //   warp 16 finds tasks --> queue --+--> warp 17 copies weights --+--> ring --> warps 0-15 each decode 16
 //                                   +--> warp 18 copies rows -----+             columns, for all the rows
+//                                   +--> warp 19 stores a tall tile <------------------+
 //
-// Shared memory: [queue and barriers] [f32 totals, if tall] [stages of rows] [stages of weights].
+// Shared memory: [queue and barriers] [a TallTile, if tall] [stages of rows] [stages of weights].
 // Barriers: a stage is `full` after both loaders' arrivals and their bytes, and `empty` after every math
-// thread's. A batch of the queue is `full` after warp 16's lanes, and `empty` after math threads and loaders.
+// thread's. A batch of the queue is `full` after warp 16's lanes, and `empty` after all its readers. Numbered
+// barrier 2 hands the tile to warp 19, and `tile_empty` hands it back. Number 1 joins the warps that activate
+// it.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +17,7 @@
 #include "core/launch.cuh"
 #include "ops/gemm/exl3/kernels/trellis.cuh"
 #include "ops/moe/exl3/kernels/layer.hpp"
+#include "ops/moe/exl3/kernels/tall_tile.cuh"
 #include "ops/moe/exl3/kernels/tasks.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -27,6 +31,9 @@ inline constexpr int kMathThreads = kMathWarps * 32;
 inline constexpr int kPlanningWarp = kMathWarps;
 inline constexpr int kWeightsWarp = kMathWarps + 1;
 inline constexpr int kRowsWarp = kMathWarps + 2;
+inline constexpr int kStoringWarp = kMathWarps + 3;
+inline constexpr int kMathBarrier = 1;
+inline constexpr int kTileFullBarrier = 2;
 inline constexpr int kProductThreads = kMathThreads + ptx::kWarpgroupThreads;
 inline constexpr int kMaxStages = 16;
 
@@ -45,14 +52,16 @@ struct Ring {
   [[nodiscard]] std::size_t shared_bytes() const { return weights(stages); }
 };
 
-struct alignas(1024) ProductControl {
+struct alignas(16) ProductControl {
   TaskQueue queue;
   ptx::StageBarriers stages[kMaxStages];
+  ptx::Barrier tile_empty;
 
   // For one thread.
-  __device__ __forceinline__ void init() {
+  __device__ __forceinline__ void init(bool is_tall) {
     constexpr int kLoaders = 2;
-    queue.init(kMathThreads + kLoaders);
+    queue.init(kMathThreads + kLoaders + (is_tall ? 32 : 0));
+    tile_empty.init(1);
     for (ptx::StageBarriers& stage : stages) {
       stage.full.init(kLoaders);
       stage.empty.init(kMathThreads);
@@ -63,14 +72,15 @@ struct alignas(1024) ProductControl {
 
 template <int Rows>
 struct ProductMemory {
-  static constexpr bool kHasTotals = Rows == kTallRows;
+  static constexpr bool kIsTall = Rows == kTallRows;
   // Decoding is bound by its count of instructions, and a stage costs about 25. The totals leave a tall tile
   // no room to spread those.
-  static constexpr int kStageKBlocks = kHasTotals ? 1 : 4;
-  static constexpr unsigned kTotals = sizeof(ProductControl);
-  static constexpr unsigned kInputs = kTotals + (kHasTotals ? Rows * kTaskColumns * sizeof(float) : 0);
+  static constexpr int kStageKBlocks = kIsTall ? 1 : 4;
+  static constexpr unsigned kTile = round_up(unsigned{sizeof(ProductControl)}, 128U);
+  static constexpr unsigned kInputs = round_up(kTile + (kIsTall ? unsigned{sizeof(TallTile)} : 0), 1024U);
   static constexpr unsigned kInputBytes = Rows * kKBlockRowBytes;
-  static_assert(kInputs % 1024 == 0 && kInputBytes % 1024 == 0, "rows must start on a period of the swizzle");
+  static_assert(kInputs <= 130 * 1024, "a tall tile must leave room for four stages at 4 bits");
+  static_assert(kInputBytes % 1024 == 0, "rows must start on a period of the swizzle");
 
   std::byte* start;
 
@@ -85,8 +95,8 @@ struct ProductMemory {
   [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
     return *reinterpret_cast<ProductControl*>(start);
   }
-  [[nodiscard]] __device__ __forceinline__ float4* totals() const {
-    return reinterpret_cast<float4*>(start + kTotals);
+  [[nodiscard]] __device__ __forceinline__ TallTile& tile() const {
+    return *reinterpret_cast<TallTile*>(start + kTile);
   }
   [[nodiscard]] __device__ __forceinline__ std::byte* input(int k_block) const {
     return start + (kInputs + k_block * kInputBytes);
@@ -238,53 +248,69 @@ class RingReader {
   template <int HalfBits, exl3::Decoder Kind, int Height>
   __device__ __forceinline__ void sum(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
     using Format = exl3::Trellis<HalfBits, Kind>;
-    constexpr bool kByWarp = Rows != kTallRows;
+    if constexpr (Rows == kTallRows) {
+      sum_by_warpgroup<Format>(run, k_blocks, sums);
+    } else {
+      sum_by_warp<Format>(run, k_blocks, sums);
+    }
+  }
+
+ private:
+  template <class Format>
+  [[nodiscard]] __device__ __forceinline__ auto load(unsigned run, int place) const {
+    return Format::load(memory_.start + (ring_.weights(stage_.index) + run) +
+                        place * 4 * tile_row_pitch(Format::kHalfBits));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ptx::StageBarriers& barriers() const {
+    return memory_.control().stages[stage_.index];
+  }
+
+  template <class Format, int Height>
+  __device__ __forceinline__ void sum_by_warp(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
     constexpr int kNumKBlocks = ProductMemory<Rows>::kStageKBlocks;
-
-    const exl3::DecoderOf<Format, kByWarp> decoder(codebook_);
-    if constexpr (kByWarp) sums = {};
-
+    const exl3::TensorDecoder<Format> decoder(codebook_);
+    sums = {};
     ptx::StageBarriers* held = nullptr;
+    int left = k_blocks;
+#pragma unroll 1
+    do {
+      barriers().full.wait(stage_.lap);
+      auto words = load<Format>(run, 0);
+      // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
+      // together, so a stage is kept until the next one's turn.
+      if (left < k_blocks) held->empty.arrive();
+#pragma unroll
+      for (int i = 0; i < kNumKBlocks; ++i) {
+        if (i > 0 && i >= left) break;
+        const auto stream = Format::open(words);
+        if (i + 1 < kNumKBlocks) words = load<Format>(run, i + 1);
+        add_by_warp(sums, memory_.input(stage_.index * kNumKBlocks + i), decoder, stream);
+      }
+      held = &barriers();
+      stage_.advance(ring_.stages);
+      left -= kNumKBlocks;
+    } while (left > 0);
+    held->empty.arrive();
+  }
+
+  template <class Format, int Height>
+  __device__ __forceinline__ void sum_by_warpgroup(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
+    const exl3::PlainDecoder<Format> decoder(codebook_);
     int left = k_blocks;
     // A loop that could be skipped would need sums to start from, and the compiler would set them amid
     // wgmmas.
 #pragma unroll 1
     do {
-      const int stage = stage_.index;
-      ptx::StageBarriers* barriers = memory_.control().stages + stage;
-      barriers->full.wait(stage_.lap);
-      const auto load = [&](int place) {
-        return Format::load(memory_.start + (ring_.weights(stage) + run) +
-                            place * 4 * tile_row_pitch(HalfBits));
-      };
-      auto words = load(0);
-      // An arrival can overtake an ldmatrix, which then reads the refill. The compiler would move the two
-      // together, so a stage is kept until the next one's turn.
-      if (kByWarp && left < k_blocks) held->empty.arrive();
-#pragma unroll
-      for (int i = 0; i < kNumKBlocks; ++i) {
-        if (i > 0 && i >= left) break;
-        const auto stream = Format::open(words);
-        if (i + 1 < kNumKBlocks) words = load(i + 1);
-        if constexpr (kByWarp) {
-          add_by_warp(sums, memory_.input(stage * kNumKBlocks + i), decoder, stream);
-        } else {
-          const auto rows =
-              ptx::SwizzledRows::at(memory_.input(0)).skip_rows((stage * kNumKBlocks + i) * Rows);
-          add_by_warpgroup(sums, rows, i > 0 || left < k_blocks, decoder, stream);
-        }
-      }
-      held = barriers;
-      if (!kByWarp) held->empty.arrive();
+      barriers().full.wait(stage_.lap);
+      const auto rows = ptx::SwizzledRows::at(memory_.input(0)).skip_rows(stage_.index * Rows);
+      add_by_warpgroup(sums, rows, left < k_blocks, decoder, Format::open(load<Format>(run, 0)));
+      barriers().empty.arrive();
       stage_.advance(ring_.stages);
-      left -= kNumKBlocks;
-    } while (left > 0);
-
-    if constexpr (!kByWarp) sums.pin();
-    if (kByWarp) held->empty.arrive();
+    } while (--left > 0);
+    sums.pin();
   }
 
- private:
   ProductMemory<Rows> memory_;
   const Ring& ring_;
   const exl3::Codebook& codebook_;
@@ -295,9 +321,8 @@ class RingReader {
 template <int Rows, exl3::Decoder Kind>
 class Multiplier {
  public:
-  __device__ __forceinline__ Multiplier(ProductMemory<Rows> memory, const Ring& ring,
-                                        const exl3::Codebook& codebook)
-      : memory_(memory), reader_(memory, ring, codebook) {}
+  __device__ __forceinline__ Multiplier(const Layer& layer, ProductMemory<Rows> memory, const Ring& ring)
+      : layer_(layer), memory_(memory), reader_(memory, ring, layer.experts.codebook) {}
 
   __device__ __forceinline__ void multiply() {
     memory_.control().queue.template for_each<true>(
@@ -305,10 +330,12 @@ class Multiplier {
           const int half_bits = uniform(task.half_bits);
           const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
           in_tile_for<kHeightStep>(rows, {task, k_blocks, half_bits, own_run(half_bits)});
+          if constexpr (kIsTall) hand_over(task);
         });
   }
 
  private:
+  static constexpr bool kIsTall = ProductMemory<Rows>::kIsTall;
   // At widths 3 and 4, a block takes the lowest tile that holds it. The others have only the tallest.
   static constexpr int kHeightStep = Rows <= kShortRows ? 8 : 16;
 
@@ -344,7 +371,12 @@ class Multiplier {
       if (first == job.k_blocks) break;
       keep_totals(sums, totals);
     }
-    store(job.task, sums);
+    if constexpr (kIsTall) {
+      await_tile();
+      memory_.tile().put(sums);
+    } else {
+      store(job.task, sums);
+    }
   }
 
   template <int HalfBits, int... Others, int Height>
@@ -355,23 +387,34 @@ class Multiplier {
     reader_.template sum<HalfBits, Kind>(job.run, k_blocks, sums);
   }
 
-  static constexpr int kMaxHeightInRegisters = 48;
-  static_assert(Rows <= kMaxHeightInRegisters || ProductMemory<Rows>::kHasTotals,
-                "a tall tile keeps its totals in shared memory");
+  // As many of a thread's totals as fit beside its sums stay in registers.
+  template <int Height>
+  static constexpr int kTotalsInRegisters = std::clamp(72 - Height / 2, 0, Height / 2);
 
-  [[nodiscard]] __device__ __forceinline__ float4& shared_totals(int first) const {
-    return memory_.totals()[first / 4 * kMathThreads + threadIdx.x];
+  __device__ __forceinline__ void await_tile() const { memory_.control().tile_empty.wait(tile_lap_ ^ 1); }
+
+  __device__ __forceinline__ void hand_over(const Task& task) {
+    if (uniform(static_cast<int>(task.ending)) == static_cast<int>(Ending::activate)) {
+      memory_.tile().activate(layer_, task, [] { ptx::sync_numbered<kMathThreads>(kMathBarrier); });
+    } else {
+      ptx::publish_to_async_readers();
+    }
+    ptx::arrive_numbered<kMathThreads + 32>(kTileFullBarrier);
+    tile_lap_ ^= 1;
   }
 
   template <int Height>
   __device__ __forceinline__ void keep_totals(const ptx::Fragment<Height>& sums,
                                               ptx::Fragment<Height>& totals) const {
-    if constexpr (Height > kMaxHeightInRegisters) {
+    constexpr int kInRegisters = kTotalsInRegisters<Height>;
 #pragma unroll
-      for (int i = 0; i < Height / 2; i += 4)
-        shared_totals(i) = {sums.values[i], sums.values[i + 1], sums.values[i + 2], sums.values[i + 3]};
-    } else {
-      totals = sums;
+    for (int i = 0; i < kInRegisters; ++i) totals.values[i] = sums.values[i];
+    if constexpr (kInRegisters < Height / 2) {
+      await_tile();
+#pragma unroll
+      for (int i = kInRegisters; i < Height / 2; i += 4)
+        memory_.tile().totals(i) = {sums.values[i], sums.values[i + 1], sums.values[i + 2],
+                                    sums.values[i + 3]};
     }
   }
 
@@ -380,12 +423,9 @@ class Multiplier {
                                              ptx::Fragment<Height>& sums) const {
 #pragma unroll
     for (int i = 0; i < Height / 2; i += 4) {
-      float4 four;
-      if constexpr (Height > kMaxHeightInRegisters) {
-        four = shared_totals(i);
-      } else {
-        four = {totals.values[i], totals.values[i + 1], totals.values[i + 2], totals.values[i + 3]};
-      }
+      const float4 four = i < kTotalsInRegisters<Height> ? float4{totals.values[i], totals.values[i + 1],
+                                                                  totals.values[i + 2], totals.values[i + 3]}
+                                                         : memory_.tile().totals(i);
       sums.values[i] += four.x;
       sums.values[i + 1] += four.y;
       sums.values[i + 2] += four.z;
@@ -408,10 +448,26 @@ class Multiplier {
     }
   }
 
+  const Layer& layer_;
   ProductMemory<Rows> memory_;
   RingReader<Rows> reader_;
   ptx::Stage batch_;
+  std::uint32_t tile_lap_ = 0;
 };
+
+// For a whole warp, which always elects the same lane.
+__device__ __forceinline__ void store_tiles(const Product& product, const ProductMemory<kTallRows>& memory) {
+  ptx::Stage batch;
+  memory.control().queue.for_each<true>(batch, [&](const Task& task, int /*k_blocks*/) {
+    ptx::meet_numbered(kTileFullBarrier, kMathThreads + 32);
+    if (ptx::elect_one()) {
+      if (task.ending != Ending::activate) memory.tile().store(task, product.columns);
+      memory.control().tile_empty.arrive();
+    }
+    __syncwarp();
+  });
+  ptx::wait_for_stores();
+}
 
 template <int Rows, exl3::Decoder Kind>
 __device__ __forceinline__ void take_role(const Layer& layer, const Product& product, const Ring& ring,
@@ -420,7 +476,7 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < kMathWarps) {
     if constexpr (kMovesRegisters) ptx::grow_registers<112>();
-    return Multiplier<Rows, Kind>(memory, ring, layer.experts.codebook).multiply();
+    return Multiplier<Rows, Kind>(layer, memory, ring).multiply();
   }
   if constexpr (kMovesRegisters) ptx::shrink_registers<32>();
   if (warp == kPlanningWarp) {
@@ -428,6 +484,9 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
     if (product.is_fc1) ptx::wait_for_prior_kernels();
     ptx::Stage batch;
     return memory.control().queue.write(layer, product, batch);
+  }
+  if constexpr (Rows == kTallRows) {
+    if (warp == kStoringWarp) return store_tiles(product, memory);
   }
   if (!ptx::elect_one()) return;
   if (warp == kWeightsWarp) Loader<Rows>(memory, ring).load_weights();
@@ -445,7 +504,7 @@ __global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
                    const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   const ProductMemory<Rows> memory{ptx::computed_once(shared_memory)};
-  if (threadIdx.x == 0) memory.control().init();
+  if (threadIdx.x == 0) memory.control().init(Rows == kTallRows);
   __syncthreads();
 
   take_role<Rows, Kind>(layer, product, ring, memory);

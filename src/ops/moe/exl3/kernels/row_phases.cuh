@@ -44,6 +44,26 @@ __device__ __forceinline__ Vec8 load_floats(const float* source) {
   return widen(load_raw<true>(source, DType::f32, 0, 1), DType::f32);
 }
 
+__device__ __forceinline__ Vec8 hadamard(Vec8 totals) {
+  exl3::start_hadamard(totals);
+#pragma unroll
+  for (int stride = 1; stride < exl3::kBlockLanes; stride *= 2) exl3::butterfly_across_lanes(totals, stride);
+  return totals;
+}
+
+// What turns that into output.
+struct OutputScaling {
+  float unit;
+  Vec8 scales;
+  Vec8 bias;
+
+  [[nodiscard]] __device__ __forceinline__ Vec8 of(Vec8 vec) const {
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) vec[i] = fmaf(vec[i] * unit, scales[i], bias[i]);
+    return vec;
+  }
+};
+
 // One side of one of an expert's layers. A skipped route reads expert 0, and stores nothing. Gate's can stand
 // for up's too.
 template <int Projection, bool IsInput>
@@ -75,18 +95,17 @@ class Transform {
                                          exl3::hadamard_scale(entry_.input_exponent));
   }
 
-  [[nodiscard]] __device__ __forceinline__ Vec8 of_output(Vec8 totals, const RawVec8& svh,
+  [[nodiscard]] __device__ __forceinline__ Vec8 load_bias(unsigned column) const {
+    return bias_ != nullptr ? load_floats(bias_ + column) : filled_vec(-0.0F);
+  }
+  [[nodiscard]] __device__ __forceinline__ OutputScaling scaling(const RawVec8& svh, const Vec8& bias) const {
+    return {exl3::hadamard_scale(-entry_.input_exponent), widen(svh, DType::f16), bias};
+  }
+  [[nodiscard]] __device__ __forceinline__ Vec8 of_output(const Vec8& totals, const RawVec8& svh,
                                                           unsigned column) const {
-    const Vec8 bias = bias_ != nullptr ? load_floats(bias_ + column) : filled_vec(-0.0F);
-    exl3::start_hadamard(totals);
-#pragma unroll
-    for (int stride = 1; stride < exl3::kBlockLanes; stride *= 2)
-      exl3::butterfly_across_lanes(totals, stride);
-    const float unit = exl3::hadamard_scale(-entry_.input_exponent);
-    const Vec8 scales = widen(svh, DType::f16);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) totals[i] = fmaf(totals[i] * unit, scales[i], bias[i]);
-    return totals;
+    const Vec8 bias = load_bias(column);
+    const Vec8 transformed = hadamard(totals);
+    return scaling(svh, bias).of(transformed);
   }
 
  private:
@@ -96,13 +115,18 @@ class Transform {
 };
 
 // For the lane that loaded `column`.
-__device__ __forceinline__ void store_input(const Product& product, const RoutePlace& place, unsigned column,
-                                            const uint4& transformed) {
+__device__ __forceinline__ std::byte* input_place(const Product& product, const RoutePlace& place,
+                                                  unsigned column) {
   const auto own = static_cast<unsigned>(
       exl3::input_place<exl3::InputLayout::sorted_rows>(0, threadIdx.x % 8 * kVecSize, 0));
   std::byte* row =
       product.input + std::int64_t{place.row} * kKBlockRowBytes + (own / kVecSize ^ place.rank % 8U) * 16;
-  *reinterpret_cast<uint4*>(row + column / exl3::kKBlockSize * product.k_block_bytes) = transformed;
+  return row + column / exl3::kKBlockSize * product.k_block_bytes;
+}
+
+__device__ __forceinline__ void store_input(const Product& product, const RoutePlace& place, unsigned column,
+                                            const uint4& transformed) {
+  *reinterpret_cast<uint4*>(input_place(product, place, column)) = transformed;
 }
 
 // A row's totals over a depth of `depth`. MaySplit costs registers.

@@ -7,6 +7,9 @@
 
 namespace samebits::exl3_moe {
 
+// What becomes of a task's sums. Those that are kept are stored too, for the same block to read.
+enum class Ending : std::uint8_t { store, keep, activate };
+
 // A block of rows times up to kTaskColumns columns of one projection, over all of K or one segment.
 struct Task {
   static constexpr int kEnd = -1;
@@ -21,6 +24,10 @@ struct Task {
   int sums_stride;  // Here, so that the compiler cannot keep each row's offset in a register.
   std::int16_t rows;
   std::int16_t columns;
+  int expert;
+  int first_row;
+  int first_column;
+  Ending ending;
 };
 
 // Tasks count through the segments, the column groups, gate and up, and the blocks. Those that run side by
@@ -53,15 +60,28 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
           .input = product.input + (after_gate * all_k_blocks + first_k_block) * product.k_block_bytes +
                    std::int64_t{block.first_row} * kKBlockRowBytes,
           .sums = product.sums + segment * product.segment_size +
-                  std::int64_t{block.first_row} * product.columns + after_gate * experts.intermediate +
-                  first_column,
+                  std::int64_t{block.first_row} * product.columns +
+                  (product.activates ? 0 : after_gate * experts.intermediate) + first_column,
           .tile_row_bytes = static_cast<std::uint32_t>(tile_row_bytes),
           .k_blocks = first_column < outputs ? k_blocks : 0,
           .segment_k_blocks = segment_k_blocks,
           .half_bits = entry.half_bits,
           .sums_stride = product.columns,
           .rows = static_cast<std::int16_t>(block.rows),
-          .columns = static_cast<std::int16_t>(min(kTaskColumns, outputs - first_column))};
+          .columns = static_cast<std::int16_t>(min(kTaskColumns, outputs - first_column)),
+          .expert = block.group,
+          .first_row = block.first_row,
+          .first_column = first_column,
+          .ending = !product.activates  ? Ending::store
+                    : projection == kUp ? Ending::activate
+                                        : Ending::keep};
+}
+
+// Where FC1 activates, a block's turns come in pairs: the gate, and then up.
+__device__ __forceinline__ int task_in_turn(const Product& product, int turn) {
+  if (!product.activates) return static_cast<int>(turn * gridDim.x + blockIdx.x);
+  const auto pair = static_cast<int>(turn / 2 * gridDim.x + blockIdx.x);
+  return pair + (product.column_groups.divide(pair) + turn % 2) * product.column_groups.value;
 }
 
 // Tells the compiler that all lanes hold the same value.
@@ -85,7 +105,7 @@ class TaskQueue {
 #pragma unroll 1
     for (int turn = lane % kBatch; !ended; turn += kBatch, place.advance(kBatches)) {
       barriers_[place.index].empty.wait(place.lap ^ 1);
-      const Task task = find_task(layer, product, blocks, static_cast<int>(turn * gridDim.x + blockIdx.x));
+      const Task task = find_task(layer, product, blocks, task_in_turn(product, turn));
       if (lane < kBatch) tasks_[place.index][lane] = task;
       barriers_[place.index].full.arrive();
       ended = __any_sync(0xFFFFFFFF, task.k_blocks == Task::kEnd) != 0;
@@ -112,7 +132,7 @@ class TaskQueue {
 
  private:
   static constexpr int kWarp = 32;
-  static constexpr int kBatch = 16;
+  static constexpr int kBatch = 12;
   static constexpr int kBatches = 2;
 
   Task tasks_[kBatches][kBatch];

@@ -46,15 +46,31 @@ inline __device__ __noinline__ Vec8 activate_apart(Activation activation, Vec8 g
   return activate(activation, gate, up);
 }
 
+// For moderate gates.
+__device__ __forceinline__ Vec8 moderate_swiglu(Vec8 gate, const Vec8& up) {
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) {
+    gate[i] = quotient_in_range(gate[i], elementary::detail::logistic_denominator(gate[i])) * up[i];
+  }
+  return gate;
+}
+
 // As activate(), but a NaN has any pattern until it is narrowed.
 __device__ __forceinline__ Vec8 activate_together(const Activation& activation, Vec8 gate, const Vec8& up) {
   if (__builtin_expect(activation.kind != Activation::Kind::swiglu || !are_moderate(gate), 0)) {
     return activate_apart(activation, gate, up);
   }
+  return moderate_swiglu(gate, up);
+}
+
+// The same for a whole warp. After a call or a branch of some lanes, ptxas keeps nothing in uniform
+// registers.
+__device__ __forceinline__ Vec8 activate_in_warp(const Activation& activation, Vec8 gate, const Vec8& up) {
+  if (activation.kind == Activation::Kind::swiglu && __all_sync(kAllLanes, are_moderate(gate)) != 0)
+    return moderate_swiglu(gate, up);
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i) {
-    gate[i] = quotient_in_range(gate[i], elementary::detail::logistic_denominator(gate[i])) * up[i];
-  }
+  for (int i = 0; i < kVecSize; ++i) gate[i] = activate(activation, gate[i], up[i]);
+  __syncwarp();
   return gate;
 }
 
