@@ -12,6 +12,8 @@ from samebits import _native
 from samebits.errors import InvalidArgument
 from samebits.ops._gradients import bar_gradients
 
+_MOST_ROW_BYTES = 1 << 24  # That _native joins at once.
+
 
 class Ranks:
     """A process group, by default the world. Every rank must make the same calls in the same order."""
@@ -47,6 +49,13 @@ class Ranks:
                 f"rank {self.rank} of {self.size} cannot gather a part of shape {list(part.shape)} "
                 f"into widths {list(widths)}"
             )
+        step = _MOST_ROW_BYTES // (self.size * part.itemsize)
+        if max(widths) > step:
+            rounds = []
+            for first in range(0, max(widths), step):
+                cuts = [min(max(width - first, 0), step) for width in widths]
+                rounds.append(torch.split(self.gather(part[..., first : first + step], cuts), cuts, -1))
+            return torch.cat([piece for pieces in zip(*rounds, strict=True) for piece in pieces], -1)
         whole = part.new_empty(*part.shape[:-1], sum(widths))
         whole.narrow(-1, sum(widths[: self.rank]), widths[self.rank]).copy_(part.detach())
         if whole.numel():

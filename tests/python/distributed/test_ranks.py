@@ -131,6 +131,10 @@ def test_the_pieces_have_the_bits_of_the_plain_ops(groups):
             assert torch.equal(got.view(torch.int32), expected.view(torch.int32)), name
 
 
+def test_rows_of_more_than_16_mib_are_gathered(groups):
+    assert all(notes["long_rows"] for notes in every_rank(groups))
+
+
 def test_only_bytes_move_and_nccl_takes_them_on_the_gpu(groups):
     for name, ranks in groups.items():
         carrier = "cuda" if name == "nccl" else "cpu"

@@ -67,10 +67,17 @@ def _main(process, folder, device, models):
             with _collectives() as collectives:
                 notes = {"pieces": _pieces(ranks, device)}
                 notes |= {key: _model(ranks, device, *models[key]) for key in models if ":" not in key}
+                notes["long_rows"] = _gathers_long_rows(ranks, device)
                 notes["generated"] = _generated(ranks, device, models["moe"][0])
                 notes["refusals"] = _refusals(ranks, device, models)
             torch.save(notes | {"collectives": sorted(collectives)}, folder / f"{name}-{ranks.rank}.pt")
     dist.destroy_process_group()
+
+
+def _gathers_long_rows(ranks, device):
+    widths = [2**22 + 5, 3, 0, 2**20 + 1][: ranks.size]
+    whole = torch.arange(2 * sum(widths), dtype=torch.int32, device=device).view(2, -1)
+    return torch.equal(ranks.gather(whole.split(widths, -1)[ranks.rank], widths), whole)
 
 
 @contextlib.contextmanager
