@@ -13,7 +13,8 @@ _COMMENT_BESIDE = r" *(?://(?P<beside>.*))?$"
 _STRUCT = re.compile(_COMMENT_ABOVE + r"^struct (?P<name>\w+) \{\n(?P<body>(?s:.*?))^\};", re.M)
 _ENUM = re.compile(_COMMENT_ABOVE + r"^ *enum class (?P<name>\w+)[^{;]*\{(?P<body>[^}]*)\};", re.M)
 _FIELD = re.compile(
-    _COMMENT_ABOVE + r"^  (?P<type>[\w:<>]+) (?P<name>\w+)(?: = (?P<default>[^;]+))?;" + _COMMENT_BESIDE, re.M
+    _COMMENT_ABOVE + r"^  (?P<type>[\w:<>]+)\s+(?P<name>\w+)(?: = (?P<default>[^;]+))?;" + _COMMENT_BESIDE,
+    re.M,
 )
 _CONSTANT = r" constexpr \S+ (?P<name>k\w+) = (?P<value>[^;]+);" + _COMMENT_BESIDE
 

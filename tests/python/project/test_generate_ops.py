@@ -79,6 +79,11 @@ def test_a_changed_field_makes_the_c_header_stale(old, new, tree):
         assert (result.returncode, result.stdout.split()[:3]) == (1, [C_HEADER, "is", "stale:"])
 
 
+def test_a_field_may_be_wrapped_after_its_type(tree):
+    change(tree, "activation.hpp", "float alpha", "float\n      alpha")
+    assert generate(tree, "--check").returncode == 0
+
+
 def test_a_public_op_takes_the_next_kind_and_can_be_called_from_c(tree):
     before = kinds(tree)
     (tree / "include/samebits/abs_clip.hpp").write_text(NEW_OP)
