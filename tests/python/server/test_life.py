@@ -135,7 +135,8 @@ def test_logits_of_nan_end_only_their_own_request(tmp_path, monkeypatch):
         wait_for(client, "queued_choices", 3)
         gate.open()
         (_, answer), (status, failure), (_, events) = map(answer_of, connections)
-        assert (status, failure["error"]["type"], events) == (500, "server_error", [failure])
+        assert (status, failure["error"]["type"]) == (500, "server_error")
+        assert events in (failure, [failure])  # It may fail before its stream begins, or after.
         assert "NaN" in failure["error"]["message"]
         assert answer["choices"] == client.ask(COMPLETIONS, good)[1]["choices"]
 
