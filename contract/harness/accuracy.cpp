@@ -58,6 +58,14 @@ std::vector<double> relative_bound(std::vector<double> exact, double share) {
   return exact;
 }
 
+Expectation added_to(const std::vector<double>& earlier, Expectation result) {
+  for (std::size_t i = 0; i < earlier.size(); ++i) {
+    result.exact[i] += earlier[i];
+    result.bound[i] += kF32Roundoff * (std::abs(result.exact[i]) + result.bound[i]);
+  }
+  return result;
+}
+
 void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Piece>& results,
                     const std::string& subject, Report& report, OpSummary& summary) {
   for (const Expectation& expected : shape.reference(inputs)) {

@@ -18,6 +18,9 @@ double add_in_16_bits(double sum, double term);
 // |exact| * share, as a bound.
 std::vector<double> relative_bound(std::vector<double> exact, double share);
 
+// What `result` becomes when it is added to `earlier` in f32.
+Expectation added_to(const std::vector<double>& earlier, Expectation result);
+
 // Holds `results` to the case's reference on `inputs`.
 void check_accuracy(const Case& shape, const Views& inputs, const std::vector<Piece>& results,
                     const std::string& subject, Report& report, OpSummary& summary);

@@ -37,6 +37,7 @@ struct MoeTokens {
   TensorView weights;  // [T, k] f32
   TensorView out;      // [T, H] f32, bf16 or f16, written
   Activation activation;
+  // It may be `out` itself.
   std::optional<TensorView> shared;       // [T, H] f32, bf16 or f16: a shared expert's output, added last
   std::optional<TensorView> shared_gate;  // [T, 1] f32, bf16 or f16: `shared` is weighted by its sigmoid
   std::int64_t capacity = 3072;           // More tokens than this are taken in parts, with the same bits.

@@ -987,6 +987,7 @@ typedef struct samebits_moe_tokens {
   samebits_tensor weights;      // [T, k] f32
   samebits_tensor out;          // [T, H] f32, bf16 or f16, written
   samebits_activation activation;
+  // It may be `out` itself.
   samebits_tensor shared;       // Optional: [T, H] f32, bf16 or f16: a shared expert's output, added last
   samebits_tensor shared_gate;  // Optional: [T, 1] f32, bf16 or f16: `shared` is weighted by its sigmoid
   int64_t capacity;  // More tokens than this are taken in parts, with the same bits. Default: 3072.

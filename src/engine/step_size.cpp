@@ -13,9 +13,10 @@ constexpr std::int64_t kLargestChunk = 8192;
 constexpr std::int64_t kCpuStreams = 64;
 // Logits are far wider than activations, so a step has room for fewer rows of them.
 constexpr std::int64_t kMaxOutputs = 512;
-// For activations and the workspace. With CUDA's context, one request then stays under 2 GB.
-constexpr std::size_t kBytesAlone = 768 << 20;
-constexpr std::size_t kBytesInBatch = 4 * kBytesAlone;
+// For activations and the workspace, as overestimated from a smaller step. With CUDA's 0.9 GB, one request
+// then stays under 2 GB.
+constexpr std::size_t kBytesAlone = 1'125'000'000;
+constexpr std::size_t kBytesInBatch = std::size_t{3} << 30;
 // In a layer. Each chunk reads them all, so with more even a lone prompt needs the rows of a batch.
 constexpr std::int64_t kManyExpertWeights = std::int64_t{1} << 32;
 

@@ -7,6 +7,7 @@
 
 #include "checkpoint/json.hpp"
 #include "core/check.hpp"
+#include "ops/gemm/exl3/fused.hpp"
 #include "ops/gemm/exl3/order.hpp"
 #include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
@@ -101,6 +102,22 @@ Exl3Linear place_linear(const Placer& placer, const StoredMatrix& matrix) {
   return op;
 }
 
+void add_fused_forms(const Exl3Linear& prepared, Product& product) {
+  const auto bound = [prepared](const TensorView& x, const TensorView& out) {
+    Exl3Linear op = prepared;
+    op.x = x;
+    op.out = out;
+    return op;
+  };
+  product.add = [bound](OpRunner& execute, const Input& input, const TensorView& out) {
+    execute(FusedExl3Linear{.linear = bound(input.plain, out), .adds = true});
+  };
+  product.multiply_activated = [bound](OpRunner& execute, const SwiGlu& swiglu, const TensorView& out,
+                                       bool adds) {
+    execute(FusedExl3Linear{bound(swiglu.gate, out), swiglu.up, swiglu.activation, adds});
+  };
+}
+
 Product place_together(const Placer& placer, std::span<const StoredMatrix> matrices) {
   Exl3Linears prepared;
   std::vector<std::int64_t> widths;
@@ -118,6 +135,7 @@ Product place_together(const Placer& placer, std::span<const StoredMatrix> matri
     }
     widths.size() == 1 ? execute(op.layers.front()) : execute(op);
   };
+  if (widths.size() == 1) add_fused_forms(prepared.layers.front(), product);
   if (widths.size() != 2 || widths[0] != widths[1]) return product;
   product.activate = [prepared](OpRunner& execute, const Input& input, const Activation& activation,
                                 const TensorView& out) {

@@ -79,6 +79,9 @@ struct Product {
   std::function<bool(OpRunner& execute, const Input& input, const Activation& activation,
                      const TensorView& out)>
       activate;
+  // For down: as multiply() or add(), from the result of `swiglu`, which it never stores.
+  std::function<void(OpRunner& execute, const SwiGlu& swiglu, const TensorView& out, bool adds)>
+      multiply_activated;
 };
 
 // Placed experts, which run `route` first unless it is null. They read the plain form of their input.

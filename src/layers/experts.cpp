@@ -55,6 +55,9 @@ class Experts final : public Sublayer {
     return InputForms{.plain = true} | router_.reads() | (shared_ ? shared_->reads() : InputForms{});
   }
 
+  // The residual takes the place of a shared expert.
+  [[nodiscard]] bool can_add() const override { return !shared_ && routed_.holds_all(); }
+
   void run(const Forward& pass, const Input& x, const Output& out) const override {
     const TensorView logits = pass[logits_];
     MoeTokens tokens{.x = x.plain,
@@ -64,6 +67,7 @@ class Experts final : public Sublayer {
                      .activation = config_.activation};
     // The router comes first: the shared expert overwrites the quantized input.
     router_.multiply(pass.execute, x, logits);
+    if (out.adds) tokens.shared = tokens.out;
     if (shared_) {
       shared_->run(pass, x, pass[shared_out_]);
       tokens.shared = pass[shared_out_];

@@ -72,7 +72,7 @@ class Residual final : public Step {
     const Input x = pass.input(pass.normed, sublayer_->reads());
     connection_->run(pass, x);
     pass.joined();
-    if (pass.adds_in_products() && connection_->is_plain_sum() && sublayer_->can_add())
+    if (pass.fuses_passes() && connection_->is_plain_sum() && sublayer_->can_add())
       return sublayer_->run(pass, x, {pass.residual, true});
     sublayer_->run(pass, x, pass.delta);
     pass.pending = pass.delta;

@@ -35,8 +35,9 @@ class Mlp final : public Sublayer {
       complete(pass.execute, input);
     } else {
       gate_up_.multiply(pass.execute, x, projected);
-      produce(pass.execute,
-              SwiGlu{.gate = gate, .up = projected.slice(1, width, width), .activation = activation_}, input);
+      const SwiGlu swiglu{.gate = gate, .up = projected.slice(1, width, width), .activation = activation_};
+      if (down_.apply_activated(pass, swiglu, out)) return;
+      produce(pass.execute, swiglu, input);
     }
     down_.apply_produced(pass, activated, out);
   }

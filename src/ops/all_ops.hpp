@@ -103,6 +103,7 @@
   X(ChannelDeltaNet, channel_delta_net) \
   X(AddingFp8Gemm, adding_fp8_gemm) \
   X(AddingDenseGemm, adding_dense_gemm) \
+  X(FusedExl3Linear, fused_exl3_linear) \
   X(Exl3SwiGlu, exl3_swiglu) \
   X(ManifoldMix, manifold_mix) \
   X(DealRoutes, deal_routes) \

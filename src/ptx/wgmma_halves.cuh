@@ -20,7 +20,31 @@ struct TransposedRows {
   }
 };
 
+// Rows without a swizzle: the same 16 bytes of each are adjacent, and their next 16 lie VecBytes further on.
+// If Transposed, there is a row for each place along K.
+template <int VecBytes, bool Transposed>
+struct UnswizzledRows {
+  std::uint32_t start;
+
+  static __device__ __forceinline__ UnswizzledRows at(const void* rows) {
+    return {SwizzledRows::at(rows).start};
+  }
+  [[nodiscard]] __device__ __forceinline__ UnswizzledRows skip_vecs(int vecs) const {
+    return {start + vecs * (VecBytes >> 4)};
+  }
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t descriptor() const {
+    constexpr std::uint64_t kVec = VecBytes >> 4;
+    constexpr std::uint64_t kEightRows = 8;
+    return (Transposed ? kVec << 32 | kEightRows << 16 : kEightRows << 32 | kVec << 16) + start;
+  }
+};
+
 namespace detail {
+
+template <class Rows>
+inline constexpr bool kIsTransposed = !std::is_same_v<Rows, SwizzledRows>;
+template <int VecBytes>
+inline constexpr bool kIsTransposed<UnswizzledRows<VecBytes, false>> = false;
 
 template <class Half, int Columns, bool Transposed>
 struct HalfWgmma;
@@ -42,6 +66,7 @@ struct HalfWgmma;
   SAMEBITS_HALF_WGMMA(Bf16, "bf16.bf16", __VA_ARGS__) \
   SAMEBITS_HALF_WGMMA(F16, "f16.f16", __VA_ARGS__)
 SAMEBITS_HALF_WGMMAS(8, 0, "%7, %8, %9, %10")
+SAMEBITS_HALF_WGMMAS(32, 0, "%19, %20, %21, %22")
 SAMEBITS_HALF_WGMMAS(64, 0, "%35, %36, %37, %38")
 SAMEBITS_HALF_WGMMAS(128, 1, "%67, %68, %69, %70")
 SAMEBITS_HALF_WGMMAS(256, 1, "%131, %132, %133, %134")
@@ -50,13 +75,12 @@ SAMEBITS_HALF_WGMMAS(256, 1, "%131, %132, %133, %134")
 
 }  // namespace detail
 
-// Starts one step: sum = (keep ? sum : 0) + a b^T for SwizzledRows, or a b for TransposedRows. `a` is laid
+// Starts one step: sum = (keep ? sum : 0) + a b^T, or a b for transposed rows. `a` is laid
 // out in each warp as for mma_16x8x16, and is read until its group has finished.
 template <class Half, int Columns, class Rows>
 __device__ __forceinline__ void wgmma_half_step(Fragment<Columns>& sum, const Matrices& a, Rows b,
                                                 bool keep) {
-  detail::HalfWgmma<Half, Columns, !std::is_same_v<Rows, SwizzledRows>>::issue(sum.values, a, b.descriptor(),
-                                                                               keep);
+  detail::HalfWgmma<Half, Columns, detail::kIsTransposed<Rows>>::issue(sum.values, a, b.descriptor(), keep);
 }
 
 // As Fragment::pin().

@@ -19,6 +19,7 @@ class DealtExperts {
   DealtExperts(Held held, const Ranks& ranks, const ExpertSizes& sizes, std::int64_t routes,
                Layout::Scratch& scratch);
 
+  [[nodiscard]] bool holds_all() const { return holds_all_; }
   void run(const Forward& pass, const Route& route, const MoeTokens& tokens) const;
 
  private:

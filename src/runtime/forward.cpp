@@ -88,7 +88,7 @@ TensorView Forward::streams() const {
   return heads_of(residual, 0, residual.shape[1] / hidden, hidden);
 }
 
-bool Forward::adds_in_products() const {
+bool Forward::fuses_passes() const {
   constexpr std::int64_t kLeastRows = 256;  // With fewer it gains nothing.
   return residual.shape[0] >= kLeastRows && !execute.meddles_with_outputs();
 }

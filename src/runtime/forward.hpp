@@ -85,8 +85,9 @@ class Forward {
   // The residual as [rows, streams, hidden].
   [[nodiscard]] TensorView streams() const;
 
-  // Whether a product that can should add its result to the residual itself.
-  [[nodiscard]] bool adds_in_products() const;
+  // Whether a product that can should take on the passes around it, such as adding its result to the
+  // residual.
+  [[nodiscard]] bool fuses_passes() const;
   // To be called by whatever has added `pending` to the residual.
   void joined();
   void end_layer(std::int64_t layer);

@@ -44,6 +44,15 @@ void Linear::apply(const Forward& pass, const TensorView& x, const Output& out) 
   multiply(pass.execute, input, out);
 }
 
+bool Linear::apply_activated(const Forward& pass, const SwiGlu& swiglu, const Output& out) const {
+  const Product& product = products.front();
+  if (!pass.fuses_passes() || products.size() > 1 || !product.multiply_activated || inputs.is_divided() ||
+      columns.is_divided())
+    return false;
+  product.multiply_activated(pass.execute, swiglu, out, out.adds);
+  return true;
+}
+
 Input Linear::to_produce(const Forward& pass, const TensorView& x) const {
   return inputs.is_divided() ? Input{{.plain = true}, inputs.held().columns_of(x)} : pass.input(x, reads());
 }

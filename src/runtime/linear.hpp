@@ -42,6 +42,9 @@ struct Linear {
   // What produce() is to write for x, and the product once it has.
   [[nodiscard]] Input to_produce(const Forward& pass, const TensorView& x) const;
   void apply_produced(const Forward& pass, const TensorView& x, const Output& out) const;
+  // From the result of `swiglu`, without storing it. False, with nothing done, if the format cannot or the
+  // rows are few.
+  [[nodiscard]] bool apply_activated(const Forward& pass, const SwiGlu& swiglu, const Output& out) const;
   // From what `op` would write to x.
   template <class Op>
   void apply_after(const Forward& pass, const Op& op, const TensorView& x, const Output& out) const {

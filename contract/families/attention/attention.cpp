@@ -156,6 +156,9 @@ Spec paged_attention_spec() {
       {"mixed", f16, 2, 2, 256, mixed, Kind::plain, true, 48},
       {"non_finite", bf16, 4, 2, 64, {{16, 136}, {2, 131}}, Kind::non_finite},
       {"non_finite", f16, 2, 2, 128, {{140, 400}, {2, 131}}, Kind::non_finite, true},
+      // In a whole tile, which the copy engine loads.
+      {"non_finite", bf16, 4, 1, 128, {{100, 256}, {2, 131}}, Kind::non_finite},
+      {"non_finite", f16, 2, 1, 256, {{70, 128}}, Kind::non_finite, true},
       {"long_sum", f16, 2, 1, 64, {{1, 17500}}, Kind::long_sum},
       {"many", bf16, 16, 1, 64,
        repeated(300,

@@ -22,6 +22,7 @@ constexpr std::int64_t kSize = kDeltaHeadSize;
 constexpr double kEpsilon = 1e-6;
 constexpr double kNormError = 20 * kF32Roundoff;
 constexpr double kTokenError = 0x1p-10;
+constexpr double kTokenErrorIfSplit = 0x1p-18;
 constexpr double kTokenErrorInQuads = 64 * kF32Roundoff;
 
 struct Gating {
@@ -97,6 +98,9 @@ struct NetShape {
 
   [[nodiscard]] std::int64_t channels() const { return (2 * key_heads + heads) * kSize; }
   [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
+  [[nodiscard]] double token_error() const {
+    return by_channel() || dtype == bf16 ? kTokenError : kTokenErrorIfSplit;
+  }
   [[nodiscard]] std::int64_t decays() const { return by_channel() ? heads * kSize : heads; }
 };
 
@@ -193,7 +197,7 @@ class NetReference {
         const auto column = std::span(matrix).subspan(j * kSize, kSize);
         const double size = length_of(column) + std::abs(v[j]);
         errors[j] = shape_.in_quads ? decay * errors[j] + kTokenErrorInQuads * (size + 1)
-                                    : std::hypot(decay * errors[j], kTokenError * (size + 0x1p-10));
+                                    : std::hypot(decay * errors[j], shape_.token_error() * size + 0x1p-20);
         mixed[j] = reference::delta_rule(column, q, k, v[j], decays, beta);
       }
       if (position >= request.first) {
@@ -330,14 +334,15 @@ Spec gated_delta_net_spec() {
       .products = Products::sixteen_bit,
       .since = deltanet::kChunksSince,
       .had_earlier_order = true};
-  for (NetShape shape : {NetShape{{7, 6, 5}, 1, 3, f32, {silu, f32}},
-                         NetShape{{9, 1, 16}, 2, 2, f16, {sigmoid, f32, f16, true}},
-                         // More chunks than the staged kernel has stages, and more heads to a key than its
-                         // first launch has warps.
-                         NetShape{{2, 139, 3}, 1, 6, bf16, {sigmoid, f32}},
-                         // Qwen3.5-35B-A3B and Qwen3.8-Flash-Next.
-                         NetShape{{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}},
-                         NetShape{{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}}}) {
+  for (NetShape shape :
+       {NetShape{{7, 6, 5}, 1, 3, f32, {silu, f32}},
+        NetShape{{9, 1, 16}, 2, 2, f16, {sigmoid, f32, f16, true}},
+        // More chunks than the staged kernel has stages, and more heads to a key than its
+        // first launch has warps.
+        NetShape{{2, 139, 3}, 1, 6, bf16, {sigmoid, f32}}, NetShape{{1, 101, 2}, 1, 2, f16, {silu, f32}},
+        // Qwen3.5-35B-A3B and Qwen3.8-Flash-Next.
+        NetShape{{2, 1, 0}, 16, 32, bf16, {silu, bf16, bf16}},
+        NetShape{{1, 21, 4}, 16, 48, bf16, {sigmoid, f32}}}) {
     spec.cases.push_back(net_case(shape));
     shape.in_quads = true;
     spec.earlier_cases.push_back(net_case(shape));

@@ -4,6 +4,7 @@
 
 #include "families/families.hpp"
 #include "families/gemm/gemm_cases.hpp"
+#include "harness/accuracy.hpp"
 #include "ops/gemm/adding/op.hpp"
 
 namespace samebits::contract {
@@ -12,13 +13,7 @@ namespace {
 constexpr const char* kSmall = "m5_n72_k400";
 
 std::vector<Expectation> expectations(const Views& v) {
-  Expectation sum = gemm_expectation(v, false);
-  const std::vector<double> earlier = values_of(v["out"]);
-  for (std::size_t i = 0; i < earlier.size(); ++i) {
-    sum.exact[i] += earlier[i];
-    sum.bound[i] += kF32Roundoff * (std::abs(sum.exact[i]) + sum.bound[i]);
-  }
-  return {sum};
+  return {added_to(values_of(v["out"]), gemm_expectation(v, false))};
 }
 
 template <class Op>

@@ -3,6 +3,7 @@
 #include "families/families.hpp"
 #include "families/gemm/exl3_cases.hpp"
 #include "families/gemm/exl3_plain.hpp"
+#include "ops/gemm/exl3/fused.hpp"
 #include "ops/gemm/exl3/kernels/launches.hpp"
 #include "ops/gemm/exl3/swiglu.hpp"
 
@@ -58,6 +59,22 @@ void swap_gate_and_up(Exl3SwiGlu op, Session& session) {
   session.run(op);
 }
 
+template <bool Narrows>
+void activate_first(FusedExl3Linear op, Session& session) {
+  if (op.up) {
+    const TensorView input = session.scratch(Narrows ? op.up->dtype : DType::f32, op.up->shape);
+    session.run(SwiGlu{.gate = op.linear.x, .up = *op.up, .out = input, .activation = op.activation});
+    op.linear.x = input;
+    op.up.reset();
+  }
+  op.adds ? session.run(op) : session.run(op.linear);
+}
+
+void overwrite(FusedExl3Linear op, Session& session) {
+  op.adds = false;
+  session.run(op);
+}
+
 template <KBlockOrder Order>
 void by_plain_loop([[maybe_unused]] Exl3Linear op, [[maybe_unused]] Session& session) {
   if constexpr (kHasCuda) {
@@ -101,6 +118,17 @@ Spec exl3_swiglu_spec() {
           .faults = {{"gate and up swapped", Gate::accuracy, few, swap_gate_and_up},
                      {"results activated without narrowing", Gate::bits, few, activate_apart<false>}},
           .baselines = {{"the layers, then the activation", "", activate_apart<true>}},
+          .products = Products::sixteen_bit,
+          .since = 2};
+}
+
+Spec fused_exl3_linear_spec() {
+  const char* few = "mul1_b4_m5_n128_k384";
+  return {.op = FusedExl3Linear::kName,
+          .cases = fused_exl3_linear_cases(),
+          .faults = {{"the output overwritten", Gate::accuracy, few, overwrite},
+                     {"an activation that is not narrowed", Gate::bits, few, activate_first<false>}},
+          .baselines = {{"the activation, then the layer", "", activate_first<true>}},
           .products = Products::sixteen_bit,
           .since = 2};
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "harness/accuracy.hpp"
+#include "ops/gemm/exl3/fused.hpp"
 #include "ops/gemm/exl3/order.hpp"
 #include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
@@ -270,6 +272,26 @@ Case swiglu_case(const Shape& gate, const Format& up_format, const Activation& a
   return result;
 }
 
+// The activation is held to float64 as SwiGlu. Here the layer is, on that twin's result.
+Case fused_case(const Shape& shape, std::optional<Activation> activation, bool adds) {
+  Case result = linear_case(shape);
+  if (activation) result.operands.emplace_back(result.operands.front()).name = "up";
+  if (adds) std::ranges::find(result.operands, "out", &Operand::name)->fill = bell(10.0F);
+  const auto bind = [=](const Views& v) {
+    return FusedExl3Linear{linear_of(shape, v, ""), v.find("up"), activation.value_or(Activation{}), adds};
+  };
+  result.bind = bind;
+  result.reference = [bind](const Views& v) {
+    FusedExl3Linear op = bind(v);
+    const Tensor input = Tensor::copy_of(op.linear.x, Device::cpu());
+    if (op.up) run(SwiGlu{.gate = op.linear.x, .up = *op.up, .out = input, .activation = op.activation});
+    op.linear.x = input;
+    const Expectation product = exl3_expectation(op.linear, false);
+    return std::vector{op.adds ? added_to(values_of(op.linear.out), product) : product};
+  };
+  return result;
+}
+
 Case decode_case(const Format& format, std::int64_t n, std::int64_t k, bool views) {
   return {
       .name = fmt::format("{}_n{}_k{}{}", format.name(), n, k, views ? "_views" : ""),
@@ -303,6 +325,17 @@ std::vector<Case> exl3_linear_cases() {
   std::vector<Case> cases;
   for (const Shape& shape : all_shapes()) cases.push_back(linear_case(shape));
   return cases;
+}
+
+std::vector<Case> fused_exl3_linear_cases() {
+  constexpr Activation kSwiGlu{};
+  return {fused_case({{mul1, 4}, 5, 128, 384, bf16, f32, kNoBias, Kind::small}, kSwiGlu, true),
+          fused_case({{mcg, 3}, 35, 131, 333, f16, f32, f16, Kind::unaligned},
+                     {{Activation::Kind::clamped_swiglu}}, true),
+          fused_case({{mul1, 4}, 19, 200, 504, bf16, bf16, f32, Kind::non_finite},
+                     {{Activation::Kind::gelu_tanh}}, false),
+          fused_case({{mul1, 3}, 300, 248, 512, f32, f32, kNoBias, Kind::views}, std::nullopt, true),
+          fused_case({{mcg, 4}, 301, 128, 256, f16, f32}, kSwiGlu, true)};
 }
 
 std::vector<Case> exl3_swiglu_cases() {

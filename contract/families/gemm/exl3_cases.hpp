@@ -20,6 +20,7 @@ std::vector<Case> exl3_decode_cases();
 std::vector<Case> exl3_linear_cases();
 std::vector<Case> exl3_linears_cases();
 std::vector<Case> exl3_swiglu_cases();
+std::vector<Case> fused_exl3_linear_cases();
 
 // For a call on packed CPU tensors.
 Expectation exl3_expectation(const Exl3Linear& op, bool with_16_bits);

@@ -88,6 +88,16 @@ std::vector<Shape> all_shapes() {
         .top = 16,
         .routes = Routes::awkward,
         .captures = false}},
+      // So many routes that short tiles take them in parts, added to the output.
+      {mul1,
+       mixed,
+       {.tokens = 520,
+        .hidden = 256,
+        .intermediate = 128,
+        .experts = 29,
+        .top = 16,
+        .adds = true,
+        .captures = false}},
       // Pieces that several blocks pack, and that are added in lanes.
       {mul1,
        mixed,

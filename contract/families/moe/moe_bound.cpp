@@ -95,7 +95,7 @@ std::vector<Expectation> moe_expectations(const MoeShape& shape, const Views& vi
   const Tensor twin_activated(DType::f32, {shape.tokens, slots, shape.intermediate});
   const Tensor twin_fc2(DType::f32, {shape.tokens, slots, shape.hidden});
   MoeTokens tokens = bind_tokens(shape, views);
-  const bool has_results = tokens.out.data != nullptr;
+  const bool has_results = tokens.captures.fc2.value_or(tokens.out).data != nullptr;
   const MoeCaptures results = tokens.captures;
   if (has_results && !shape.captures) return {};
   tokens.out = out;

@@ -42,6 +42,7 @@ std::vector<Operand> moe_operands(const MoeShape& shape) {
       x, weights, output("out", shape.out, rows),
       input("ids", DType::i32, choices,
             [shape](const TensorView& view, const Draw& draw) { fill_ids(shape, view, draw); })};
+  if (shape.adds) operands[2].fill = bell(10.0F);
   if (shape.shared) operands.push_back(input("shared", *shape.shared, rows));
   if (shape.shared_gate) operands.push_back(input("shared_gate", shape.x, {shape.tokens, 1}));
   if (shape.unaligned) {
@@ -63,7 +64,7 @@ MoeTokens bind_tokens(const MoeShape& shape, const Views& views) {
           .weights = views["weights"],
           .out = views["out"],
           .activation = {.kind = shape.activation, .limit = 1.0F},  // Low enough to be reached.
-          .shared = views.find("shared"),
+          .shared = views.find(shape.adds ? "out" : "shared"),
           .shared_gate = views.find("shared_gate"),
           .capacity = shape.capacity,
           .captures = {views.find("fc1"), views.find("activated"), views.find("fc2")}};

@@ -28,6 +28,7 @@ struct MoeShape {
   Activation::Kind activation = Activation::Kind::swiglu;
   std::optional<DType> shared;
   bool shared_gate = false;
+  bool adds = false;  // The output is also the shared expert's.
   bool captures = true;
   bool unaligned = false;   // Rows have gaps, and start on odd elements.
   bool non_finite = false;  // Token 1 has a NaN.

@@ -69,6 +69,15 @@ constexpr std::array kShapes{
                     .unaligned = true},
           .bias = f16,
           .ue8m0 = true},
+    // Added to the output, by route and in lanes.
+    Shape{{.tokens = 2, .hidden = 256, .intermediate = 128, .experts = 3, .top = 2, .adds = true}},
+    Shape{{.tokens = 131,
+           .hidden = 256,
+           .intermediate = 128,
+           .experts = 3,
+           .top = 2,
+           .adds = true,
+           .captures = false}},
     // Rows that take several blocks of threads.
     Shape{{3, 2312, 16, 2, 2, f32}},
     Shape{{3, 16, 2312, 2, 1}},

@@ -12,22 +12,60 @@ namespace {
 
 template <class T, std::size_t Rows, std::size_t Columns>
 using Table = std::array<std::array<T, Columns>, Rows>;
-template <class T>
-using ByToken = Table<T, kChunk, kSize>;
-template <class T>
-using ByColumn = Table<T, kSize, kChunk>;
+using Heads = Table<float, kChunk, kSize>;  // By token.
 using Square = Table<float, kChunk, kChunk>;
 using StateMatrix = Table<float, kSize, kSize>;  // By value column.
 
-// Rows [first, end).
-template <class T, std::size_t Rows, std::size_t Columns>
-tensor_core::Rows<T> rows_of(const Table<T, Rows, Columns>& table, int first = 0, int end = Rows) {
-  return {reinterpret_cast<const T*>(&table) + first * Columns, end - first, Columns};
-}
+// An operand of the tensor cores. If it is split, a second term holds what narrowing took from the first.
+template <class Half, std::size_t Rows, std::size_t Columns>
+class Operand {
+ public:
+  explicit Operand(bool is_split) : terms_(is_split ? 2 : 1) {}
+
+  [[nodiscard]] bool is_split() const { return terms_.size() == 2; }
+  void put(int row, int column, float value) {
+    terms_[0][row][column] = narrow<Half>(value);
+    if (is_split()) terms_[1][row][column] = narrow<Half>(value - widen(terms_[0][row][column]));
+  }
+  void put(int row, const Head& head) {
+    for (int i = 0; i < kSize; ++i) put(row, i, head[i]);
+  }
+  [[nodiscard]] float at(int row, int column) const {
+    const float first = widen(terms_[0][row][column]);
+    return is_split() ? first + widen(terms_[1][row][column]) : first;
+  }
+  [[nodiscard]] tensor_core::Rows<Half> rows(int term, int first, int end, int column) const {
+    return {reinterpret_cast<const Half*>(&terms_[term]) + first * Columns + column, end - first, Columns};
+  }
+
+ private:
+  std::vector<Table<Half, Rows, Columns>> terms_;
+};
 
 template <class Half>
-void narrow_head(const Head& head, std::array<Half, kSize>& target) {
-  for (int i = 0; i < kSize; ++i) target[i] = narrow<Half>(head[i]);
+using ByToken = Operand<Half, kChunk, kSize>;
+using ByColumn = Operand<F16, kSize, kChunk>;
+
+// Of an operand in the order, which decides whose second term comes first.
+enum class Side : std::uint8_t { left, right };
+
+// Adds the chains of a's rows [first, end) with all of b's to `sums`, which has a row for each of the former.
+template <class Half, std::size_t RowsOfA, std::size_t RowsOfB, std::size_t Columns>
+void add_chains(const Operand<Half, RowsOfA, Columns>& a, Side side_of_a, int first, int end,
+                const Operand<Half, RowsOfB, Columns>& b, int depth, float* sums) {
+  const auto add = [&](int term_of_a, int term_of_b, int column, int count) {
+    tensor_core::chains(a.rows(term_of_a, first, end, column), b.rows(term_of_b, 0, RowsOfB, column), count,
+                        sums, RowsOfB);
+  };
+  if (!a.is_split()) return add(0, 0, 0, depth);
+  constexpr int kStep = tensor_core::kRules<Half>.products;
+  const int leading = side_of_a == Side::left ? 1 : 0;
+  for (int column = 0; column < depth; column += kStep) {
+    const int count = std::min(kStep, depth - column);
+    add(leading, 1 - leading, column, count);
+    add(1 - leading, leading, column, count);
+    add(0, 0, column, count);
+  }
 }
 
 // The tokens of a chunk that a request has. Only those from `first` on get results.
@@ -37,45 +75,35 @@ struct Tokens {
   int count;
 };
 
-struct SplitHeads {
-  ByToken<Bf16> high{};
-  ByToken<Bf16> low{};
-
-  void put(int token, Head head) {
-    narrow_head(head, high[token]);
-    for (int i = 0; i < kSize; ++i) head[i] -= widen(high[token][i]);
-    narrow_head(head, low[token]);
-  }
-};
-
 // What a key head gives one chunk.
 class Keys {
  public:
   Keys(const NetCall& call, const Request& request, const Tokens& tokens, int key_head)
-      : count_(tokens.count) {
-    ByToken<float> wide_queries{};
-    ByToken<float> wide_keys{};
+      : is_split(call.form() == Form::split), count_(tokens.count) {
+    Heads wide_queries{};
+    Heads wide_keys{};
     for (int token = 0; token < tokens.count; ++token) {
       wide_keys[token] = token_head(call, request, tokens.start + token, call.key_heads + key_head);
       if (token >= tokens.first)
         wide_queries[token] = token_head(call, request, tokens.start + token, key_head);
     }
-    ByToken<float> stored = wide_keys;
+    Heads stored = wide_keys;
     if (call.by_channel())
       decay_channels(call, request, tokens.start, key_head, wide_queries, wide_keys, stored);
     for (int token = 0; token < tokens.count; ++token) {
-      narrow_head(wide_queries[token], queries[token]);
-      narrow_head(wide_keys[token], keys[token]);
-      for (int i = 0; i < kSize; ++i) stored_keys[i][token] = narrow<F16>(stored[token][i]);
+      queries.put(token, wide_queries[token]);
+      keys.put(token, wide_keys[token]);
+      for (int i = 0; i < kSize; ++i) stored_keys.put(i, token, stored[token][i]);
     }
     if (call.by_channel()) return;
     query_overlaps = overlaps_of(queries, keys);
     key_overlaps = overlaps_of(keys, keys);
   }
 
-  ByToken<F16> queries{};
-  ByToken<F16> keys{};
-  ByColumn<F16> stored_keys{};  // Under which the changes enter the matrix.
+  bool is_split;
+  ByToken<F16> queries{is_split};
+  ByToken<F16> keys{is_split};
+  ByColumn stored_keys{is_split};  // Under which the changes enter the matrix.
   Square query_overlaps{};
   Square key_overlaps{};
   Head decays{};  // By channel, over the whole chunk.
@@ -84,29 +112,22 @@ class Keys {
   template <class Half>
   [[nodiscard]] Square overlaps_of(const ByToken<Half>& rows, const ByToken<Half>& columns) const {
     Square sums{};
-    tensor_core::chains(rows_of(rows, 0, count_), rows_of(columns, 0, count_), kSize, sums[0].data(), kChunk);
+    add_chains(rows, Side::left, 0, count_, columns, kSize, sums[0].data());
     return sums;
   }
 
-  [[nodiscard]] Square overlaps_of(const ByToken<float>& wide, const SplitHeads& columns) const {
-    SplitHeads rows;
+  [[nodiscard]] Square overlaps_of(const Heads& wide, const ByToken<Bf16>& columns) const {
+    ByToken<Bf16> rows(/*is_split=*/true);
     for (int token = 0; token < count_; ++token) rows.put(token, wide[token]);
-    Square sums = overlaps_of(rows.high, columns.high);
-    const Square low_high = overlaps_of(rows.low, columns.high);
-    const Square high_low = overlaps_of(rows.high, columns.low);
-    for (int token = 0; token < count_; ++token) {
-      for (int i = 0; i < count_; ++i) sums[token][i] += low_high[token][i] + high_low[token][i];
-    }
-    return sums;
+    return overlaps_of(rows, columns);
   }
 
   // Moves the decays into the vectors.
   SAMEBITS_CPU_CLONES void decay_channels(const NetCall& call, const Request& request, int start, int head,
-                                          ByToken<float>& wide_queries, ByToken<float>& wide_keys,
-                                          ByToken<float>& stored) {
+                                          Heads& wide_queries, Heads& wide_keys, Heads& stored) {
     const float rate = elementary::exp(load_float(call.a_log.data, call.a_log.dtype, head));
     const Head dt_bias = head_in(call.dt_bias.data, call.dt_bias.dtype, head);
-    SplitHeads at_start;
+    ByToken<Bf16> at_start(/*is_split=*/true);
     decays.fill(1);
     for (int token = 0; token < count_; ++token) {
       const Head a = head_in(call.a.at(request, start + token), call.a.rows.dtype, head);
@@ -130,7 +151,8 @@ class Keys {
 
 // What a value head's gates make of those.
 struct Mixers {
-  Mixers(const NetCall& call, const Request& request, const Tokens& tokens, int head, const Keys& keys) {
+  Mixers(const NetCall& call, const Request& request, const Tokens& tokens, int head, const Keys& keys)
+      : solve(keys.is_split), read(keys.is_split) {
     Square columns{};  // Of `solve`.
     for (int token = 0; token < tokens.count; ++token) {
       const auto [alpha, beta] = token_gates(call, request, tokens.start + token, head);
@@ -139,17 +161,17 @@ struct Mixers {
       for (int i = 0; i <= token; ++i) {
         until_end[i] = i == token ? 1.0F : until_end[i] * alpha;
         overlaps[i] = keys.key_overlaps[token][i] * until_end[i];
-        read[token][i] = narrow<F16>(keys.query_overlaps[token][i] * until_end[i]);
+        read.put(token, i, keys.query_overlaps[token][i] * until_end[i]);
       }
       for (int i = 0; i <= token; ++i) {
         columns[i][token] = substituted(token, i, overlaps.data(), beta, columns[i].data());
-        solve[token][i] = narrow<F16>(columns[i][token]);
+        solve.put(token, i, columns[i][token]);
       }
     }
   }
 
-  Table<F16, kChunk, kChunk> solve{};
-  Table<F16, kChunk, kChunk> read{};
+  Operand<F16, kChunk, kChunk> solve;
+  Operand<F16, kChunk, kChunk> read;
   std::array<float, kChunk> since_start{};
   std::array<float, kChunk> until_end{};
 };
@@ -157,34 +179,34 @@ struct Mixers {
 SAMEBITS_CPU_CLONES void take_chunk(const NetCall& call, const Request& request, const Tokens& tokens,
                                     int head, const Keys& keys, StateMatrix& matrix) {
   const Mixers mixers(call, request, tokens, head, keys);
-  Table<F16, kSize, kSize> narrowed;
-  for (int column = 0; column < kSize; ++column) narrow_head(matrix[column], narrowed[column]);
-  ByToken<float> known{};
-  ByToken<float> read{};
-  tensor_core::chains(rows_of(keys.keys, 0, tokens.count), rows_of(narrowed), kSize, known[0].data(), kSize);
+  Operand<F16, kSize, kSize> narrowed(keys.is_split);
+  for (int column = 0; column < kSize; ++column) narrowed.put(column, matrix[column]);
+  Heads known{};
+  Heads read{};
+  add_chains(keys.keys, Side::right, 0, tokens.count, narrowed, kSize, known[0].data());
   if (tokens.first < tokens.count)
-    tensor_core::chains(rows_of(keys.queries, tokens.first, tokens.count), rows_of(narrowed), kSize,
-                        read[tokens.first].data(), kSize);
+    add_chains(keys.queries, Side::right, tokens.first, tokens.count, narrowed, kSize,
+               read[tokens.first].data());
 
-  ByColumn<F16> errors{};
-  ByColumn<F16> changes{};
-  ByColumn<F16> at_end{};
+  ByToken<F16> values(keys.is_split);
+  ByColumn errors(keys.is_split);
+  ByColumn changes(keys.is_split);
+  ByColumn at_end(keys.is_split);
   for (int token = 0; token < tokens.count; ++token) {
     const float decay = mixers.since_start[token];
-    const Head value = token_head(call, request, tokens.start + token, call.value_of(head));
+    values.put(token, token_head(call, request, tokens.start + token, call.value_of(head)));
     for (int i = 0; i < kSize; ++i)
-      errors[i][token] = narrow<F16>(std::fma(-decay, known[token][i], widen(narrow<F16>(value[i]))));
+      errors.put(i, token, std::fma(-decay, known[token][i], values.at(token, i)));
     Head change{};
-    tensor_core::chains(rows_of(mixers.solve, token, token + 1), rows_of(errors), token + 1, change.data(),
-                        kSize);
+    add_chains(mixers.solve, Side::right, token, token + 1, errors, token + 1, change.data());
     for (int i = 0; i < kSize; ++i) {
-      changes[i][token] = narrow<F16>(change[i]);
-      at_end[i][token] = narrow<F16>(change[i] * mixers.until_end[token]);
+      changes.put(i, token, change[i]);
+      at_end.put(i, token, change[i] * mixers.until_end[token]);
     }
     if (token < tokens.first) continue;
     float* mixed = call.mixed_head(request.row_of(tokens.start + token), head);
     for (int i = 0; i < kSize; ++i) mixed[i] = read[token][i] * decay;
-    tensor_core::chains(rows_of(mixers.read, token, token + 1), rows_of(changes), token + 1, mixed, kSize);
+    add_chains(mixers.read, Side::right, token, token + 1, changes, token + 1, mixed);
   }
   if (tokens.count < kChunk) return;
 
@@ -192,7 +214,7 @@ SAMEBITS_CPU_CLONES void take_chunk(const NetCall& call, const Request& request,
     for (int i = 0; i < kSize; ++i)
       column[i] *= call.by_channel() ? keys.decays[i] : mixers.since_start.back();
   }
-  tensor_core::chains(rows_of(at_end), rows_of(keys.stored_keys), kChunk, matrix[0].data(), kSize);
+  add_chains(at_end, Side::left, 0, kSize, keys.stored_keys, kChunk, matrix[0].data());
 }
 
 void take_key_head(const NetCall& call, const Request& request, int key_head) {

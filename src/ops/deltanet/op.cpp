@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/dispatch.hpp"
+#include "core/kernel_set.hpp"
 #include "core/overlap_checker.hpp"
 #include "core/power_of_two.hpp"
 #include "ops/rowwise/quantize/op.hpp"
@@ -186,7 +187,8 @@ void check_net(CallChecker& check, const GatedDeltaNet& op, bool by_channel) {
 
 // The direct kernels convolve a whole chunk at once, so staging cannot pay for a shorter request.
 std::string_view choose_net(const GatedDeltaNet& op) {
-  return op.z.shape[0] <= deltanet::kChunk * op.states.shape[0] ? "direct_64" : "staged_64";
+  if (op.z.shape[0] <= deltanet::kChunk * op.states.shape[0]) return "direct_64";
+  return is_portable(op.z.device) ? "staged_64" : "staged_wgmma";
 }
 
 }  // namespace

@@ -178,6 +178,9 @@ struct NetCall {
 
   [[nodiscard]] SAMEBITS_HD int value_heads() const { return norm.heads.value; }
   [[nodiscard]] SAMEBITS_HD bool by_channel() const { return least_log_decay < 0; }
+  [[nodiscard]] Form form() const {
+    return by_channel() ? Form::by_channel : qkv.rows.dtype == DType::bf16 ? Form::plain : Form::split;
+  }
   [[nodiscard]] bool in_quads() const { return requests.unit == kQuad; }
   // Among the heads of qkv.
   [[nodiscard]] SAMEBITS_HD int query_of(int value_head) const { return group.divide(value_head); }
@@ -223,6 +226,7 @@ std::span<const Variant<ChannelDeltaNet>> channel_net_kernels();
 // These fill call.norm.x and update the matrices. A block takes 32 or 64 `columns` of a head.
 void launch_direct(const NetCall& call, int columns, Stream stream);
 void launch_staged(const NetCall& call, int columns, std::byte* workspace, Stream stream);
+void launch_staged_wgmma(const NetCall& call, std::byte* workspace, Stream stream);
 void launch_quads(const NetCall& call, Stream stream);
 // Applies the norm, and only now updates the rings, since nothing reads them any more.
 void launch_finish(const NetCall& call, bool beside_gemm, Stream stream);

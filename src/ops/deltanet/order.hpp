@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "core/portable.hpp"
 #include "numerics/gates.hpp"
@@ -22,6 +23,10 @@ inline constexpr int kQuad = kDeltaQuad;
 constexpr int net_reach(int unit) { return unit - 1 + kConvTaps - 1; }
 // Keeps a quad's decay, and what is divided by it, well within the range of f32.
 inline constexpr float kLeastDecay = 0x1p-24F;
+
+// What sets the orders in chunks apart. One f16 holds an operand far better than bf16 holds the inputs, and
+// finer inputs take two.
+enum class Form : std::uint8_t { plain, split, by_channel };
 
 inline constexpr float kKeyLength = 1.0F;
 inline constexpr float kQueryLength = 0x1.6a09e6p-4F;  // 1 / sqrt(128)

@@ -6,6 +6,7 @@
 
 #include "core/check.hpp"
 #include "ops/rowwise/activation/op.hpp"
+#include "ops/rowwise/rows.hpp"
 
 namespace samebits::moe {
 namespace {
@@ -59,7 +60,8 @@ void check_tokens(Checker& check, const MoeTokens& tokens, const Sizes& sizes) {
   check_unwritten(check, tokens, "x", tokens.x);
   check_unwritten(check, tokens, "ids", tokens.ids);
   check_unwritten(check, tokens, "weights", tokens.weights);
-  if (tokens.shared) check_unwritten(check, tokens, "shared", *tokens.shared);
+  if (tokens.shared && !same_view(*tokens.shared, tokens.out))
+    check_unwritten(check, tokens, "shared", *tokens.shared);
   if (tokens.shared_gate) check_unwritten(check, tokens, "shared_gate", *tokens.shared_gate);
 }
 

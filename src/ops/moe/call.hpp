@@ -67,6 +67,8 @@ struct Call {
     return (tokens() < capacity ? tokens() : capacity) * slots.value;
   }
 
+  // Before or after the activation, which FC1 then cannot take on.
+  [[nodiscard]] bool captures_fc1() const { return fc1.data != nullptr || activated.data != nullptr; }
   [[nodiscard]] bool is_few_tokens() const { return tokens() <= std::min(capacity, kFewTokens); }
 
   // -1 for a slot that is skipped.

@@ -38,7 +38,7 @@ class Layer {
     Tensor conv;
   };
 
-  explicit Layer(Device device) : device_(device) {}
+  explicit Layer(Device device, DType dtype = bf16) : device_(device), dtype_(dtype) {}
 
   // The views last as long as the layer. `spare` rows at the end belong to no request.
   GatedDeltaNet net_of(const std::vector<Step>& steps, int spare = 0) {
@@ -57,7 +57,7 @@ class Layer {
       lists[2].push_back(step.settled_after);
     }
     positions.resize(positions.size() + spare, -1);
-    const Tensor rows = poisoned(bf16, {std::ssize(positions), kProjected});
+    const Tensor rows = poisoned(dtype_, {std::ssize(positions), kProjected});
     for (int row = 0; row < std::ssize(sources); ++row)
       copy(texts_.view().slice(0, sources[row], 1), rows.view().slice(0, row, 1));
     const TensorView projected = keep(rows);
@@ -112,17 +112,18 @@ class Layer {
   TensorView keep(const TensorView& view) { return kept_.emplace_back(Tensor::copy_of(view, device_)); }
 
   Device device_;
+  DType dtype_;
   std::vector<Tensor> kept_;
   std::size_t calls_ = 0;
-  Tensor texts_ = random_tensor(bf16, {std::int64_t{2} * kTokens, kProjected}, 1);
+  Tensor texts_ = random_tensor(dtype_, {std::int64_t{2} * kTokens, kProjected}, 1);
   TensorView conv_weight_ = keep(random_tensor(bf16, {kChannels, kConvTaps}, 2));
   // From a head that never forgets to one whose decay underflows.
   TensorView a_log_ = keep(from_values(f32, {kHeads}, {-30, -4, -1, 1, 3, 9}));
   TensorView dt_bias_ = keep(random_tensor(bf16, {kHeads}, 3));
   TensorView norm_weight_ = keep(random_tensor(bf16, {kDeltaHeadSize}, 4));
   TensorView matrices_ = keep(poisoned(f32, delta_matrices_shape(2, kHeads)));
-  TensorView history_ = keep(poisoned(bf16, delta_history_shape(2, 1, kHeads, kDrafts)));
-  TensorView conv_history_ = keep(poisoned(bf16, conv_history_shape(2, kChannels, kDilation, kDrafts)));
+  TensorView history_ = keep(poisoned(dtype_, delta_history_shape(2, 1, kHeads, kDrafts)));
+  TensorView conv_history_ = keep(poisoned(dtype_, conv_history_shape(2, kChannels, kDilation, kDrafts)));
 };
 
 bool all_are(const TensorView& view, double expected) {
@@ -155,7 +156,8 @@ TEST_P(DeltaNets, AgreeWithTransformers) {
   Integers positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
   const Tensor zero = there(from_integers({0}));
-  const auto error_of = [&](int numerics, DType dtype) {
+  const auto error_of = [&](int numerics, DType inputs, DType dtype) {
+    for (const char* name : {"qkv", "a", "b"}) t[name] = there(converted(file.at(name), inputs));
     const Tensor out = poisoned(dtype, file.at("out").shape, device());
     run_now(GatedDeltaNet{t["qkv"],
                           t["z"],
@@ -171,31 +173,34 @@ TEST_P(DeltaNets, AgreeWithTransformers) {
                           zero,
                           there(from_integers({tokens})),
                           poisoned(f32, delta_matrices_shape(1, 4), device()),
-                          poisoned(bf16, delta_history_shape(1, 2, 4, 0), device()),
+                          poisoned(inputs, delta_history_shape(1, 2, 4, 0), device()),
                           {.out = out}},
             {.numerics = numerics});
     return relative_error(values_of(out), values_of(file.at("out")));
   };
-  EXPECT_LT(error_of(1, f32), 1e-5);
-  EXPECT_LT(error_of(2, f32), 6e-4);
-  EXPECT_LT(error_of(2, bf16), 1.1 * error_of(1, bf16));
+  EXPECT_LT(error_of(1, bf16, f32), 1e-5);
+  EXPECT_LT(error_of(2, bf16, f32), 6e-4);
+  EXPECT_LT(error_of(2, f32, f32), 1e-5);
+  for (const DType dtype : {bf16, f16}) EXPECT_LT(error_of(2, dtype, dtype), 1.1 * error_of(1, dtype, dtype));
 }
 
 TEST_P(DeltaNets, KeepEarlierTokensFromValuesThatAreNotFinite) {
-  for (const float value : {kNan, 3e38F, 1e7F}) {
-    // In a query, a key and a value.
-    for (const std::int64_t column : {5, 133, 300}) {
-      Layer layer(device());
-      layer.overwrite(27, column, value);
-      Layer twin(Device::cpu());
-      twin.overwrite(27, column, value);
-      const Tensor expected = twin.take({{0, 40, 0, 40}}).net;
-      for (int variant = 0; variant < 4; ++variant) {
-        const Layer::Results got = layer.take({{0, 40, 0, 40}});
-        expect_rows(got, 0, 0, 27);
-        EXPECT_TRUE(same_bits(got.net, expected));
+  const Step whole{0, 40, 0, 40};
+  for (const DType dtype : {bf16, f32}) {
+    const Tensor clean = Layer(Device::cpu(), dtype).take({whole}).net;
+    for (const float value : {kNan, 3e38F, 1e7F}) {
+      // In a query, a key and a value.
+      for (const std::int64_t column : {5, 133, 300}) {
+        Layer layer(device(), dtype);
+        layer.overwrite(27, column, value);
+        Layer twin(Device::cpu(), dtype);
+        twin.overwrite(27, column, value);
+        const Tensor expected = twin.take({whole}).net;
+        for (std::size_t left = variants(layer.net_of({whole})).size(); left > 0; --left)
+          EXPECT_TRUE(same_bits(layer.take({whole}).net, expected));
+        EXPECT_TRUE(same_bits(expected.view().slice(0, 0, 27), clean.view().slice(0, 0, 27)));
+        EXPECT_TRUE(!std::isnan(value) || std::isnan(values_of(expected.view().slice(0, 27, 1))[0]));
       }
-      EXPECT_TRUE(!std::isnan(value) || std::isnan(values_of(expected.view().slice(0, 27, 1))[0]));
     }
   }
 }

@@ -60,6 +60,19 @@ def test_logits_and_choices_are_those_of_transformers(make, device, saved, tmp_p
         assert_choices(saved(make), device, wanted["input_ids"], wanted["experts"], wanted.get("blocks"))
 
 
+def test_in_f16_version_2_is_as_near_to_transformers_as_version_1(device, tmp_path):
+    checkpoint = qwen3_5()
+    for name, tensor in checkpoint.tensors.items():
+        checkpoint.tensors[name] = Stored.of("F16", tensor.values)
+    folder, wanted = checkpoint.save(tmp_path), expected_arrays(qwen3_5)
+
+    def error(numerics):
+        logits = logits_of(folder, wanted["input_ids"].tolist(), device=device, numerics=numerics)
+        return relative_error(logits[:, KEPT_COLUMNS], wanted["logits"])
+
+    assert error(2) < 1.05 * error(1) < BOUND / 4
+
+
 def test_the_further_qwen4_exp_is_that_of_transformers(device, tmp_path):
     folder = vector_model("qwen4_exp")
     path = folder / "expected.safetensors"

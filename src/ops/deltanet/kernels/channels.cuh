@@ -97,10 +97,17 @@ class ConvWindow {
     for (int i = 0; i < kConvTaps; ++i) {
       weights_[i] = load_raw<true>(weight.data, weight_dtype_, column * kConvTaps + i * kVecSize, INT_MAX);
     }
+    const int first = position - (kConvTaps - 1) * step;
+    // Most of a prompt needs no look at the rings.
+    if (Tokens >= kConvTaps && first >= request.first && position + (Tokens - 1) * step < request.end()) {
 #pragma unroll
-    for (int i = 0; i < kInputs; ++i) {
-      inputs_[i] = load_vec(x.at(request, position + (i - (kConvTaps - 1)) * step), x_dtype_, column);
+      for (int i = 0; i < kInputs; ++i)
+        inputs_[i] = load_raw<true>(x.rows.row(request.row_of(first) + i * step), x_dtype_, column, INT_MAX);
+      return;
     }
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i)
+      inputs_[i] = load_vec(x.at(request, first + i * step), x_dtype_, column);
   }
 
   __device__ __forceinline__ void convolve(Vec8 (&results)[Tokens]) const {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "ops/deltanet/kernels/channels.cuh"
-#include "ptx/mma.cuh"
+#include "ops/deltanet/kernels/operands.cuh"
 
 namespace samebits::deltanet {
 
@@ -14,80 +14,73 @@ inline constexpr int kSlabColumns = 16;
 inline constexpr int kSlabs = kSize / kSlabColumns;
 inline constexpr int kSteps = kSize / 16;  // Of the tensor cores, over a head.
 
-// A row for each token, of so many vectors of 16-bit values. One more spreads the rows over the banks.
-template <int Vecs>
-struct Tile {
-  uint4 rows[kChunk][Vecs + 1];
+template <Form F>
+inline constexpr bool kByChannel = F == Form::by_channel;
+template <Form F>
+inline constexpr int kTerms = F == Form::split ? 2 : 1;
 
-  // Sixteen columns, as the left operand of a step, or as its right operand for eight rows and the next
-  // eight.
-  [[nodiscard]] __device__ __forceinline__ ptx::Matrices left(int step) const {
-    return ptx::load_matrices(&rows[lane() % 16][2 * step + lane() / 16]);
-  }
-  [[nodiscard]] __device__ __forceinline__ ptx::Matrices right(int step) const {
-    return ptx::load_matrices(&rows[lane() % 8 + lane() / 16 * 8][2 * step + lane() / 8 % 2]);
-  }
-  // The same for a step over the tokens, whose results are those columns.
-  [[nodiscard]] __device__ __forceinline__ ptx::Matrices right_transposed(int step) const {
-    return ptx::load_matrices_transposed(&rows[lane() % 16][2 * step + lane() / 16]);
-  }
+// Returns visit.operator()<the call's form>().
+template <class Visit>
+auto in_form(const NetCall& call, const Visit& visit) {
+  if (call.form() == Form::plain) return visit.template operator()<Form::plain>();
+  if (call.form() == Form::split) return visit.template operator()<Form::split>();
+  return visit.template operator()<Form::by_channel>();
+}
 
-  static __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpLanes; }
-};
-using HeadTile = Tile<kChains>;
-using SquareTile = Tile<kChunk / kVecSize>;
-
-// A lane's part of 16 by 16 sums. Element i lies in row_of(i) and column_of(i).
-struct Sums {
-  static constexpr int kCount = 8;
-
-  float halves[2][4] = {};
-
-  static __device__ __forceinline__ int row_of(int i) {
-    return static_cast<int>(threadIdx.x % kWarpLanes / 4) + i / 2 % 2 * 8;
-  }
-  static __device__ __forceinline__ int column_of(int i) {
-    return static_cast<int>(threadIdx.x % 4 * 2) + i / 4 * 8 + i % 2;
-  }
-  __device__ __forceinline__ float& operator[](int i) { return halves[i / 4][i % 4]; }
-
-  template <class Half = F16>
-  __device__ __forceinline__ void add(const ptx::Matrices& left, const ptx::Matrices& right) {
-    ptx::mma_16x8x16<Half>(halves[0], left, right.pairs[0], right.pairs[1]);
-    ptx::mma_16x8x16<Half>(halves[1], left, right.pairs[2], right.pairs[3]);
-  }
-  // As a left operand.
-  [[nodiscard]] __device__ __forceinline__ ptx::Matrices narrowed() const {
-    const auto pair = [this](int i) {
-      return narrow_pair<F16>(halves[i / 2][i % 2 * 2], halves[i / 2][i % 2 * 2 + 1]);
-    };
-    return {{pair(0), pair(1), pair(2), pair(3)}};
-  }
-};
+// The tiles below have a row for each token's key, and then for its query.
+inline constexpr int kKeyRows = 0;
+inline constexpr int kQueryRows = kChunk;
 
 // Of a key head.
-template <bool ByChannel>
+template <Form F>
 struct Keys {
-  HeadTile queries;
-  HeadTile keys;
+  Tile<2 * kChunk, kChains, kTerms<F>> heads;
+
+  // Under which the changes enter the matrix.
+  [[nodiscard]] __device__ __forceinline__ const auto& stored() const { return heads; }
 };
 template <>
-struct Keys<true> : Keys<false> {
-  HeadTile keys_at_end;
+struct Keys<Form::by_channel> {
+  Tile<2 * kChunk, kChains, 1> heads;
+  Tile<kChunk, kChains, 1> keys_at_end;
   float decays[kSize];  // Over the whole chunk.
+
+  [[nodiscard]] __device__ __forceinline__ const auto& stored() const { return keys_at_end; }
 };
 
-// Of a value head. Row t of `solve` turns the tokens' errors into its change, and of `read` the changes into
-// its result.
+// Of a value head. A key's row of `factors` turns the tokens' errors into its change, and a query's turns the
+// changes into its result.
+template <Form F>
 struct Mixers {
-  SquareTile solve;
-  SquareTile read;
+  Tile<2 * kChunk, kChunk / kVecSize, kTerms<F>> factors;
   float since_start[kChunk];
   float until_end[kChunk];
 };
 
+template <Form F>
 struct SlabValues {
-  uint4 halves[2][kChunk];
+  uint4 halves[kTerms<F>][2][kChunk];
+
+  __device__ __forceinline__ void put(int token, int half, Vec8 x) {
+#pragma unroll
+    for (int term = 0; term < kTerms<F>; ++term) halves[term][half][token] = take_term<F16>(x);
+  }
+  // A row for each column. For a whole warp.
+  [[nodiscard]] __device__ __forceinline__ Sums transposed() const {
+    const unsigned lane = threadIdx.x % kWarpLanes;
+    Sums values;
+#pragma unroll
+    for (int term = 0; term < kTerms<F>; ++term) {
+      const ptx::Matrices pairs =
+          ptx::load_matrices_transposed(&halves[term][lane / 8 % 2][lane % 8 + lane / 16 * 8]);
+#pragma unroll
+      for (int i = 0; i < Sums::kCount; ++i) {
+        const float value = widen(F16{static_cast<std::uint16_t>(pairs.pairs[i / 2] >> i % 2 * 16)});
+        values[i] = term == 0 ? value : values[i] + value;
+      }
+    }
+    return values;
+  }
 };
 
 // The rest is only needed to make those.
@@ -97,29 +90,14 @@ struct alignas(16) Gates {
   float overlaps[kChunk][kChunk];
 };
 
-// Two bf16 terms have the range that a key needs once it is divided by its decay.
-struct SplitTile {
-  HeadTile high;
-  HeadTile low;
-
-  __device__ __forceinline__ void put(int token, int vec, Vec8 x) {
-    const RawVec8 first = narrowed(x, DType::bf16);
-    high.rows[token][vec] = {first.words[0], first.words[1], first.words[2], first.words[3]};
-    const Vec8 taken = widen(first, DType::bf16);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) x[i] -= taken[i];
-    low.rows[token][vec] = narrow_vec<Bf16>(x);
-  }
-};
-
-template <bool ByChannel>
+template <Form F>
 struct ChannelScratch {};
 template <>
-struct ChannelScratch<true> {
+struct ChannelScratch<Form::by_channel> {
   alignas(16) float decays[kChunk][kSize];  // Since the chunk's start.
-  SplitTile queries;
-  SplitTile keys;
-  SplitTile keys_at_start;
+  // Two bf16 terms have the range that a key needs once it is divided by its decay.
+  Tile<2 * kChunk, kChains, 2, Bf16> heads;
+  Tile<kChunk, kChains, 2, Bf16> keys_at_start;
 };
 
 // The tokens of a chunk to work on. Only those from `first` on need queries.
@@ -127,15 +105,20 @@ struct ChunkTokens {
   int start;
   int first;
   int count;
+
+  static __device__ __forceinline__ ChunkTokens of(const Request& request, int start) {
+    const int count = min(request.end() - start, kChunk);
+    return {start, min(max(request.first - start, 0), count), count};
+  }
 };
 
 // For a whole warp.
-template <bool ByChannel>
+template <Form F>
 __device__ __forceinline__ void make_gates(const NetCall& call, const Request& request, int start, int head,
-                                           Gates& gates, Mixers& mixers) {
+                                           Gates& gates, Mixers<F>& mixers) {
   const auto own = static_cast<int>(threadIdx.x % kChunk);
   const RawGates raw(call, request, start + own, head);
-  const float alpha = ByChannel ? 1.0F : raw.alpha(call);
+  const float alpha = kByChannel<F> ? 1.0F : raw.alpha(call);
   float since_start = 1;
   float since_own = 1;
   const bool stores = threadIdx.x % kWarpLanes < kChunk;
@@ -156,8 +139,8 @@ __device__ __forceinline__ void make_gates(const NetCall& call, const Request& r
 // For `threads` threads, of which this is number `thread`.
 __device__ __forceinline__ void make_channel_decays(const NetCall& call, const Request& request,
                                                     const ChunkTokens& tokens, int head, int thread,
-                                                    int threads, Keys<true>& keys,
-                                                    ChannelScratch<true>& scratch) {
+                                                    int threads, Keys<Form::by_channel>& keys,
+                                                    ChannelScratch<Form::by_channel>& scratch) {
   constexpr int kAtOnce = 4;
   const DType dtype = call.a.rows.dtype;
 #pragma unroll 1
@@ -188,10 +171,11 @@ __device__ __forceinline__ void make_channel_decays(const NetCall& call, const R
   }
 }
 
-template <bool ByChannel>
-__device__ __forceinline__ void put_head(int token, int vec, Vec8 x, bool is_key, Keys<ByChannel>& keys,
-                                         ChannelScratch<ByChannel>& scratch) {
-  if constexpr (ByChannel) {
+template <Form F>
+__device__ __forceinline__ void put_head(int token, int vec, Vec8 x, bool is_key, Keys<F>& keys,
+                                         ChannelScratch<F>& scratch) {
+  const int row = (is_key ? kKeyRows : kQueryRows) + token;
+  if constexpr (kByChannel<F>) {
     const auto vec_of = [vec](const float* row) {
       return widen(load_raw<true>(row, DType::f32, vec * kVecSize, kSize), DType::f32);
     };
@@ -204,37 +188,39 @@ __device__ __forceinline__ void put_head(int token, int vec, Vec8 x, bool is_key
       scratch.keys_at_start.put(token, vec, moved);
 #pragma unroll
       for (int i = 0; i < kVecSize; ++i) moved[i] *= whole[i];
-      keys.keys_at_end.rows[token][vec] = narrow_vec<F16>(moved);
+      keys.keys_at_end.put(token, vec, moved);
     }
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) x[i] *= decays[i];
-    (is_key ? scratch.keys : scratch.queries).put(token, vec, x);
+    scratch.heads.put(row, vec, x);
   }
-  (is_key ? keys.keys : keys.queries).rows[token][vec] = narrow_vec<F16>(x);
+  keys.heads.put(row, vec, x);
 }
 
 // Neighbouring slabs of value heads that share their keys.
+template <Form F>
 struct ValueTargets {
   int first_head;
   int heads;
   int first_slab;
-  SlabValues* slabs;
+  SlabValues<F>* slabs;
   std::int64_t head_stride;
 };
 
 // For whole warps, whose threads each take eight channels of `Tokens` tokens: first keys, then queries, then
 // values. Each warp calls await_decays() once.
-template <int Tokens, int Slabs, bool ByChannel, class Await>
+template <int Tokens, int Slabs, Form F, class Await>
 __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Request& request,
-                                               const ChunkTokens& tokens, const ValueTargets& values,
-                                               int thread, int threads, Keys<ByChannel>& keys,
-                                               ChannelScratch<ByChannel>& scratch,
-                                               const Await& await_decays) {
+                                               const ChunkTokens& tokens, const ValueTargets<F>& values,
+                                               int thread, int threads, Keys<F>& keys,
+                                               ChannelScratch<F>& scratch, const Await& await_decays) {
   constexpr int kValueVecs = 2 * Slabs;
   const int runs = ceil_div(tokens.count, Tokens);
   const int end_of_keys = runs * kChains;
   const int end_of_queries = end_of_keys + (runs - tokens.first / Tokens) * kChains;
   const int items = end_of_queries + values.heads * runs * kValueVecs;
+  Inputs qkv = call.qkv;
+  if (F == Form::plain) qkv.rows.dtype = DType::bf16;  // Which the compiler cannot know.
   if (thread / kWarpLanes * kWarpLanes >= items) return await_decays();
 #pragma unroll 1
   for (int own = thread; own < round_up(items, kWarpLanes); own += threads) {
@@ -253,8 +239,7 @@ __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Reques
         (is_value ? call.value_of(values.first_head + head) * kSize + values.first_slab * kSlabColumns
                   : (is_key ? call.key_of(values.first_head) : call.query_of(values.first_head)) * kSize);
     Vec8 x[Tokens];
-    ConvWindow<Tokens>(call.qkv, call.conv_weight, request, tokens.start + run * Tokens, 1, column)
-        .convolve(x);
+    ConvWindow<Tokens>(qkv, call.conv_weight, request, tokens.start + run * Tokens, 1, column).convolve(x);
     if (__any_sync(kAllLanes, !is_value)) {
 #pragma unroll
       for (Vec8& one : x) {
@@ -270,58 +255,42 @@ __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Reques
       if (!is_value) {
         put_head(token, vec, x[i], is_key, keys, scratch);
       } else if (own == item) {
-        values.slabs[head * values.head_stride + vec / 2].halves[vec % 2][token] = narrow_vec<F16>(x[i]);
+        values.slabs[head * values.head_stride + vec / 2].put(token, vec % 2, x[i]);
       }
     }
     __syncwarp();
   }
 }
 
-// Of each token's query or key, by row, with each token's key, as it has decayed by then. For a whole warp.
-template <bool ByChannel>
-__device__ __forceinline__ Sums overlaps_of(bool of_keys, const Keys<ByChannel>& keys,
-                                            const ChannelScratch<ByChannel>& scratch, const Gates& gates) {
+// Of each token's key or query, by row, with each token's key, as it has decayed by then. For a whole warp.
+template <Form F>
+__device__ __forceinline__ Sums overlaps_of(int rows, const Keys<F>& keys, const ChannelScratch<F>& scratch,
+                                            const Gates& gates) {
   Sums sums;
-  if constexpr (ByChannel) {
-    const SplitTile& rows = of_keys ? scratch.keys : scratch.queries;
-    Sums low_high;
-    Sums high_low;
+  if constexpr (kByChannel<F>) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const ptx::Matrices left = rows.high.left(step);
-      const ptx::Matrices right = scratch.keys_at_start.high.right(step);
-      sums.add<Bf16>(left, right);
-      low_high.add<Bf16>(rows.low.left(step), right);
-      high_low.add<Bf16>(left, scratch.keys_at_start.low.right(step));
-    }
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; ++i) sums[i] += low_high[i] + high_low[i];
+    for (int step = 0; step < kSteps; ++step)
+      sums.add<Bf16>(scratch.heads.left(rows, step), scratch.keys_at_start.right(0, step));
   } else {
-    const HeadTile& rows = of_keys ? keys.keys : keys.queries;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) sums.add(rows.left(step), keys.keys.right(step));
+    for (int step = 0; step < kSteps; ++step)
+      sums.add(keys.heads.left(rows, step), keys.heads.right(kKeyRows, step));
 #pragma unroll
     for (int i = 0; i < Sums::kCount; ++i) sums[i] *= gates.decays[Sums::row_of(i)][Sums::column_of(i)];
   }
   return sums;
 }
 
-// Mixers::solve from the keys, or Mixers::read from the queries. For a whole warp.
-template <bool ByChannel>
-__device__ __forceinline__ void make_mixer(bool solves, const Keys<ByChannel>& keys,
-                                           const ChannelScratch<ByChannel>& scratch, Gates& gates,
-                                           Mixers& mixers) {
-  Sums overlaps = overlaps_of(solves, keys, scratch, gates);
-  if (!solves) {
+// The keys' or the queries' rows of Mixers::factors. For a whole warp.
+template <Form F>
+__device__ __forceinline__ void make_factors(int rows, const Keys<F>& keys, const ChannelScratch<F>& scratch,
+                                             Gates& gates, Mixers<F>& mixers) {
+  Sums overlaps = overlaps_of(rows, keys, scratch, gates);
+  if (rows == kQueryRows) {
 #pragma unroll
     for (int i = 0; i < Sums::kCount; ++i)
       overlaps[i] = Sums::column_of(i) <= Sums::row_of(i) ? overlaps[i] : 0.0F;
-    const ptx::Matrices narrow = overlaps.narrowed();
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; i += 2)
-      reinterpret_cast<std::uint32_t*>(mixers.read.rows[Sums::row_of(i)])[Sums::column_of(i) / 2] =
-          narrow.pairs[i / 2];
-    return;
+    return mixers.factors.put(kQueryRows, overlaps);
   }
 #pragma unroll
   for (int i = 0; i < Sums::kCount; ++i) gates.overlaps[Sums::row_of(i)][Sums::column_of(i)] = overlaps[i];
@@ -333,7 +302,7 @@ __device__ __forceinline__ void make_mixer(bool solves, const Keys<ByChannel>& k
     column[token] = substituted(token, own, gates.overlaps[token], gates.beta[token], column);
 #pragma unroll
   for (int token = 0; token < kChunk; ++token) {
-    if (own < kChunk) reinterpret_cast<F16*>(mixers.solve.rows[token])[own] = narrow<F16>(column[token]);
+    if (own < kChunk) mixers.factors.put(kKeyRows + token, own, column[token]);
   }
 }
 

@@ -2,7 +2,7 @@
 // registers, and convolves what they need itself. For each chunk:
 //
 //   slab warps     gates and decays   | products with the matrix | changes, results and the matrix |
-//   helper warps   the convolution    | `solve` and `read`       |                                 |
+//   helper warps   the convolution    | the factors              |                                 |
 //
 // Shared memory: a DirectMemory, and `decayed`.
 // Barriers: all threads meet at numbered barrier 1, drawn as a bar. With decays by channel, the slab warps
@@ -18,13 +18,13 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <int Slabs, bool ByChannel>
+template <int Slabs, Form F>
 struct DirectMemory {
-  Keys<ByChannel> keys;
-  SlabValues values[Slabs];
-  Mixers mixers;
+  Keys<F> keys;
+  SlabValues<F> values[Slabs];
+  Mixers<F> mixers;
   Gates gates;
-  ChannelScratch<ByChannel> scratch;
+  ChannelScratch<F> scratch;
 };
 
 // Brings weights and state from DRAM while the kernel before still runs. The indices may not be final yet,
@@ -60,13 +60,13 @@ __device__ __forceinline__ void prefetch_state(const NetCall& call, int head, in
                                  : address_of(call.b.kept(slot, position), call.b.rows.dtype, head));
 }
 
-template <int Slabs, bool ByChannel>
+template <int Slabs, Form F>
 __global__ void __launch_bounds__(kThreads, 2) recur_directly(const __grid_constant__ NetCall call) {
   constexpr int kSlabThreads = Slabs * kWarpLanes;
   extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<DirectMemory<Slabs, ByChannel>*>(shared);
+  auto& memory = *reinterpret_cast<DirectMemory<Slabs, F>*>(shared);
   __shared__ ptx::Barrier decayed;
-  if (ByChannel && threadIdx.x == 0) decayed.init(kSlabThreads);
+  if (kByChannel<F> && threadIdx.x == 0) decayed.init(kSlabThreads);
   ptx::allow_next_kernel();
   const auto head = static_cast<int>(blockIdx.y);
   const int first_slab = static_cast<int>(blockIdx.x) * Slabs;
@@ -86,53 +86,58 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(const __grid_const
   const auto for_each_chunk = [&](const auto& take) {
 #pragma unroll 1
     for (int start = request.stored_before;; start += kChunk) {
-      const int count = min(request.end() - start, kChunk);
-      take(ChunkTokens{start, min(max(request.first - start, 0), count), count});
+      take(ChunkTokens::of(request, start));
       if (start + kChunk >= request.end()) return;
       meet();
     }
   };
   if (warp < Slabs) {
-    Slab<ByChannel> slab(call, request, head, first_slab + warp);
+    Slab<F> slab(call, request, head, first_slab + warp);
     return for_each_chunk([&](const ChunkTokens& tokens) {
-      if constexpr (ByChannel) {
+      if constexpr (kByChannel<F>) {
         make_channel_decays(call, request, tokens, head, thread, kSlabThreads, memory.keys, memory.scratch);
         decayed.arrive();
       }
-      if (warp == 0) make_gates<ByChannel>(call, request, tokens.start, head, memory.gates, memory.mixers);
+      if (warp == 0) make_gates(call, request, tokens.start, head, memory.gates, memory.mixers);
       meet();
-      const auto products = slab.multiply(memory.keys);
+      slab.multiply(tokens.start, memory.keys, memory.mixers);
       meet();
-      slab.finish(tokens.start, products, memory.keys, memory.mixers, memory.values[warp]);
+      slab.finish(tokens.start, memory.keys, memory.mixers, memory.values[warp]);
+      if (tokens.start + kChunk == request.stored_after) slab.store();
     });
   }
   for_each_chunk([&](const ChunkTokens& tokens) {
     convolve_chunk<2, Slabs>(call, request, tokens, {head, 1, first_slab, memory.values, 0},
                              thread - kSlabThreads, kThreads - kSlabThreads, memory.keys, memory.scratch,
                              [&] {
-                               if (ByChannel)
+                               if (kByChannel<F>)
                                  decayed.wait((tokens.start - request.stored_before) / kChunk % 2);
                              });
     meet();
     // On other schedulers than the first two slabs.
-    if (warp >= 6) make_mixer(warp == 6, memory.keys, memory.scratch, memory.gates, memory.mixers);
+    if (warp >= 6)
+      make_factors(warp == 6 ? kKeyRows : kQueryRows, memory.keys, memory.scratch, memory.gates,
+                   memory.mixers);
     meet();
   });
 }
 
-template <int Slabs, bool ByChannel>
+template <int Slabs, Form F>
 void launch_slabs(const NetCall& call, Stream stream) {
-  launch_kernel<recur_directly<Slabs, ByChannel>>(
-      {dim3(kSlabs / Slabs, call.value_heads(), call.requests.count), kThreads,
-       sizeof(DirectMemory<Slabs, ByChannel>)},
-      stream, call);
+  launch_kernel<recur_directly<Slabs, F>>({dim3(kSlabs / Slabs, call.value_heads(), call.requests.count),
+                                           kThreads, sizeof(DirectMemory<Slabs, F>)},
+                                          stream, call);
 }
 
 }  // namespace
 
 void launch_direct(const NetCall& call, int columns, Stream stream) {
-  if (call.by_channel()) return launch_slabs<4, true>(call, stream);
-  (columns == 2 * kSlabColumns ? launch_slabs<2, false> : launch_slabs<4, false>)(call, stream);
+  in_form(call, [&]<Form F>() {
+    if constexpr (!kByChannel<F>) {
+      if (columns == 2 * kSlabColumns) return launch_slabs<2, F>(call, stream);
+    }
+    launch_slabs<4, F>(call, stream);
+  });
 }
 
 }  // namespace samebits::deltanet

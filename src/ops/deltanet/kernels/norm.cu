@@ -13,12 +13,13 @@ namespace samebits::deltanet {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBlockHeads = kThreads / kChains;
+constexpr int kBlockRuns = kThreads / kChains;
 
-// kind_of(row) is called once the loads are on their way.
-template <class KindOf>
-__device__ __forceinline__ void norm_heads(const NormCall& call, unsigned block, const KindOf& kind_of) {
-  const int head = static_cast<int>(block * kBlockHeads + threadIdx.x / kChains);
+// Sixteen lanes take `Heads` adjacent heads of a row. kind_of(row) is called once the loads are on their way.
+template <int Heads, class KindOf>
+__device__ __forceinline__ void norm_heads(const NormCall& call, DType x_dtype, unsigned block,
+                                           const KindOf& kind_of) {
+  const int head = static_cast<int>(block * kBlockRuns + threadIdx.x / kChains) * Heads;
   const int own_row = call.heads.divide(head);
   // Lanes past the last row only keep their warp whole.
   const int row = min(own_row, static_cast<int>(call.z.rows) - 1);
@@ -31,27 +32,36 @@ __device__ __forceinline__ void norm_heads(const NormCall& call, unsigned block,
   if (block == 0) ptx::prefetch_to_l2(address_of(call.weight.data, call.weight.dtype, inner));
   ptx::wait_for_prior_kernels();
 
-  const RawVec8 raw_x = load_raw<true>(x_row, call.x.dtype, column, INT_MAX);
-  const RawVec8 raw_z = load_raw<true>(z_row, call.z.dtype, column, INT_MAX);
+  RawVec8 raw_x[Heads];
+  RawVec8 raw_z[Heads];
+#pragma unroll
+  for (int i = 0; i < Heads; ++i) {
+    raw_x[i] = load_raw<true>(x_row, x_dtype, column + i * kSize, INT_MAX);
+    raw_z[i] = load_raw<true>(z_row, call.z.dtype, column + i * kSize, INT_MAX);
+  }
   const RawVec8 raw_weight = load_raw<true>(call.weight.data, call.weight.dtype, inner, INT_MAX);
   const Kind kind = kind_of(row);
-  Vec8 x = widen(raw_x, call.x.dtype);
   const Vec8 weight = widen(raw_weight, call.weight.dtype);
-  const float factor = norm_factor(sum_of_squares(x), call.epsilon);
-  const Vec8 gates = gates_of(call.gate, widen(raw_z, call.z.dtype));
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i)
-    x[i] = kind == Kind::live ? x[i] * factor * weight[i] * gates[i] : filler(kind);
+  for (int own = 0; own < Heads; ++own) {
+    Vec8 x = widen(raw_x[own], x_dtype);
+    const float factor = norm_factor(sum_of_squares(x), call.epsilon);
+    const Vec8 gates = gates_of(call.gate, widen(raw_z[own], call.z.dtype));
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i)
+      x[i] = kind == Kind::live ? x[i] * factor * weight[i] * gates[i] : filler(kind);
 
-  if (call.out.data != nullptr && row == own_row) {
-    store_vec<true>(call.out.row(row), call.out.dtype, column, INT_MAX, x);
+    if (call.out.data != nullptr && row == own_row)
+      store_vec<true>(call.out.row(row), call.out.dtype, column + own * kSize, INT_MAX, x);
+    if (call.q.data == nullptr) continue;
+    if (own > 0) lane.place({call.q, call.scale, call.ue8m0}, own_row, column + own * kSize);
+    lane.quantize({narrowed(x, call.normed_dtype)}, call.normed_dtype);
   }
-  if (call.q.data != nullptr) lane.quantize({narrowed(x, call.normed_dtype)}, call.normed_dtype);
 }
 
 __global__ void __launch_bounds__(kThreads) gated_norm(NormCall call) {
   ptx::allow_next_kernel();
-  norm_heads(call, blockIdx.x, [](int) { return Kind::live; });
+  norm_heads<1>(call, call.x.dtype, blockIdx.x, [](int) { return Kind::live; });
 }
 
 // How the rings' rows are dealt to a request's blocks: first qkv, and then a and b side by side.
@@ -64,13 +74,13 @@ struct RingBlocks {
 
 // The first blocks update the rings, and the others apply the norm. A carve-out belongs to a kernel, so there
 // is one for each.
-template <std::size_t SharedBytes>
+template <std::size_t SharedBytes, int Heads>
 __global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks rings) {
   ptx::allow_next_kernel();
   const unsigned ring_blocks = call.requests.count * rings.each.value;
   if (blockIdx.x >= ring_blocks) {
-    return norm_heads(call.norm, blockIdx.x - ring_blocks,
-                      [&](int row) { return call.requests.owner_of(row).kind; });
+    return norm_heads<Heads>(call.norm, DType::f32, blockIdx.x - ring_blocks,
+                             [&](int row) { return call.requests.owner_of(row).kind; });
   }
   ptx::wait_for_prior_kernels();
   const int block = static_cast<int>(blockIdx.x);
@@ -87,29 +97,32 @@ __global__ void __launch_bounds__(kThreads) finish_net(NetCall call, RingBlocks 
   }
 }
 
-Grid norm_grid(const NormCall& call, std::int64_t other_blocks, std::size_t shared_bytes) {
-  const std::int64_t blocks = ceil_div(call.z.rows * call.heads.value, kBlockHeads) + other_blocks;
+Grid norm_grid(const NormCall& call, int run_heads, std::int64_t other_blocks, std::size_t shared_bytes) {
+  const std::int64_t blocks = ceil_div(call.z.rows * call.heads.value, kBlockRuns * run_heads) + other_blocks;
   return {.blocks = dim3(blocks), .threads = dim3(kThreads), .shared_bytes = shared_bytes};
 }
 
-template <std::size_t SharedBytes>
+template <std::size_t SharedBytes, int Heads>
 void launch_finish_with(const NetCall& call, Stream stream) {
   RingBlocks rings{pieces_of_row<uint4>(call.qkv), pieces_of_row<std::uint16_t>(call.a),
                    pieces_of_row<std::uint16_t>(call.b)};
   rings.each = Divisor::of(ceil_div(rings.qkv_pieces + rings.a_pieces + rings.b_pieces, kThreads));
   const std::int64_t ring_blocks = std::int64_t{call.requests.count} * rings.each.value;
-  launch_kernel<finish_net<SharedBytes>>(norm_grid(call.norm, ring_blocks, SharedBytes), stream, call, rings);
+  launch_kernel<finish_net<SharedBytes, Heads>>(norm_grid(call.norm, Heads, ring_blocks, SharedBytes), stream,
+                                                call, rings);
 }
 
 void launch_norm(const GatedNorm& op, const Launch& launch) {
   const NormCall call(op);
-  launch_kernel<gated_norm>(norm_grid(call, 0, 0), launch.stream, call);
+  launch_kernel<gated_norm>(norm_grid(call, 1, 0, 0), launch.stream, call);
 }
 
 }  // namespace
 
 void launch_finish(const NetCall& call, bool beside_gemm, Stream stream) {
-  (beside_gemm ? launch_finish_with<kSharedBytesBesideGemm> : launch_finish_with<0>)(call, stream);
+  if (beside_gemm) return launch_finish_with<kSharedBytesBesideGemm, 1>(call, stream);
+  // With many rows, a thread sets up once for two heads.
+  (call.value_heads() % 2 == 0 ? launch_finish_with<0, 2> : launch_finish_with<0, 1>)(call, stream);
 }
 
 std::span<const Variant<GatedNorm>> norm_kernels() {

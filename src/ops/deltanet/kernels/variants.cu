@@ -23,11 +23,16 @@ void direct(const Op& op, const Launch& launch) {
   launch_finish(call, /*beside_gemm=*/true, launch.stream);
 }
 
+constexpr int kOnWgmma = 0;  // In place of a block's columns.
+
 template <int Columns, class Op>
 void staged(const Op& op, const Launch& launch) {
   const NetCall call(op, reinterpret_cast<float*>(launch.workspace.data()), launch.numerics);
-  if (call.requests.count > 0)
-    launch_staged(call, Columns, launch.workspace.data() + direct_bytes(op), launch.stream);
+  std::byte* staging = launch.workspace.data() + direct_bytes(op);
+  if (call.requests.count > 0) {
+    Columns == kOnWgmma ? launch_staged_wgmma(call, staging, launch.stream)
+                        : launch_staged(call, Columns, staging, launch.stream);
+  }
   launch_finish(call, /*beside_gemm=*/false, launch.stream);
 }
 
@@ -37,6 +42,7 @@ std::span<const Variant<ChannelDeltaNet>> channel_net_kernels() {
   static constexpr Variant<ChannelDeltaNet> kVariants[] = {
       {"direct_64", direct<64>, nullptr, direct_bytes},
       {"staged_64", staged<64>, nullptr, staged_bytes},
+      {"staged_wgmma", staged<kOnWgmma>, nullptr, staged_bytes, Sets::hopper},
   };
   return kVariants;
 }
@@ -47,6 +53,7 @@ std::span<const Variant<GatedDeltaNet>> net_kernels() {
       {"direct_64", direct<64>, nullptr, direct_bytes, Sets::both, kChunksSince, "direct_32"},
       {"staged_32", staged<32>, nullptr, staged_bytes, Sets::both, kChunksSince, "direct_32"},
       {"staged_64", staged<64>, nullptr, staged_bytes, Sets::both, kChunksSince, "direct_32"},
+      {"staged_wgmma", staged<kOnWgmma>, nullptr, staged_bytes, Sets::hopper, kChunksSince, "direct_32"},
   };
   return kVariants;
 }

@@ -5,6 +5,7 @@
 
 #include "core/check.hpp"
 #include "core/dispatch.hpp"
+#include "ops/gemm/exl3/fused.hpp"
 #include "ops/gemm/exl3/order.hpp"
 #include "ops/gemm/exl3/swiglu.hpp"
 #include "ops/gemm/exl3/trellis.hpp"
@@ -178,6 +179,37 @@ struct OpTraits<Exl3SwiGlu> {
 };
 
 SAMEBITS_DEFINE_OP(Exl3SwiGlu);
+
+template <>
+struct OpTraits<FusedExl3Linear> {
+  static Device check(const FusedExl3Linear& op) {
+    Checker check(FusedExl3Linear::kName);
+    plan(op.linear);
+    const Argument out = check.tensor("out", op.linear.out);
+    if (op.adds) out.dtype(DType::f32);
+    if (op.up) {
+      check.tensor("x", op.linear.x).dtype(kHalfTypes);
+      check.tensor("up", *op.up).dtype(op.linear.x.dtype).shape(op.linear.x.shape).matrix();
+      out.apart_from("up", *op.up);
+      check_activation(check, op.activation);
+    }
+    return check.device();
+  }
+  static bool is_empty(const FusedExl3Linear& op) { return op.linear.out.elements() == 0; }
+  static void twin(const FusedExl3Linear& op) {
+    Exl3Linear linear = op.linear;
+    const Tensor activated(linear.x.dtype, op.up ? linear.x.shape : Dims{0});
+    if (op.up) {
+      run(SwiGlu{.gate = linear.x, .up = *op.up, .out = activated, .activation = op.activation});
+      linear.x = activated;
+    }
+    exl3::linear_twin(linear, op.adds);
+  }
+  static auto kernels() { return fused_exl3_linear_variants(); }
+  static TuningKey key(const FusedExl3Linear& op) { return OpTraits<Exl3Linear>::key(op.linear); }
+};
+
+SAMEBITS_DEFINE_OP(FusedExl3Linear);
 
 bool saves_launch(const Exl3SwiGlu& op) {
   if (leading_rows(op.gate.x) > Exl3SwiGlu::kMaxRows) return false;

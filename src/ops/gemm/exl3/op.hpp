@@ -32,7 +32,7 @@ Argument check_activations(Checker& check, std::string_view name, const TensorVi
                            std::int64_t padded);
 
 void decode_twin(const Exl3Decode& op);
-void linear_twin(const Exl3Linear& op);
+void linear_twin(const Exl3Linear& op, bool adds = false);
 
 std::span<const Variant<Exl3Decode>> decode_variants();
 std::span<const Variant<Exl3Linear>> linear_variants();

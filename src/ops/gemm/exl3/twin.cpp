@@ -91,7 +91,7 @@ void multiply(const Exl3Linear& op, const Piece& piece, Piece::Sums& total) {
 }
 
 SAMEBITS_CPU_CLONES void transform_output(const Exl3Linear& op, const Piece& piece, const Piece::Sums& total,
-                                          const Matrix& out) {
+                                          const Matrix& out, bool adds) {
   const float scale = hadamard_scale(-op.input_exponent);
   const std::int64_t end = std::min(piece.first_column + kHadamardSize, out.columns);
   for (std::int64_t row = 0; row < piece.xh.count; ++row) {
@@ -101,8 +101,9 @@ SAMEBITS_CPU_CLONES void transform_output(const Exl3Linear& op, const Piece& pie
     for (std::int64_t n = piece.first_column; n < end; ++n) {
       const float v = block[n - piece.first_column] * scale;
       const float svh = widen(op.svh.as<F16>()[n]);
-      store_float(out.row(piece.first_row + row), out.dtype, n,
-                  op.bias ? std::fma(v, svh, load_float(op.bias->data, op.bias->dtype, n)) : v * svh);
+      const float result = op.bias ? std::fma(v, svh, load_float(op.bias->data, op.bias->dtype, n)) : v * svh;
+      std::byte* target = out.row(piece.first_row + row);
+      store_float(target, out.dtype, n, adds ? load_float(target, out.dtype, n) + result : result);
     }
   }
 }
@@ -126,7 +127,7 @@ void decode_twin(const Exl3Decode& op) {
   });
 }
 
-void linear_twin(const Exl3Linear& op) {
+void linear_twin(const Exl3Linear& op, bool adds) {
   const Matrix x = as_matrix(op.x);
   const Matrix out = as_matrix(op.out);
   const std::int64_t depth = op.suh.shape[0];
@@ -144,7 +145,7 @@ void linear_twin(const Exl3Linear& op) {
                         .first_row = row,
                         .first_column = index % across * kHadamardSize};
       multiply(op, piece, total);
-      transform_output(op, piece, total, out);
+      transform_output(op, piece, total, out, adds);
     }
   });
 }

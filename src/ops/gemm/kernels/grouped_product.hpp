@@ -44,6 +44,8 @@ struct Product {
   std::span<const Projection> projections;
   int groups;
   BlockList list;
+  // For pairs: which row of a and a_scale each listed row is. Zeros must fill the last k-block of a.
+  const int* sources = nullptr;
 };
 
 // Within a kernel set, none of these choices changes a bit.
@@ -60,7 +62,7 @@ struct Schedule {
 
   // The height of blocks, where no group has more than `rows` rows.
   [[nodiscard]] int block_rows(std::int64_t rows) const {
-    return static_cast<int>(std::min<std::int64_t>(shape.max_rows, round_up(rows, 8)));
+    return static_cast<int>(std::min<std::int64_t>(shape.max_rows, round_up(rows, pairs ? 32 : 8)));
   }
 };
 

@@ -32,6 +32,7 @@ struct Tile {
   static constexpr int kColumns = Columns;
   // With two, each repeat has weights of its own, which lie one after the other in a stage.
   static constexpr int kProjections = 1;
+  static constexpr bool kGathers = false;  // Its rows are scattered, and come by cp.async.
   static constexpr int kNumKBlocks = KBlocks;
   static constexpr int kStoreColumns = kShape.store_columns();
   static constexpr int kStagedColumns = kShape.staged_columns();
@@ -70,11 +71,11 @@ struct Tile {
 };
 
 // Run by one thread of each warp. A warp initialises barriers one at a time, so all of them share the work.
-template <class Tile>
+template <class Tile, int Loaders = 2>
 __device__ __forceinline__ void init_ring_barriers(const Pipeline& p, StageBarriers* barriers, int warp) {
 #pragma unroll 1
   for (int index = warp; index < p.stages + p.scale_chunks; index += Tile::kThreads / 32) {
-    barriers[index].full.init(index < p.stages ? 2 : 32);
+    barriers[index].full.init(index < p.stages ? Loaders : 32);
     barriers[index].empty.init(Tile::kMathWarps * (index < p.stages ? p.cluster : 32));
   }
 }

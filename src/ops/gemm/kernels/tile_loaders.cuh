@@ -98,6 +98,7 @@ struct TileScales {
   int last_column;  // Of the output.
   Matrix b_scale;
   const float* second_scales = nullptr;  // The row of a second projection's, whose tile is one run.
+  const int* sources = nullptr;          // The rows of a_scale, for a tile that gathers.
 };
 
 // Run by a warp, for each tile that walk(visit) visits. Scales have a ring of their own, a chunk ahead of the
@@ -144,6 +145,8 @@ __device__ __forceinline__ void load_scales(const Pipeline& p, std::byte* chunks
       std::byte* target = lines + kMaxScaleRuns * kScaleLineBytes + offset;
 #pragma unroll 1
       for (; row < tile.rows && bytes > 0; row += lane_bytes) {
+        if constexpr (Tile::kGathers)
+          source = p.a_scale.row(tile.sources[tile.row + row]) + first * 4 + offset % kScaleLineBytes;
         in_fours ? ptx::copy_16_async(target, source, bytes) : ptx::copy_word_async(target, source);
         source += lane_bytes * p.a_scale.row_bytes;
         target += lane_bytes * kScaleLineBytes;

@@ -93,6 +93,7 @@ class Multiplier {
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
       await_stage();
+      publish_gathered_rows();
       ptx::wgmma_fence();
 #pragma unroll
       for (int k_block = 0; k_block < Tile::kNumKBlocks; ++k_block) {
@@ -173,6 +174,7 @@ class Multiplier {
       for (int i = 0; i < kStagesInChunk; ++i) {
         const int current = stage_.index;
         if (!ready_) barriers_[current].full.wait(stage_.lap);
+        publish_gathered_rows();
 #pragma unroll
         for (int repeat = 0; repeat < Bands; ++repeat) {
           Blocks blocks;
@@ -189,6 +191,10 @@ class Multiplier {
         if (left <= 0) break;
       }
     }
+  }
+
+  static __device__ __forceinline__ void publish_gathered_rows() {
+    if constexpr (Tile::kGathers) ptx::publish_to_async_readers();
   }
 
   // Left alone, two warpgroups fall into step, and then add at the same time while the tensor core idles.

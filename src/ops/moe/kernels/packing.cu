@@ -61,9 +61,24 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_prior_kernels();
   ptx::allow_next_kernel();
 
-  for_own_routes(0, call.routes(), expert_of, [&](int route, int expert) {
-    if (expert >= 0 && call.pieces.remainder(expert) == 0)
-      atomicAdd(&(route < begin ? first_rows : counts)[call.pieces.divide(expert)], 1);
+  // Tokens without gaps between them are counted four ids at a time.
+  const bool in_fours = call.ids.row_bytes == call.ids.columns * std::int64_t{sizeof(int)} &&
+                        reinterpret_cast<std::uintptr_t>(call.ids.data) % sizeof(int4) == 0 && pieces == 1;
+  const int fours = in_fours ? call.routes() / 4 : 0;
+  const auto count_route = [&](int route, int whole) {
+    atomicAdd(&(route < begin ? first_rows : counts)[whole], 1);
+  };
+  for_own_routes(
+      0, fours, [&](int four) { return call.ids.row<const int4>(0)[four]; },
+      [&](int four, const int4& loaded) {
+        int route = 4 * four;
+        for (const int id : {loaded.x, loaded.y, loaded.z, loaded.w}) {
+          if (id >= 0 && id < call.whole_experts) count_route(route, id);
+          ++route;
+        }
+      });
+  for_own_routes(4 * fours, call.routes(), expert_of, [&](int route, int expert) {
+    if (expert >= 0 && call.pieces.remainder(expert) == 0) count_route(route, call.pieces.divide(expert));
   });
   __syncthreads();
   const int count = first_rows[own] + counts[own];  // The same for all of its pieces.

@@ -70,6 +70,12 @@ struct StackedTraits {
       if (call.tokens() == 1 && !is_portable(op.tokens.out.device) && fits_by_route(layer_of(op)))
         return kByRoute;
     }
+    // In the sweeps it wins or ties from 64 routes to an expert. Past 256, deep products do better in tall
+    // tiles.
+    const int rows = call.routes() / call.experts();
+    if (!is_portable(op.tokens.out.device) && !call.captures_fc1() && rows >= 64 &&
+        (rows <= 256 || sizes.hidden <= 4096))
+      return kActivating;
     const std::int64_t narrower = std::min(2 * sizes.intermediate, sizes.hidden);  // Of the two products.
     return grouped::schedule_for({call.routes(), narrower, call.experts()}, op.tokens.out.device);
   }

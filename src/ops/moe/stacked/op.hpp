@@ -8,6 +8,9 @@
 
 namespace samebits::moe {
 
+// The variant whose FC1 gathers and activates.
+inline constexpr std::string_view kActivating = "tile_128x128x1_activate";
+
 // The numerics version since which FP8 experts narrow each route's result to bf16.
 inline constexpr int kNarrowRoutesSince = 2;
 

@@ -69,6 +69,7 @@ struct Work {
   int first_query;  // Counted from the request's first, as row * group + head within the group.
   int keys;         // That any of its queries attends to.
   int common_keys;  // That all of them do, but for invalid rows.
+  int request_keys;
 };
 
 // For each column, the first position whose value a loader replaced with zero. A block's walks are numbered
@@ -140,6 +141,7 @@ struct Memory : QueryMemory<WgmmaShape<HeadSize>::kSharesQueries> {
   NonFiniteNotes<HeadSize> non_finite;
   RingBarriers<kStages> k_ring;
   RingBarriers<kStages> v_ring;
+  ptx::Barrier landed[kStages];
   Work work[kMaxRounds];
 };
 

@@ -6,8 +6,8 @@
 //
 // Shared memory: [queries and heads] [keys] [values] [ones] [non-finite notes] [barriers] [the rounds' work].
 // Barriers: a stage of keys or of values is `full` after its warp's 32 lanes and any boxes' bytes, and
-// `empty` after the 8 math warps. Numbered barriers 1 and 2 are the warpgroups' turns, and 3 guards the
-// shared queries.
+// `empty` after the 8 math warps. Values that the warp must check come to `landed` first. Numbered barriers 1
+// and 2 are the warpgroups' turns, and 3 guards the shared queries.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -29,15 +29,27 @@
 
 namespace samebits::attention::prefill {
 
-// A loading warp fills a stage of its own. Tiles that all queries see go by TMA. For those at the edge,
-// cp.async can stop at a request's last token, and the warp waits for them while the others keep memory busy.
+// Adds zero times a pair to `found`, which turns NaN unless the pair is finite.
+template <class Half>
+__device__ __forceinline__ std::uint32_t note_non_finite(std::uint32_t found, std::uint32_t pair) {
+  if constexpr (std::is_same_v<Half, Bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(found) : "r"(pair), "r"(0));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(found) : "r"(pair), "r"(0));
+  }
+  return found;
+}
+
+// A loading warp fills a stage of its own, by TMA. Only at a request's end does it take cp.async, which can
+// stop at the last token. It waits for those copies, and for values that some queries must not see, while the
+// other warps keep memory busy.
 template <class Half, int HeadSize, bool Fp8>
 class Loader {
  public:
   __device__ Loader(const Params& p, Memory<HeadSize>& memory, int stage)
       : p_(p), memory_(memory), stage_(stage) {}
 
-  __device__ __forceinline__ void run() const {
+  __device__ __forceinline__ void run() {
     if (kStages < kLoadingWarps && stage_ >= kStages) return;
     unsigned tile = stage_;
     unsigned first_tile = 0;
@@ -73,18 +85,18 @@ class Loader {
   }
 
   [[nodiscard]] __device__ __forceinline__ int locate(const Work& work, int position) const {
-    if (position >= work.keys) return kNoSlot;
+    if (position >= (Fp8 ? work.keys : work.request_keys)) return kNoSlot;
     const int index = p_.page_size.divide(position);
     const int page = p_.call.kv_indices[work.request.first_page + index];
     return p_.call.cache.has_page(page) ? position + (page - index) * p_.page_size.value : kNoSlot;
   }
 
-  __device__ __forceinline__ void load(const Work& work, int walk, unsigned tile, int start) const {
+  __device__ __forceinline__ void load(const Work& work, int walk, unsigned tile, int start) {
     const Cache& cache = p_.call.cache;
     const int slot = locate(work, start + lane_ % kRuns * kRunKeys);
     const bool in_boxes =
         !Fp8 &&
-        __all_sync(kAllLanes, p_.box_keys > 0 && start + kTileKeys <= work.common_keys && slot != kNoSlot);
+        __all_sync(kAllLanes, p_.box_keys > 0 && start + kTileKeys <= work.request_keys && slot != kNoSlot);
 
     memory_.k_ring.wait_until_empty(tile);
     if (in_boxes) {
@@ -97,16 +109,21 @@ class Loader {
       memory_.k_ring.full(tile).arrive();
     }
 
+    const bool is_common =
+        (in_boxes ? start + kTileKeys : min(work.keys, start + kTileKeys)) <= work.common_keys;
     memory_.v_ring.wait_until_empty(tile);
     if (in_boxes) {
       load_boxes(p_.v_map, work.kv_head * static_cast<int>(cache.v.head_bytes), slot, memory_.v[stage_],
-                 memory_.v_ring.full(tile));
+                 is_common ? memory_.v_ring.full(tile) : memory_.landed[stage_]);
+      if (is_common) return;
+      memory_.landed[stage_].wait(landed_lap_);
+      landed_lap_ ^= 1;
     } else {
       copy(cache.v, work.kv_head, slot, work.keys - start, 0, memory_.v[stage_]);
-      if (min(work.keys, start + kTileKeys) > work.common_keys) remove_non_finite(walk, start);
-      ptx::publish_to_async_readers();
-      memory_.v_ring.full(tile).arrive();
     }
+    if (!is_common && holds_non_finite()) remove_non_finite(walk, start);
+    ptx::publish_to_async_readers();
+    memory_.v_ring.full(tile).arrive();
   }
 
   __device__ __forceinline__ void load_boxes(const CUtensorMap& map, int head_offset, int slots,
@@ -210,16 +227,25 @@ class Loader {
     }
   }
 
-  // For values that some queries must not see: 0 x inf would be NaN. Each lane looks at what it copied.
+  // For a whole warp.
+  [[nodiscard]] __device__ __forceinline__ bool holds_non_finite() const {
+    __syncwarp();
+    const uint4* chunks = reinterpret_cast<const uint4*>(memory_.v[stage_]) + lane_;
+    std::uint32_t found = 0;
+#pragma unroll 4
+    for (int i = 0; i < WgmmaShape<HeadSize>::kTileBytes / kChunkBytes; i += kWarpSize) {
+      const uint4 pairs = chunks[i];
+      for (const std::uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w})
+        found = note_non_finite<Half>(found, pair);
+    }
+    return __any_sync(kAllLanes, has_non_finite<Half>(found)) != 0;
+  }
+
+  // For values that some queries must not see: 0 x inf would be NaN.
   __device__ __forceinline__ void remove_non_finite(int walk, int start) const {
-#pragma unroll 2
+#pragma unroll 1
     for (int key = first_key(); key < kTileKeys; key += kKeysInCopy) {
       uint4* values = place(memory_.v[stage_], key);
-      const uint4 pairs = *values;
-      if (!has_non_finite<Half>(pairs.x) && !has_non_finite<Half>(pairs.y) &&
-          !has_non_finite<Half>(pairs.z) && !has_non_finite<Half>(pairs.w)) {
-        continue;
-      }
 #pragma unroll 1
       for (int i = 0; i < 8; ++i) {
         std::uint16_t& bits = reinterpret_cast<std::uint16_t*>(values)[i];
@@ -233,6 +259,7 @@ class Loader {
   const Params& p_;
   Memory<HeadSize>& memory_;
   int stage_;
+  std::uint32_t landed_lap_ = 0;
   int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
 };
 
@@ -256,6 +283,7 @@ __device__ __forceinline__ void prepare(Memory<HeadSize>& memory) {
         (thread < kStages ? memory.k_ring : memory.v_ring).stages[thread % kStages];
     barriers.full.init(kWarpSize);
     barriers.empty.init(kMathWarps);
+    if (thread < kStages) memory.landed[thread].init(kWarpSize);
     ptx::publish_barriers();
   }
   ptx::publish_to_async_readers();
@@ -278,8 +306,12 @@ __device__ __forceinline__ void claim(const Params& p, int index, int round, Wor
     return;
   const int first = static_cast<int>(bundle - first_bundle) * kQueries;
   const int last = min(first + kQueries, static_cast<int>(queries)) - 1;
-  work = {request, p.kv_heads.remainder(item), first, p.call.keys_up_to(request, p.group.divide(last)),
-          p.call.keys_up_to(request, p.group.divide(first))};
+  work = {request,
+          p.kv_heads.remainder(item),
+          first,
+          p.call.keys_up_to(request, p.group.divide(last)),
+          p.call.keys_up_to(request, p.group.divide(first)),
+          p.call.keys_up_to(request, request.rows - 1)};
 }
 
 // The block's part of the rows before `first_owned` and from `end_owned` on.

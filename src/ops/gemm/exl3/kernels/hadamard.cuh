@@ -129,6 +129,22 @@ __device__ __forceinline__ int partial_place(unsigned column) {
                           column % kHadamardSize / kVecSize * 4 + column % 4);
 }
 
+// The two halves of adding a vector to the output.
+__device__ __forceinline__ RawVec8 load_earlier(const Side& out, std::int64_t row, int column) {
+  const int width = row < out.rows.rows ? static_cast<int>(out.rows.columns) : 0;
+  return out.in_vecs ? load_raw<true>(out.rows.row(row), DType::f32, column, width)
+                     : load_raw<false>(out.rows.row(row), DType::f32, column, width);
+}
+
+__device__ __forceinline__ void store_sum(const Side& out, std::int64_t row, int column,
+                                          const RawVec8& earlier, Vec8 values) {
+  const int width = row < out.rows.rows ? static_cast<int>(out.rows.columns) : 0;
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) values[i] += float_from_bits(earlier.words[i]);
+  out.in_vecs ? store_vec<true>(out.rows.row(row), DType::f32, column, width, values)
+              : store_vec<false>(out.rows.row(row), DType::f32, column, width, values);
+}
+
 // What turns a row's totals into output. A lane holds `Vecs` vectors of the block, evenly spaced: more of
 // them take more registers, and fewer shuffles.
 template <int Vecs>

@@ -59,7 +59,10 @@ __global__ void __launch_bounds__(MmaTile<Rows>::kThreads, MmaTile<Rows>::kBlock
   const OutputColumns<1> columns(p.out, column);
   tile.for_each_row([&](int row, const float4& low, const float4& high) {
     Vec8 totals[1] = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
-    columns.finish(p.out, first_row + row, totals);
+    if (!p.out.adds) return columns.finish(p.out, first_row + row, totals);
+    const RawVec8 earlier = load_earlier(p.out, first_row + row, column);
+    columns.transform(p.out, totals);
+    store_sum(p.out, first_row + row, column, earlier, totals[0]);
   });
 }
 

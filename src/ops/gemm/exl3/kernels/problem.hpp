@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/matrix.hpp"
+#include "ops/gemm/exl3/fused.hpp"
 #include "ops/gemm/exl3/order.hpp"
 #include "samebits/exl3.hpp"
 
@@ -54,6 +55,7 @@ struct Side {
   bool in_vecs;  // Rows start on 16-byte boundaries and hold whole vectors.
   const void* bias = nullptr;
   DType bias_dtype = DType::f32;
+  bool adds = false;  // The output is added to the rows.
 };
 
 struct Segments {
@@ -71,11 +73,14 @@ struct Problem {
   Weights weights;
   Segments segments;
   Side out;
+  Matrix up;  // If it has data, the input is the activation of in.rows and these.
+  Activation activation;
 
   [[nodiscard]] int rows() const { return static_cast<int>(in.rows.rows); }
   [[nodiscard]] Problem part(std::int64_t first_row, std::int64_t count) const {
     Problem result = *this;
-    for (Matrix* matrix : {&result.in.rows, &result.out.rows}) {
+    for (Matrix* matrix : {&result.in.rows, &result.out.rows, &result.up}) {
+      if (matrix->data == nullptr) continue;
       matrix->data = matrix->row(first_row);
       matrix->rows = count;
     }
@@ -96,6 +101,15 @@ inline Problem problem_of(const Exl3Linear& op) {
     problem.out.bias = op.bias->data;
     problem.out.bias_dtype = op.bias->dtype;
   }
+  return problem;
+}
+
+inline Problem problem_of(const FusedExl3Linear& op) {
+  Problem problem = problem_of(op.linear);
+  problem.out.adds = op.adds;
+  problem.activation = op.activation;
+  if (op.up) problem.up = as_matrix(*op.up);
+  problem.in.in_vecs &= problem.up.rows_aligned(16);
   return problem;
 }
 

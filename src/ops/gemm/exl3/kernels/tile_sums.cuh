@@ -7,6 +7,7 @@
 #include "ops/gemm/exl3/kernels/hadamard.cuh"
 #include "ops/gemm/exl3/kernels/problem.hpp"
 #include "ptx/barrier.cuh"
+#include "ptx/bulk_prefetch.cuh"
 #include "ptx/prefetch.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/wgmma.cuh"
@@ -73,6 +74,7 @@ class TileSums {
   }
 
   __device__ __forceinline__ void prefetch_scales(const TileTask& task) const {
+    if (p_.out.adds) prefetch_earlier(task);
     if (p_.partials == nullptr && threadIdx.x < kBlockLanes)
       ptx::prefetch_to_l2(p_.out.scales + task.column_block * kHadamardSize + threadIdx.x * kVecSize);
   }
@@ -103,6 +105,7 @@ class TileSums {
     if (p_.segments.count > 1) add_totals();
     ptx::sync_numbered<kMathThreads>(1);
     lay_out_by_rows(thread);
+    if (p_.out.adds) return add_to_output(task, thread);
     const Columns columns(p_.out, task.column_block * kHadamardSize + column);
     ptx::sync_numbered<kMathThreads>(1);
 #pragma unroll 1
@@ -119,6 +122,38 @@ class TileSums {
   }
 
  private:
+  // What the tile is added to comes to L2 while it is multiplied.
+  __device__ __forceinline__ void prefetch_earlier(const TileTask& task) const {
+    const int thread = static_cast<int>(ptx::computed_once(threadIdx.x));
+    const int column = task.column_block * kHadamardSize;
+    if (p_.partials == nullptr && p_.out.in_vecs && thread < Rows &&
+        task.first_row + thread < p_.out.rows.rows) {
+      ptx::prefetch_bytes(p_.out.rows.row<float>(task.first_row + thread) + column,
+                          min(kHadamardSize, static_cast<int>(p_.out.rows.columns) - column) * sizeof(float));
+    }
+  }
+
+  // Sixteen lanes take a row, which leaves registers to load the next one's earlier values.
+  __device__ __forceinline__ void add_to_output(const TileTask& task, int thread) {
+    constexpr int kStep = kMathThreads / kBlockLanes;
+    const int column = thread % kBlockLanes * kVecSize;
+    const OutputColumns<1> columns(p_.out, task.column_block * kHadamardSize + column);
+    int row = thread / kBlockLanes;
+    RawVec8 next = load_earlier(p_.out, task.first_row + row, columns.column);
+    ptx::sync_numbered<kMathThreads>(1);
+#pragma unroll 1
+    for (; row < Rows; row += kStep) {
+      const RawVec8 earlier = next;
+      if (row + kStep < Rows) next = load_earlier(p_.out, task.first_row + row + kStep, columns.column);
+      const float4 low = four_totals(row, column);
+      const float4 high = four_totals(row, column + 4);
+      Vec8 totals[1] = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
+      columns.transform(p_.out, totals);
+      store_sum(p_.out, task.first_row + row, columns.column, earlier, totals[0]);
+    }
+    ptx::sync_numbered<kMathThreads>(1);
+  }
+
   // Spreads both the writes by fragment and the reads by vector over all banks.
   static __device__ __forceinline__ int swizzled(int row, int column) {
     return column ^ (row & 6) * 4 ^ (column & 32) / 8;

@@ -4,7 +4,7 @@
 #include "core/launch.cuh"
 #include "ops/gemm/exl3/kernels/hadamard.cuh"
 #include "ops/gemm/exl3/kernels/launches.hpp"
-#include "ops/rowwise/activation/order.hpp"
+#include "ops/rowwise/activation/kernels/activate.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/hoisted.cuh"
 #include "ptx/prefetch.cuh"
@@ -16,6 +16,7 @@ constexpr int kThreads = 128;
 // Few enough for a block to wait on an SM beside 24 warps of the product for few rows.
 constexpr int kRegisters = 64;
 constexpr int kFewRows = 4;
+constexpr int kRowsAtOnce = 2;  // For each thread of a tall call, to keep enough loads in flight.
 
 // One for each index of the grid's z axis.
 struct Layer {
@@ -68,6 +69,36 @@ __global__ void __maxnreg__(kRegisters) transform_inputs(const __grid_constant__
   }
 }
 
+// The same for one layer in tiles, from the activation of its rows and `ups`.
+__global__ void __maxnreg__(kRegisters)
+    activate_and_transform(const __grid_constant__ Layer layer, const __grid_constant__ Side ups,
+                           const __grid_constant__ Activation activation) {
+  const Side& in = layer.side;
+  const DType dtype = in.rows.dtype;
+  __builtin_assume(dtype != DType::f32 && ups.rows.dtype == dtype);
+  const int column = own_column(layer.width);
+  const std::int64_t first_row = std::int64_t{blockIdx.x} * kRowsAtOnce;
+  await_rows(in, column);
+  RawVec8 raw[kRowsAtOnce][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kRowsAtOnce; ++i)
+    raw[i / 2][i % 2] = load_input(i % 2 == 0 ? in : ups, first_row + i / 2, column);
+  const Vec8 scales = load_scales(in, column);
+#pragma unroll
+  for (int i = 0; i < kRowsAtOnce; ++i) {
+    const std::int64_t row = first_row + i;
+    Vec8 activated = activate_together(activation, widen(raw[i][0], dtype), widen(raw[i][1], dtype));
+    if (column + kVecSize > in.rows.columns) {
+#pragma unroll
+      for (int j = 0; j < kVecSize; ++j) activated[j] = column + j < in.rows.columns ? activated[j] : 0.0F;
+    }
+    const uint4 vec = transform_input<InputLayout::sorted_rows>(in, narrowed(activated, dtype), scales);
+    if (row < in.rows.rows && !is_repeat(layer.width))
+      *reinterpret_cast<uint4*>(layer.buffers.input +
+                                input_place<InputLayout::sorted_rows>(row, column, layer.width)) = vec;
+  }
+}
+
 // Waits for the block's row, and gives a vector of its output.
 __device__ __forceinline__ Vec8 transformed_sums(const Layer& layer, int column, int segments) {
   const Side& out = layer.side;
@@ -108,6 +139,7 @@ __device__ __forceinline__ Vec8 transformed_sums(const Layer& layer, int column,
   return totals[0];
 }
 
+template <bool Adds>
 __global__ void __maxnreg__(kRegisters)
     transform_outputs(const __grid_constant__ Layers layers, int segments) {
   const Layer& layer = layers.of[blockIdx.z];
@@ -117,6 +149,11 @@ __global__ void __maxnreg__(kRegisters)
   std::byte* row = ptx::hoisted(out.row(blockIdx.x));
   const int width = is_repeat(layer.width) ? 0 : static_cast<int>(out.columns);
   const Vec8 values = transformed_sums(layer, column, segments);
+  if constexpr (Adds) {
+    if (width > 0)
+      store_sum(layer.side, blockIdx.x, column, load_earlier(layer.side, blockIdx.x, column), values);
+    return;
+  }
   layer.side.in_vecs ? store_vec<true>(row, out.dtype, column, width, values)
                      : store_vec<false>(row, out.dtype, column, width, values);
 }
@@ -167,15 +204,19 @@ void launch_input_transform(Jobs jobs, InputLayout layout, int tile_rows, Stream
   std::ranges::transform(jobs, layers.of, [&](const Job& job) {
     return Layer{job.problem.in, depth, job.buffers};
   });
+  if (const Problem& first = jobs.front().problem; first.up.data != nullptr) {
+    const Grid grid = grid_over(ceil_div(rows, kRowsAtOnce), depth, jobs);
+    const Side ups{.rows = first.up, .in_vecs = first.in.in_vecs};
+    return launch_kernel<activate_and_transform>(grid, stream, layers.of[0], ups, first.activation);
+  }
   if (layout == InputLayout::fragments)
     return launch_kernel<transform_inputs<InputLayout::fragments, 1>>(grid_over(rows, depth, jobs), stream,
                                                                       layers);
   if (tile_rows <= 64)
     return launch_kernel<transform_inputs<InputLayout::sorted_rows, 1>>(grid_over(rows, depth, jobs), stream,
                                                                         layers);
-  constexpr int kRows = 2;  // For each thread, to keep enough loads in flight.
-  launch_kernel<transform_inputs<InputLayout::sorted_rows, kRows>>(
-      grid_over(ceil_div(rows, kRows), depth, jobs), stream, layers);
+  launch_kernel<transform_inputs<InputLayout::sorted_rows, kRowsAtOnce>>(
+      grid_over(ceil_div(rows, kRowsAtOnce), depth, jobs), stream, layers);
 }
 
 void launch_activating_transform(Jobs jobs, const Activation& activation, Stream stream) {
@@ -188,8 +229,9 @@ void launch_output_transform(Jobs jobs, Stream stream) {
   const Problem& first = jobs.front().problem;
   const Layers layers = outputs_of(jobs);
   const int widest = std::ranges::max(layers.of, {}, &Layer::width).width;
-  launch_kernel<transform_outputs>(grid_over(first.rows(), widest, jobs), stream, layers,
-                                   first.segments.count);
+  const Grid grid = grid_over(first.rows(), widest, jobs);
+  first.out.adds ? launch_kernel<transform_outputs<true>>(grid, stream, layers, first.segments.count)
+                 : launch_kernel<transform_outputs<false>>(grid, stream, layers, first.segments.count);
 }
 
 }  // namespace samebits::exl3

@@ -80,20 +80,24 @@ constexpr std::array kSchedules{on_warps<8>("warps_8_fused", true),
                                 on_mma_tiles<16>("mma_16", false),
                                 on_mma_tiles<16>("mma_16_split", true)};
 
-template <std::size_t Index>
-constexpr Variant<Exl3Linear> variant_at() {
+constexpr bool is_in_tiles(const Schedule& schedule) {
+  return schedule.launch_plan.layout == InputLayout::sorted_rows;
+}
+
+template <class Op, std::size_t Index>
+constexpr Variant<Op> variant_at() {
   return {kSchedules[Index].name,
-          [](const Exl3Linear& op, const Launch& launch) {
+          [](const Op& op, const Launch& launch) {
             launch_in_parts(problem_of(op), kSchedules[Index].launch_plan, kSchedules[Index].product, launch);
           },
-          [](const Exl3Linear& op) { return kSchedules[Index].takes(problem_of(op)); },
-          [](const Exl3Linear& op) { return workspace_bytes(problem_of(op), kSchedules[Index].launch_plan); },
+          [](const Op& op) { return kSchedules[Index].takes(problem_of(op)); },
+          [](const Op& op) { return workspace_bytes(problem_of(op), kSchedules[Index].launch_plan); },
           kSchedules[Index].sets};
 }
 
 template <std::size_t... Index>
 constexpr auto variants_at(std::index_sequence<Index...> /*indices*/) {
-  return std::array{variant_at<Index>()...};
+  return std::array{variant_at<Exl3Linear, Index>()...};
 }
 
 constexpr Schedule together_on_warps(std::string_view name, bool transforms_input) {
@@ -102,12 +106,12 @@ constexpr Schedule together_on_warps(std::string_view name, bool transforms_inpu
   return schedule;
 }
 
-// Tiles of over 64 rows share only the transform's launch.
-template <int Rows, int MaxRows>
+// Unless they are Shared, the layers share only the transform's launch.
+template <int Rows, int MaxRows, bool Shared = Rows <= 64>
 constexpr Schedule together_on_tiles(std::string_view name, bool splits) {
   return {name,
           {InputLayout::sorted_rows, Rows, false, splits},
-          launch_tile_product<Rows, Rows <= 64>,
+          launch_tile_product<Rows, Shared>,
           has_at_most<MaxRows>};
 }
 
@@ -122,6 +126,7 @@ constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
                                together_on_tiles<64, 8192>("tile_64", false),
                                together_on_tiles<128, 8192>("tile_128", false),
                                together_on_tiles<256, 8192>("tile_256", false),
+                               together_on_tiles<256, 8192, true>("tile_256_shared", false),
                                on_portable_warps("mma_warps_fused", true),
                                on_portable_warps("mma_warps", false),
                                on_mma_tiles<16>("mma_16_split", true, has_at_most<256>),
@@ -133,7 +138,8 @@ constexpr std::array kTogether{together_on_warps("warps_8_fused", true),
 
 std::vector<Problem> problems_of(const Exl3Linears& op) {
   std::vector<Problem> problems(op.layers.size());
-  std::ranges::transform(op.layers, problems.begin(), problem_of);
+  std::ranges::transform(op.layers, problems.begin(),
+                         [](const Exl3Linear& layer) { return problem_of(layer); });
   return problems;
 }
 
@@ -195,6 +201,18 @@ std::span<const Variant<Exl3Linears>> linears_variants() {
 }
 
 }  // namespace samebits::exl3
+
+std::span<const samebits::Variant<samebits::FusedExl3Linear>> samebits::fused_exl3_linear_variants() {
+  static const auto all = []<std::size_t... Index>(std::index_sequence<Index...>) {
+    std::vector<Variant<FusedExl3Linear>> list;
+    ((exl3::is_in_tiles(exl3::kSchedules[Index]) ? list.push_back(exl3::variant_at<FusedExl3Linear, Index>())
+                                                 : void()),
+     ...);
+    return list;
+  }
+  (std::make_index_sequence<exl3::kSchedules.size()>());
+  return all;
+}
 
 std::span<const samebits::Variant<samebits::Exl3SwiGlu>> samebits::exl3_swiglu_variants() {
   static const auto all = []<std::size_t... Index>(std::index_sequence<Index...>) {

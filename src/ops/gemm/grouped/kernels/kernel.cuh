@@ -136,6 +136,44 @@ __device__ __forceinline__ void load_rows(const Params& p, StageFiller ring, Til
   });
 }
 
+// The same from scattered rows, which TMA cannot copy, 32 at a time. Each of kGatheringWarps warps takes four
+// of every eight.
+inline constexpr int kGatheringWarps = 2;
+
+template <int MaxRows>
+__device__ __forceinline__ void gather_rows(const Params& p, std::byte* first, ptx::StageBarriers* barriers,
+                                            TileQueue& queue, int own_warp) {
+  constexpr int kPieceBytes = sizeof(uint4);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int own_row = own_warp * 4 + lane / 8;
+  const int own_byte = lane % 8 * kPieceBytes;
+  first += own_row * gemm::kKBlockBytes + (own_byte ^ own_row * kPieceBytes);
+  auto row_bytes = static_cast<unsigned>(p.a.row_bytes);
+  ptx::Stage stage;
+  ptx::wait_for_prior_kernels();
+  queue.for_each<true>([&](const GroupTile& tile, int rows) {
+    unsigned sources[MaxRows / 8];
+#pragma unroll
+    for (int i = 0; i < MaxRows / 8; ++i) sources[i] = p.sources[tile.row + min(8 * i + own_row, rows - 1)];
+#pragma unroll 1
+    for (int byte = own_byte; byte < p.steps * gemm::kKBlockBytes;
+         byte += gemm::kKBlockBytes, stage.advance(p.stages)) {
+      const std::byte* column = ptx::computed_once_global(p.a.data + byte);
+      std::byte* target = first + stage.index * p.stage_bytes;
+      barriers[stage.index].empty.wait(stage.lap ^ 1);
+      row_bytes = ptx::computed_once(row_bytes);  // Or the products would take twice the registers.
+#pragma unroll
+      for (int i = 0; i < MaxRows / 8; ++i) {
+        if (i % 4 == 0 && 8 * i >= rows) break;
+        ptx::copy_16_async(target + 8 * i * gemm::kKBlockBytes,
+                           column + std::uint64_t{sources[i]} * row_bytes, kPieceBytes);
+      }
+      barriers[stage.index].full.arrive_after_copies();
+    }
+  });
+  ptx::wait_for_all_copies();
+}
+
 // Bands of 64 rows go to the warpgroups in turn, so that both share a block that is shorter than the tile.
 template <class Input, int MaxRows, int Columns>
 struct Tile : gemm::Tile<Input, MaxRows, Columns, 1> {
@@ -195,10 +233,11 @@ __device__ __forceinline__ void run_block(const Params& p, const Compute& comput
   const int warp = __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
 
   if (ptx::elect_one()) {
-    constexpr int kQueueReaders = 32 * (Tile::kMathWarps + (Tile::kScaled ? 1 : 0)) + 1;
+    constexpr int kRowLoaders = Tile::kGathers ? 32 * kGatheringWarps : 1;
+    constexpr int kQueueReaders = 32 * (Tile::kMathWarps + (Tile::kScaled ? 1 : 0)) + kRowLoaders;
     if (warp == 0) ptx::prefetch_tensor_map(p.weight_maps[0]);
     if (warp == 1) ptx::prefetch_tensor_map(p.a_maps[0]);
-    gemm::init_ring_barriers<Tile>(p, barriers, warp);
+    gemm::init_ring_barriers<Tile, 1 + kRowLoaders>(p, barriers, warp);
 #pragma unroll 1
     for (int slot = warp; slot < TileQueue::kSlots; slot += Tile::kThreads / 32)
       queue.init(slot, kQueueReaders);
@@ -213,9 +252,13 @@ __device__ __forceinline__ void run_block(const Params& p, const Compute& comput
     if constexpr (Tile::kMovesRegisters) ptx::shrink_registers<Tile::kLoadingRegisters>();
     if (warp == Tile::kMathWarps) {
       if (ptx::elect_one()) load_weights<Tile::kColumns, Tile::kProjections>(p, {p, shared, barriers}, queue);
-    } else if (warp == Tile::kMathWarps + 1) {
-      constexpr int kWeightBytes = Tile::kProjections * Tile::kColumns * gemm::kKBlockBytes;
-      if (ptx::elect_one()) load_rows(p, {p, shared + kWeightBytes, barriers}, queue);
+    } else if (warp == Tile::kMathWarps + 1 || (Tile::kGathers && warp == Tile::kMathWarps + 3)) {
+      std::byte* rows = shared + Tile::kProjections * Tile::kColumns * gemm::kKBlockBytes;
+      if constexpr (Tile::kGathers) {
+        gather_rows<kMiddleTile.max_rows>(p, rows, barriers, queue, (warp - Tile::kMathWarps) / 2);
+      } else if (ptx::elect_one()) {
+        load_rows(p, {p, rows, barriers}, queue);
+      }
     } else if constexpr (Tile::kScaled) {
       if (warp == Tile::kMathWarps + 2) {
         gemm::load_scales<Tile>(p, shared + p.scale_offset, barriers + p.stages, [&](const auto& load) {
@@ -225,7 +268,8 @@ __device__ __forceinline__ void run_block(const Params& p, const Compute& comput
                   projection.scale[tile.group],
                   Tile::kProjections > 1
                       ? p.projections[1].scale[tile.group].template row<const float>(tile.column / kFp8Block)
-                      : nullptr});
+                      : nullptr,
+                  p.sources});
           });
         });
       }

@@ -15,6 +15,8 @@ struct Params : gemm::Pipeline {
   CUtensorMap weight_maps[kMaxProjections];
   Projection projections[kMaxProjections];
   BlockList list;
+  Matrix a;
+  const int* sources;
   Divisor box_rows;      // Of the least box.
   int projection_tiles;  // Across one projection.
   Divisor column_tiles;  // Across all of them.

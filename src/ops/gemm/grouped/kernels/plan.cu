@@ -27,6 +27,8 @@ GroupedLaunch plan_product(const Product& product, const Schedule& schedule, int
   // Quantized output always passes through the staging memory.
   Params p{{.tile_rows = list.max_rows, .staged = shape.can_stage(out) || out.dtype == DType::e4m3}};
   p.list = list;
+  p.a = product.a;
+  p.sources = product.sources;
   p.claims_tiles = schedule.claims_tiles;
   p.prefetch_steps = schedule.prefetch_steps;
   const int in_tile = schedule.pairs ? 2 : 1;

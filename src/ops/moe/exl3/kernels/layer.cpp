@@ -3,14 +3,38 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/kernel_set.hpp"
 #include "ops/moe/exl3/op.hpp"
 
 namespace samebits::exl3_moe {
 
+namespace {
+
+bool activates_in_fc1(const moe::Call& call, Tiling tiling) {
+  return tiling.rows >= kTallRows && !call.captures_fc1();
+}
+
+}  // namespace
+
+moe::Call call_in_parts(const Exl3Moe& op, Tiling tiling) {
+  moe::Call call = moe::call_of(op.tokens, sizes_of(op));
+  if (activates_in_fc1(call, tiling) || is_portable(op.tokens.out.device)) return call;
+  // Halves need no more room than the variant that prefill takes.
+  constexpr int kLeastPartRoutes = 8192;
+  const int half = ceil_div(std::min(call.tokens(), call.capacity), 2);
+  call.capacity = std::min(call.capacity, std::max(half, ceil_div(kLeastPartRoutes, call.slots.value)));
+  return call;
+}
+
 std::size_t workspace_bytes(const Exl3Moe& op) {
-  WorkspaceCursor counter;
-  layer_of(op.experts, moe::call_of(op.tokens, sizes_of(op)), {.rows = 8}, counter);
-  return counter.bytes();
+  const auto bytes = [&](moe::Call call, Tiling tiling) {
+    call.fc1 = call.activated = {};
+    WorkspaceCursor counter;
+    layer_of(op.experts, call, tiling, counter);
+    return counter.bytes();
+  };
+  return std::max(bytes(moe::call_of(op.tokens, sizes_of(op)), {kTallRows}),
+                  bytes(call_in_parts(op, {kShortRows}), {kShortRows}));
 }
 
 Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling tiling,
@@ -24,31 +48,36 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
   moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
   // Tasks are dealt out in turns, and a lower one takes less time.
   packing.tallest_first = true;
-  // FC2 takes over FC1's buffers: each is dead by the time that it is written again.
-  auto* input = workspace.take<std::byte>(rows * std::max(2 * hidden, intermediate) * 2);
-  auto* sums = workspace.take<float>(sum_rows * std::max(2 * intermediate, hidden));
-  // FC1 then still reads its input as it writes FC2's, so the two change places. Only the gate has sums.
-  const bool activates =
-      tiling.rows == kTallRows && part.fc1.data == nullptr && part.activated.data == nullptr;
-  auto* after_gates = reinterpret_cast<std::byte*>(sums == nullptr ? nullptr : sums + rows * intermediate);
+  // FC2 takes over FC1's memory, each part of which is dead by the time that it is written again:
+  //
+  //   FC1   input | sums            or, if it activates,   input | the gate's sums | FC2's input
+  //   FC2   input | sums                                   sums                    | input
+  const bool activates = activates_in_fc1(part, tiling);
+  const std::int64_t fc2_input_bytes = rows * intermediate * 2;
+  const std::int64_t fc1_sums = std::max(rows * hidden * 4, activates ? 0 : fc2_input_bytes);
+  const std::int64_t fc2_input = activates ? fc1_sums + rows * intermediate * 4 : 0;
+  const std::int64_t fc2_sums = activates ? 0 : fc2_input_bytes;
+  auto* memory = workspace.take<std::byte>(
+      activates ? fc2_input + fc2_input_bytes
+                : std::max(fc1_sums + sum_rows * intermediate * 8, fc2_sums + sum_rows * hidden * 4));
+  const auto at = [&](std::int64_t offset) { return memory == nullptr ? nullptr : memory + offset; };
   const auto product = [&](bool is_fc1, bool split, int outputs) {
     const int columns = is_fc1 && !activates ? 2 * outputs : outputs;
-    const bool is_swapped = activates && !is_fc1;
     return Product{.is_fc1 = is_fc1,
                    .split = split,
                    .activates = is_fc1 && activates,
                    .segments = exl3::kMaxSegments,
                    .column_groups = Divisor::of(ceil_div(outputs, kTaskColumns)),
-                   .input = is_swapped ? after_gates : input,
+                   .input = at(is_fc1 ? 0 : fc2_input),
                    .k_block_bytes = rows * kKBlockRowBytes,
-                   .sums = is_swapped ? reinterpret_cast<float*>(input) : sums,
+                   .sums = reinterpret_cast<float*>(at(is_fc1 ? fc1_sums : fc2_sums)),
                    .columns = columns,
                    .segment_size = rows * columns};
   };
   // A call that fills tall tiles has threads to spare, which then set up once for several blocks.
   const auto runs = [&](int columns) {
     const int blocks = columns / exl3::kHadamardSize;
-    const int length = tiling.rows == kTallRows ? std::gcd(blocks, 4) : 1;
+    const int length = tiling.rows >= kTallRows ? std::gcd(blocks, 4) : 1;
     return Runs{length, Divisor::of(blocks / length)};
   };
   return {.call = part,

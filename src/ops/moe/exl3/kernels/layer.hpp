@@ -14,6 +14,8 @@ namespace samebits::exl3_moe {
 
 inline constexpr int kShortRows = 32;
 inline constexpr int kTallRows = 128;
+// All that shared memory holds. It spares an expert with a little over a multiple of 128 rows one more tile.
+inline constexpr int kTallestRows = 144;
 inline constexpr int kTaskColumns = 256;
 inline constexpr int kKBlockRowBytes = exl3::kKBlockSize * 2;
 
@@ -84,7 +86,9 @@ struct Tiling {
   Split split = Split::none;
 };
 
-// The same for every tiling.
+moe::Call call_in_parts(const Exl3Moe& op, Tiling tiling);
+
+// The same for every tiling, with or without captures.
 std::size_t workspace_bytes(const Exl3Moe& op);
 
 Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling tiling,
@@ -113,7 +117,7 @@ void launch_grid(const Layer& layer, const Launch& launch);
 // Calls launch_layer(layer) for each part of the call.
 template <class LaunchLayer>
 void for_each_layer(const Exl3Moe& op, Tiling tiling, const Launch& launch, const LaunchLayer& launch_layer) {
-  moe::call_of(op.tokens, sizes_of(op)).for_each_part([&](const moe::Call& part) {
+  call_in_parts(op, tiling).for_each_part([&](const moe::Call& part) {
     WorkspaceCursor workspace(launch.workspace.data());
     launch_layer(layer_of(op.experts, part, tiling, workspace));
   });

@@ -72,14 +72,16 @@ struct alignas(16) ProductControl {
 
 template <int Rows>
 struct ProductMemory {
-  static constexpr bool kIsTall = Rows == kTallRows;
+  static constexpr bool kIsTall = Rows >= kTallRows;
   // Decoding is bound by its count of instructions, and a stage costs about 25. The totals leave a tall tile
   // no room to spread those.
   static constexpr int kStageKBlocks = kIsTall ? 1 : 4;
   static constexpr unsigned kTile = round_up(unsigned{sizeof(ProductControl)}, 128U);
-  static constexpr unsigned kInputs = round_up(kTile + (kIsTall ? unsigned{sizeof(TallTile)} : 0), 1024U);
+  static constexpr unsigned kInputs =
+      round_up(kTile + (kIsTall ? unsigned{sizeof(TallTile<Rows>)} : 0), 1024U);
   static constexpr unsigned kInputBytes = Rows * kKBlockRowBytes;
-  static_assert(kInputs <= 130 * 1024, "a tall tile must leave room for four stages at 4 bits");
+  static_assert(kInputs + 3 * (kInputBytes + 4 * tile_row_pitch(8)) <= kMaxSharedBytes,
+                "a tall tile must leave room for three stages at 4 bits");
   static_assert(kInputBytes % 1024 == 0, "rows must start on a period of the swizzle");
 
   std::byte* start;
@@ -95,8 +97,8 @@ struct ProductMemory {
   [[nodiscard]] __device__ __forceinline__ ProductControl& control() const {
     return *reinterpret_cast<ProductControl*>(start);
   }
-  [[nodiscard]] __device__ __forceinline__ TallTile& tile() const {
-    return *reinterpret_cast<TallTile*>(start + kTile);
+  [[nodiscard]] __device__ __forceinline__ TallTile<Rows>& tile() const {
+    return *reinterpret_cast<TallTile<Rows>*>(start + kTile);
   }
   [[nodiscard]] __device__ __forceinline__ std::byte* input(int k_block) const {
     return start + (kInputs + k_block * kInputBytes);
@@ -168,7 +170,7 @@ class Loader {
   __device__ __forceinline__ void fetch_k_block(WeightSource& weights, int place,
                                                 ptx::Barrier& landed) const {
     // An expert that fills tall tiles tends to have several, which find its weights in L2.
-    constexpr ptx::Eviction kEviction = Rows == kTallRows ? ptx::Eviction::normal : ptx::Eviction::first;
+    constexpr ptx::Eviction kEviction = Rows >= kTallRows ? ptx::Eviction::normal : ptx::Eviction::first;
     std::byte* target = memory_.start + ring_.weights(stage_.index) + place * 4 * weights.pitch;
 #pragma unroll
     for (int row = 0; row < 4; ++row, weights.next += weights.stride)
@@ -210,7 +212,21 @@ __device__ __forceinline__ void add_by_warp(ptx::Fragment<Height>& sums, const s
   }
 }
 
-// The same with wgmma. While it runs, the scheduler's other three warps decode.
+// ptxas refuses a wgmma whose sums outgrow the registers that the kernel is launched with.
+template <int Height>
+__device__ __forceinline__ void start_step(ptx::Fragment<Height>& sums, const ptx::Matrices& weights,
+                                           ptx::SwizzledRows rows, bool keep) {
+  if constexpr (Height <= kTallRows) {
+    ptx::wgmma_step(sums, weights, rows, keep);
+  } else {
+    constexpr int kFirst = 64;
+    ptx::wgmma_step(reinterpret_cast<ptx::Fragment<kFirst>&>(sums), weights, rows, keep);
+    ptx::wgmma_step(reinterpret_cast<ptx::Fragment<Height - kFirst>&>(sums.values[kFirst / 2]), weights,
+                    rows.skip_rows(kFirst), keep);
+  }
+}
+
+// As add_by_warp(), with wgmma. While it runs, the scheduler's other three warps decode.
 template <int Height, class WeightDecoder, class Stream>
 __device__ __forceinline__ void add_by_warpgroup(ptx::Fragment<Height>& sums, ptx::SwizzledRows rows,
                                                  bool keep, const WeightDecoder& decoder,
@@ -224,7 +240,7 @@ __device__ __forceinline__ void add_by_warpgroup(ptx::Fragment<Height>& sums, pt
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      ptx::wgmma_step(sums, weights[i], rows + (step + i) * ptx::kWgmmaStepBytes, keep || step + i > 0);
+      start_step(sums, weights[i], rows + (step + i) * ptx::kWgmmaStepBytes, keep || step + i > 0);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
   }
@@ -248,10 +264,19 @@ class RingReader {
   template <int HalfBits, exl3::Decoder Kind, int Height>
   __device__ __forceinline__ void sum(unsigned run, int k_blocks, ptx::Fragment<Height>& sums) {
     using Format = exl3::Trellis<HalfBits, Kind>;
-    if constexpr (Rows == kTallRows) {
+    if constexpr (Rows >= kTallRows) {
       sum_by_warpgroup<Format>(run, k_blocks, sums);
     } else {
       sum_by_warp<Format>(run, k_blocks, sums);
+    }
+  }
+
+  // Hands back each stage of a tall tile as it arrives.
+  __device__ __forceinline__ void skip(int k_blocks) {
+#pragma unroll 1
+    for (; k_blocks > 0; --k_blocks, stage_.advance(ring_.stages)) {
+      barriers().full.wait(stage_.lap);
+      barriers().empty.arrive();
     }
   }
 
@@ -329,7 +354,13 @@ class Multiplier {
         batch_, [&](const Task& task, int k_blocks) __attribute__((always_inline)) {
           const int half_bits = uniform(task.half_bits);
           const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
-          in_tile_for<kHeightStep>(rows, {task, k_blocks, half_bits, own_run(half_bits)});
+          // A layer's last task may have half of the columns.
+          if (kIsTall && uniform(task.columns - static_cast<int>(threadIdx.x / 32) * exl3::kTileSize) <= 0) {
+            reader_.skip(k_blocks);
+            await_tile();
+          } else {
+            in_tile_for<kHeightStep>(rows, {task, k_blocks, half_bits, own_run(half_bits)});
+          }
           if constexpr (kIsTall) hand_over(task);
         });
   }
@@ -456,9 +487,10 @@ class Multiplier {
 };
 
 // For a whole warp, which always elects the same lane.
-__device__ __forceinline__ void store_tiles(const Product& product, const ProductMemory<kTallRows>& memory) {
+template <int Rows>
+__device__ __forceinline__ void store_tiles(const Product& product, const ProductMemory<Rows>& memory) {
   ptx::Stage batch;
-  memory.control().queue.for_each<true>(batch, [&](const Task& task, int /*k_blocks*/) {
+  memory.control().queue.template for_each<true>(batch, [&](const Task& task, int /*k_blocks*/) {
     ptx::meet_numbered(kTileFullBarrier, kMathThreads + 32);
     if (ptx::elect_one()) {
       if (task.ending != Ending::activate) memory.tile().store(task, product.columns);
@@ -472,7 +504,7 @@ __device__ __forceinline__ void store_tiles(const Product& product, const Produc
 template <int Rows, exl3::Decoder Kind>
 __device__ __forceinline__ void take_role(const Layer& layer, const Product& product, const Ring& ring,
                                           const ProductMemory<Rows>& memory) {
-  constexpr bool kMovesRegisters = Rows == kTallRows;
+  constexpr bool kMovesRegisters = Rows >= kTallRows;
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < kMathWarps) {
     if constexpr (kMovesRegisters) ptx::grow_registers<112>();
@@ -485,7 +517,7 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
     ptx::Stage batch;
     return memory.control().queue.write(layer, product, batch);
   }
-  if constexpr (Rows == kTallRows) {
+  if constexpr (Rows >= kTallRows) {
     if (warp == kStoringWarp) return store_tiles(product, memory);
   }
   if (!ptx::elect_one()) return;
@@ -499,12 +531,12 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
 
 // Short tiles leave registers for the row phases' blocks to wait beside them.
 template <int Rows, exl3::Decoder Kind>
-__global__ void __maxnreg__(Rows == kTallRows ? 96 : 80)
+__global__ void __maxnreg__(Rows >= kTallRows ? 96 : 80)
     product_kernel(const __grid_constant__ Layer layer, const __grid_constant__ Product product,
                    const __grid_constant__ Ring ring) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   const ProductMemory<Rows> memory{ptx::computed_once(shared_memory)};
-  if (threadIdx.x == 0) memory.control().init(Rows == kTallRows);
+  if (threadIdx.x == 0) memory.control().init(Rows >= kTallRows);
   __syncthreads();
 
   take_role<Rows, Kind>(layer, product, ring, memory);

@@ -12,9 +12,10 @@ namespace samebits::exl3_moe {
 
 // Rows 2q and 2q + 1 of every eight lie in quarter q, whose padding keeps a fragment's lanes in different
 // banks. A warp touches only its own 16 columns, so warps need not wait for each other.
+template <int Rows>
 struct TallTile {
   struct Quarter {
-    float rows[kTallRows / 4][kTaskColumns];
+    float rows[Rows / 4][kTaskColumns];
     float padding[8];
   };
 

@@ -36,9 +36,10 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
   const int segment = product.split ? index % exl3::kMaxSegments : 0;
   if (product.split) index /= exl3::kMaxSegments;
   const int rest = product.column_groups.divide(index);
-  const int first_column = (index - rest * product.column_groups.value) * kTaskColumns;
   const int projection = product.is_fc1 ? rest % 2 : kDown;
   const int block_index = product.is_fc1 ? rest / 2 : rest;
+  // Turned, so that a narrow last group does not always fall to the same SMs.
+  const int first_column = product.column_groups.remainder(index + block_index) * kTaskColumns;
   // Read in any case, so that it does not wait for the count.
   const int4 words =
       __ldcg(reinterpret_cast<const int4*>(layer.packing.blocks + min(block_index, layer.max_blocks - 1)));

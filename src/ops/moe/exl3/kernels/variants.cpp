@@ -42,7 +42,9 @@ std::span<const Variant<Exl3Moe>> kernel_variants() {
   using enum Split;
   constexpr auto kShortChain = launch_chain_of<launch_product<kShortRows>>;
   constexpr auto kTallChain = launch_chain_of<launch_product<kTallRows>>;
+  constexpr auto kTallestChain = launch_chain_of<launch_product<kTallestRows>>;
   static constexpr std::array kVariants{variant<kTallRows, none, kTallChain>("chain_128"),
+                                        variant<kTallestRows, none, kTallestChain>("chain_144"),
                                         variant<kShortRows, none, kShortChain>("chain_32"),
                                         variant<kShortRows, fc1, kShortChain>("chain_32_split_fc1"),
                                         variant<kShortRows, both, kShortChain>("chain_32_split"),

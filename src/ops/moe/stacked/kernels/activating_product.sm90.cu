@@ -1,5 +1,6 @@
-// FC1 on the grouped kernel, with the activation and FC2's quantizer as its epilogue, so that no f32 sum
-// reaches memory. A tile is 128 rows by the same 128 columns of gate and of up: one group of the quantizer.
+// FC1 on the grouped kernel, which gathers its rows from the tokens', with the activation and FC2's quantizer
+// as its epilogue, so that no f32 sum reaches memory. A tile is 128 rows by the same 128 columns of gate and
+// of up: one group of the quantizer.
 //
 // Warps, shared memory and barriers are those of gemm/grouped/kernels/kernel.cuh. A stage has the weights of
 // gate, those of up, and the rows. Each warpgroup takes 64 rows through both.
@@ -18,6 +19,7 @@ using Sums = ptx::Fragment<kColumns>;
 // It has the registers of the tallest tile, whose second band is now the second projection.
 template <class Input>
 struct PairTile : grouped::Tile<Input, grouped::kTallTile.max_rows, kColumns> {
+  static constexpr bool kGathers = true;
   static constexpr int kProjections = 2;
   static constexpr int kBandStride = 0;
 };
@@ -33,39 +35,46 @@ __device__ __forceinline__ int column_of(int i) {
   return i / 4 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2;
 }
 
+// Of both of the thread's rows, or of its first.
+template <int Rows>
 __device__ __forceinline__ void activate_in_place(const Activation& activation, Sums& gate, const Sums& up) {
+  const auto element = [](int i) { return Rows == 2 ? i : i / 2 * 4 + i % 2; };
 #pragma unroll
-  for (int first = 0; first < Sums::kSize; first += kVecSize) {
+  for (int first = 0; first < Sums::kSize / 2 * Rows; first += kVecSize) {
     Vec8 gates;
     Vec8 ups;
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) {
-      gates[i] = gate.values[first + i];
-      ups[i] = up.values[first + i];
+      gates[i] = gate.values[element(first + i)];
+      ups[i] = up.values[element(first + i)];
     }
     gates = activate_together(activation, gates, ups);
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) gate.values[first + i] = gates[i];
+    for (int i = 0; i < kVecSize; ++i) gate.values[element(first + i)] = gates[i];
   }
 }
 
 // The bytes change hands in the warp's staging memory, so that each lane stores 16 of a row. Those past the
 // last column fall in the operand's padding.
-__device__ __forceinline__ void store_quantized_strip(const PackedOperand& target, const gemm::Strip& strip,
-                                                      Sums& sums, std::byte* staging) {
+__device__ __forceinline__ void store_quantized_strip(const Params& all, const gemm::Strip& strip, Sums& gate,
+                                                      Sums& up, std::byte* staging) {
+  const PackedOperand& target = all.target;
   constexpr int kChunks = kColumns / sizeof(uint4);
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
   const auto chunk_at = [&](int row, int chunk) {
     return staging + row * kColumns + (chunk ^ row % kChunks) * sizeof(uint4);
   };
-  if (const int width = static_cast<int>(target.values.columns) - strip.column; width < kColumns) {
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) sums.values[i] = column_of(i) < width ? sums.values[i] : 0.0F;
-  }
-#pragma unroll
+  // A thread's second row takes the place of its first: twice this code would not fit the instruction cache.
+#pragma unroll 1
   for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
-    const float* values = sums.values + 2 * half;
+    activate_in_place<1>(all.activation, gate, up);
+    float* values = gate.values;
+    if (const int width = static_cast<int>(target.values.columns) - strip.column; width < kColumns) {
+#pragma unroll
+      for (int i = 0; i < Sums::kSize; ++i)
+        values[i] = column_of(i) < width || i / 2 % 2 == 1 ? values[i] : 0.0F;
+    }
     std::uint32_t largest = 0;
 #pragma unroll
     for (int i = 0; i < Sums::kSize; i += 4)
@@ -79,6 +88,11 @@ __device__ __forceinline__ void store_quantized_strip(const PackedOperand& targe
       *reinterpret_cast<std::uint16_t*>(chunk_at(row, i / 8) + column_of(i % 8)) =
           narrow_fp8_pair(corrected_quotient(values[i], scale, reciprocal),
                           corrected_quotient(values[i + 1], scale, reciprocal));
+    }
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) {
+      gate.values[i] = gate.values[i | 2];
+      up.values[i] = up.values[i | 2];
     }
   }
   __syncwarp();
@@ -117,9 +131,9 @@ __global__ void __launch_bounds__(PairTile<Input>::kThreads, 1)
             if (bias.data != nullptr)
               gemm::add_bias({all.target.values, bias.data, bias.dtype}, strip, sums[i]);
           }
-          activate_in_place(all.activation, sums[0], sums[1]);
+          if constexpr (!Tile::kScaled) activate_in_place<2>(all.activation, sums[0], sums[1]);
           if constexpr (Tile::kScaled) {
-            store_quantized_strip(all.target, strip, sums[0], staging);
+            store_quantized_strip(all, strip, sums[0], sums[1], staging);
           } else if (p.staged && strip.rows >= kStripRows) {
             gemm::store_staged<Input, grouped::FirstBand<Tile>>(p, strip, sums, staging);
           } else {

@@ -121,6 +121,42 @@ __global__ void __launch_bounds__(kRowGridThreads)
   });
 }
 
+// The tokens' blocks run beside the packing, which started this kernel only once x was complete. Further
+// blocks wait for it, and list the sources.
+__global__ void __launch_bounds__(kRowGridThreads)
+    copy_tokens(const __grid_constant__ Call call, const RoutePlace* places,
+                const __grid_constant__ PackedOperand target, int* sources, bool vector) {
+  const int token = static_cast<int>(blockIdx.x);
+  if (token >= call.tokens()) {
+    const auto route = static_cast<int>((token - call.tokens()) * blockDim.x + threadIdx.x);
+    ptx::wait_for_prior_kernels();
+    ptx::allow_next_kernel();
+    if (route == 0) *target.claimed = 0;
+    if (route >= call.routes() || blockIdx.y > 0) return;
+    if (const RoutePlace place = places[route]; place.expert >= 0)
+      sources[place.row] = call.slots.divide(route);
+    return;
+  }
+  ptx::allow_next_kernel();
+  // Without a wait L1 may be stale, which only whole vectors avoid.
+  if (!vector) ptx::wait_for_prior_kernels();
+  const int width = static_cast<int>(call.x.columns);
+  for_each_item(vecs_of(target), [&](int vec) {
+    const int column = vec * kVecSize;
+    RawVec8 raw{};
+    if (!vector) {
+      raw = load_raw<false>(call.x.row(token), call.x.dtype, column, width);
+    } else if (column < width) {
+      const auto* halves =
+          reinterpret_cast<const uint4*>(address_of(call.x.row(token), call.x.dtype, column));
+      const uint4 low = __ldcg(halves);
+      const uint4 high = call.x.dtype == DType::f32 ? __ldcg(halves + 1) : uint4{};
+      raw = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    }
+    OperandVec8(target, column, widen(raw, call.x.dtype)).store(token);
+  });
+}
+
 __global__ void __launch_bounds__(kRowGridThreads)
     activate_routes(const __grid_constant__ Call call, const RoutePlace* places, Matrix gates, Matrix ups,
                     const __grid_constant__ PackedOperand target) {
@@ -161,6 +197,16 @@ void launch_gather(const Call& call, const Packing& packing, const PackedOperand
   const int blocks = call.tokens() + prefetch.blocks_per_route * prefetch.routes;
   launch_kernel<gather_routes>(row_grid(blocks, vecs_of(target)), stream, call, packing.places, target,
                                whole_aligned_vecs(call.x.columns, call.x), prefetch);
+}
+
+void launch_token_rows(const Call& call, const Packing& packing, const PackedOperand& target, int* sources,
+                       Stream stream) {
+  PackedOperand padded = target;
+  padded.values.columns = round_up(target.values.columns, kGroup);
+  Grid grid = row_grid(call.tokens(), vecs_of(padded));
+  grid.blocks.x += ceil_div(static_cast<unsigned>(call.routes()), grid.threads.x);
+  launch_kernel<copy_tokens>(grid, stream, call, packing.places, padded, sources,
+                             whole_aligned_vecs(call.x.columns, call.x));
 }
 
 void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,

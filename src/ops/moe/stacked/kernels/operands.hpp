@@ -19,6 +19,11 @@ struct PackedOperand {
 void launch_gather(const Call& call, const Packing& packing, const PackedOperand& target,
                    const gemm::Stack& weights, Stream stream);
 
+// For a product that gathers: one row for each token, which zeros fill to whole blocks, and in `sources` each
+// packed row's token. It lets the next kernel start as launch_gather() does.
+void launch_token_rows(const Call& call, const Packing& packing, const PackedOperand& target, int* sources,
+                       Stream stream);
+
 // `gate` and `up` are f32, readable in whole aligned vectors. It also writes the captures of FC1 and of the
 // activation.
 void launch_activation(const Call& call, const Packing& packing, const Matrix& gate, const Matrix& up,

@@ -29,7 +29,10 @@ class Buffers {
         std::max(values_bytes,
                  call.routes() * std::max(2 * padded(sizes.intermediate), padded(sizes.hidden)) * kF32Bytes));
     claimed_ = workspace.take<int>(2);
+    sources_ = workspace.take<int>(call.routes());
   }
+
+  [[nodiscard]] int* sources() const { return sources_; }
 
   [[nodiscard]] PackedOperand operand(std::int64_t width, bool among_sums = false) const {
     const DType format = layer_.format();
@@ -69,6 +72,7 @@ class Buffers {
   std::array<std::byte*, 2> scales_{};
   std::byte* sums_;
   int* claimed_;
+  int* sources_;
 };
 
 grouped::Projection projection_of(const StackedWeights& weights, const Matrix& out) {
@@ -96,12 +100,15 @@ void launch_part(const StackedLayer& layer, const Call& call, const grouped::Sch
   const Matrix down = buffers.routes(layer.route_dtype(launch.numerics));
 
   launch_packing(call, packing, launch.stream);
-  launch_gather(call, packing, x, gemm::as_stack(layer.gate.weight), launch.stream);
   if (schedule.pairs) {
+    launch_token_rows(call, packing, x, buffers.sources(), launch.stream);
     const std::array both{projection_of(layer.gate, activated.values),
                           projection_of(layer.up, activated.values)};
-    launch_activating_product(product(x, both), call.activation, activated, launch);
+    grouped::Product fc1 = product(x, both);
+    fc1.sources = buffers.sources();
+    launch_activating_product(fc1, call.activation, activated, launch);
   } else {
+    launch_gather(call, packing, x, gemm::as_stack(layer.gate.weight), launch.stream);
     const std::array both{projection_of(layer.gate, buffers.sums(sizes.intermediate, 0, 2)),
                           projection_of(layer.up, buffers.sums(sizes.intermediate, 1, 2))};
     grouped::launch_product(product(x, both), schedule, launch);
@@ -143,10 +150,7 @@ std::span<const Variant<Op>> stacked_variants() {
          [](const Op& op) { return fits_by_route(layer_of(op)); }, workspace_bytes<Op>, Sets::hopper});
     list.push_back({kActivatingSchedule.name,
                     [](const Op& op, const Launch& launch) { launch_layer(op, kActivatingSchedule, launch); },
-                    [](const Op& op) {
-                      const Call call = call_of(op.tokens, layer_of(op).sizes());
-                      return call.fc1.data == nullptr && call.activated.data == nullptr;
-                    },
+                    [](const Op& op) { return !call_of(op.tokens, layer_of(op).sizes()).captures_fc1(); },
                     workspace_bytes<Op>, Sets::hopper});
     return list;
   }();
