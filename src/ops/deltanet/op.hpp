@@ -223,7 +223,7 @@ std::span<const Variant<GatedNorm>> norm_kernels();
 std::span<const Variant<GatedDeltaNet>> net_kernels();
 std::span<const Variant<ChannelDeltaNet>> channel_net_kernels();
 
-// These fill call.norm.x and update the matrices. A block takes 32 or 64 `columns` of a head.
+// These fill call.norm.x and update the matrices. A block takes 32 or 64 `columns` of a head, or 64 on wgmma.
 void launch_direct(const NetCall& call, int columns, Stream stream);
 void launch_staged(const NetCall& call, int columns, std::byte* workspace, Stream stream);
 void launch_staged_wgmma(const NetCall& call, std::byte* workspace, Stream stream);

@@ -7,7 +7,8 @@
 //
 // Shared memory: as in tile_kernel.cuh, and then [the queue].
 // Barriers: as there, without clusters. A slot of the queue is `full` after the choosing thread's arrival,
-// and `empty` after one from every thread that reads it.
+// and `empty` after one from every thread that reads it. In a tile that gathers, two warps load the rows, and
+// a stage is `full` only after all their lanes' copies.
 #pragma once
 
 #include "ops/gemm/grouped/kernels/params.cuh"
