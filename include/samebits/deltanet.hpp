@@ -86,6 +86,9 @@ struct GatedNorm {
 //   0 <= settled_before <= first <= settled_before + max_drafts, and
 //   settled_before <= settled_after <= end <= settled_after + max_drafts.
 //
+// If qkv and the results (`out`, and `normed_dtype` with `q`) are all bf16, the rule takes a coarser and
+// faster order. So a sequence must keep to the same types.
+//
 // A slot serves one numerics version. In version 1, rings may be 12 tokens shorter. A request without rows is
 // left alone. On a GPU the op needs a workspace.
 struct GatedDeltaNet {

@@ -22,7 +22,7 @@ constexpr std::int64_t kSize = kDeltaHeadSize;
 constexpr double kEpsilon = 1e-6;
 constexpr double kNormError = 20 * kF32Roundoff;
 constexpr double kTokenError = 0x1p-10;
-constexpr double kTokenErrorIfSplit = 0x1p-18;
+constexpr double kTokenErrorIfSplit = 0x1p-20;
 constexpr double kTokenErrorInQuads = 64 * kF32Roundoff;
 
 struct Gating {
@@ -99,7 +99,8 @@ struct NetShape {
   [[nodiscard]] std::int64_t channels() const { return (2 * key_heads + heads) * kSize; }
   [[nodiscard]] bool by_channel() const { return least_log_decay < 0; }
   [[nodiscard]] double token_error() const {
-    return by_channel() || dtype == bf16 ? kTokenError : kTokenErrorIfSplit;
+    const bool all_bf16 = dtype == bf16 && gating.out == bf16 && gating.quantized_from.value_or(bf16) == bf16;
+    return by_channel() || all_bf16 ? kTokenError : kTokenErrorIfSplit;
   }
   [[nodiscard]] std::int64_t decays() const { return by_channel() ? heads * kSize : heads; }
 };
@@ -347,6 +348,8 @@ Spec gated_delta_net_spec() {
     shape.in_quads = true;
     spec.earlier_cases.push_back(net_case(shape));
   }
+  // Operands that are not split, through many chunks.
+  spec.cases.push_back(net_case({{2, 141, 3}, 1, 6, bf16, {silu, bf16}}));
   return spec;
 }
 

@@ -25,14 +25,10 @@ class Operand {
   [[nodiscard]] bool is_split() const { return terms_.size() == 2; }
   void put(int row, int column, float value) {
     terms_[0][row][column] = narrow<Half>(value);
-    if (is_split()) terms_[1][row][column] = narrow<Half>(value - widen(terms_[0][row][column]));
+    if (is_split()) terms_[1][row][column] = narrow<Half>(second_term(value, widen(terms_[0][row][column])));
   }
   void put(int row, const Head& head) {
     for (int i = 0; i < kSize; ++i) put(row, i, head[i]);
-  }
-  [[nodiscard]] float at(int row, int column) const {
-    const float first = widen(terms_[0][row][column]);
-    return is_split() ? first + widen(terms_[1][row][column]) : first;
   }
   [[nodiscard]] tensor_core::Rows<Half> rows(int term, int first, int end, int column) const {
     return {reinterpret_cast<const Half*>(&terms_[term]) + first * Columns + column, end - first, Columns};
@@ -49,24 +45,64 @@ using ByColumn = Operand<F16, kSize, kChunk>;
 // Of an operand in the order, which decides whose second term comes first.
 enum class Side : std::uint8_t { left, right };
 
-// Adds the chains of a's rows [first, end) with all of b's to `sums`, which has a row for each of the former.
+// Of a's rows [first, end) with all of b's. Sums have a row for each of the former.
 template <class Half, std::size_t RowsOfA, std::size_t RowsOfB, std::size_t Columns>
-void add_chains(const Operand<Half, RowsOfA, Columns>& a, Side side_of_a, int first, int end,
-                const Operand<Half, RowsOfB, Columns>& b, int depth, float* sums) {
-  const auto add = [&](int term_of_a, int term_of_b, int column, int count) {
-    tensor_core::chains(a.rows(term_of_a, first, end, column), b.rows(term_of_b, 0, RowsOfB, column), count,
-                        sums, RowsOfB);
-  };
-  if (!a.is_split()) return add(0, 0, 0, depth);
-  constexpr int kStep = tensor_core::kRules<Half>.products;
-  const int leading = side_of_a == Side::left ? 1 : 0;
-  for (int column = 0; column < depth; column += kStep) {
-    const int count = std::min(kStep, depth - column);
-    add(leading, 1 - leading, column, count);
-    add(1 - leading, leading, column, count);
-    add(0, 0, column, count);
+class Product {
+ public:
+  Product(const Operand<Half, RowsOfA, Columns>& a, Side side_of_a, int first, int end,
+          const Operand<Half, RowsOfB, Columns>& b)
+      : a_(a), b_(b), side_of_a_(side_of_a), first_(first), end_(end) {}
+
+  // Goes on from `sums`, over the first `depth` columns.
+  void add_to(float* sums, int depth) const {
+    add_chains(0, 0, 0, depth, sums);
+    if (!a_.is_split()) return;
+    const std::vector<float> cross = cross_sums(depth);
+    for (std::size_t i = 0; i < cross.size(); ++i) sums[i] = joined(sums[i], cross[i]);
   }
-}
+
+  // Over a head. `sums` start as zeros.
+  void sum_heads(float* sums) const {
+    if (!a_.is_split()) return add_chains(0, 0, 0, kSize, sums);
+    const std::vector<float> cross = cross_sums(kSize);
+    std::vector<float> late(cross.size());
+    add_chains(0, 0, 0, kSize / 2, sums);
+    add_chains(0, 0, kSize / 2, kSize / 2, late.data());
+    for (std::size_t i = 0; i < cross.size(); ++i) sums[i] = joined(sums[i], cross[i]) + late[i];
+  }
+
+  // Of split operands, over a chunk.
+  [[nodiscard]] std::vector<float> update() const {
+    std::vector<float> sums = cross_sums(kChunk);
+    for (float& sum : sums) sum *= 1 / kSecondTermGain;
+    add_chains(0, 0, 0, kChunk, sums.data());
+    return sums;
+  }
+
+ private:
+  void add_chains(int term_of_a, int term_of_b, int column, int count, float* sums) const {
+    tensor_core::chains(a_.rows(term_of_a, first_, end_, column), b_.rows(term_of_b, 0, RowsOfB, column),
+                        count, sums, RowsOfB);
+  }
+
+  [[nodiscard]] std::vector<float> cross_sums(int depth) const {
+    constexpr int kStep = tensor_core::kRules<Half>.products;
+    const int leading = side_of_a_ == Side::left ? 1 : 0;
+    std::vector<float> sums((end_ - first_) * RowsOfB);
+    for (int column = 0; column < depth; column += kStep) {
+      const int count = std::min(kStep, depth - column);
+      add_chains(leading, 1 - leading, column, count, sums.data());
+      add_chains(1 - leading, leading, column, count, sums.data());
+    }
+    return sums;
+  }
+
+  const Operand<Half, RowsOfA, Columns>& a_;
+  const Operand<Half, RowsOfB, Columns>& b_;
+  Side side_of_a_;
+  int first_;
+  int end_;
+};
 
 // The tokens of a chunk that a request has. Only those from `first` on get results.
 struct Tokens {
@@ -112,7 +148,7 @@ class Keys {
   template <class Half>
   [[nodiscard]] Square overlaps_of(const ByToken<Half>& rows, const ByToken<Half>& columns) const {
     Square sums{};
-    add_chains(rows, Side::left, 0, count_, columns, kSize, sums[0].data());
+    Product(rows, Side::left, 0, count_, columns).sum_heads(sums[0].data());
     return sums;
   }
 
@@ -167,11 +203,19 @@ struct Mixers {
         columns[i][token] = substituted(token, i, overlaps.data(), beta, columns[i].data());
         solve.put(token, i, columns[i][token]);
       }
+      if (!keys.is_split) continue;
+      own_solve[token] = beta;
+      own_read[token] = keys.query_overlaps[token][token];
+      solve.put(token, token, 0);
+      read.put(token, token, 0);
     }
   }
 
   Operand<F16, kChunk, kChunk> solve;
   Operand<F16, kChunk, kChunk> read;
+  // If they are split, these take the place of their diagonals.
+  std::array<float, kChunk> own_solve{};
+  std::array<float, kChunk> own_read{};
   std::array<float, kChunk> since_start{};
   std::array<float, kChunk> until_end{};
 };
@@ -183,38 +227,52 @@ SAMEBITS_CPU_CLONES void take_chunk(const NetCall& call, const Request& request,
   for (int column = 0; column < kSize; ++column) narrowed.put(column, matrix[column]);
   Heads known{};
   Heads read{};
-  add_chains(keys.keys, Side::right, 0, tokens.count, narrowed, kSize, known[0].data());
+  Product(keys.keys, Side::right, 0, tokens.count, narrowed).sum_heads(known[0].data());
   if (tokens.first < tokens.count)
-    add_chains(keys.queries, Side::right, tokens.first, tokens.count, narrowed, kSize,
-               read[tokens.first].data());
+    Product(keys.queries, Side::right, tokens.first, tokens.count, narrowed)
+        .sum_heads(read[tokens.first].data());
 
-  ByToken<F16> values(keys.is_split);
   ByColumn errors(keys.is_split);
   ByColumn changes(keys.is_split);
   ByColumn at_end(keys.is_split);
   for (int token = 0; token < tokens.count; ++token) {
     const float decay = mixers.since_start[token];
-    values.put(token, token_head(call, request, tokens.start + token, call.value_of(head)));
-    for (int i = 0; i < kSize; ++i)
-      errors.put(i, token, std::fma(-decay, known[token][i], values.at(token, i)));
-    Head change{};
-    add_chains(mixers.solve, Side::right, token, token + 1, errors, token + 1, change.data());
+    Head error = token_head(call, request, tokens.start + token, call.value_of(head));
     for (int i = 0; i < kSize; ++i) {
+      error[i] = std::fma(-decay, known[token][i], keys.is_split ? error[i] : widen(narrow<F16>(error[i])));
+      errors.put(i, token, error[i]);
+    }
+    Head change{};
+    Product(mixers.solve, Side::right, token, token + 1, errors).add_to(change.data(), token + 1);
+    for (int i = 0; i < kSize; ++i) {
+      if (keys.is_split) change[i] = std::fma(mixers.own_solve[token], error[i], change[i]);
       changes.put(i, token, change[i]);
       at_end.put(i, token, change[i] * mixers.until_end[token]);
     }
     if (token < tokens.first) continue;
     float* mixed = call.mixed_head(request.row_of(tokens.start + token), head);
     for (int i = 0; i < kSize; ++i) mixed[i] = read[token][i] * decay;
-    add_chains(mixers.read, Side::right, token, token + 1, changes, token + 1, mixed);
+    Product(mixers.read, Side::right, token, token + 1, changes).add_to(mixed, token + 1);
+    if (!keys.is_split) continue;
+    for (int i = 0; i < kSize; ++i) mixed[i] = std::fma(mixers.own_read[token], change[i], mixed[i]);
   }
   if (tokens.count < kChunk) return;
 
+  const Product product(at_end, Side::left, 0, kSize, keys.stored_keys);
+  if (keys.is_split) {
+    const std::vector<float> update = product.update();
+    for (int column = 0; column < kSize; ++column) {
+      for (int i = 0; i < kSize; ++i)
+        matrix[column][i] =
+            std::fma(matrix[column][i], mixers.since_start.back(), update[column * kSize + i]);
+    }
+    return;
+  }
   for (Head& column : matrix) {
     for (int i = 0; i < kSize; ++i)
       column[i] *= call.by_channel() ? keys.decays[i] : mixers.since_start.back();
   }
-  add_chains(at_end, Side::left, 0, kSize, keys.stored_keys, kChunk, matrix[0].data());
+  product.add_to(matrix[0].data(), kChunk);
 }
 
 void take_key_head(const NetCall& call, const Request& request, int key_head) {

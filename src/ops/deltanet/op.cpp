@@ -49,6 +49,8 @@ NormCall::NormCall(const GatedNorm& op)
       scale(matrix_if_any(op.output.scale)),
       heads(Divisor::of(static_cast<int>(op.z.shape[1] / kSize))),
       normed_dtype(op.output.normed_dtype),
+      gives_only_bf16((!op.output.out || out.dtype == DType::bf16) &&
+                      (!op.output.q || normed_dtype == DType::bf16)),
       ue8m0(op.output.ue8m0),
       gate(op.gate),
       epsilon(op.epsilon) {}

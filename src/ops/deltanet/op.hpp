@@ -91,20 +91,21 @@ struct Requests {
     const int after = settles ? settled_after[index] : 0;
     // In decoding request i starts at row i, and this load need not wait for the others.
     int first = positions[index < rows ? index : 0];
-    if (first_row < 0 || first_row >= end_row || end_row > rows) return {};
-    if (first_row != index) first = positions[first_row];
-
-    Request request{Kind::padding, first_row,      end_row - first_row, slot,
-                    first,         before & -unit, after & -unit};
-    if (slot < 0 || first < 0) return request;
-    const auto within_drafts = [this](int settled, int position) {
-      return settled >= 0 && settled <= position && position - settled <= max_drafts;
+    // No early return, which would put those loads behind this test.
+    const bool has_rows = first_row >= 0 && first_row < end_row && end_row <= rows;
+    if (has_rows && first_row != index) first = positions[first_row];
+    const int own_rows = has_rows ? end_row - first_row : 0;
+    // Unsigned, so that whatever the arrays hold cannot overflow.
+    const auto within_drafts = [this](int settled, unsigned position) {
+      return settled >= 0 && position - settled <= static_cast<unsigned>(max_drafts);
     };
-    const bool valid = slot < slots && first <= kMaxPosition - request.rows &&
+    const bool valid = slot < slots && first <= kMaxPosition - own_rows &&
                        (!settles || (before <= after && within_drafts(before, first) &&
-                                     within_drafts(after, request.end())));
-    request.kind = valid ? Kind::live : Kind::invalid;
-    return request;
+                                     within_drafts(after, static_cast<unsigned>(first) + own_rows)));
+    const Kind kind = (slot | first | (own_rows - 1)) < 0 ? Kind::padding
+                      : valid                             ? Kind::live
+                                                          : Kind::invalid;
+    return {kind, has_rows ? first_row : 0, own_rows, slot, first, before & -unit, after & -unit};
   }
 
   [[nodiscard]] SAMEBITS_HD Request owner_of(int row) const {
@@ -161,6 +162,7 @@ struct NormCall {
   Matrix scale;
   Divisor heads;
   DType normed_dtype;
+  bool gives_only_bf16;  // As `out`, or to the quantizer.
   bool ue8m0;
   NormGate gate;
   float epsilon;
@@ -179,7 +181,8 @@ struct NetCall {
   [[nodiscard]] SAMEBITS_HD int value_heads() const { return norm.heads.value; }
   [[nodiscard]] SAMEBITS_HD bool by_channel() const { return least_log_decay < 0; }
   [[nodiscard]] Form form() const {
-    return by_channel() ? Form::by_channel : qkv.rows.dtype == DType::bf16 ? Form::plain : Form::split;
+    if (by_channel()) return Form::by_channel;
+    return qkv.rows.dtype == DType::bf16 && norm.gives_only_bf16 ? Form::plain : Form::split;
   }
   [[nodiscard]] bool in_quads() const { return requests.unit == kQuad; }
   // Among the heads of qkv.

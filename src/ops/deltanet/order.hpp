@@ -24,9 +24,16 @@ constexpr int net_reach(int unit) { return unit - 1 + kConvTaps - 1; }
 // Keeps a quad's decay, and what is divided by it, well within the range of f32.
 inline constexpr float kLeastDecay = 0x1p-24F;
 
-// What sets the orders in chunks apart. One f16 holds an operand far better than bf16 holds the inputs, and
-// finer inputs take two.
+// What sets the orders in chunks apart. One f16 holds an operand far better than bf16 holds the inputs and
+// the results. If any of those is finer, an operand takes two.
 enum class Form : std::uint8_t { plain, split, by_channel };
+// A second term is held this much larger, or in f16 it would mostly be subnormal.
+inline constexpr float kSecondTermGain = 0x1p11F;
+
+// What narrowing `value` to `first` took, as a second term holds it.
+SAMEBITS_HD float second_term(float value, float first) { return (value - first) * kSecondTermGain; }
+// Of an operand's terms, or of the sums that they give.
+SAMEBITS_HD float joined(float first, float second) { return std::fma(second, 1 / kSecondTermGain, first); }
 
 inline constexpr float kKeyLength = 1.0F;
 inline constexpr float kQueryLength = 0x1.6a09e6p-4F;  // 1 / sqrt(128)

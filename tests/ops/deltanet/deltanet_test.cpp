@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include "ops/deltanet/twin.hpp"
 #include "samebits/fp8.hpp"
 #include "support/on_device.hpp"
 #include "support/row_ops.hpp"
@@ -38,7 +39,8 @@ class Layer {
     Tensor conv;
   };
 
-  explicit Layer(Device device, DType dtype = bf16) : device_(device), dtype_(dtype) {}
+  explicit Layer(Device device, DType dtype = bf16, DType result = f32)
+      : device_(device), dtype_(dtype), result_(result) {}
 
   // The views last as long as the layer. `spare` rows at the end belong to no request.
   GatedDeltaNet net_of(const std::vector<Step>& steps, int spare = 0) {
@@ -76,7 +78,7 @@ class Layer {
             keep(from_integers(lists[2])),
             matrices_,
             history_,
-            {.out = keep(poisoned(f32, {std::ssize(positions), kWidth}))}};
+            {.out = keep(poisoned(result_, {std::ssize(positions), kWidth}))}};
   }
 
   CausalConv conv_of(const GatedDeltaNet& net) {
@@ -113,6 +115,7 @@ class Layer {
 
   Device device_;
   DType dtype_;
+  DType result_;
   std::vector<Tensor> kept_;
   std::size_t calls_ = 0;
   Tensor texts_ = random_tensor(dtype_, {std::int64_t{2} * kTokens, kProjected}, 1);
@@ -131,19 +134,32 @@ bool all_are(const TensorView& view, double expected) {
                              [=](double x) { return std::isnan(expected) ? std::isnan(x) : x == expected; });
 }
 
-class DeltaNets : public OnDevice {
- protected:
-  // `count` rows from `row` on are those that the twins give from `position` on, for the whole text at once.
+// What the twins give for the whole text at once.
+class WholeText {
+ public:
+  explicit WholeText(DType result = f32) : layer_(Device::cpu(), bf16, result) {}
+
+  // `count` rows from `row` on are those from `position` on.
   void expect_rows(const Layer::Results& got, int row, int position, int count) const {
     EXPECT_TRUE(same_bits(got.net.view().slice(0, row, count), whole_.net.view().slice(0, position, count)))
         << position;
     EXPECT_TRUE(same_bits(got.conv.view().slice(0, row, count), whole_.conv.view().slice(0, position, count)))
         << position;
   }
+  [[nodiscard]] bool is_finite() const {
+    return std::ranges::all_of(values_of(whole_.net), [](double x) { return std::isfinite(x); });
+  }
+  [[nodiscard]] Tensor matrices() const { return layer_.matrices(); }
 
-  Layer at_once_{Device::cpu()};
-  Layer::Results whole_ = at_once_.take({{0, kTokens, 0, kTokens}});
+ private:
+  Layer layer_;
+  Layer::Results whole_ = layer_.take({{0, kTokens, 0, kTokens}});
 };
+
+// The first gets operands of one term, and the second split ones.
+constexpr std::array kResultTypes{bf16, f32};
+
+class DeltaNets : public OnDevice {};
 
 INSTANTIATE_TEST_SUITE_P(On, DeltaNets, ::testing::Bool(),
                          [](const auto& gpu) { return gpu.param ? "Gpu" : "Cpu"; });
@@ -179,21 +195,45 @@ TEST_P(DeltaNets, AgreeWithTransformers) {
     return relative_error(values_of(out), values_of(file.at("out")));
   };
   EXPECT_LT(error_of(1, bf16, f32), 1e-5);
-  EXPECT_LT(error_of(2, bf16, f32), 6e-4);
-  EXPECT_LT(error_of(2, f32, f32), 1e-5);
-  for (const DType dtype : {bf16, f16}) EXPECT_LT(error_of(2, dtype, dtype), 1.1 * error_of(1, dtype, dtype));
+  for (const DType inputs : {bf16, f16, f32}) {
+    for (const DType result : {bf16, f16, f32}) {
+      EXPECT_LT(error_of(2, inputs, result), 1.25 * error_of(1, inputs, result))
+          << to_string(inputs) << " to " << to_string(result);
+    }
+  }
+}
+
+// A result in bf16 hides most of these bits.
+TEST(DeltaNetGpu, HandsTheTwinsBitsToTheNorm) {
+  SKIP_WITHOUT_GPU();
+  const Step whole{0, 43, 0, 43};
+  Layer twin(Device::cpu(), bf16, bf16);
+  const Tensor expected = poisoned(f32, {whole.end, kWidth});
+  const deltanet::NetCall call(twin.net_of({whole}), expected.as<float>(), kNumericsVersion);
+  ASSERT_EQ(call.form(), deltanet::Form::plain);
+  deltanet::recur_in_chunks(call, call.requests.at(0));
+
+  Layer layer(Device::cuda(), bf16, bf16);
+  const GatedDeltaNet op = layer.net_of({whole});
+  for (const std::string_view variant : variants(op)) {
+    const std::size_t bytes = plan(op, {.variant = variant}).workspace_bytes;
+    const Tensor workspace =
+        poisoned(f32, {ceil_div(static_cast<std::int64_t>(bytes), kWidth), kWidth}, Device::cuda());
+    run(op, {.workspace = {workspace.as<std::byte>(), bytes}, .variant = variant});
+    EXPECT_TRUE(same_bits(workspace.view().slice(0, 0, whole.end), expected)) << variant;
+  }
 }
 
 TEST_P(DeltaNets, KeepEarlierTokensFromValuesThatAreNotFinite) {
   const Step whole{0, 40, 0, 40};
-  for (const DType dtype : {bf16, f32}) {
-    const Tensor clean = Layer(Device::cpu(), dtype).take({whole}).net;
+  for (const DType dtype : kResultTypes) {
+    const Tensor clean = Layer(Device::cpu(), dtype, dtype).take({whole}).net;
     for (const float value : {kNan, 3e38F, 1e7F}) {
       // In a query, a key and a value.
       for (const std::int64_t column : {5, 133, 300}) {
-        Layer layer(device(), dtype);
+        Layer layer(device(), dtype, dtype);
         layer.overwrite(27, column, value);
-        Layer twin(Device::cpu(), dtype);
+        Layer twin(Device::cpu(), dtype, dtype);
         twin.overwrite(27, column, value);
         const Tensor expected = twin.take({whole}).net;
         for (std::size_t left = variants(layer.net_of({whole})).size(); left > 0; --left)
@@ -206,45 +246,52 @@ TEST_P(DeltaNets, KeepEarlierTokensFromValuesThatAreNotFinite) {
 }
 
 TEST_P(DeltaNets, GiveTheSameBitsInAnyChunks) {
-  ASSERT_TRUE(std::ranges::all_of(values_of(whole_.net), [](double x) { return std::isfinite(x); }));
-  Layer layer(device());
-  // Each pass starts in the slot that the one before has left.
-  for (const int chunk : {1, 2, 3, 7, 33, 70, kTokens}) {
-    for (int first = 0; first < kTokens; first += chunk) {
-      const int end = std::min(first + chunk, kTokens);
-      expect_rows(layer.take({{first, end, first, end}}), 0, first, end - first);
+  for (const DType result : kResultTypes) {
+    const WholeText whole(result);
+    ASSERT_TRUE(whole.is_finite());
+    Layer layer(device(), bf16, result);
+    // Each pass starts in the slot that the one before has left.
+    for (const int chunk : {1, 2, 3, 7, 33, 70, kTokens}) {
+      for (int first = 0; first < kTokens; first += chunk) {
+        const int end = std::min(first + chunk, kTokens);
+        whole.expect_rows(layer.take({{first, end, first, end}}), 0, first, end - first);
+      }
+      EXPECT_TRUE(same_bits(layer.matrices(), whole.matrices())) << chunk;
     }
-    EXPECT_TRUE(same_bits(layer.matrices(), at_once_.matrices())) << chunk;
   }
 }
 
 TEST_P(DeltaNets, TakeBackDraftsAcrossCalls) {
   std::mt19937 random(5);
   const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
-  Layer layer(device());
-  for (int pass = 0; pass < 6; ++pass) {
-    // The first `right` tokens that the layer has seen are those of the text.
-    for (int settled = 0, right = 0; settled < kTokens;) {
-      Step step{.first = between(std::max(settled, right - 1), std::min(right, kTokens - 1)),
-                .settled_before = settled};
-      step.end = std::min(step.first + between(1, pass % 2 == 0 ? 3 : 40), kTokens);
-      step.settled_after = between(std::max(settled, step.end - kDrafts), step.end);
-      right = step.wrong_from = between(std::max(step.first, step.settled_after), step.end);
-      expect_rows(layer.take({step}), 0, step.first, right - step.first);
-      settled = step.settled_after;
+  for (const DType result : kResultTypes) {
+    const WholeText whole(result);
+    Layer layer(device(), bf16, result);
+    for (int pass = 0; pass < 6; ++pass) {
+      // The first `right` tokens that the layer has seen are those of the text.
+      for (int settled = 0, right = 0; settled < kTokens;) {
+        Step step{.first = between(std::max(settled, right - 1), std::min(right, kTokens - 1)),
+                  .settled_before = settled};
+        step.end = std::min(step.first + between(1, pass % 2 == 0 ? 3 : 40), kTokens);
+        step.settled_after = between(std::max(settled, step.end - kDrafts), step.end);
+        right = step.wrong_from = between(std::max(step.first, step.settled_after), step.end);
+        whole.expect_rows(layer.take({step}), 0, step.first, right - step.first);
+        settled = step.settled_after;
+      }
+      EXPECT_TRUE(same_bits(layer.matrices(), whole.matrices())) << pass;
     }
-    EXPECT_TRUE(same_bits(layer.matrices(), at_once_.matrices())) << pass;
   }
 }
 
 TEST_P(DeltaNets, ServeRaggedBatchesWithPadding) {
+  const WholeText whole;
   for (int turn = 0; turn < 5; ++turn) {
     Layer layer(device());
     for (int call = 0; call <= turn; ++call) layer.take({{0, 9, 0, 6, 0}});
     const Layer::Results got =
         layer.take({{0, 0, -1, -1, -1}, {9, 11, 6, 11, 0}, {4, 7, -1, -1, -1}, {0, 41, 0, 39}}, 2);
-    expect_rows(got, 0, 9, 2);
-    expect_rows(got, 5, 0, 41);
+    whole.expect_rows(got, 0, 9, 2);
+    whole.expect_rows(got, 5, 0, 41);
     for (const TensorView& out : {got.net.view(), got.conv.view()}) {
       EXPECT_TRUE(all_are(out.slice(0, 2, 3), 0) && all_are(out.slice(0, 46, 2), 0));
     }

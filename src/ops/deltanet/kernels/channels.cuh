@@ -6,6 +6,7 @@
 #include "ops/deltanet/op.hpp"
 #include "ops/rowwise/activation/kernels/activate.cuh"
 #include "ops/rowwise/kernels/vec8.cuh"
+#include "ptx/registers.cuh"
 
 namespace samebits::deltanet {
 
@@ -105,9 +106,20 @@ class ConvWindow {
         inputs_[i] = load_raw<true>(x.rows.row(request.row_of(first) + i * step), x_dtype_, column, INT_MAX);
       return;
     }
+    // As Inputs::at(), but what the rows share is worked out once, and nothing branches.
+    const std::byte* ring = ptx::computed_once_global(x.rings.row(request.slot, 0));
+    const std::byte* rows = ptx::computed_once_global(x.rows.row(request.first_row));
 #pragma unroll
-    for (int i = 0; i < kInputs; ++i)
-      inputs_[i] = load_vec(x.at(request, first + i * step), x_dtype_, column);
+    for (int i = 0; i < kInputs; ++i) {
+      const int own = first + i * step;
+      const bool is_new = own >= request.first;
+      const unsigned index = is_new ? own - request.first : x.ring_size.remainder(max(own, 0));
+      const std::byte* row =
+          (is_new ? rows : ring) + index * (is_new ? x.rows.row_bytes : x.rings.head_bytes);
+      __builtin_assume(__isGlobal(row));
+      const bool exists = static_cast<unsigned>(own) < static_cast<unsigned>(request.end());
+      inputs_[i] = load_raw<true>(row, x_dtype_, column, exists ? INT_MAX : 0);
+    }
   }
 
   __device__ __forceinline__ void convolve(Vec8 (&results)[Tokens]) const {

@@ -12,7 +12,6 @@ namespace samebits::deltanet {
 // The value columns that one warp takes through the tokens.
 inline constexpr int kSlabColumns = 16;
 inline constexpr int kSlabs = kSize / kSlabColumns;
-inline constexpr int kSteps = kSize / 16;  // Of the tensor cores, over a head.
 
 template <Form F>
 inline constexpr bool kByChannel = F == Form::by_channel;
@@ -48,38 +47,65 @@ struct Keys<Form::by_channel> {
   [[nodiscard]] __device__ __forceinline__ const auto& stored() const { return keys_at_end; }
 };
 
-// Of a value head. A key's row of `factors` turns the tokens' errors into its change, and a query's turns the
-// changes into its result.
+// A token's own term outweighs the others, so split factors leave it to f32.
 template <Form F>
-struct Mixers {
+struct Diagonals {};
+template <>
+struct Diagonals<Form::split> {
+  float own_solve[kChunk];
+  float own_read[kChunk];
+};
+
+// Of a value head. A column of the keys' rows of `factors` turns the tokens' errors into a token's change. A
+// query's row turns the changes into its result.
+template <Form F>
+struct Mixers : Diagonals<F> {
   Tile<2 * kChunk, kChunk / kVecSize, kTerms<F>> factors;
   float since_start[kChunk];
   float until_end[kChunk];
 };
 
+// In f16, or where operands are split, as the low and the high 16 bits of f32.
 template <Form F>
 struct SlabValues {
   uint4 halves[kTerms<F>][2][kChunk];
 
   __device__ __forceinline__ void put(int token, int half, Vec8 x) {
+    if constexpr (F == Form::split) {
 #pragma unroll
-    for (int term = 0; term < kTerms<F>; ++term) halves[term][half][token] = take_term<F16>(x);
+      for (int part = 0; part < 2; ++part) {
+        const auto pair = [&](int i) {
+          return same_halves(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), part);
+        };
+        halves[part][half][token] = {pair(0), pair(2), pair(4), pair(6)};
+      }
+    } else {
+      halves[0][half][token] = take_term<F16>(x);
+    }
   }
   // A row for each column. For a whole warp.
   [[nodiscard]] __device__ __forceinline__ Sums transposed() const {
     const unsigned lane = threadIdx.x % kWarpLanes;
+    ptx::Matrices parts[kTerms<F>];
+#pragma unroll
+    for (int part = 0; part < kTerms<F>; ++part)
+      parts[part] = ptx::load_matrices_transposed(&halves[part][lane / 8 % 2][lane % 8 + lane / 16 * 8]);
     Sums values;
 #pragma unroll
-    for (int term = 0; term < kTerms<F>; ++term) {
-      const ptx::Matrices pairs =
-          ptx::load_matrices_transposed(&halves[term][lane / 8 % 2][lane % 8 + lane / 16 * 8]);
-#pragma unroll
-      for (int i = 0; i < Sums::kCount; ++i) {
-        const float value = widen(F16{static_cast<std::uint16_t>(pairs.pairs[i / 2] >> i % 2 * 16)});
-        values[i] = term == 0 ? value : values[i] + value;
+    for (int i = 0; i < Sums::kCount; ++i) {
+      if constexpr (F == Form::split) {
+        values[i] = __uint_as_float(same_halves(parts[0].pairs[i / 2], parts[1].pairs[i / 2], i % 2));
+      } else {
+        values[i] = widen(F16{static_cast<std::uint16_t>(parts[0].pairs[i / 2] >> i % 2 * 16)});
       }
     }
     return values;
+  }
+
+ private:
+  static __device__ __forceinline__ std::uint32_t same_halves(std::uint32_t first, std::uint32_t second,
+                                                              int half) {
+    return __byte_perm(first, second, half == 0 ? 0x5410 : 0x7632);
   }
 };
 
@@ -129,7 +155,9 @@ __device__ __forceinline__ void make_gates(const NetCall& call, const Request& r
     if (stores) gates.decays[token][own] = since_own;
   }
   if (stores) {
-    gates.beta[own] = raw.beta(call);
+    const float beta = raw.beta(call);
+    gates.beta[own] = beta;
+    if constexpr (F == Form::split) mixers.own_solve[own] = beta;
     mixers.since_start[own] = since_start;
     mixers.until_end[own] = since_own;
   }
@@ -233,7 +261,7 @@ __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Reques
     const int run =
         is_value ? value_run - head * runs
                  : (is_key ? item : end_of_queries - 1 - item + tokens.first / Tokens * kChains) / kChains;
-    const int vec = item % (is_value ? kValueVecs : kChains);
+    const int vec = item & ((is_value ? kValueVecs : kChains) - 1);
     const int column =
         vec * kVecSize +
         (is_value ? call.value_of(values.first_head + head) * kSize + values.first_slab * kSlabColumns
@@ -266,44 +294,62 @@ __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Reques
 template <Form F>
 __device__ __forceinline__ Sums overlaps_of(int rows, const Keys<F>& keys, const ChannelScratch<F>& scratch,
                                             const Gates& gates) {
-  Sums sums;
   if constexpr (kByChannel<F>) {
+    HeadSums<2, 1, Bf16> chains;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      sums.add<Bf16>(scratch.heads.left(rows, step), scratch.keys_at_start.right(0, step));
+      chains.add(step, scratch.heads.left(rows, step), scratch.keys_at_start.right(0, step));
+    chains.join();
+    return chains.early[0];
   } else {
+    HeadSums<kTerms<F>> chains;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      sums.add(keys.heads.left(rows, step), keys.heads.right(kKeyRows, step));
+      chains.add(step, keys.heads.left(rows, step), keys.heads.right(kKeyRows, step));
+    chains.join();
+    Sums& sums = chains.early[0];
 #pragma unroll
     for (int i = 0; i < Sums::kCount; ++i) sums[i] *= gates.decays[Sums::row_of(i)][Sums::column_of(i)];
+    return sums;
   }
-  return sums;
 }
 
-// The keys' or the queries' rows of Mixers::factors. For a whole warp.
+// The keys' or the queries' rows of Mixers::factors, for `count` tokens. For a whole warp.
 template <Form F>
-__device__ __forceinline__ void make_factors(int rows, const Keys<F>& keys, const ChannelScratch<F>& scratch,
-                                             Gates& gates, Mixers<F>& mixers) {
+__device__ __forceinline__ void make_factors(int rows, int count, const Keys<F>& keys,
+                                             const ChannelScratch<F>& scratch, Gates& gates,
+                                             Mixers<F>& mixers) {
   Sums overlaps = overlaps_of(rows, keys, scratch, gates);
   if (rows == kQueryRows) {
 #pragma unroll
-    for (int i = 0; i < Sums::kCount; ++i)
-      overlaps[i] = Sums::column_of(i) <= Sums::row_of(i) ? overlaps[i] : 0.0F;
+    for (int i = 0; i < Sums::kCount; ++i) {
+      const int earlier = Sums::row_of(i) - Sums::column_of(i);
+      if constexpr (F == Form::split) {
+        if (earlier == 0) mixers.own_read[Sums::row_of(i)] = overlaps[i];
+      }
+      if (earlier < (F == Form::split ? 1 : 0)) overlaps[i] = 0;
+    }
     return mixers.factors.put(kQueryRows, overlaps);
   }
 #pragma unroll
   for (int i = 0; i < Sums::kCount; ++i) gates.overlaps[Sums::row_of(i)][Sums::column_of(i)] = overlaps[i];
   __syncwarp();
-  const auto own = static_cast<int>(threadIdx.x % kWarpLanes);
-  float column[kChunk];
-#pragma unroll
-  for (int token = 0; token < kChunk; ++token)
-    column[token] = substituted(token, own, gates.overlaps[token], gates.beta[token], column);
+  // Two lanes work out each column, and store half of it each.
+  const auto own = static_cast<int>(threadIdx.x % kChunk);
+  const auto half = static_cast<int>(threadIdx.x % kWarpLanes / kChunk);
+  float column[kChunk] = {};
 #pragma unroll
   for (int token = 0; token < kChunk; ++token) {
-    if (own < kChunk) mixers.factors.put(kKeyRows + token, own, column[token]);
+    if (token == kChunk / 2 && count <= token) break;
+    column[token] = substituted(token, own, gates.overlaps[token], gates.beta[token], column);
   }
+  Vec8 part;
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) {
+    const bool is_left_out = F == Form::split && half * kVecSize + i <= own;
+    part[i] = is_left_out ? 0.0F : half == 0 ? column[i] : column[kVecSize + i];
+  }
+  mixers.factors.put(kKeyRows + own, half, part);
 }
 
 }  // namespace samebits::deltanet

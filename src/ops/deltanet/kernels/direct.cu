@@ -4,6 +4,8 @@
 //   slab warps     gates and decays   | products with the matrix | changes, results and the matrix |
 //   helper warps   the convolution    | the factors              |                                 |
 //
+// A matrix that is split is split during the convolution.
+//
 // Shared memory: a DirectMemory, and `decayed`.
 // Barriers: all threads meet at numbered barrier 1, drawn as a bar. With decays by channel, the slab warps
 // arrive at `decayed`, where the helpers wait for those.
@@ -25,6 +27,7 @@ struct DirectMemory {
   Mixers<F> mixers;
   Gates gates;
   ChannelScratch<F> scratch;
+  ParkedSlab<F> parked[Slabs];
 };
 
 // Brings weights and state from DRAM while the kernel before still runs. The indices may not be final yet,
@@ -75,51 +78,51 @@ __global__ void __launch_bounds__(kThreads, 2) recur_directly(const __grid_const
   const int warp = __shfl_sync(kAllLanes, thread / kWarpLanes, 0);
   prefetch_state<Slabs>(call, head, first_slab * kSlabColumns);
   // Tokens that the request lacks reach no result, but must be finite to be quick.
+  constexpr unsigned kClearedVecs = (sizeof(memory) - sizeof(memory.parked)) / sizeof(uint4);
 #pragma unroll 4
-  for (unsigned i = thread; i < sizeof(memory) / sizeof(uint4); i += kThreads) shared[i] = {};
+  for (unsigned i = thread; i < kClearedVecs; i += kThreads) shared[i] = {};
   __syncthreads();
   ptx::wait_for_prior_kernels();
 
   const Request request = call.requests.at(static_cast<int>(blockIdx.z));
   if (!request.is_live()) return;
   const auto meet = [] { ptx::meet_numbered(1, kThreads); };
-  const auto for_each_chunk = [&](const auto& take) {
-#pragma unroll 1
-    for (int start = request.stored_before;; start += kChunk) {
-      take(ChunkTokens::of(request, start));
-      if (start + kChunk >= request.end()) return;
-      meet();
-    }
-  };
   if (warp < Slabs) {
     Slab<F> slab(call, request, head, first_slab + warp);
-    return for_each_chunk([&](const ChunkTokens& tokens) {
+#pragma unroll 1
+    for (int start = request.stored_before;; start += kChunk) {
+      const auto tokens = ChunkTokens::of(request, start);
       if constexpr (kByChannel<F>) {
         make_channel_decays(call, request, tokens, head, thread, kSlabThreads, memory.keys, memory.scratch);
         decayed.arrive();
       }
-      if (warp == 0) make_gates(call, request, tokens.start, head, memory.gates, memory.mixers);
+      if (warp == 0) make_gates(call, request, start, head, memory.gates, memory.mixers);
+      const Sums changes = slab.write_results(start, memory.keys, memory.mixers, memory.values[warp],
+                                              memory.parked[warp], meet);
+      if (tokens.count < kChunk) return;
+      slab.update(start, changes, memory.keys, memory.mixers, memory.parked[warp]);
+      if (start + kChunk == request.stored_after) slab.store();
+      if (start + kChunk == request.end()) return;
       meet();
-      slab.multiply(tokens.start, memory.keys, memory.mixers);
-      meet();
-      slab.finish(tokens.start, memory.keys, memory.mixers, memory.values[warp]);
-      if (tokens.start + kChunk == request.stored_after) slab.store();
-    });
+    }
   }
-  for_each_chunk([&](const ChunkTokens& tokens) {
+#pragma unroll 1
+  for (int start = request.stored_before;; start += kChunk) {
+    const auto tokens = ChunkTokens::of(request, start);
     convolve_chunk<2, Slabs>(call, request, tokens, {head, 1, first_slab, memory.values, 0},
                              thread - kSlabThreads, kThreads - kSlabThreads, memory.keys, memory.scratch,
                              [&] {
-                               if (kByChannel<F>)
-                                 decayed.wait((tokens.start - request.stored_before) / kChunk % 2);
+                               if (kByChannel<F>) decayed.wait((start - request.stored_before) / kChunk % 2);
                              });
     meet();
     // On other schedulers than the first two slabs.
     if (warp >= 6)
-      make_factors(warp == 6 ? kKeyRows : kQueryRows, memory.keys, memory.scratch, memory.gates,
+      make_factors(warp == 6 ? kKeyRows : kQueryRows, tokens.count, memory.keys, memory.scratch, memory.gates,
                    memory.mixers);
     meet();
-  });
+    if (start + kChunk >= request.end()) return;
+    meet();
+  }
 }
 
 template <int Slabs, Form F>

@@ -9,28 +9,20 @@
 
 namespace samebits::deltanet {
 
+inline constexpr int kSteps = kSize / 16;  // Of the tensor cores, over a head.
+
 // One step's operand. A second term is what narrowing took from the first.
 template <int Terms>
 struct Operand {
   ptx::Matrices terms[Terms];
 };
 
-// Calls add(the left operand's term, the right one's) for the products of one step, in their order.
-template <int Terms, class Add>
-__device__ __forceinline__ void for_each_product(const Add& add) {
-  if constexpr (Terms == 2) {
-    add(1, 0);
-    add(0, 1);
-  }
-  add(0, 0);
-}
-
-// Returns a pair of values narrowed, and leaves in them what that took.
+// Returns a pair of values narrowed, and leaves their second terms in them.
 template <class Half>
 __device__ __forceinline__ std::uint32_t take_term(float& first, float& second) {
   const std::uint32_t pair = narrow_pair<Half>(first, second);
-  first -= widen(Half{static_cast<std::uint16_t>(pair)});
-  second -= widen(Half{static_cast<std::uint16_t>(pair >> 16)});
+  first = second_term(first, widen(Half{static_cast<std::uint16_t>(pair)}));
+  second = second_term(second, widen(Half{static_cast<std::uint16_t>(pair >> 16)}));
   return pair;
 }
 
@@ -54,13 +46,28 @@ struct Sums {
   }
   __device__ __forceinline__ float& operator[](int i) { return halves[i / 4][i % 4]; }
 
+  // Steps of a chain: over the operands' first terms, and over each second term with the other's first.
   template <class Half = F16, int Terms>
+  __device__ __forceinline__ void add_first_terms(const Operand<Terms>& left, const Operand<Terms>& right) {
+    add_product<Half>(left.terms[0], right.terms[0]);
+  }
+  template <class Half = F16>
+  __device__ __forceinline__ void add_cross_terms(const Operand<2>& left, const Operand<2>& right) {
+    add_product<Half>(left.terms[1], right.terms[0]);
+    add_product<Half>(left.terms[0], right.terms[1]);
+  }
+  // A whole chain of one step.
+  template <int Terms>
   __device__ __forceinline__ void add(const Operand<Terms>& left, const Operand<Terms>& right) {
-    for_each_product<Terms>([&](int of_left, int of_right) {
-      const std::uint32_t* pairs = right.terms[of_right].pairs;
-      ptx::mma_16x8x16<Half>(halves[0], left.terms[of_left], pairs[0], pairs[1]);
-      ptx::mma_16x8x16<Half>(halves[1], left.terms[of_left], pairs[2], pairs[3]);
-    });
+    if constexpr (Terms == 1) {
+      add_first_terms(left, right);
+    } else {
+      Sums cross;
+      cross.add_cross_terms(left, right);
+      add_first_terms(left, right);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) (*this)[i] = joined((*this)[i], cross[i]);
+    }
   }
   // As a left operand.
   template <int Terms>
@@ -71,6 +78,40 @@ struct Sums {
     for (int i = 0; i < 4 * Terms; ++i)
       operand.terms[i / 4].pairs[i % 4] = take_term<F16>(rest[i % 4 * 2], rest[i % 4 * 2 + 1]);
     return operand;
+  }
+
+ private:
+  template <class Half>
+  __device__ __forceinline__ void add_product(const ptx::Matrices& left, const ptx::Matrices& right) {
+    ptx::mma_16x8x16<Half>(halves[0], left, right.pairs[0], right.pairs[1]);
+    ptx::mma_16x8x16<Half>(halves[1], left, right.pairs[2], right.pairs[3]);
+  }
+};
+
+// The chains of `Count` products over a head. Operands of one term need only the first.
+template <int Terms, int Count = 1, class Half = F16>
+struct HeadSums {
+  Sums early[Count];
+  Sums late[Count];
+  Sums cross[Count];
+
+  static constexpr int kFirstLateStep = Terms == 2 ? kSteps / 2 : kSteps;
+
+  __device__ __forceinline__ void add(int step, const Operand<Terms>& left, const Operand<Terms>& right,
+                                      int product = 0) {
+    if constexpr (Terms == 2) cross[product].template add_cross_terms<Half>(left, right);
+    (step < kFirstLateStep ? early : late)[product].template add_first_terms<Half>(left, right);
+  }
+  // Leaves the totals in `early`.
+  __device__ __forceinline__ void join() {
+    if constexpr (Terms == 2) {
+#pragma unroll
+      for (int product = 0; product < Count; ++product) {
+#pragma unroll
+        for (int i = 0; i < Sums::kCount; ++i)
+          early[product][i] = joined(early[product][i], cross[product][i]) + late[product][i];
+      }
+    }
   }
 };
 
@@ -85,14 +126,6 @@ struct Tile {
   __device__ __forceinline__ void put(int row, int vec, Vec8 x) {
 #pragma unroll
     for (int term = 0; term < Terms; ++term) vecs[term][vec][row] = take_term<Half>(x);
-  }
-  __device__ __forceinline__ void put(int row, int column, float x) {
-#pragma unroll
-    for (int term = 0; term < Terms; ++term) {
-      const Half taken = narrow<Half>(x);
-      reinterpret_cast<Half*>(&vecs[term][column / kVecSize][row])[column % kVecSize] = taken;
-      x -= widen(taken);
-    }
   }
   // For a whole warp, as are the rest. They take the sixteen rows from `first`.
   __device__ __forceinline__ void put(int first, const Sums& sums) {

@@ -2,6 +2,8 @@
 // of the sums of mma.sync or wgmma.
 #pragma once
 
+#include <cuda/std/bit>
+
 #include "ops/deltanet/kernels/chunk.cuh"
 #include "ptx/wgmma_halves.cuh"
 
@@ -36,6 +38,30 @@ __device__ __forceinline__ void add_causally(Sums& sums, const Operand<Terms>& t
   }
 }
 
+// Where a slab waits in shared memory, while its two terms take its registers.
+template <Form F>
+struct ParkedSlab {};
+template <>
+struct ParkedSlab<Form::split> {
+  float4 vecs[2 * kSteps][kWarpLanes];
+
+  __device__ __forceinline__ void put(const Sums (&matrix)[kSteps]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const float* own = matrix[i / 2].halves[i % 2];
+      vecs[i][threadIdx.x % kWarpLanes] = {own[0], own[1], own[2], own[3]};
+    }
+  }
+  __device__ __forceinline__ void get(Sums (&matrix)[kSteps]) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const float4 left = vecs[2 * step][threadIdx.x % kWarpLanes];
+      const float4 right = vecs[2 * step + 1][threadIdx.x % kWarpLanes];
+      matrix[step] = {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
+    }
+  }
+};
+
 // With `Wgmma`, the four warps of a warpgroup call each function together.
 template <Form F, bool Wgmma = false>
 class Slab {
@@ -58,10 +84,11 @@ class Slab {
     }
   }
 
-  // The first half of the chunk at `start`. The matrix decays while the tensor cores work.
+  // The first half of the chunk at `start`. The matrix decays while the tensor cores work, unless its update
+  // does that.
   __device__ __forceinline__ void multiply(int start, const Keys<F>& keys, const Mixers<F>& mixers) {
     const float head_decay =
-        kByChannel<F> ? 1.0F : static_cast<const volatile float&>(mixers.since_start[kChunk - 1]);
+        F == Form::plain ? static_cast<const volatile float&>(mixers.since_start[kChunk - 1]) : 1.0F;
     if constexpr (Wgmma) {
       await(matrix_);  // Nothing is pending, but ptxas would otherwise wait before the decay.
       Operand<kTerms<F>> columns[kSteps];
@@ -72,59 +99,81 @@ class Slab {
       }
       ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        start_step<false>(as_fragment(products_), columns[step], keys.heads, step);
+      for (int step = 0; step < kSteps; ++step) {
+        const auto rows = rows_of<false>(keys.heads).skip_vecs(2 * step);
+        ptx::wgmma_half_step<F16>(
+            as_fragment(step < Products::kFirstLateStep ? products_.early : products_.late),
+            columns[step].terms[0], rows, step % Products::kFirstLateStep > 0);
+        if constexpr (kIsSplit) start_cross_terms(products_.cross, columns[step], rows, step > 0);
+      }
       ptx::wgmma_commit();
     } else {
-      products_ = {};
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const auto columns = matrix_[step].template narrowed<kTerms<F>>();
-        products_.known.add(columns, keys.heads.right(kKeyRows, step));
-        products_.read.add(columns, keys.heads.right(kQueryRows, step));
-      }
+      multiply_in_steps(keys, [&](int step) { return matrix_[step].template narrowed<kTerms<F>>(); });
     }
     // Without the branch, ptxas would put this off until the matrix is needed.
-    if (is_whole(start)) decay(keys, head_decay);
+    if (!kIsSplit && is_whole(start)) decay(keys, head_decay);
   }
 
   // Writes the chunk's results, and takes it in if it is whole.
   __device__ __forceinline__ void finish(int start, const Keys<F>& keys, const Mixers<F>& mixers,
                                          const SlabValues<F>& values) {
     Sums errors = values.transposed();
-    const auto solve = mixers.factors.right(kKeyRows, 0);
-    Sums results;
-    Sums at_end;
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; ++i) {
-      results[i] = kByChannel<F> ? 1.0F : mixers.since_start[Sums::column_of(i)];
-      at_end[i] = kByChannel<F> ? 1.0F : mixers.until_end[Sums::column_of(i)];
+    const auto solve = mixers.factors.right_transposed(kKeyRows, 0);
+    Sums results = by_token(mixers.since_start);
+    Sums at_end = by_token(mixers.until_end);
+    if constexpr (Wgmma) {
+      await(products_.early);
+      if constexpr (kIsSplit) {
+        as_fragment(products_.late).pin();
+        as_fragment(products_.cross).pin();
+      }
+      products_.join();
     }
-    await(products_);
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; ++i) {
-      errors[i] = fmaf(-results[i], products_.known[i], errors[i]);
-      results[i] *= products_.read[i];
-    }
-    Sums changes;
-    add_causally(changes, errors.narrowed<kTerms<F>>(), solve);
+    start_results(errors, results);
+    Sums changes = changes_of(errors, errors.narrowed<kTerms<F>>(), solve, mixers);
 #pragma unroll
     for (int i = 0; i < Sums::kCount; ++i) at_end[i] *= changes[i];
+    take_in(start, at_end.narrowed<kTerms<F>>(), keys, mixers,
+            [&] { end_results(results, changes, mixers); });
+  }
 
-    auto left = at_end.narrowed<kTerms<F>>();
-    if constexpr (Wgmma) {
-      ptx::pin(left.terms);
-      ptx::wgmma_fence();
-      start_step<true>(as_fragment(matrix_), left, keys.stored(), 0);
-      ptx::wgmma_commit();
-    } else if (is_whole(start)) {
+  // The same in two other halves, for the shortest time from a chunk's operands to its results. await_next()
+  // first gives the keys, the values and the decays, and then the factors. Returns the changes.
+  template <class Await>
+  __device__ __forceinline__ Sums write_results(int start, const Keys<F>& keys, const Mixers<F>& mixers,
+                                                const SlabValues<F>& values, ParkedSlab<F>& parked,
+                                                const Await& await_next) {
+    if constexpr (kIsSplit) {
+      if (is_whole(start)) parked.put(matrix_);
+      // Zeros are their own terms. Without the branch, ptxas would put this off until after the wait.
+      if (start > 0) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        matrix_[step].add(left, keys.stored().right_transposed(0, step));
+        for (Sums& sums : matrix_) sums = cuda::std::bit_cast<Sums>(sums.narrowed<2>());
+      }
+      await_next();
+      multiply_in_steps(keys, [&](int step) { return cuda::std::bit_cast<Operand<2>>(matrix_[step]); });
+    } else {
+      await_next();
+      multiply(start, keys, mixers);
     }
-    add_causally(results, changes.narrowed<kTerms<F>>(), mixers.factors.right(kQueryRows, 0));
-    write(results);
-    await(matrix_);
+    Sums results = by_token(mixers.since_start);
+    Sums errors = values.transposed();
+    start_results(errors, results);
+    const auto terms = errors.narrowed<kTerms<F>>();
+    await_next();
+    Sums changes = changes_of(errors, terms, mixers.factors.right_transposed(kKeyRows, 0), mixers);
+    end_results(results, changes, mixers);
+    return changes;
+  }
+
+  // After that, if the chunk is whole.
+  __device__ __forceinline__ void update(int start, Sums changes, const Keys<F>& keys,
+                                         const Mixers<F>& mixers, const ParkedSlab<F>& parked) {
+    if constexpr (kIsSplit) parked.get(matrix_);
+    Sums at_end = by_token(mixers.until_end);
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; ++i) at_end[i] *= changes[i];
+    take_in(start, at_end.narrowed<kTerms<F>>(), keys, mixers, [] {});
   }
 
   __device__ __forceinline__ void store() {
@@ -137,13 +186,13 @@ class Slab {
   }
 
  private:
+  static constexpr bool kIsSplit = kTerms<F> == 2;
   static constexpr int kBottom = 8 * kSize / 4;  // From a lane's first column to its second.
 
-  // Of the matrix, with each token's key and query.
-  struct Products {
-    Sums known;
-    Sums read;
-  };
+  // Of the matrix, with each token's key and then its query.
+  using Products = HeadSums<kTerms<F>, 2>;
+  static constexpr int kKnown = 0;
+  static constexpr int kRead = 1;
 
   [[nodiscard]] __device__ __forceinline__ bool is_whole(int start) const {
     return start + kChunk <= request_.end();
@@ -162,18 +211,92 @@ class Slab {
     }
   }
 
-  // Over a step's columns of `tile`, from zero in the first; or over its first sixteen rows.
-  template <bool Transposed, int Columns, class Right>
-  static __device__ __forceinline__ void start_step(ptx::Fragment<Columns>& sums,
-                                                    const Operand<kTerms<F>>& left, const Right& tile,
-                                                    int step) {
-    const auto rows = ptx::UnswizzledRows<Right::kVecBytes, Transposed>::at(&tile);
-    bool keep = Transposed || step > 0;
-    for_each_product<kTerms<F>>([&](int of_left, int of_right) {
-      ptx::wgmma_half_step<F16>(sums, left.terms[of_left], rows.skip_vecs(of_right * kChains + 2 * step),
-                                keep);
-      keep = true;
-    });
+  template <bool Transposed, class Right>
+  static __device__ __forceinline__ auto rows_of(const Right& tile) {
+    return ptx::UnswizzledRows<Right::kVecBytes, Transposed>::at(&tile);
+  }
+
+  template <class AllSums, class Rows>
+  static __device__ __forceinline__ void start_cross_terms(AllSums& sums, const Operand<2>& left, Rows right,
+                                                           bool keep) {
+    ptx::wgmma_half_step<F16>(as_fragment(sums), left.terms[1], right, keep);
+    ptx::wgmma_half_step<F16>(as_fragment(sums), left.terms[0], right.skip_vecs(kChains), true);
+  }
+
+  template <class Columns>
+  __device__ __forceinline__ void multiply_in_steps(const Keys<F>& keys, const Columns& columns_of) {
+    products_ = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const Operand<kTerms<F>> columns = columns_of(step);
+      products_.add(step, columns, keys.heads.right(kKeyRows, step), kKnown);
+      products_.add(step, columns, keys.heads.right(kQueryRows, step), kRead);
+    }
+    products_.join();
+  }
+
+  // Adds the changes to the matrix, and calls meanwhile().
+  template <class Meanwhile>
+  __device__ __forceinline__ void take_in(int start, Operand<1> changes, const Keys<F>& keys,
+                                          const Mixers<F>& /*mixers*/, const Meanwhile& meanwhile) {
+    if constexpr (Wgmma) {
+      ptx::pin(changes.terms);
+      ptx::wgmma_fence();
+      ptx::wgmma_half_step<F16>(as_fragment(matrix_), changes.terms[0], rows_of<true>(keys.stored()), true);
+      ptx::wgmma_commit();
+    } else if (is_whole(start)) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        matrix_[step].add(changes, keys.stored().right_transposed(0, step));
+    }
+    meanwhile();
+    await(matrix_);
+  }
+
+  // The tensor cores would truncate the matrix, chunk after chunk. So they only sum what it gains.
+  template <class Meanwhile>
+  __device__ __forceinline__ void take_in(int start, Operand<2> changes, const Keys<F>& keys,
+                                          const Mixers<F>& mixers, const Meanwhile& meanwhile) {
+    const float head_decay = mixers.since_start[kChunk - 1];
+    Sums gains[kSteps];
+    const auto scale = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < Sums::kCount; ++i) gains[step][i] *= 1 / kSecondTermGain;
+    };
+    const auto add = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < Sums::kCount; ++i)
+        matrix_[step][i] = fmaf(matrix_[step][i], head_decay, gains[step][i]);
+    };
+    if constexpr (Wgmma) {
+      ptx::pin(changes.terms);
+      as_fragment(gains).pin();
+      ptx::wgmma_fence();
+      start_cross_terms(gains, changes, rows_of<true>(keys.heads), false);
+      ptx::wgmma_commit();
+      meanwhile();
+      await(gains);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) scale(step);
+      as_fragment(gains).pin();
+      ptx::wgmma_fence();
+      ptx::wgmma_half_step<F16>(as_fragment(gains), changes.terms[0], rows_of<true>(keys.heads), true);
+      ptx::wgmma_commit();
+      await(gains);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) add(step);
+    } else {
+      meanwhile();
+      if (!is_whole(start)) return;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const Operand<2> right = keys.heads.right_transposed(0, step);
+        gains[step].add_cross_terms(changes, right);
+        scale(step);
+        gains[step].add_first_terms(changes, right);
+        add(step);
+      }
+    }
   }
 
   __device__ __forceinline__ void decay(const Keys<F>& keys, float head_decay) {
@@ -190,7 +313,40 @@ class Slab {
     }
   }
 
-  __device__ __forceinline__ void write(Sums& results) {
+  // A decay for each token, unless the keys hold those.
+  static __device__ __forceinline__ Sums by_token(const float (&decays)[kChunk]) {
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; ++i) sums[i] = kByChannel<F> ? 1.0F : decays[Sums::column_of(i)];
+    return sums;
+  }
+
+  // Turns the values into errors, and the decays since the start into what the matrix gives the results.
+  __device__ __forceinline__ void start_results(Sums& values, Sums& decays) {
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; ++i) {
+      values[i] = fmaf(-decays[i], products_.early[kKnown][i], values[i]);
+      decays[i] *= products_.early[kRead][i];
+    }
+  }
+
+  static __device__ __forceinline__ void add_own(Sums& sums, Sums& terms, const float (&factors)[kChunk]) {
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; ++i) sums[i] = fmaf(factors[Sums::column_of(i)], terms[i], sums[i]);
+  }
+
+  static __device__ __forceinline__ Sums changes_of(Sums& errors, const Operand<kTerms<F>>& terms,
+                                                    const Operand<kTerms<F>>& solve,
+                                                    const Mixers<F>& mixers) {
+    Sums changes;
+    add_causally(changes, terms, solve);
+    if constexpr (kIsSplit) add_own(changes, errors, mixers.own_solve);
+    return changes;
+  }
+
+  __device__ __forceinline__ void end_results(Sums& results, Sums& changes, const Mixers<F>& mixers) {
+    add_causally(results, changes.narrowed<kTerms<F>>(), mixers.factors.right(kQueryRows, 0));
+    if constexpr (kIsSplit) add_own(results, changes, mixers.own_read);
 #pragma unroll
     for (int i = 0; i < Sums::kCount; ++i) {
       const int token = i / 4 * 8 + i % 2;

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kStagingThreads, F == Form::plain ? 6 : 4)
     make_gates(call, request, tokens.start, head, memory.gates[own], mixers);
 #pragma unroll
     for (const int rows : {kQueryRows, kKeyRows})
-      make_factors(rows, memory.keys, memory.scratch, memory.gates[own], mixers);
+      make_factors(rows, kChunk, memory.keys, memory.scratch, memory.gates[own], mixers);
     __syncwarp();
     for_each_piece<kWarpLanes>(staging.mixers[staging.index(head, chunk)], mixers, store);
     __syncwarp();

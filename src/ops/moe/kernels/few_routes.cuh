@@ -48,6 +48,10 @@ struct FewRoutes {
     packing.places[warpgroup.thread] = place;
     if (starts_block) packing.blocks[block] = {expert, place.row, min(end_row - row, height)};
     if (warpgroup.thread == 0) *packing.block_count = blocks;
+    if (packing.sources == nullptr) return;
+    packing.sources[row] = call.slots.divide(warpgroup.thread);
+    if (starts_block) packing.counters[block + 1] = 0;
+    if (warpgroup.thread == 0) packing.counters[0] = 0;
   }
 
  private:

@@ -100,6 +100,9 @@ __global__ void __launch_bounds__(kThreads)
     blocks += height_counts[other];
   }
   if (own == 0 && begin == 0) *packing.block_count = blocks;
+  if (packing.counters != nullptr && begin == 0) {
+    for (int i = own; i <= blocks; i += kThreads) packing.counters[i] = 0;
+  }
   for (int piece = 0; piece < pieces && begin == 0; ++piece, first_row += count) {
     const int expert = own * pieces + piece;
     for (int i = 0; i < in_line; ++i)
@@ -115,7 +118,9 @@ __global__ void __launch_bounds__(kThreads)
     const int whole = call.pieces.divide(expert);
     const int piece = expert - whole * pieces;
     const int rank = atomicAdd(&next_ranks[expert], 1);
-    packing.places[route] = {expert, first_rows[whole] + piece * counts[whole] + rank, rank};
+    const int row = first_rows[whole] + piece * counts[whole] + rank;
+    packing.places[route] = {expert, row, rank};
+    if (packing.sources != nullptr) packing.sources[row] = call.slots.divide(route);
   });
 }
 

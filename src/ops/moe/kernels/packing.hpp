@@ -29,6 +29,9 @@ struct Packing {
   RoutePlace* places;  // By route.
   // Lets the blocks come roughly by falling height instead. An expert's full blocks stay together.
   bool tallest_first = false;
+  // Both or neither, for a product that gathers: each packed row's token, and block_count + 1 zeros.
+  int* sources = nullptr;
+  int* counters = nullptr;
 
   // Every block has a route, and only an expert's last is not full.
   static int max_blocks(const Call& call, int block_rows) {

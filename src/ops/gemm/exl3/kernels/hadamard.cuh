@@ -68,17 +68,16 @@ __device__ __forceinline__ RawVec8 load_input(const Side& in, std::int64_t row, 
                     : load_raw<false>(in.rows.row(row), in.rows.dtype, column, width);
 }
 
-// Exchanges on the way leave each lane with 16 contiguous bytes of the layout, which go to input_place().
-// Their signs are undone with the scale. That leaves only a zero's sign wrong, which no product can see.
+// The stages within a k-block, for its eight lanes. Exchanges on the way leave each lane with 16 contiguous
+// bytes of the layout, which go to input_place().
 template <InputLayout Layout>
-__device__ __forceinline__ uint4 transform_input(Vec8 vec, const Vec8& scales, float hadamard_scale) {
+__device__ __forceinline__ Vec8 start_input(Vec8 vec, const Vec8& scales) {
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) vec[i] *= scales[i];
   constexpr bool kIsSorted = Layout == InputLayout::sorted_rows;
-  const float sign_of_4 = lane_sign(kIsSorted ? 4 : 1);
   butterfly_in_lane(vec, 1);
   kIsSorted ? butterfly_in_order(vec, 2, lane_sign(1)) : butterfly_in_lane(vec, 2);
-  butterfly_in_order(vec, 4, sign_of_4);
+  butterfly_in_order(vec, 4, lane_sign(kIsSorted ? 4 : 1));
   if constexpr (kIsSorted) {
     exchange(vec, 1, 2);
     butterfly_in_order(vec, 2, lane_sign(2));
@@ -86,20 +85,36 @@ __device__ __forceinline__ uint4 transform_input(Vec8 vec, const Vec8& scales, f
     butterfly_in_lane(vec, 2);
     exchange(vec, 4, 4);
     butterfly_in_lane(vec, 4);
-    hadamard_scale = threadIdx.x % 4 == 3 ? -hadamard_scale : hadamard_scale;
   } else {
     exchange(vec, 1, 4);
     butterfly_in_lane(vec, 4);
     butterfly_across_lanes(vec, 2);
     butterfly_across_lanes(vec, 4);
   }
-  butterfly_across_lanes(vec, 8);
+  return vec;
+}
+
+// The exchanges' signs are undone with the scale. That leaves only a zero's sign wrong, which no product can
+// see.
+template <InputLayout Layout>
+__device__ __forceinline__ uint4 finish_input(Vec8 vec, float hadamard_scale) {
+  constexpr bool kIsSorted = Layout == InputLayout::sorted_rows;
+  const float sign_of_4 = lane_sign(kIsSorted ? 4 : 1);
+  if (kIsSorted && threadIdx.x % 4 == 3) hadamard_scale = -hadamard_scale;
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i)
     vec[i] *= hadamard_scale * (kIsSorted && (i & 2) != 0 ? lane_sign(2) : 1.0F) *
               ((i & 4) != 0 ? sign_of_4 : 1.0F);
   const uint4 pairs = narrow_vec<F16>(vec);
   return Layout == InputLayout::sorted_rows ? pairs : uint4{pairs.x, pairs.z, pairs.y, pairs.w};
+}
+
+template <InputLayout Layout>
+__device__ __forceinline__ uint4 transform_input(const Vec8& values, const Vec8& scales,
+                                                 float hadamard_scale) {
+  Vec8 vec = start_input<Layout>(values, scales);
+  butterfly_across_lanes(vec, 8);
+  return finish_input<Layout>(vec, hadamard_scale);
 }
 
 template <InputLayout Layout>

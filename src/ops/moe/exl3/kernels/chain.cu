@@ -74,10 +74,12 @@ void launch_combine(const Layer& layer, Stream stream) {
 }
 
 void launch_chain(const Layer& layer, const ProductLauncher& launch_product, const Launch& launch) {
-  const bool few = layer.call.routes() <= moe::FewRoutes::kMax;
-  if (!few) moe::launch_packing(layer.call, layer.packing, launch.stream);
-  launch_either<input_kernel<true>, input_kernel<false>>(few, RouteRun::items(layer, layer.input_runs), layer,
-                                                         launch.stream);
+  const bool packs_with_input = !layer.fc1.gathers && layer.call.routes() <= moe::FewRoutes::kMax;
+  if (!packs_with_input) moe::launch_packing(layer.call, layer.packing, launch.stream);
+  if (!layer.fc1.gathers) {
+    launch_either<input_kernel<true>, input_kernel<false>>(
+        packs_with_input, RouteRun::items(layer, layer.input_runs), layer, launch.stream);
+  }
   launch_product(layer, layer.fc1, launch);
   if (!layer.fc1.activates) {
     launch_either<activation_kernel<true>, activation_kernel<false>>(

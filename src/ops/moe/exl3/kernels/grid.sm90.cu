@@ -116,10 +116,10 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Ring& ring,
   if (warp == kRowsWarp) {
     Loader<kShortRows> loader(memory, ring);
     ptx::order_with_copies();
-    loader.load_rows(layer.fc1);
+    loader.load_rows(layer, layer.fc1);
     PhaseEnd(layer, kActivationPhase).wait();
     ptx::order_with_copies();
-    loader.load_rows(layer.fc2);
+    loader.load_rows(layer, layer.fc2);
   }
 }
 

@@ -48,11 +48,19 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
   moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
   // Tasks are dealt out in turns, and a lower one takes less time.
   packing.tallest_first = true;
+  const bool activates = activates_in_fc1(part, tiling);
+  const bool x_in_vecs = part.x.rows_aligned(16) && part.x.columns % 8 == 0;
+  const bool gathers = activates && x_in_vecs && part.x.dtype != DType::f32;
+  auto* sources = workspace.take<int>(rows);
+  auto* counters = workspace.take<int>(moe::Packing::max_blocks(part, kTallRows) + 1);
+  if (gathers) {
+    packing.sources = sources;
+    packing.counters = counters;
+  }
   // FC2 takes over FC1's memory, each part of which is dead by the time that it is written again:
   //
   //   FC1   input | sums            or, if it activates,   input | the gate's sums | FC2's input
   //   FC2   input | sums                                   sums                    | input
-  const bool activates = activates_in_fc1(part, tiling);
   const std::int64_t fc2_input_bytes = rows * intermediate * 2;
   const std::int64_t fc1_sums = std::max(rows * hidden * 4, activates ? 0 : fc2_input_bytes);
   const std::int64_t fc2_input = activates ? fc1_sums + rows * intermediate * 4 : 0;
@@ -66,6 +74,7 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
     return Product{.is_fc1 = is_fc1,
                    .split = split,
                    .activates = is_fc1 && activates,
+                   .gathers = is_fc1 && gathers,
                    .segments = exl3::kMaxSegments,
                    .column_groups = Divisor::of(ceil_div(outputs, kTaskColumns)),
                    .input = at(is_fc1 ? 0 : fc2_input),
@@ -97,7 +106,7 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
           .input_runs = runs(hidden),
           .activation_runs = runs(intermediate),
           .max_blocks = moe::Packing::max_blocks(part, tiling.rows),
-          .x_in_vecs = part.x.rows_aligned(16) && part.x.columns % 8 == 0,
+          .x_in_vecs = x_in_vecs,
           .finished_blocks = workspace.take<unsigned>(kCountedPhases)};
 }
 

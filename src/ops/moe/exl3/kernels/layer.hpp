@@ -39,6 +39,7 @@ struct Product {
   bool is_fc1;
   bool split;      // Each segment of K is a task, and has sums of its own.
   bool activates;  // A block takes the same columns of gate and up in turn, and writes the input of FC2.
+  bool gathers;    // It also makes its own input, from x.
   int segments;    // At most.
   Divisor column_groups;
 

@@ -8,7 +8,8 @@
 // Barriers: a stage is `full` after both loaders' arrivals and their bytes, and `empty` after every math
 // thread's. A batch of the queue is `full` after warp 16's lanes, and `empty` after all its readers. Numbered
 // barrier 2 hands the tile to warp 19, and `tile_empty` hands it back. Number 1 joins the warps that activate
-// it.
+// it. Where FC1 gathers, warps 0-15 hand over a finished share in the same way, warp 19 counts it in global
+// memory, and warp 18 waits for that count before it copies a task's rows.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +17,7 @@
 #include "core/gpu.hpp"
 #include "core/launch.cuh"
 #include "ops/gemm/exl3/kernels/trellis.cuh"
+#include "ops/moe/exl3/kernels/gather.cuh"
 #include "ops/moe/exl3/kernels/layer.hpp"
 #include "ops/moe/exl3/kernels/tall_tile.cuh"
 #include "ops/moe/exl3/kernels/tasks.cuh"
@@ -114,6 +116,7 @@ class Loader {
 
   __device__ __forceinline__ void load_weights() {
     memory_.control().queue.template for_each<false>(batch_, [&](const Task& task, int k_blocks) {
+      if (kIsTall && task.is_share) return;
       fill_stages(task, k_blocks,
                   WeightSource{task.weights, task.tile_row_bytes,
                                static_cast<std::uint32_t>(task.columns * task.half_bits),
@@ -121,14 +124,17 @@ class Loader {
     });
   }
 
-  __device__ __forceinline__ void load_rows(const Product& product) {
+  __device__ __forceinline__ void load_rows(const Layer& layer, const Product& product) {
     memory_.control().queue.template for_each<false>(batch_, [&](const Task& task, int k_blocks) {
+      if (kIsTall && task.is_share) return;
+      if (kIsTall && product.gathers) Shares(layer, task).wait_for_all();
       fill_stages(task, k_blocks,
                   RowSource{task.input, static_cast<std::uint32_t>(task.rows * kKBlockRowBytes), product});
     });
   }
 
  private:
+  static constexpr bool kIsTall = ProductMemory<Rows>::kIsTall;
   static constexpr int kNumKBlocks = ProductMemory<Rows>::kStageKBlocks;
 
   struct WeightSource {
@@ -352,6 +358,7 @@ class Multiplier {
   __device__ __forceinline__ void multiply() {
     memory_.control().queue.template for_each<true>(
         batch_, [&](const Task& task, int k_blocks) __attribute__((always_inline)) {
+          if (kIsTall && uniform(task.is_share ? 1 : 0) != 0) return gather(task);
           const int half_bits = uniform(task.half_bits);
           const int rows = half_bits == 6 || half_bits == 8 ? uniform(task.rows) : Rows;
           // A layer's last task may have half of the columns.
@@ -424,14 +431,25 @@ class Multiplier {
 
   __device__ __forceinline__ void await_tile() const { memory_.control().tile_empty.wait(tile_lap_ ^ 1); }
 
+  // The storing warp counts the share, so that these need not wait for their stores.
+  __device__ __forceinline__ void gather(const Task& share) {
+    gather_share(layer_, share);
+    await_tile();
+    pass_tile();
+  }
+
+  __device__ __forceinline__ void pass_tile() {
+    ptx::arrive_numbered<kMathThreads + 32>(kTileFullBarrier);
+    tile_lap_ ^= 1;
+  }
+
   __device__ __forceinline__ void hand_over(const Task& task) {
     if (uniform(static_cast<int>(task.ending)) == static_cast<int>(Ending::activate)) {
       memory_.tile().activate(layer_, task, [] { ptx::sync_numbered<kMathThreads>(kMathBarrier); });
     } else {
       ptx::publish_to_async_readers();
     }
-    ptx::arrive_numbered<kMathThreads + 32>(kTileFullBarrier);
-    tile_lap_ ^= 1;
+    pass_tile();
   }
 
   template <int Height>
@@ -488,13 +506,15 @@ class Multiplier {
 
 // For a whole warp, which always elects the same lane.
 template <int Rows>
-__device__ __forceinline__ void store_tiles(const Product& product, const ProductMemory<Rows>& memory) {
+__device__ __forceinline__ void store_tiles(const Layer& layer, const Product& product,
+                                            const ProductMemory<Rows>& memory) {
   ptx::Stage batch;
   memory.control().queue.template for_each<true>(batch, [&](const Task& task, int /*k_blocks*/) {
     ptx::meet_numbered(kTileFullBarrier, kMathThreads + 32);
     if (ptx::elect_one()) {
-      if (task.ending != Ending::activate) memory.tile().store(task, product.columns);
+      if (!task.is_share && task.ending != Ending::activate) memory.tile().store(task, product.columns);
       memory.control().tile_empty.arrive();
+      if (task.is_share) Shares(layer, task).add_one();
     }
     __syncwarp();
   });
@@ -508,6 +528,7 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < kMathWarps) {
     if constexpr (kMovesRegisters) ptx::grow_registers<112>();
+    if (kMovesRegisters && product.gathers) ptx::wait_for_prior_kernels();
     return Multiplier<Rows, Kind>(layer, memory, ring).multiply();
   }
   if constexpr (kMovesRegisters) ptx::shrink_registers<32>();
@@ -515,17 +536,17 @@ __device__ __forceinline__ void take_role(const Layer& layer, const Product& pro
     // Only FC1 can start before the packing is finished.
     if (product.is_fc1) ptx::wait_for_prior_kernels();
     ptx::Stage batch;
-    return memory.control().queue.write(layer, product, batch);
+    return memory.control().queue.template write<Rows >= kTallRows>(layer, product, batch);
   }
   if constexpr (Rows >= kTallRows) {
-    if (warp == kStoringWarp) return store_tiles(product, memory);
+    if (warp == kStoringWarp) return store_tiles(layer, product, memory);
   }
   if (!ptx::elect_one()) return;
   if (warp == kWeightsWarp) Loader<Rows>(memory, ring).load_weights();
   if (warp == kRowsWarp) {
     ptx::wait_for_prior_kernels();
     ptx::allow_next_kernel();
-    Loader<Rows>(memory, ring).load_rows(product);
+    Loader<Rows>(memory, ring).load_rows(layer, product);
   }
 }
 

@@ -91,8 +91,10 @@ class Transform {
 
   template <exl3::InputLayout Layout = exl3::InputLayout::sorted_rows>
   [[nodiscard]] __device__ __forceinline__ uint4 of_input(const Vec8& values, const RawVec8& suh) const {
-    return exl3::transform_input<Layout>(values, widen(suh, DType::f16),
-                                         exl3::hadamard_scale(entry_.input_exponent));
+    return exl3::transform_input<Layout>(values, widen(suh, DType::f16), input_unit());
+  }
+  [[nodiscard]] __device__ __forceinline__ float input_unit() const {
+    return exl3::hadamard_scale(entry_.input_exponent);
   }
 
   [[nodiscard]] __device__ __forceinline__ Vec8 load_bias(unsigned column) const {

@@ -13,6 +13,7 @@ enum class Ending : std::uint8_t { store, keep, activate };
 // A block of rows times up to kTaskColumns columns of one projection, over all of K or one segment.
 struct Task {
   static constexpr int kEnd = -1;
+  static constexpr int kEndOfBatch = -2;  // Of one that is not full.
 
   const std::byte* weights;  // These three point at the task's own start.
   const std::byte* input;
@@ -24,10 +25,12 @@ struct Task {
   int sums_stride;  // Here, so that the compiler cannot keep each row's offset in a register.
   std::int16_t rows;
   std::int16_t columns;
-  int expert;
+  int block;  // Of rows.
   int first_row;
   int first_column;
+  std::int16_t expert;
   Ending ending;
+  bool is_share;  // It multiplies nothing, and gathers its column group's share of the block's input.
 };
 
 // Tasks count through the segments, the column groups, gate and up, and the blocks. Those that run side by
@@ -70,23 +73,46 @@ __device__ __forceinline__ Task find_task(const Layer& layer, const Product& pro
           .sums_stride = product.columns,
           .rows = static_cast<std::int16_t>(block.rows),
           .columns = static_cast<std::int16_t>(min(kTaskColumns, outputs - first_column)),
-          .expert = block.group,
+          .block = block_index,
           .first_row = block.first_row,
           .first_column = first_column,
+          .expert = static_cast<std::int16_t>(block.group),
           .ending = !product.activates  ? Ending::store
                     : projection == kUp ? Ending::activate
                                         : Ending::keep};
 }
 
-// Where FC1 activates, a block's turns come in pairs: the gate, and then up.
-__device__ __forceinline__ int task_in_turn(const Product& product, int turn) {
-  if (!product.activates) return static_cast<int>(turn * gridDim.x + blockIdx.x);
-  const auto pair = static_cast<int>(turn / 2 * gridDim.x + blockIdx.x);
-  return pair + (product.column_groups.divide(pair) + turn % 2) * product.column_groups.value;
-}
-
 // Tells the compiler that all lanes hold the same value.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+// Where FC1 activates, tasks come in pairs: the gate, and then up.
+__device__ __forceinline__ int task_of_pair(const Product& product, int pair, int projection) {
+  return pair + (product.column_groups.divide(pair) + projection) * product.column_groups.value;
+}
+
+__device__ __forceinline__ int task_in_turn(const Product& product, int turn) {
+  if (!product.activates) return static_cast<int>(turn * gridDim.x + blockIdx.x);
+  return task_of_pair(product, static_cast<int>(turn / 2 * gridDim.x + blockIdx.x), turn % 2);
+}
+
+// Where FC1 gathers, a block draws a ticket for each batch. Ticket t is the share of pair t, and the tasks of
+// a pair so much earlier that all shares of its rows have lower tickets. Blocks that run hold those, so no
+// block can wait for one that has not started. For a whole warp.
+__device__ __forceinline__ Task draw_ticket(const Layer& layer, const Product& product, int blocks,
+                                            int lane) {
+  constexpr int kTicketTasks = 3;
+  const int ticket = uniform(lane == 0 ? atomicAdd(layer.packing.counters, 1) : 0);
+  const bool is_share = lane == 0;
+  // A further round of the grid, so that the shares are mostly finished when their rows are wanted.
+  const int lead = product.column_groups.value + static_cast<int>(gridDim.x);
+  const int pair = is_share ? ticket : ticket - lead;
+  Task task = find_task(layer, product, blocks, task_of_pair(product, max(pair, 0), lane == 2 ? kUp : kGate));
+  task.is_share = is_share;
+  if (is_share) task.k_blocks = task.k_blocks == Task::kEnd ? 0 : 1;
+  if (pair < 0) task.k_blocks = 0;
+  if (lane >= kTicketTasks) task.k_blocks = Task::kEndOfBatch;
+  return task;
+}
 
 // In shared memory. The writer and each reader keep a place of their own in it, from product to product.
 class TaskQueue {
@@ -98,7 +124,8 @@ class TaskQueue {
     }
   }
 
-  // For a whole warp. The grid's blocks take turns at the tasks.
+  // For a whole warp. The grid's blocks take turns at the tasks, unless they gather.
+  template <bool MayGather = false>
   __device__ __forceinline__ void write(const Layer& layer, const Product& product, ptx::Stage& place) {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     const int blocks = __ldcg(layer.packing.block_count);
@@ -106,7 +133,9 @@ class TaskQueue {
 #pragma unroll 1
     for (int turn = lane % kBatch; !ended; turn += kBatch, place.advance(kBatches)) {
       barriers_[place.index].empty.wait(place.lap ^ 1);
-      const Task task = find_task(layer, product, blocks, task_in_turn(product, turn));
+      const Task task = MayGather && product.gathers
+                            ? draw_ticket(layer, product, blocks, lane)
+                            : find_task(layer, product, blocks, task_in_turn(product, turn));
       if (lane < kBatch) tasks_[place.index][lane] = task;
       barriers_[place.index].full.arrive();
       ended = __any_sync(0xFFFFFFFF, task.k_blocks == Task::kEnd) != 0;
@@ -124,7 +153,7 @@ class TaskQueue {
       for (int i = 0; i < kBatch; ++i) {
         const Task& task = tasks_[place.index][i];
         k_blocks = WholeWarp ? uniform(task.k_blocks) : task.k_blocks;
-        if (k_blocks == Task::kEnd) break;
+        if (k_blocks < 0) break;
         if (k_blocks > 0) carry_out(task, k_blocks);
       }
       barriers_[place.index].empty.arrive();
