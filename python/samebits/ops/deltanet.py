@@ -133,7 +133,7 @@ def gated_delta_net(
     `qkv` is [rows, (2 Hk + Hv) * 128], `z` and the result [rows, Hv * 128], and `a` and `b` [rows, Hv]. It
     updates f32 `matrices`, and `history` in the dtype of `qkv`. Without drafts, a request's `settled_before`
     is its first position, and its `settled_after` one past its last. `numerics` is the numerics version, by
-    default the newest. A slot must keep to one.
+    default the newest. A slot must keep to one, and a sequence to the same dtypes of inputs and results.
     """
     out = like(z, out_dtype, out)
     q, scale = (None, None) if quantized is None else quantized

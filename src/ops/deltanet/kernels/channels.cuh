@@ -16,11 +16,6 @@ __device__ __forceinline__ float filler(Kind kind) {
   return kind == Kind::padding ? 0.0F : float_from_bits(kNanF32);
 }
 
-// A null row reads as zeros.
-__device__ __forceinline__ RawVec8 load_vec(const void* row, DType dtype, int column) {
-  return load_raw<true>(row, dtype, column, row == nullptr ? 0 : INT_MAX);
-}
-
 // One value. Making it only starts its load, and a null row reads as zero.
 struct RawValue {
   RawValue() = default;

@@ -261,6 +261,7 @@ __device__ __forceinline__ void convolve_chunk(const NetCall& call, const Reques
     const int run =
         is_value ? value_run - head * runs
                  : (is_key ? item : end_of_queries - 1 - item + tokens.first / Tokens * kChains) / kChains;
+    // A remainder would be a division at run time.
     const int vec = item & ((is_value ? kValueVecs : kChains) - 1);
     const int column =
         vec * kVecSize +

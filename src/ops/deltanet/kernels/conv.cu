@@ -9,6 +9,11 @@
 namespace samebits::deltanet {
 namespace {
 
+// A null row reads as zeros.
+__device__ __forceinline__ RawVec8 load_vec(const void* row, DType dtype, int column) {
+  return load_raw<true>(row, dtype, column, row == nullptr ? 0 : INT_MAX);
+}
+
 __global__ void __launch_bounds__(kRowGridThreads) convolve_rows(ConvCall call) {
   ptx::allow_next_kernel();
   ptx::wait_for_prior_kernels();

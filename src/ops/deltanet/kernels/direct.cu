@@ -4,7 +4,7 @@
 //   slab warps     gates and decays   | products with the matrix | changes, results and the matrix |
 //   helper warps   the convolution    | the factors              |                                 |
 //
-// A matrix that is split is split during the convolution.
+// Where operands are split, the slab warps also narrow the matrix during the convolution.
 //
 // Shared memory: a DirectMemory, and `decayed`.
 // Barriers: all threads meet at numbered barrier 1, drawn as a bar. With decays by channel, the slab warps

@@ -46,7 +46,7 @@ Layer layer_of(const Exl3ExpertViews& experts, const moe::Call& part, Tiling til
       std::max(rows, exl3::kMaxSegments * std::min<std::int64_t>(rows, kMaxSplitRoutes));
 
   moe::Packing packing = moe::Packing::in(workspace, part, tiling.rows);
-  // Tasks are dealt out in turns, and a lower one takes less time.
+  // Tasks are dealt out in order, and a lower one takes less time.
   packing.tallest_first = true;
   const bool activates = activates_in_fc1(part, tiling);
   const bool x_in_vecs = part.x.rows_aligned(16) && part.x.columns % 8 == 0;
